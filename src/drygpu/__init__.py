@@ -1,0 +1,1 @@
+"""Run multi-GPU PyTorch programs without a GPU, and find the line that would fail on one."""

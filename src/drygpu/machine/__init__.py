@@ -1,0 +1,1 @@
+"""What runs inside the user's process. It may import only the standard library and torch."""
