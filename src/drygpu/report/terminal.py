@@ -1,0 +1,139 @@
+"""The report as a person reads it, laid out like a compiler's: what is wrong, the lines, the fix."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from typing import IO
+
+from drygpu.findings import Exercised, Finding, Location, Report
+
+_LONGEST_SOURCE_LINE = 200
+_STYLES = {
+    "error": "1;31",
+    "warning": "1;33",
+    "unsupported": "1;35",
+    "failed": "1;31",
+    "hung": "1;31",
+    "passed": "1;32",
+    "fix": "1;32",
+    "margin": "1;34",
+    "strong": "1",
+}
+# Controls, bidirectional overrides and the like, lone surrogates, and line and paragraph separators.
+_INVISIBLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+
+
+def use_colour(stream: IO[str] | None) -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    if os.environ.get("FORCE_COLOR"):
+        return True
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def render(report: Report, *, colour: bool, summary: bool = True) -> str:
+    """Every finding, then the notes, then (with `summary`) one last line on what the run exercised."""
+    paint = _Painter(colour)
+    blocks = [_finding(finding, paint) for finding in report.findings]
+    closing = [f"{paint('note:', 'strong')} {plain(note)}" for note in report.notes]
+    if summary:
+        closing.append(_summary(report, paint))
+    return "\n".join("".join(f"{line}\n" for line in block) for block in (*blocks, closing) if block)
+
+
+def plain(text: str) -> str:
+    """`text` on one line, with whatever a terminal would obey spelt out as an escape."""
+    if text.isprintable():
+        return text
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _INVISIBLE else c for c in text.expandtabs(4))
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """0, 1, 4-7: long runs are folded."""
+    parts = []
+    for _, pairs in itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0]):
+        run = [str(number) for _, number in pairs]
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return ", ".join(parts)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def exercised(used: Exercised) -> str:
+    """What a run used, or that it used nothing."""
+    if not used.gpus:
+        return "no GPU was used, so no GPU code was checked"
+    parts = [f"GPU{'s' if len(used.gpus) > 1 else ''} {spans(used.gpus)}"]
+    if used.ranks:
+        parts += [counted(used.ranks, "rank"), counted(used.collectives, "collective")]
+    return "exercised " + "; ".join(parts)
+
+
+class _Painter:
+    def __init__(self, colour: bool) -> None:
+        self._colour = colour
+
+    def __call__(self, text: str, style: str) -> str:
+        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._colour else text
+
+
+def _finding(finding: Finding, paint: _Painter) -> list[str]:
+    title = paint(f"{finding.severity}[{plain(finding.kind)}]", finding.severity)
+    if finding.ranks:
+        title += f" on rank{'s' if len(finding.ranks) > 1 else ''} {spans(finding.ranks)}"
+    first, *rest = _lines(finding.message)
+    lines = [f"{title}: {paint(first, 'strong')}", *(f"  {line}" for line in rest)]
+    if finding.detail:
+        lines += ["", *(f"    {line}".rstrip() for line in _lines(finding.detail)), ""]
+    places = _places(finding)
+    width = max((len(str(place.line)) for _, place in places), default=0)
+    for label, place in places:
+        note = f"  {plain(place.note)}" if place.note else ""
+        lines.append(f"  {paint(label + ':', 'margin')} {plain(place.file)}:{place.line}{note}")
+        if source := _source(place):
+            lines.append(f"    {paint(f'{place.line:>{width}} |', 'margin')} {source}")
+    if finding.fix:
+        first, *rest = _lines(finding.fix)
+        lines += [f"  {paint('fix:', 'fix')} {first}", *(f"       {line}" for line in rest)]
+    return lines if lines[-1] else lines[:-1]
+
+
+def _places(finding: Finding) -> list[tuple[str, Location]]:
+    cause, crash = finding.cause, finding.crash
+    if cause and crash and (cause.file, cause.line) == (crash.file, crash.line):
+        main = [("cause and crash", cause if cause.note else crash)]
+    else:
+        main = [(label, place) for label, place in (("cause", cause), ("crash", crash)) if place]
+    return main + [("see", place) for place in finding.related]
+
+
+def _lines(text: str) -> list[str]:
+    return [plain(line) for line in text.rstrip("\n").split("\n")]
+
+
+def _source(place: Location) -> str:
+    try:
+        text = linecache.getline(place.file, place.line).strip()
+    except ValueError:  # not a possible file name
+        return ""
+    return plain(text if len(text) <= _LONGEST_SOURCE_LINE else text[:_LONGEST_SOURCE_LINE] + "...")
+
+
+def _summary(report: Report, paint: _Painter) -> str:
+    if report.outcome == "passed" and not report.exercised.gpus:
+        verdict = paint("nothing checked", "warning")
+    elif report.outcome == "unsupported":
+        verdict = paint("not fully checked", "unsupported")
+    else:
+        verdict = paint(report.outcome, report.outcome)
+    severities = Counter(finding.severity for finding in report.findings)
+    nouns = {"unsupported": "unsupported feature"}
+    tally = ", ".join(counted(count, nouns.get(severity, severity)) for severity, count in severities.items())
+    return f"drygpu: {verdict}{f' ({tally})' if tally else ''}: {exercised(report.exercised)}"
