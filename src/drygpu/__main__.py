@@ -1,0 +1,5 @@
+import sys
+
+from drygpu.cli import main
+
+sys.exit(main())

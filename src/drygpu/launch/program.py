@@ -1,0 +1,72 @@
+"""From what the user typed as PROGRAM to a command that can start, or a reason why it cannot."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from drygpu.launch.status import CANNOT_EXECUTE, NOT_FOUND, Refusal
+
+_HAS_TORCH = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
+
+
+def resolve(program: Sequence[str]) -> list[str]:
+    """The command for a `.py` file, `-m module` or any other command, each followed by its arguments."""
+    if not program:
+        raise Refusal("name the program to run, as in `drygpu run train.py`.")
+    first = program[0]
+    if first.startswith("-m"):
+        return _module(first[2:], program[1:]) if first != "-m" else _module("".join(program[1:2]), program[2:])
+    if first.endswith(".py") and (os.path.lexists(first) or not shutil.which(first)):
+        _check_file(first, os.R_OK)
+        return [_python(), *(["--"] if first.startswith("-") else []), *program]
+    if os.sep in first:
+        _check_file(first, os.X_OK)
+    elif not shutil.which(first):
+        hint = f"For the file in this folder, write ./{first}." if os.path.isfile(first) else "Check the name and PATH."
+        raise Refusal(f"{first!r}: command not found. {hint}", NOT_FOUND)
+    return list(program)
+
+
+def uses_this_python(command: Sequence[str]) -> bool:
+    """Whether the command is this environment's interpreter, whose core can then be built before it starts."""
+    folder, name = os.path.split(os.path.abspath(shutil.which(command[0]) or command[0]))
+    return folder == os.path.dirname(sys.executable) and os.path.samefile(os.path.join(folder, name), sys.executable)
+
+
+def _module(name: str, arguments: Sequence[str]) -> list[str]:
+    if not name:
+        raise Refusal("-m needs the name of a module, as in `drygpu run -m pytest`.")
+    python, package = _python(), name.partition(".")[0]
+    if python == sys.executable and not _is_importable(package):
+        raise Refusal(f"no module named {package!r} in this folder or in {python}. Check the name.", NOT_FOUND)
+    return [python, "-m", name, *arguments]
+
+
+def _is_importable(package: str) -> bool:
+    local = importlib.machinery.PathFinder.find_spec(package, [os.getcwd()])
+    return package.isidentifier() and bool(importlib.util.find_spec(package)) if local is None else True
+
+
+def _check_file(path: str, access: int) -> None:
+    if not os.path.exists(path):
+        raise Refusal(f"{path!r}: no such file. Check the path.", NOT_FOUND)
+    if os.path.isdir(path):
+        raise Refusal(f"{path!r} is a folder. Name a file in it, or use -m for a package.", CANNOT_EXECUTE)
+    if not os.access(path, access):
+        advice = "Use chmod +x, or put its interpreter first." if access == os.X_OK else "Make it readable."
+        raise Refusal(f"{path!r}: permission denied. {advice}", CANNOT_EXECUTE)
+
+
+def _python() -> str:
+    """drygpu's own interpreter, unless only the one on PATH has torch, as after `pipx install`."""
+    if importlib.util.find_spec("torch") is None:
+        other = shutil.which("python") or shutil.which("python3")
+        if other and subprocess.run([other, "-c", _HAS_TORCH], stdin=subprocess.DEVNULL).returncode == 0:
+            return other
+    return sys.executable

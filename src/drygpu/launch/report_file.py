@@ -1,0 +1,49 @@
+"""The file of `--report`: whole or absent, and never an earlier run's."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+
+from drygpu.launch.status import Refusal
+
+
+class ReportFile:
+    def __init__(self, path: str) -> None:
+        """Refuses now a path that could not be written after the run."""
+        self._name = path
+        if os.path.isdir(path) or not os.path.basename(path):
+            raise Refusal(f"--report {path!r} names a folder. Name a file in it.")
+        self._is_stream = os.path.exists(path) and (
+            path.startswith(("/dev/std", "/dev/fd/")) or not os.path.isfile(path)
+        )
+        self._path = path if self._is_stream else os.path.realpath(path)
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            raise self._refusal("Permission denied")
+        if not self._is_stream:
+            try:
+                tempfile.TemporaryFile(dir=os.path.dirname(self._path)).close()
+            except OSError as error:
+                raise self._refusal(error.strerror) from error
+
+    def clear(self) -> None:
+        if not self._is_stream:
+            with contextlib.suppress(OSError):
+                os.unlink(self._path)
+
+    def write(self, text: str) -> None:
+        target = self._path if self._is_stream else f"{self._path}.{os.getpid()}.part"
+        try:
+            with open(target, "a" if self._is_stream else "w", encoding="utf-8") as file:
+                file.write(text)
+            if not self._is_stream:
+                os.replace(target, self._path)
+        except OSError as error:
+            if not self._is_stream:
+                with contextlib.suppress(OSError):
+                    os.unlink(target)
+            raise self._refusal(error.strerror) from error
+
+    def _refusal(self, reason: str | None) -> Refusal:
+        return Refusal(f"cannot write the report to {self._name!r}: {reason}. Choose another path with --report.")

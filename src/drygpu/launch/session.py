@@ -1,0 +1,59 @@
+"""What exists once for a run, however it was started: a private folder, the arbiter and the warden."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import tempfile
+import time
+
+from drygpu.launch.warden import Warden
+from drygpu.settings import Settings, SetupError
+
+try:
+    from drygpu.launch.arbiter import Arbiter
+except ModuleNotFoundError:  # TEMPORARY, until the arbiter lands
+    import threading
+
+    class Arbiter(contextlib.nullcontext):  # type: ignore
+        hung, ranks, collectives, findings, waiting = threading.Event(), 0, 0, list, str
+
+        def __enter__(self):  # type: ignore
+            return self
+
+
+_LONGEST_PARENT = 60  # the folder holds Unix sockets, whose whole path must fit in about 100 bytes
+
+
+class Session:
+    def __init__(self, shape: Settings) -> None:
+        self.started = time.time()
+        with contextlib.ExitStack() as stack:
+            try:
+                self.folder = _make_folder()
+                stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
+                self.warden = Warden(self.folder)
+                stack.callback(self.warden.dismiss)
+                self.arbiter = stack.enter_context(Arbiter(self.folder))
+            except OSError as error:
+                raise SetupError(
+                    f"cannot set up a temporary folder: {error}. Point TMPDIR at one with room."
+                ) from error
+            self._stack = stack.pop_all()
+        self.settings = dataclasses.replace(shape, folder=self.folder)
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _make_folder() -> str:
+    parent = tempfile.gettempdir()
+    return tempfile.mkdtemp(prefix="drygpu-", dir=parent if len(os.fsencode(parent)) <= _LONGEST_PARENT else "/tmp")

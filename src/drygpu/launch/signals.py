@@ -1,0 +1,61 @@
+"""Signals reach the program exactly once, as they would without drygpu.
+
+The program shares the launcher's process group, so Ctrl-C reaches it directly and must not be passed on again,
+while `kill PID` reaches the launcher alone and must be. A witness in the same group tells the two apart.
+"""
+
+from __future__ import annotations
+
+import queue
+import signal
+import subprocess
+from typing import Any
+
+_RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_WITNESS = f"trap exit {' '.join(number.name[3:] for number in _RELAYED)}; read line"
+_WITNESS_DELAY = 0.2
+
+
+class Relay:
+    """Catches signals while it is entered. Only the main thread can use it."""
+
+    def __enter__(self) -> Relay:
+        self._caught: queue.SimpleQueue[int] = queue.SimpleQueue()
+        # A signal that is ignored, as under nohup, stays so: the program inherits that.
+        wanted = [number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN]
+        self._handlers: dict[int, Any] = {
+            number: signal.signal(number, lambda caught, _: self._caught.put(caught))
+            for number in (*wanted, signal.SIGCHLD)
+        }
+        self.witness = _start_witness()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end_witness()
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def wait(self, seconds: float) -> int | None:
+        """Sleep until a signal comes or a child ends. Returns a signal that the program has not had."""
+        try:
+            number = self._caught.get(timeout=seconds)
+        except queue.Empty:
+            return None
+        if number == signal.SIGCHLD:
+            return None
+        try:
+            self.witness.wait(_WITNESS_DELAY)
+        except subprocess.TimeoutExpired:
+            return number
+        self._end_witness()
+        self.witness = _start_witness()
+        return None
+
+    def _end_witness(self) -> None:
+        self.witness.kill()
+        self.witness.communicate()
+
+
+def _start_witness() -> subprocess.Popen[bytes]:
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(["/bin/sh", "-c", _WITNESS], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={})

@@ -1,0 +1,15 @@
+"""The exit statuses that are drygpu's own. They follow `timeout` and `env`."""
+
+STRICT = 1
+HUNG = 124
+CANNOT_WORK = 125
+CANNOT_EXECUTE = 126
+NOT_FOUND = 127
+
+
+class Refusal(Exception):
+    """The run cannot start or go on. The message says what to do."""
+
+    def __init__(self, message: str, status: int = CANNOT_WORK) -> None:
+        super().__init__(message)
+        self.status = status

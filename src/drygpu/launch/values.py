@@ -1,0 +1,58 @@
+"""Checks of the values that shape a run, shared by the command line, pytest and `enable`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+
+from drygpu.settings import GPU_MODELS, MAX_GPUS
+
+MAX_NODES = 64
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(i?B|i)?|B)?", re.IGNORECASE | re.ASCII)
+
+
+class BadValue(argparse.ArgumentTypeError, ValueError):
+    """argparse shows its text, and callers of `enable` can catch it as a ValueError."""
+
+
+def gpus(value: object) -> int:
+    return _whole_number(value, 0, MAX_GPUS, "GPUs")
+
+
+def nodes(value: object) -> int:
+    return _whole_number(value, 1, MAX_NODES, "nodes")
+
+
+def gpu_model(value: object) -> str:
+    if str(value).upper() not in GPU_MODELS:
+        raise BadValue(f"{value!r} is not a known GPU model. Choose from {', '.join(GPU_MODELS)}.")
+    return str(value).upper()
+
+
+def memory(value: object) -> int:
+    """Bytes. GB is a power of 1000; GiB and a bare G are powers of 1024."""
+    size = 0.0
+    if match := _SIZE.fullmatch(str(value).strip()):
+        number, prefix, suffix = match.groups("")
+        base = 1000 if suffix.upper() == "B" else 1024
+        size = float(number) * base ** " KMGT".index(prefix.upper() or " ")
+    if not 1 << 20 <= size < 1 << 60:
+        raise BadValue(f"{value!r} is not a GPU's memory. Give 1MiB or more with its unit, such as 512MiB or 16GiB.")
+    return int(size)
+
+
+def seconds(value: object) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise BadValue(f"{value!r} is not a time limit. Give a number of seconds above 0.")
+    return number
+
+
+def _whole_number(value: object, least: int, most: int, things: str) -> int:
+    if not (re.fullmatch(r"[0-9]{1,9}", str(value)) and least <= int(str(value)) <= most):
+        raise BadValue(f"{value!r} is not a number of {things}. Give a whole number from {least} to {most}.")
+    return int(str(value))

@@ -1,0 +1,77 @@
+"""Waits in every Python process of a run for `import torch`, and only then does any work.
+
+Reached from `site/sitecustomize.py` and from the installed `drygpu.pth`. Python swallows errors in both, so
+whatever can fail happens inside the import. Like sitecustomize, this file stays valid in any Python 3.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+_SETTINGS = "DRYGPU_SETTINGS"  # settings.VARIABLE, which is too slow to import here
+
+
+def activate() -> None:
+    """Give this process the run's devices, now if torch is loaded and otherwise when it is. Idempotent."""
+    settings = os.environ.get(_SETTINGS)
+    if not settings:
+        return
+    sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != __name__]
+    if "torch" in sys.modules:
+        _stage("after_torch", settings)
+    else:
+        sys.meta_path.insert(0, _TorchFinder(settings))
+
+
+def _stage(name: str, settings: str) -> None:
+    from drygpu.machine import startup
+
+    getattr(startup, name)(settings)
+
+
+class _TorchFinder:
+    """Stays in place until torch has really run: libraries call `find_spec("torch")` only to see if it exists."""
+
+    def __init__(self, settings: str) -> None:
+        self.settings = settings  # kept, because the program may clear its environment
+        self._searching = False
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, specs), None)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _TorchLoader(spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+
+class _TorchLoader:
+    """torch's own loader, with a step before it and a step after it."""
+
+    def __init__(self, loader: "Any", finder: _TorchFinder) -> None:
+        self._loader = loader
+        self._finder = finder
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def create_module(self, spec: "ModuleSpec") -> "Any":
+        _stage("before_torch", self._finder.settings)
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
+        self._loader.exec_module(module)
+        _stage("after_torch", self._finder.settings)
+        if self._finder in sys.meta_path:
+            sys.meta_path.remove(self._finder)

@@ -1,0 +1,58 @@
+"""The two steps around `import torch` in a process of a run. If either fails, the process ends there."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+
+from drygpu import records
+from drygpu.settings import Settings, SetupError
+
+_CANNOT_WORK = 125
+
+
+def before_torch(text: str) -> None:
+    with _or_exit(text) as settings:
+        from drygpu.machine import install
+
+        install.before_torch(settings)
+
+
+def after_torch(text: str) -> None:
+    with _or_exit(text) as settings:
+        from drygpu.machine import install, stackdump
+
+        install.install(settings)
+        stackdump.install(settings)
+
+
+@contextlib.contextmanager
+def _or_exit(text: str) -> Iterator[Settings]:
+    """An exception could be caught, and the program would go on half-patched, or pass on the CPU unchecked."""
+    settings = Settings()
+    try:
+        settings = Settings(**json.loads(text))
+        records.start(settings)
+        if sys.version_info < (3, 10):  # noqa: UP036 - a child may be of any environment
+            raise SetupError(f"{sys.executable} is older than Python 3.10, which drygpu needs. Use a newer one.")
+        yield settings
+    except SetupError as error:
+        _exit(settings, str(error))
+    except Exception:
+        _exit(settings, f"a bug in drygpu stopped it from setting up the devices:\n{traceback.format_exc()}")
+
+
+def _exit(settings: Settings, message: str) -> None:
+    try:
+        records.write("broken", message=message)
+        # The launcher says it once for all ranks, if the record reached it.
+        if not (settings.folder and any(record["type"] == "broken" for record in records.read(settings.folder))):
+            print(f"drygpu: {message}", file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(_CANNOT_WORK)
