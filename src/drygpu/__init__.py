@@ -1,4 +1,7 @@
-"""Run multi-GPU PyTorch programs without a GPU, and find the line that would fail on one."""
+"""Run multi-GPU PyTorch programs without a GPU, and find the line that would fail on one.
+
+PYTEST_DONT_REWRITE: under `drygpu run` this package is loaded before pytest, which would otherwise warn of it.
+"""
 
 # Every Python process of a run imports this file, so it imports nothing: each name loads on first use.
 TYPE_CHECKING = False

@@ -98,7 +98,7 @@ def _run(options: argparse.Namespace) -> int:
             if record["type"] == "broken":
                 raise SetupError(record["message"])
         report = verdict.judge(session, written, ending, wanted)
-        if not written and not ending.status:
+        if not written and not ending.status and not ending.hung:
             report = dataclasses.replace(report, notes=(*report.notes, _NO_TORCH))
         saved = _deliver(report, report_file)
     if ending.status == -signal.SIGINT:  # a shell stops its loop only if the command itself died of Ctrl-C

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
+from drygpu.machine.stackdump import SUFFIX
 from drygpu.settings import VARIABLE
 
 Finder = Callable[[], list[psutil.Process]]
@@ -28,14 +29,20 @@ def with_descendants(pids: Iterable[int]) -> list[psutil.Process]:
 
 
 def of_run(folder: str) -> list[psutil.Process]:
-    """The processes that were started with this run's settings, wherever they now are in the process tree."""
-    mark = json.dumps(folder)
-    marked = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            if process.pid != os.getpid() and mark in process.environ().get(VARIABLE, ""):
-                marked.append(process.pid)
-    return with_descendants(marked)
+    """This run's processes, wherever they now are in the process tree."""
+    members = (process.pid for process in psutil.process_iter() if _belongs(process, folder))
+    return with_descendants(pid for pid in members if pid != os.getpid())
+
+
+def _belongs(process: psutil.Process, folder: str) -> bool:
+    """It was started with the run's settings, or (a fork, or one that rewrote its title) holds its stack file open."""
+    stack_file = os.path.join(folder, f"{process.pid}{SUFFIX}")
+    try:
+        if json.dumps(folder) in process.environ().get(VARIABLE, ""):
+            return True
+        return os.path.exists(stack_file) and stack_file in (file.path for file in process.open_files())
+    except (psutil.Error, OSError):
+        return False
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -61,22 +68,23 @@ def wait(processes: list[psutil.Process], seconds: float) -> bool:
     return True
 
 
-def kill(find: Finder) -> None:
+def kill(find: Finder, *, wait_for_trackers: bool = True) -> None:
     """Kill all that `find` gives, and any that they start meanwhile.
 
     All are stopped first, so that none sees a peer die and prints an error that is only drygpu's doing.
+    multiprocessing's resource tracker is left to remove their shared memory and exit by itself. It cannot do so
+    yet if it also serves the caller.
     """
     for _ in range(5):
-        processes = find()
-        if not processes:
-            return
-        # multiprocessing's tracker removes the others' shared memory once they are gone, and then exits.
-        first = [process for process in processes if not _is_resource_tracker(process)]
-        if not first and wait(processes, 1):
-            continue
-        send(first, signal.SIGSTOP)
-        send(first or processes, signal.SIGKILL)
-        wait(first or processes, 2)
+        found = find()
+        doomed = [process for process in found if not _is_resource_tracker(process)]
+        if not doomed:
+            if not wait_for_trackers or wait(found, 1):
+                return
+            doomed = found
+        send(doomed, signal.SIGSTOP)
+        send(doomed, signal.SIGKILL)
+        wait(doomed, 2)
 
 
 def _is_resource_tracker(process: psutil.Process) -> bool:

@@ -14,7 +14,7 @@ class ReportFile:
         """Refuses now a path that could not be written after the run."""
         self._name = path
         if os.path.isdir(path) or not os.path.basename(path):
-            raise Refusal(f"--report {path!r} names a folder. Name a file in it.")
+            raise Refusal(f"the report's path, {path!r}, names a folder. Name a file in it.")
         self._is_stream = os.path.exists(path) and (
             path.startswith(("/dev/std", "/dev/fd/")) or not os.path.isfile(path)
         )
@@ -46,4 +46,4 @@ class ReportFile:
             raise self._refusal(error.strerror) from error
 
     def _refusal(self, reason: str | None) -> Refusal:
-        return Refusal(f"cannot write the report to {self._name!r}: {reason}. Choose another path with --report.")
+        return Refusal(f"cannot write the report to {self._name!r}: {reason}. Choose another path.")

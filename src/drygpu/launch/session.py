@@ -55,5 +55,7 @@ class Session:
 
 
 def _make_folder() -> str:
-    parent = tempfile.gettempdir()
-    return tempfile.mkdtemp(prefix="drygpu-", dir=parent if len(os.fsencode(parent)) <= _LONGEST_PARENT else "/tmp")
+    parent = os.path.realpath(tempfile.gettempdir())
+    if len(os.fsencode(parent)) > _LONGEST_PARENT:
+        parent = os.path.realpath("/tmp")
+    return tempfile.mkdtemp(prefix="drygpu-", dir=parent)

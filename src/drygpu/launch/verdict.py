@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from drygpu.config import Config
-from drygpu.findings import Exercised, Finding, Location, Outcome, Report
-from drygpu.launch import stacks, status
+from drygpu.findings import Exercised, Finding, Report
+from drygpu.launch import gathering, stacks, status
 from drygpu.launch.session import Session
 from drygpu.records import Record
-
-_ORDER = {"error": 0, "unsupported": 1, "warning": 2}
-_ROUTINE = {"process", "gpu", "note", "broken"}
 
 
 @dataclass(frozen=True)
@@ -27,13 +23,16 @@ class Ending:
 
 
 def judge(session: Session, written: Sequence[Record], ending: Ending, config: Config) -> Report:
-    found = [*diagnoses(written), *session.arbiter.findings(), *ending.findings]
+    written = gathering.without_expected_errors(written)
+    found = [*gathering.diagnoses(written), *session.arbiter.findings(), *ending.findings]
     if ending.status:
         found += stacks.crash_findings(session.folder, written, ending.status)
-    findings = presentable(found, config)
-    notes = [*notes_in(written), *ending.notes, *_changed_files(findings, session.started)]
-    used = Exercised(gpus_in(written, session.settings.gpus), session.arbiter.ranks, session.arbiter.collectives)
-    return Report(_outcome(ending, findings), findings, used, tuple(notes))
+    findings = gathering.presentable(found, config)
+    notes = [*gathering.notes_in(written), *ending.notes, *_changed_files(findings, session.started)]
+    gpus = gathering.gpus_in(written, session.settings.gpus)
+    used = Exercised(gpus, session.arbiter.ranks, session.arbiter.collectives)
+    outcome = gathering.outcome(findings, hung=ending.hung, failed=bool(ending.status))
+    return Report(outcome, findings, used, tuple(notes))
 
 
 def exit_status(report: Report, ending: Ending, *, strict: bool) -> int:
@@ -45,55 +44,6 @@ def exit_status(report: Report, ending: Ending, *, strict: bool) -> int:
         return status.STRICT
     # The program caught a refusal and took a path that it would not take on a GPU: 0 would be a false pass.
     return status.CANNOT_WORK if any(finding.severity == "unsupported" for finding in report.findings) else 0
-
-
-def diagnoses(written: Sequence[Record]) -> list[Finding]:
-    if all(record["type"] in _ROUTINE for record in written):
-        return []  # spares a clean run the import
-    from drygpu.diagnose import diagnose
-
-    return diagnose(list(written))
-
-
-def presentable(findings: Iterable[Finding], config: Config) -> tuple[Finding, ...]:
-    """Those that the user wants, the gravest first, with paths as short as the working folder allows."""
-    kept = sorted(config.keep(dict.fromkeys(findings)), key=lambda finding: _ORDER[finding.severity])
-    return tuple(
-        dataclasses.replace(
-            finding,
-            cause=finding.cause and _relative(finding.cause),
-            crash=finding.crash and _relative(finding.crash),
-            related=tuple(map(_relative, finding.related)),
-        )
-        for finding in kept
-    )
-
-
-def notes_in(written: Iterable[Record]) -> list[str]:
-    return list(dict.fromkeys(record["text"] for record in written if record["type"] == "note"))
-
-
-def gpus_in(written: Iterable[Record], per_node: int) -> tuple[int, ...]:
-    """The GPUs that were used, numbered on from one node to the next."""
-    used = {record["node"] * per_node + record["index"] for record in written if record["type"] == "gpu"}
-    return tuple(sorted(used))
-
-
-def _outcome(ending: Ending, findings: Sequence[Finding]) -> Outcome:
-    severities = {finding.severity for finding in findings}
-    if ending.hung:
-        return "hung"
-    if "error" in severities:
-        return "failed"
-    if "unsupported" in severities:
-        return "unsupported"
-    return "failed" if ending.status else "passed"
-
-
-def _relative(place: Location) -> Location:
-    with contextlib.suppress(OSError):  # the working folder was removed
-        return dataclasses.replace(place, file=place.file.removeprefix(os.path.join(os.getcwd(), "")))
-    return place
 
 
 def _changed_files(findings: Iterable[Finding], since: float) -> list[str]:

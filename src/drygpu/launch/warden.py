@@ -33,6 +33,8 @@ class Warden:
             env={name: value for name, value in os.environ.items() if name != VARIABLE},
             start_new_session=True,
         )
+        if self.process.stdin:  # a fork that kept the pipe open would hide the launcher's death
+            os.register_at_fork(after_in_child=self.process.stdin.close)
 
     def dismiss(self) -> None:
         with contextlib.suppress(OSError):

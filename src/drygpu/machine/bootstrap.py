@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+PYTEST_PLUGIN = "drygpu.testing.injected"
 _SETTINGS = "DRYGPU_SETTINGS"  # settings.VARIABLE, which is too slow to import here
 
 
@@ -22,10 +23,9 @@ def activate() -> None:
     if not settings:
         return
     sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != __name__]
+    sys.meta_path.insert(0, _TorchFinder(settings))
     if "torch" in sys.modules:
         _stage("after_torch", settings)
-    else:
-        sys.meta_path.insert(0, _TorchFinder(settings))
 
 
 def _stage(name: str, settings: str) -> None:
@@ -34,14 +34,23 @@ def _stage(name: str, settings: str) -> None:
     getattr(startup, name)(settings)
 
 
+def _offer_plugin() -> None:
+    """In an environment where drygpu is not installed, pytest has no entry point to find the plugin by."""
+    plugins = list(filter(None, os.environ.get("PYTEST_PLUGINS", "").split(",")))
+    if PYTEST_PLUGIN not in plugins:
+        os.environ["PYTEST_PLUGINS"] = ",".join([*plugins, PYTEST_PLUGIN])
+
+
 class _TorchFinder:
-    """Stays in place until torch has really run: libraries call `find_spec("torch")` only to see if it exists."""
+    """Stays in place after it has answered: libraries call `find_spec("torch")` only to see if it exists."""
 
     def __init__(self, settings: str) -> None:
-        self.settings = settings  # kept, because the program may clear its environment
+        self._settings = settings  # kept, because the program may clear its environment
         self._searching = False
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name == "pytest":
+            _offer_plugin()
         if name != "torch" or self._searching:
             return None
         self._searching = True
@@ -51,27 +60,25 @@ class _TorchFinder:
         finally:
             self._searching = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _TorchLoader(spec.loader, self)  # type: ignore[assignment]
+            spec.loader = _TorchLoader(spec.loader, self._settings)  # type: ignore[assignment]
         return spec
 
 
 class _TorchLoader:
     """torch's own loader, with a step before it and a step after it."""
 
-    def __init__(self, loader: "Any", finder: _TorchFinder) -> None:
+    def __init__(self, loader: "Any", settings: str) -> None:
         self._loader = loader
-        self._finder = finder
+        self._settings = settings
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def create_module(self, spec: "ModuleSpec") -> "Any":
-        _stage("before_torch", self._finder.settings)
+        _stage("before_torch", self._settings)
         return self._loader.create_module(spec)
 
     def exec_module(self, module: "ModuleType") -> None:
         module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
         self._loader.exec_module(module)
-        _stage("after_torch", self._finder.settings)
-        if self._finder in sys.meta_path:
-            sys.meta_path.remove(self._finder)
+        _stage("after_torch", self._settings)

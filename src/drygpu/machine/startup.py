@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from drygpu import records
 from drygpu.settings import Settings, SetupError
 
+# Names the pytest process above this one: several may share a run, and each judges only its own tests' processes.
+OWNER = "DRYGPU_OWNER"
 _CANNOT_WORK = 125
+
+# Called with the message before this process ends. For one that hosts its own run and has no launcher to speak for it.
+last_words: list[Callable[[str], None]] = []
 
 
 def before_torch(text: str) -> None:
@@ -24,10 +30,29 @@ def before_torch(text: str) -> None:
 
 def after_torch(text: str) -> None:
     with _or_exit(text) as settings:
-        from drygpu.machine import install, stackdump
+        _install(settings)
 
-        install.install(settings)
-        stackdump.install(settings)
+
+def now(settings: Settings) -> None:
+    """Both steps and the import between them, for a caller who is there to get the SetupError."""
+    from drygpu.machine import install
+
+    if "torch" not in sys.modules:
+        install.before_torch(settings)
+    import torch  # noqa: F401
+
+    _install(settings)
+
+
+def _install(settings: Settings) -> None:
+    from drygpu.machine import install, stackdump
+
+    install.install(settings)
+    stackdump.install(settings)
+    if owner := os.environ.get(OWNER):
+        say_owner = functools.partial(records.write, "owner", owner=owner)
+        say_owner()
+        os.register_at_fork(after_in_child=say_owner)
 
 
 @contextlib.contextmanager
@@ -52,6 +77,8 @@ def _exit(settings: Settings, message: str) -> None:
         # The launcher says it once for all ranks, if the record reached it.
         if not (settings.folder and any(record["type"] == "broken" for record in records.read(settings.folder))):
             print(f"drygpu: {message}", file=sys.stderr)
+        for say in last_words:
+            say(message)
         sys.stdout.flush()
         sys.stderr.flush()
     finally:

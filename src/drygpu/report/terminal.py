@@ -7,7 +7,7 @@ import linecache
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import IO
 
 from drygpu.findings import Exercised, Finding, Location, Report
@@ -36,10 +36,13 @@ def use_colour(stream: IO[str] | None) -> bool:
     return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def render(report: Report, *, colour: bool, summary: bool = True) -> str:
-    """Every finding, then the notes, then (with `summary`) one last line on what the run exercised."""
+def render(report: Report, *, colour: bool, summary: bool = True, name_of: Callable[[str], str] = str) -> str:
+    """Every finding, then the notes, then (with `summary`) one last line on what the run exercised.
+
+    `name_of` gives the name by which the reader knows a file, such as a notebook cell's.
+    """
     paint = _Painter(colour)
-    blocks = [_finding(finding, paint) for finding in report.findings]
+    blocks = [_finding(finding, paint, name_of) for finding in report.findings]
     closing = [f"{paint('note:', 'strong')} {plain(note)}" for note in report.notes]
     if summary:
         closing.append(_summary(report, paint))
@@ -84,7 +87,7 @@ class _Painter:
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._colour else text
 
 
-def _finding(finding: Finding, paint: _Painter) -> list[str]:
+def _finding(finding: Finding, paint: _Painter, name_of: Callable[[str], str]) -> list[str]:
     title = paint(f"{finding.severity}[{plain(finding.kind)}]", finding.severity)
     if finding.ranks:
         title += f" on rank{'s' if len(finding.ranks) > 1 else ''} {spans(finding.ranks)}"
@@ -96,7 +99,7 @@ def _finding(finding: Finding, paint: _Painter) -> list[str]:
     width = max((len(str(place.line)) for _, place in places), default=0)
     for label, place in places:
         note = f"  {plain(place.note)}" if place.note else ""
-        lines.append(f"  {paint(label + ':', 'margin')} {plain(place.file)}:{place.line}{note}")
+        lines.append(f"  {paint(label + ':', 'margin')} {plain(name_of(place.file))}:{place.line}{note}")
         if source := _source(place):
             lines.append(f"    {paint(f'{place.line:>{width}} |', 'margin')} {source}")
     if finding.fix:

@@ -1,0 +1,1 @@
+"""Small buggy programs, each beside its fixed twin, for `drygpu demo`."""

@@ -1,0 +1,132 @@
+"""A run that lives inside the user's own process, as under `pytest --drygpu` and `drygpu.enable()`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+import psutil
+
+from drygpu import records
+from drygpu.findings import Finding
+from drygpu.launch import environment, processes, stacks
+from drygpu.launch.session import Session
+from drygpu.settings import Settings, SetupError
+
+_INTERRUPT = signal.SIGVTALRM  # SIGALRM is pytest-timeout's, and programs use SIGUSR1 and SIGUSR2
+_TICK = 0.1
+_TIME_TO_NOTICE = 1.0
+
+
+class Hung(BaseException):
+    """Raised in code that waits for ranks that hung. Not an Exception, so that no retry loop swallows it."""
+
+
+class Host:
+    """Gives this process's children the devices, and ends them when they hang."""
+
+    def __init__(self, shape: Settings, after_hang: Callable[[], None] | None = None) -> None:
+        if int(os.environ.get("WORLD_SIZE") or 1) > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
+            raise SetupError("ranks that torchrun started must share one run. Put `drygpu run` before torchrun.")
+        self.session = Session(shape)
+        self.settings = self.session.settings
+        records.start(self.settings)
+        variables = environment.for_children(self.settings)
+        self._environment_before = {name: os.environ.get(name) for name in variables}
+        os.environ.update(variables)
+        self.has_hung = False
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._hang: list[Finding] = []
+        self._told: set[Finding] = set()
+        self._step: object | None = None
+        self._hung_step: object | None = None
+        self._ranks = self._collectives = 0
+        self._closed = threading.Event()
+        self._after_hang = after_hang or self._interrupt
+        threading.Thread(target=self._watch, name="drygpu-watchdog", daemon=True).start()
+
+    @property
+    def ranks(self) -> int:
+        return max(self._ranks, self.session.arbiter.ranks)
+
+    @property
+    def collectives(self) -> int:
+        return self._collectives + self.session.arbiter.collectives
+
+    def take_hang(self) -> list[Finding]:
+        """The findings of a hang that was ended since the last call."""
+        with self._lock:
+            hang, self._hang = self._hang, []
+        return hang
+
+    def take_findings(self) -> list[Finding]:
+        """What else the arbiter has found since the last call."""
+        with self._lock:
+            new = [finding for finding in self.session.arbiter.findings() if finding not in self._told]
+            self._told.update(new)
+        return new
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """A test or a cell. If it goes on waiting after its ranks hung and were ended, it gets `Hung`."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        handler = signal.signal(_INTERRUPT, self._raise_hung)
+        self._step = object()
+        try:
+            yield
+        finally:
+            self._step = None
+            signal.signal(_INTERRUPT, handler if callable(handler) else signal.SIG_IGN)
+
+    def close(self) -> None:
+        if os.getpid() != self._pid or self._closed.is_set():
+            return
+        self._closed.set()
+        processes.kill(lambda: processes.of_run(self.session.folder), wait_for_trackers=False)
+        self.session.close()
+        for name, value in self._environment_before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    def _watch(self) -> None:
+        arbiter = self.session.arbiter
+        while not self._closed.wait(_TICK):
+            if arbiter.hung.is_set():
+                self.has_hung, self._hung_step = True, self._step
+                with self._lock:
+                    self._hang += [finding for finding in arbiter.findings() if finding not in self._told]
+                    stacks.request(self.session.folder, self._involved())  # makes the ranks flush their output
+                    processes.kill(self._involved, wait_for_trackers=False)
+                    self._ranks, self._collectives = self.ranks, self.collectives
+                    arbiter.reset()
+                    self._told.clear()
+                self._after_hang()
+
+    def _involved(self) -> list[psutil.Process]:
+        """The ranks and the launchers between them and this process. A fixture's server is none of these."""
+        family = processes.with_descendants([self._pid]) + processes.of_run(self.session.folder)
+        others = {process.pid: process for process in family if process.pid != self._pid}
+        ranks = {record["pid"] for record in records.read(self.session.folder) if record["rank"] is not None}
+        involved = ranks & others.keys()
+        for pid in list(involved):
+            with contextlib.suppress(psutil.Error):
+                involved |= {parent.pid for parent in others[pid].parents()} & others.keys()
+        return processes.with_descendants(involved)
+
+    def _interrupt(self) -> None:
+        self._closed.wait(_TIME_TO_NOTICE)
+        main = threading.main_thread().ident
+        if main and self._step is not None and self._step is self._hung_step:
+            signal.pthread_kill(main, _INTERRUPT)
+
+    def _raise_hung(self, *_: object) -> None:
+        if self._step is not None and self._step is self._hung_step:
+            raise Hung("drygpu proved that the ranks hang, and ended them.")
