@@ -24,7 +24,7 @@ def resolve(program: Sequence[str]) -> list[str]:
         return _module(first[2:], program[1:]) if first != "-m" else _module("".join(program[1:2]), program[2:])
     if first.endswith(".py") and (os.path.lexists(first) or not shutil.which(first)):
         _check_file(first, os.R_OK)
-        return [_python(), *(["--"] if first.startswith("-") else []), *program]
+        return [python(), *(["--"] if first.startswith("-") else []), *program]
     if os.sep in first:
         _check_file(first, os.X_OK)
     elif not shutil.which(first):
@@ -42,10 +42,10 @@ def uses_this_python(command: Sequence[str]) -> bool:
 def _module(name: str, arguments: Sequence[str]) -> list[str]:
     if not name:
         raise Refusal("-m needs the name of a module, as in `drygpu run -m pytest`.")
-    python, package = _python(), name.partition(".")[0]
-    if python == sys.executable and not _is_importable(package):
-        raise Refusal(f"no module named {package!r} in this folder or in {python}. Check the name.", NOT_FOUND)
-    return [python, "-m", name, *arguments]
+    interpreter, package = python(), name.partition(".")[0]
+    if interpreter == sys.executable and not _is_importable(package):
+        raise Refusal(f"no module named {package!r} in this folder or in {interpreter}. Check the name.", NOT_FOUND)
+    return [interpreter, "-m", name, *arguments]
 
 
 def _is_importable(package: str) -> bool:
@@ -63,7 +63,7 @@ def _check_file(path: str, access: int) -> None:
         raise Refusal(f"{path!r}: permission denied. {advice}", CANNOT_EXECUTE)
 
 
-def _python() -> str:
+def python() -> str:
     """drygpu's own interpreter, unless only the one on PATH has torch, as after `pipx install`."""
     if importlib.util.find_spec("torch") is None:
         other = shutil.which("python") or shutil.which("python3")
