@@ -3,7 +3,7 @@
 Each record is written at once, because torchrun kills the siblings of a failed rank. Every record has `type`,
 `pid`, `node`, `rank` (None outside a process group) and `time`. The general types:
 
-    process   this process got the devices: `gpus` (the physical index of each visible one), `torch`
+    process   this process got the devices: `torch` (its version)
     gpu       it used a GPU: `index` (physical)
     finding   a finding that needs no further reasoning: `finding`
     note      something ran another way than on a GPU: `text`

@@ -22,6 +22,11 @@ class GpuModel:
     memory: int
     multiprocessors: int
 
+    @property
+    def blas_workspace(self) -> int:
+        """The bytes that cuBLAS keeps after the first matrix product."""
+        return 32 << 20 if self.capability >= (9, 0) else (8 << 20) + (128 << 10)
+
 
 GPU_MODELS = {
     "T4": GpuModel("Tesla T4", (7, 5), 15 * GIB, 40),

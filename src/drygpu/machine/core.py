@@ -1,0 +1,193 @@
+"""The C++ core as Python sees it: its functions, and the questions that it asks back."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+
+from drygpu.machine import build
+from drygpu.machine.sites import Site, site_at
+from drygpu.settings import SetupError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# No tensor carries this key, so the core alone calls what is registered under it.
+PYTHON_KEY = "TESTING_ONLY_GenericWrapper"
+_SiteTotal = ctypes.PYFUNCTYPE(None, c_void_p, c_size_t, c_size_t)
+
+# The result and the arguments of each function in csrc/api.cpp.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "install": (None, c_int, c_size_t, c_size_t),
+    "install_native_kernels": (None,),
+    "route": (None, c_char_p, c_char_p, c_void_p),
+    "definitions": (c_int64,),
+    "dtype_bit": (c_int, c_void_p),
+    "set_frame_reader": (None, c_void_p),
+    "device_count": (c_int, c_bool),
+    "in_bad_fork": (c_bool,),
+    "start": (None,),
+    "physical_index": (c_int, c_int),
+    "get_device": (c_int,),
+    "set_device": (None, c_int),
+    "is_used": (c_bool, c_int),
+    "draw_seed": (c_uint64,),
+    "reset": (None,),
+    "get_stream": (c_int, c_int),
+    "set_stream": (None, c_int, c_int),
+    "get_sync_debug_mode": (c_int,),
+    "set_sync_debug_mode": (None, c_int),
+    "is_capturing": (c_bool,),
+    "set_capturing": (None, c_bool),
+    "get_memory_fraction": (c_double, c_int),
+    "set_memory_fraction": (None, c_double, c_int),
+    "free_blas_workspaces": (None,),
+    "pin": (None, c_void_p, c_size_t),
+    "unpin": (None, c_void_p),
+    "resize": (None, c_void_p, c_size_t),
+    "back_with": (None, c_void_p, c_void_p),
+    "host_view": (ctypes.py_object, c_void_p),
+    "defer": (None, c_void_p, c_int64),
+    "origin": (c_void_p, c_void_p),
+    "memory_by_site": (None, c_int, _SiteTotal),
+}
+
+native = SimpleNamespace()
+_answers: dict[str, Callable[..., Any]] = {}
+_libraries: list[Any] = []  # a torch Library unregisters its kernels when it dies
+
+
+@dataclass(frozen=True)
+class OperatorError:
+    """An error on its way out of a GPU kernel. For a device-side assert, `message` is the CPU kernel's."""
+
+    op: str
+    message: str
+    operands: list[tuple[str, torch.Tensor]]
+    device_assert: bool
+
+
+error_listeners: list[Callable[[OperatorError], None]] = []
+_sync_listeners: list[Callable[[int], None]] = []
+
+
+def load() -> None:
+    """Open the core. This changes nothing in torch yet."""
+    path = build.core().locate()
+    try:
+        library = ctypes.PyDLL(str(path))
+    except OSError as error:
+        raise SetupError(
+            f"the core does not load beside torch {torch.__version__} ({error}). Delete {path} to have it rebuilt, "
+            "and set CXX to a compiler that matches this torch's."
+        ) from error
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, f"drygpu_{name}")
+        function.restype, function.argtypes = result, arguments
+        setattr(native, name, function)
+
+
+def connect() -> None:
+    """Open the channel for the core's questions."""
+    channel = library("drygpu", "FRAGMENT")
+    channel.define("ask(str question, Any[] arguments) -> Any")
+    channel.impl("ask", callback(lambda question, arguments: _answers[question](*arguments)), PYTHON_KEY)
+
+
+def library(namespace: str, kind: str = "IMPL") -> Any:
+    _libraries.append(torch.library.Library(namespace, kind))
+    return _libraries[-1]
+
+
+def untraced(function: Function) -> Function:
+    """Hide a function that C++ calls, and all that it calls, from torch.compile's frame hook."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def callback(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap Python code that stands for a kernel: the program's function modes must not see inside it."""
+
+    @functools.wraps(function)
+    @untraced
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return function(*args, **kwargs)
+
+    return call
+
+
+def answers(question: str) -> Callable[[Function], Function]:
+    """Register the function that answers one of the core's questions."""
+
+    def register(function: Function) -> Function:
+        _answers[question] = function
+        return function
+
+    return register
+
+
+def device_count() -> int:
+    return native.device_count(True)
+
+
+def physical_index(index: int) -> int:
+    """The GPU that a visible index means, whatever CUDA_VISIBLE_DEVICES says."""
+    return native.physical_index(index)
+
+
+def origin(tensor: torch.Tensor) -> Site | None:
+    """The user's expression that was running when this tensor's storage was allocated."""
+    with torch._C.DisableTorchFunction():
+        return site_at(native.origin(tensor._cdata))
+
+
+def host_view(tensor: torch.Tensor) -> torch.Tensor:
+    """A CPU tensor over a dense GPU tensor's memory: no copy, no check, no wait and no autograd."""
+    with torch._C.DisableTorchFunction():
+        return native.host_view(tensor._cdata)
+
+
+def memory_by_site(device: int) -> list[tuple[Site | None, int, int]]:
+    """The live bytes and blocks of a GPU by the expression that allocated them, largest first."""
+    rows: list[tuple[Site | None, int, int]] = []
+    native.memory_by_site(device, _SiteTotal(lambda site, size, blocks: rows.append((site_at(site), size, blocks))))
+    return sorted(rows, key=lambda row: -row[1])
+
+
+def defer(tensor: torch.Tensor, token: int) -> None:
+    """Until `undefer`, each kernel that touches this tensor's storage first calls the `on_deferred_use` callback."""
+    with torch._C.DisableTorchFunction():
+        native.defer(tensor._cdata, token)
+
+
+def undefer(tensor: torch.Tensor) -> None:
+    defer(tensor, 0)
+
+
+def on_deferred_use(settle: Callable[[int], None]) -> None:
+    answers("deferred_use")(settle)
+
+
+def on_synchronize(listener: Callable[[int], None]) -> None:
+    """Call `listener(device)` before the host waits for a device, a stream or an event."""
+    _sync_listeners.append(listener)
+
+
+def on_operator_error(listener: Callable[[OperatorError], None]) -> None:
+    """Call `listener` on the raising thread before an error leaves a GPU kernel. It must keep no tensor."""
+    error_listeners.append(listener)
+
+
+@answers("synchronize")
+def _synchronize(device: int) -> None:
+    for listener in _sync_listeners:
+        listener(device)

@@ -1,0 +1,152 @@
+// GPU memory: host blocks that say they are on a device, entered in that device's ledger.
+#include <c10/core/DeviceGuard.h>
+
+#include "core.h"
+
+namespace drygpu {
+
+static Ledger* const g_ledgers = new Ledger[kMaxGpus];
+static std::atomic<bool> g_used[kMaxGpus];
+static std::atomic<Block*> g_blas_workspace[kMaxGpus];
+static size_t g_blas_workspace_bytes = 0;
+
+template <class Action>
+static auto with_ledger(DeviceIndex device, Action action) {
+  std::lock_guard lock(fork_safe_mutex<Ledger>());
+  return action(g_ledgers[device]);
+}
+
+[[noreturn]] static void throw_out_of_memory(size_t bytes, DeviceIndex device) {
+  using c10::CachingAllocator::format_size;
+  std::string message = with_ledger(device, [&](Ledger& ledger) {
+    ledger.stats.num_ooms++;
+    return c10::str(
+        "CUDA out of memory. Tried to allocate ", format_size(Ledger::segment_size(Ledger::rounded(bytes))), ". GPU ",
+        static_cast<int>(device), " has a total capacity of ", format_size(ledger.capacity), " of which ",
+        format_size(ledger.capacity - ledger.reserved()), " is free. ",
+        ledger.fraction < 1 ? format_size(ledger.allowed()) + " allowed; " : "", "Of the allocated memory ",
+        format_size(ledger.allocated()), " is allocated by PyTorch, and ", format_size(ledger.reserved() - ledger.allocated()),
+        " is reserved by PyTorch but unallocated. If reserved but unallocated memory is large try setting "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.");
+  });
+  TORCH_CHECK_WITH(OutOfMemoryError, false, message);
+}
+
+// Spares the host from computing a result that the GPU could not hold. Smaller requests may be temporaries that
+// only the CPU kernel needs, so they are judged when they are adopted.
+void refuse_if_hopeless(size_t bytes, DeviceIndex device) {
+  if (C10_UNLIKELY(bytes > 1024 * kMiB && bytes > g_ledgers[device].capacity)) throw_out_of_memory(bytes, device);
+}
+
+static void tell_profiler(const Block& block, int64_t change) {
+  if (C10_LIKELY(!c10::memoryProfilingEnabled())) return;
+  const Ledger& ledger = g_ledgers[block.device];
+  c10::reportMemoryUsageToProfiler(block.host.get(), change, ledger.allocated(), ledger.reserved(), {kCuda, block.device});
+}
+
+static void free_block(void* context) {
+  std::unique_ptr<Block> block(static_cast<Block*>(context));
+  if (!block) return;
+  with_ledger(block->device, [&](Ledger& ledger) { ledger.remove(*block); });
+  tell_profiler(*block, -static_cast<int64_t>(block->size));
+}
+
+using BlockPointer = std::unique_ptr<Block, void (*)(void*)>;
+
+static BlockPointer enter_block(size_t bytes, DeviceIndex device, const Site* site) {
+  if (C10_UNLIKELY(!g_used[device].load(std::memory_order_relaxed)) && !g_used[device].exchange(true)) ask("first_use", {device});
+  auto block = std::make_unique<Block>();
+  block->requested = bytes;
+  block->device = device;
+  block->site = site;
+  if (!with_ledger(device, [&](Ledger& ledger) { return ledger.add(*block); })) throw_out_of_memory(bytes, device);
+  return {block.release(), free_block};
+}
+
+static c10::DataPtr back_with(BlockPointer block, c10::DataPtr host) {
+  block->host = std::move(host);
+  tell_profiler(*block, static_cast<int64_t>(block->size));
+  Block* owned = block.release();
+  return {owned->host.get(), owned, free_block, Device(kCuda, owned->device)};
+}
+
+c10::DataPtr relabel(c10::DataPtr host, size_t bytes, DeviceIndex device, const Site* site) {
+  if (!bytes) return {nullptr, nullptr, free_block, Device(kCuda, device)};
+  return back_with(enter_block(bytes, device, site), std::move(host));
+}
+
+Block* block_of(const c10::StorageImpl& storage) { return storage.data_ptr().cast_context<Block>(free_block); }
+
+void resize_storage(c10::StorageImpl& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  c10::DeviceGuard guard(storage.device());
+  c10::DataPtr fresh = gpu_allocator()->allocate(bytes);
+  if (Block* block = block_of(storage); block && block->deferred && bytes) ask("deferred_use", {block->deferred.load()});
+  if (bytes && storage.data()) std::memcpy(fresh.get(), storage.data(), std::min(bytes, storage.nbytes()));
+  storage.set_data_ptr(std::move(fresh));
+  storage.set_nbytes(bytes);
+}
+
+// The first matrix product on a GPU leaves cuBLAS's workspace allocated.
+void reserve_blas_workspace(DeviceIndex device) {
+  if (C10_LIKELY(g_blas_workspace[device].load(std::memory_order_relaxed) || !g_blas_workspace_bytes)) return;
+  free_block(g_blas_workspace[device].exchange(enter_block(g_blas_workspace_bytes, device, nullptr).release()));
+}
+
+Device device_of_pointer(const void* pointer) {
+  auto holds = [&](Ledger& ledger) {
+    for (Block* block = ledger.blocks; block; block = block->next) {
+      const char* begin = static_cast<const char*>(block->host.get());
+      if (begin && pointer >= begin && pointer < begin + block->requested) return true;
+    }
+    return false;
+  };
+  for (DeviceIndex device = 0; device < device_count(); device++)
+    if (with_ledger(device, holds)) return {kCuda, device};
+  TORCH_CHECK(!pointer, "The specified pointer resides on host memory and is not registered with any CUDA device.");
+  return {kCuda, current_device()};
+}
+
+struct GpuAllocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    DeviceIndex device = resolve(-1);
+    if (!bytes) return relabel({}, 0, device, nullptr);
+    BlockPointer block = enter_block(bytes, device, here());
+    return back_with(std::move(block), allocate_host(bytes, nullptr));
+  }
+  bool is_simple_data_ptr(const c10::DataPtr& pointer) const override { return pointer.get_deleter() == free_block; }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+
+  bool initialized() override { return true; }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void emptyCache(c10::MempoolId_t) override {
+    for (DeviceIndex device = 0; device < kMaxGpus; device++) with_ledger(device, [](Ledger& ledger) { ledger.empty_cache(); });
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
+    return with_ledger(checked(device), [](Ledger& ledger) { return ledger.snapshot(); });
+  }
+  void resetAccumulatedStats(DeviceIndex device) override {
+    with_ledger(checked(device), [](Ledger& ledger) {
+      ledger.each_stat([](auto& stat) { stat.reset_accumulated(); });
+      ledger.stats.num_ooms = ledger.stats.num_alloc_retries = ledger.stats.num_device_alloc = ledger.stats.num_device_free = 0;
+    });
+  }
+  void resetPeakStats(DeviceIndex device) override {
+    with_ledger(checked(device), [](Ledger& ledger) { ledger.each_stat([](auto& stat) { stat.reset_peak(); }); });
+  }
+  std::pair<size_t, size_t> getMemoryInfo(DeviceIndex device) override {
+    return with_ledger(resolve(device), [](Ledger& ledger) { return std::pair(ledger.capacity - ledger.reserved(), ledger.capacity); });
+  }
+
+  static DeviceIndex checked(DeviceIndex device) {
+    TORCH_CHECK(device >= 0 && device < device_count(), "Invalid device argument ", static_cast<int>(device), ": did you call init?");
+    return device;
+  }
+};
+
+c10::DeviceAllocator* gpu_allocator() {
+  static auto* allocator = new GpuAllocator;
+  return allocator;
+}
+
+}  // namespace drygpu

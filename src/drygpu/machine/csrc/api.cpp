@@ -1,0 +1,162 @@
+// The functions that core.py calls through ctypes, with the GIL held.
+#include <c10/util/python_stub.h>
+#include <torch/csrc/utils/device_lazy_init.h>
+
+#include "core.h"
+#include "rule.h"
+
+// Declared here because their headers need Python's, which not every machine has.
+PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
+namespace torch {
+void translate_exception_to_python(const std::exception_ptr& error);
+}
+
+using namespace drygpu;
+
+// Leaves a C++ exception as Python's pending one, which ctypes then raises.
+template <class Action>
+static auto guarded(Action action) -> decltype(action()) {
+  try {
+    return action();
+  } catch (...) {
+    torch::translate_exception_to_python(std::current_exception());
+    return decltype(action())();
+  }
+}
+
+static DeviceIndex ordinal(int index) { return resolve(static_cast<DeviceIndex>(std::min(index, kMaxGpus))); }
+
+static Block* block_behind(c10::TensorImpl* tensor) {
+  return tensor->has_storage() ? block_of(*tensor->unsafe_storage().unsafeGetStorageImpl()) : nullptr;
+}
+
+// Tells cheaply whether loading a native library defined operators, which then need routing.
+struct DefinitionCounter final : c10::OpRegistrationListener {
+  static inline std::atomic<int64_t> count{0};
+  void onOperatorRegistered(const c10::OperatorHandle&) override { count++; }
+  void onOperatorDeregistered(const c10::OperatorHandle&) override {}
+};
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void drygpu_install(int gpus, size_t memory, size_t blas_workspace) {
+  guarded([&] {
+    g_installed_gpus = gpus;
+    g_blas_workspace_bytes = blas_workspace;
+    for (int device = 0; device < kMaxGpus; device++) g_ledgers[device].capacity = memory;
+    install_hooks();
+    new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<DefinitionCounter>()));
+  });
+}
+void drygpu_install_native_kernels() { guarded(install_native_kernels); }
+void drygpu_route(const char* name, const char* layout, const Rule* rule) { guarded([&] { route(name, layout, *rule); }); }
+int64_t drygpu_definitions() { return DefinitionCounter::count; }
+int drygpu_dtype_bit(c10::TensorImpl* tensor) { return static_cast<int>(tensor->dtype().toScalarType()); }
+void drygpu_set_frame_reader(const Site* (*reader)()) { g_frame_reader = reader; }
+
+// ---- Devices
+
+// `settle`: as the driver would, which fixes the answer and denies CUDA to forked children. Else as NVML would.
+int drygpu_device_count(bool settle) {
+  if (!settle) return static_cast<int>(read_visible_devices().size());
+  torch::utils::register_fork_handler_for_device_init(kCuda);
+  return device_count();
+}
+bool drygpu_in_bad_fork() { return torch::utils::is_device_in_bad_fork(kCuda); }
+void drygpu_start() {
+  guarded([] {
+    pthread_atfork(nullptr, nullptr, [] { g_forked_after_init = true; });
+    std::vector<IValue> generators;
+    for (DeviceIndex device = 0; device < device_count(); device++) generators.emplace_back(default_generator(device));
+    ask("default_generators", generators);
+  });
+}
+int drygpu_physical_index(int index) { return guarded([&] { return visible_devices()[ordinal(index)]; }); }
+int drygpu_get_device() { return current_device(); }
+void drygpu_set_device(int index) { guarded([&] { set_device(ordinal(index)); }); }
+bool drygpu_is_used(int index) { return index >= 0 && index < kMaxGpus && g_used[index]; }
+uint64_t drygpu_draw_seed() { return guarded([] { return draw_seed(default_generator(-1)); }); }
+
+void drygpu_reset() {
+  for (auto& asserted : g_asserted) asserted = false;
+  for (auto& capturing : g_capturing) capturing = false;
+  std::ranges::fill(t_stream, 0);
+  t_device = 0;
+  g_sync_debug_mode = 0;
+  Clock all;
+  for (int slot = 0; slot < g_installed_gpus * kStreamsPerGpu; slot++) merge(all, end_epoch(static_cast<StreamSlot>(slot)));
+  host_waits(all);
+}
+
+// ---- Streams
+
+int drygpu_get_stream(int index) { return guarded([&] { return static_cast<int>(t_stream[ordinal(index)]); }); }
+void drygpu_set_stream(int index, int id) {
+  guarded([&] {
+    set_device(ordinal(index));
+    Guard().exchangeStream(Guard::stream(Device(kCuda), id));
+  });
+}
+int drygpu_get_sync_debug_mode() { return g_sync_debug_mode; }
+void drygpu_set_sync_debug_mode(int mode) { g_sync_debug_mode = mode; }
+bool drygpu_is_capturing() { return g_capturing[current_stream(current_device())]; }
+void drygpu_set_capturing(bool capturing) { g_capturing[current_stream(current_device())] = capturing; }
+
+// ---- Memory
+
+double drygpu_get_memory_fraction(int index) { return guarded([&] { return g_ledgers[ordinal(index)].fraction; }); }
+void drygpu_set_memory_fraction(double fraction, int index) { guarded([&] { g_ledgers[ordinal(index)].fraction = fraction; }); }
+void drygpu_free_blas_workspaces() {
+  for (auto& workspace : g_blas_workspace) free_block(workspace.exchange(nullptr));
+}
+void drygpu_pin(void* pointer, size_t bytes) { pin(pointer, bytes); }
+void drygpu_unpin(void* pointer) { unpin(pointer); }
+void drygpu_resize(c10::StorageImpl* storage, size_t bytes) { guarded([&] { resize_storage(*storage, bytes); }); }
+
+// From now on `storage` lives in the memory of `host`, which other processes may share.
+void drygpu_back_with(c10::StorageImpl* storage, c10::StorageImpl* host) {
+  guarded([&] {
+    c10::Storage shared(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(host));
+    storage->set_data_ptr_noswap(relabel(hold(shared), host->nbytes(), storage->device().index(), here()));
+    storage->set_nbytes(host->nbytes());
+  });
+}
+
+PyObject* drygpu_host_view(c10::TensorImpl* tensor) {
+  return guarded([&] {
+    const at::TensorBase& view = host_view(Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor)));
+    return THPVariable_Wrap(view);
+  });
+}
+
+void drygpu_defer(c10::TensorImpl* tensor, int64_t token) {
+  guarded([&] {
+    if (Block* block = block_behind(tensor)) block->deferred = token;
+  });
+}
+
+const Site* drygpu_origin(c10::TensorImpl* tensor) {
+  return guarded([&]() -> const Site* {
+    if (!tensor->has_storage()) return nullptr;
+    if (Block* block = block_behind(tensor)) return block->site;
+    const c10::DataPtr& pointer = tensor->unsafe_storage().data_ptr();
+    return pointer.get_deleter() == free_pinned && pointer.get() ? header_of(pointer.get()).site : host_site(pointer);
+  });
+}
+
+void drygpu_memory_by_site(int index, void (*add)(const Site*, size_t bytes, size_t blocks)) {
+  guarded([&] {
+    std::map<const Site*, std::pair<size_t, size_t>> totals;
+    with_ledger(ordinal(index), [&](Ledger& ledger) {
+      for (Block* block = ledger.blocks; block; block = block->next) {
+        totals[block->site].first += block->size;
+        totals[block->site].second++;
+      }
+    });
+    for (auto& [site, total] : totals) add(site, total.first, total.second);
+  });
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

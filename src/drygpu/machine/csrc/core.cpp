@@ -1,0 +1,17 @@
+// The core as one translation unit. Each file may use those above it.
+#include "core.h"
+
+#include "python.cpp"
+#include "devices.cpp"
+#include "streams.cpp"
+#include "guard.cpp"
+#include "host_memory.cpp"
+#include "ledger.cpp"
+#include "allocator.cpp"
+#include "pinned.cpp"
+#include "generator.cpp"
+#include "hooks.cpp"
+#include "call.cpp"
+#include "kernel.cpp"
+#include "native.cpp"
+#include "api.cpp"

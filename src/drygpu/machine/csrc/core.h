@@ -1,0 +1,124 @@
+// What the files of the core offer one another. They are compiled as one unit, since each would otherwise
+// spend most of its time reading the same torch headers.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <pthread.h>
+
+#include <map>
+#include <mutex>
+
+#include "site.h"
+
+namespace drygpu {
+
+using at::Tensor;
+using c10::Device;
+using c10::DeviceIndex;
+using c10::DispatchKey;
+using c10::IValue;
+
+constexpr auto kCuda = c10::DeviceType::CUDA;
+constexpr int kMaxGpus = 64;
+constexpr int kStreamsPerGpu = 65;  // the default stream, and CUDA's two pools of 32
+
+// A mutex that a forked child finds unlocked. Only for objects that live as long as the process.
+template <class Owner>
+std::mutex& fork_safe_mutex() {
+  static std::mutex mutex;
+  [[maybe_unused]] static int once = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+  return mutex;
+}
+
+// ---- python.cpp: policy lives in Python, and the core asks for it off the fast path
+
+// Python implementations are registered under this key, which no tensor carries.
+constexpr auto kPythonKey = DispatchKey::TESTING_ONLY_GenericWrapper;
+IValue ask(const char* question, std::vector<IValue> arguments);
+// Throws if the answer is a pair of an exception class's name and a message.
+void throw_if_refusal(const IValue& answer);
+const Site* here();
+inline IValue address_of(const Site* site) { return reinterpret_cast<int64_t>(site); }
+
+// ---- devices.cpp
+
+int device_count();
+DeviceIndex current_device();
+DeviceIndex resolve(DeviceIndex index);  // -1 is the current device; refuses an invalid ordinal
+void set_device(DeviceIndex index);
+[[noreturn]] void throw_cuda_error(int code, const char* text);
+[[noreturn]] void throw_device_assert(DeviceIndex index);  // and every later use of the device does too
+void check_usable(DeviceIndex index);
+
+// ---- streams.cpp
+
+using StreamSlot = uint16_t;  // a device and one of its streams
+
+// Bytes [begin, end) of a block were touched by a stream, during one of its epochs.
+struct Access {
+  const char *begin = nullptr, *end = nullptr;
+  const Site* site = nullptr;
+  uint32_t epoch = 0;
+  StreamSlot stream = 0;
+};
+
+struct Block;
+StreamSlot current_stream(DeviceIndex index);
+Access access_now(const Tensor& tensor, StreamSlot stream, const Site* site);
+void note_access(const Tensor& tensor, Block& block, bool writes, const Site* site);
+void stream_waits(StreamSlot waiter, StreamSlot source);
+void host_waits(StreamSlot stream);
+void implicit_sync(DeviceIndex index);  // an operator waits for the current stream: sync debug mode's business
+
+// ---- allocator.cpp
+
+struct Extent;
+
+// GPU memory: host memory, and what is known about it.
+struct Block {
+  c10::DataPtr host;
+  size_t requested = 0, size = 0;
+  Extent* extent = nullptr;  // its place in the large pool
+  Block *previous = nullptr, *next = nullptr;
+  const Site* site = nullptr;
+  std::atomic<int64_t> deferred{0};
+  Access write, read;
+  DeviceIndex device = 0;
+};
+
+c10::DeviceAllocator* gpu_allocator();
+c10::DataPtr relabel(c10::DataPtr host, size_t bytes, DeviceIndex device, const Site* site);
+Block* block_of(const c10::StorageImpl& storage);  // null for empty and borrowed memory
+void resize_storage(c10::StorageImpl& storage, size_t bytes);
+void refuse_if_hopeless(size_t bytes, DeviceIndex device);
+void reserve_blas_workspace(DeviceIndex device);
+Device device_of_pointer(const void* pointer);
+
+// ---- host_memory.cpp
+
+c10::DataPtr allocate_host(size_t bytes, const Site* site);
+const Site* host_site(const c10::DataPtr& pointer);
+extern thread_local DeviceIndex t_computing_for;  // the GPU whose kernel this thread is running, or -1
+
+// ---- pinned.cpp
+
+c10::Allocator* pinned_allocator();
+bool is_pinned(const void* pointer);
+void note_copy_to_host(const Tensor& pinned, StreamSlot stream, const Site* site);
+void forget_finished_copies();
+
+// ---- generator.cpp
+
+const at::Generator& default_generator(DeviceIndex index);
+at::Generator new_generator(DeviceIndex index);
+uint64_t draw_seed(const at::Generator& gpu);
+at::Generator host_generator(const at::Generator& gpu);
+
+// ---- call.cpp
+
+Tensor host_view(const Tensor& tensor);
+
+}  // namespace drygpu

@@ -1,0 +1,217 @@
+// The one boxed kernel behind nearly every operator. It lets the common case through (one GPU, a dtype that both
+// backends have) and asks Python to judge anything else.
+#include <torch/library.h>
+
+#include "core.h"
+#include "rule.h"
+
+namespace drygpu {
+
+// Calls `visit` on each defined tensor in an argument or result.
+template <class Visit>
+static void each_tensor(const IValue& value, Visit&& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const IValue& item : value.toListRef())
+      if (item.isTensor() && item.toTensor().defined()) visit(item.toTensor());
+  }
+}
+
+// Replaces each defined tensor. A list belongs to the caller, so it is copied.
+template <class Convert>
+static void map_tensors(IValue& value, Convert&& convert) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) value.toTensor() = convert(std::move(value.toTensor()));
+  } else if (value.isList() && std::ranges::any_of(value.toListRef(), &IValue::isTensor)) {
+    auto list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); i++)
+      if (IValue item = list.get(i); item.isTensor() && item.toTensor().defined()) list.set(i, convert(std::move(item).toTensor()));
+    value = std::move(list);
+  }
+}
+
+static bool has(uint64_t mask, size_t bit) { return bit < 64 && (mask >> bit & 1); }
+static bool has(uint64_t dtypes, c10::ScalarType dtype) { return has(dtypes, static_cast<size_t>(dtype)); }
+
+// Keys above the backend have had their turn, and must not see the operators that a CPU kernel is made of.
+constexpr auto kAboveBackend = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+
+// Computes a half-precision call in float32: CUDA accumulates so too, and most CPUs are slow at half or lack it.
+class Widening {
+ public:
+  explicit Widening(c10::ScalarType dtype) : narrow_(c10::toRealValueType(dtype)) {}
+
+  Tensor widen(Tensor tensor, bool writes) {
+    if (c10::toRealValueType(tensor.scalar_type()) != narrow_) return tensor;
+    Tensor wide = tensor.to(tensor.is_complex() ? at::kComplexFloat : at::kFloat);
+    if (writes) outputs_.emplace_back(tensor, wide);
+    return wide;
+  }
+
+  void write_back() {
+    for (auto& [narrow, wide] : outputs_) (narrow.sizes() == wide.sizes() ? narrow : narrow.resize_(wide.sizes())).copy_(wide);
+  }
+
+  Tensor narrow(Tensor result, bool stays_wide) {
+    for (auto& [narrow, wide] : outputs_)
+      if (wide.is_same(result)) return narrow;
+    if (stays_wide || c10::toRealValueType(result.scalar_type()) != at::kFloat) return result;
+    return result.to(result.is_complex() ? c10::toComplexType(narrow_) : narrow_);
+  }
+
+ private:
+  c10::ScalarType narrow_;
+  std::vector<std::pair<Tensor, Tensor>> outputs_;
+};
+
+class Kernel final : public c10::OperatorKernel {
+ public:
+  Kernel(const c10::OperatorHandle& op, DispatchKey host_key, const Rule& rule)
+      : rule_(rule), host_key_(host_key), count_(op.schema().arguments().size()) {
+    auto listed = [](const char* names, const std::string& name) { return names && std::strstr(names, ("," + name + ",").c_str()); };
+    for (size_t i = 0; i < std::min<size_t>(count_, 64); i++) {
+      const c10::Argument& argument = op.schema().arguments()[i];
+      uint64_t bit = uint64_t{1} << i;
+      if (argument.alias_info() && (argument.alias_info()->isWrite() || writes_items(*argument.alias_info()))) written_ |= bit;
+      if (listed(rule.cpu_scalars, argument.name())) cpu_scalars_ |= bit;
+      if (listed(rule.cpu_arguments, argument.name())) cpu_arguments_ |= bit;
+      if (auto optional = argument.type()->cast<c10::OptionalType>(); optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType)
+        generator_ = static_cast<int>(i);
+    }
+    rule_.cpu_scalars = rule_.cpu_arguments = nullptr;  // the caller owns these
+  }
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) {
+    if (rule_.direct) return op.redispatchBoxed(c10::DispatchKeySet(host_key_), stack);
+    size_t base = stack->size() - count_;
+    c10::SmallVector<IValue, 8> arguments(stack->begin() + base, stack->end());  // the kernel consumes the stack's
+    DeviceIndex device = -1;
+    try {
+      Survey survey = look_over(arguments);
+      device = survey.device;
+      if (C10_UNLIKELY(survey.doubtful)) device = judge(op, arguments, device);
+      compute(op, *stack, base, device, survey.dtype);
+    } catch (const c10::Error& error) {
+      IValue answer = ask("failure", {name(op), list(arguments), error.what_without_backtrace()});
+      if (answer.isBool() && device >= 0) throw_device_assert(device);
+      throw_if_refusal(answer);
+      throw;
+    }
+  }
+
+ private:
+  struct Survey {
+    DeviceIndex device = -1;
+    c10::ScalarType dtype = c10::ScalarType::Undefined;
+    bool doubtful = false;
+  };
+
+  Rule rule_;
+  DispatchKey host_key_;
+  size_t count_;
+  uint64_t written_ = 0, cpu_scalars_ = 0, cpu_arguments_ = 0;
+  int generator_ = -1;
+
+  static bool writes_items(const c10::AliasInfo& info) { return std::ranges::any_of(info.containedTypes(), &c10::AliasInfo::isWrite); }
+  static IValue name(const c10::OperatorHandle& op) { return c10::toString(op.operator_name()); }
+  static IValue list(c10::ArrayRef<IValue> arguments) { return c10::ivalue::Tuple::create(arguments.vec()); }
+
+  Survey look_over(c10::ArrayRef<IValue> arguments) const {
+    Survey survey;
+    int scalars = 0;
+    auto on = [&](DeviceIndex index) {
+      survey.doubtful |= survey.device >= 0 && survey.device != index;
+      if (survey.device < 0) survey.device = index;
+    };
+    for (size_t i = 0; i < count_; i++) {
+      if (arguments[i].isDevice() && arguments[i].toDevice().is_cuda()) on(resolve(arguments[i].toDevice().index()));
+      each_tensor(arguments[i], [&](const Tensor& tensor) {
+        if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+        if (survey.dtype == c10::ScalarType::Undefined) survey.dtype = tensor.scalar_type();
+        survey.doubtful |= rule_.same_dtype && tensor.scalar_type() != survey.dtype;
+        if (tensor.is_cuda()) return on(static_cast<DeviceIndex>(tensor.get_device()));
+        bool excused = has(cpu_arguments_, i) || (has(cpu_scalars_, i) && !has(written_, i) && tensor.dim() == 0 && !scalars++);
+        survey.doubtful |= !tensor.is_cpu() || !excused;
+      });
+    }
+    survey.doubtful |= survey.device < 0 || has(rule_.judged_dtypes, survey.dtype) ||
+                       (rule_.nondeterministic && at::globalContext().deterministicAlgorithms());
+    return survey;
+  }
+
+  // Python refuses the call, or names the GPU that runs it.
+  static DeviceIndex judge(const c10::OperatorHandle& op, c10::ArrayRef<IValue> arguments, DeviceIndex first) {
+    IValue answer = ask("judge", {name(op), list(arguments)});
+    throw_if_refusal(answer);
+    return resolve(answer.isInt() ? static_cast<DeviceIndex>(answer.toInt()) : first);
+  }
+
+  // Boolean masks and indices from the host make an indexing operator wait; other data-dependent ones always do.
+  bool synchronizes(c10::ArrayRef<IValue> arguments) const {
+    if (!rule_.synchronizes || !cpu_arguments_) return rule_.synchronizes;
+    bool waits = false;
+    for (size_t i = 0; i < count_; i++)
+      if (has(cpu_arguments_, i))
+        each_tensor(arguments[i], [&](const Tensor& index) { waits |= index.is_cpu() || index.itemsize() == 1; });
+    return waits;
+  }
+
+  void compute(const c10::OperatorHandle& op, c10::Stack& stack, size_t base, DeviceIndex device, c10::ScalarType dtype) const {
+    check_usable(device);
+    if (rule_.blas) reserve_blas_workspace(device);
+    if (synchronizes(c10::ArrayRef<IValue>(stack).slice(base))) implicit_sync(device);
+    bool substituted = has(rule_.substituted_dtypes, dtype);
+    std::optional<Widening> widening;
+    if (has(rule_.widened_dtypes, dtype)) widening.emplace(dtype);
+
+    c10::impl::ExcludeDispatchKeyGuard below(kAboveBackend);
+    Call call(device, substituted);
+    for (size_t i = 0; i < count_; i++) {
+      IValue& argument = stack[base + i];
+      if (argument.isDevice() && argument.toDevice().is_cuda()) argument = Device(c10::kCPU);
+      map_tensors(argument, [&](Tensor tensor) { return call.alias(tensor, has(written_, i), rule_.resizes); });
+      if (widening) map_tensors(argument, [&](Tensor tensor) { return widening->widen(std::move(tensor), has(written_, i)); });
+    }
+    if (generator_ >= 0) {
+      IValue& generator = stack[base + generator_];
+      generator = host_generator(generator.isGenerator() && generator.toGenerator().defined() ? generator.toGenerator() : default_generator(device));
+    }
+
+    if (substituted) op.callBoxedForDispatchKey(kPythonKey, stack);
+    else op.redispatchBoxed(c10::DispatchKeySet(host_key_), &stack);
+
+    if (widening) widening->write_back();
+    if (written_) call.write_back();
+    for (size_t i = 0; base + i < stack.size(); i++) {
+      if (widening) map_tensors(stack[base + i], [&](Tensor result) { return widening->narrow(std::move(result), has(rule_.wide_results, i)); });
+      const c10::AliasInfo* alias = op.schema().returns()[i].alias_info();
+      bool is_argument = alias && alias->isWrite();  // which may rightly be on the CPU, as in cpu.fill_(gpu_scalar)
+      if (!has(rule_.cpu_results, i))
+        map_tensors(stack[base + i], [&](Tensor result) { return is_argument ? call.original(std::move(result)) : call.adopt(std::move(result)); });
+    }
+  }
+};
+
+struct QuietWarnings final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+  c10::WarningUtils::WarningHandlerGuard guard{this};  // torch warns when a kernel is replaced
+};
+
+static torch::Library& library(const std::string& space, DispatchKey key) {
+  static auto& libraries = *new std::map<std::pair<std::string, DispatchKey>, torch::Library>;
+  return libraries.try_emplace({space, key}, torch::Library::IMPL, space, key, __FILE__, __LINE__).first->second;
+}
+
+// `layout` is the prefix that a dispatch key has before "CUDA" and "CPU".
+static void route(const std::string& name, const std::string& layout, const Rule& rule) {
+  size_t dot = name.find('.');
+  auto op = c10::Dispatcher::singleton().findSchema({name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)});
+  if (!op) return;
+  QuietWarnings quiet;
+  auto kernel = std::make_unique<Kernel>(*op, c10::parseDispatchKey(layout + "CPU"), rule);
+  library(name.substr(0, name.find(':')), c10::parseDispatchKey(layout + "CUDA"))
+      .impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+}
+
+}  // namespace drygpu

@@ -1,0 +1,35 @@
+// The core's way into Python. Questions travel through the dispatcher, so that torch converts the arguments,
+// takes the GIL and carries exceptions back, and the core needs no Python header.
+#include "core.h"
+
+namespace drygpu {
+
+static std::atomic<const Site* (*)()> g_frame_reader{nullptr};
+
+const Site* here() {
+  auto* read = g_frame_reader.load(std::memory_order_relaxed);
+  return read ? read() : nullptr;
+}
+
+IValue ask(const char* question, std::vector<IValue> arguments) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("drygpu::ask", "");
+  c10::impl::GenericList list(c10::AnyType::get());
+  for (auto& argument : arguments) list.push_back(std::move(argument));
+  c10::Stack stack{question, std::move(list)};
+  op.callBoxedForDispatchKey(kPythonKey, stack);
+  return std::move(stack.back());
+}
+
+// Thrown here rather than in Python, so that the user's traceback has no frame of ours.
+void throw_if_refusal(const IValue& answer) {
+  if (!answer.isTuple()) return;
+  const auto& kind = answer.toTupleRef().elements()[0].toStringRef();
+  const auto& message = answer.toTupleRef().elements()[1].toStringRef();
+  TORCH_CHECK_NOT_IMPLEMENTED(kind != "NotImplementedError", message);
+  TORCH_CHECK_INDEX(kind != "IndexError", message);
+  TORCH_CHECK_VALUE(kind != "ValueError", message);
+  TORCH_CHECK_TYPE(kind != "TypeError", message);
+  TORCH_CHECK(false, message);
+}
+
+}  // namespace drygpu

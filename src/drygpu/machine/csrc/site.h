@@ -1,0 +1,7 @@
+#pragma once
+
+// An expression in the user's code. Sites are interned and never freed. Mirrored by `_Site` in frames.py.
+struct Site {
+  const char* file;  // UTF-8
+  int line, column, end_line, end_column;  // -1 where unknown
+};

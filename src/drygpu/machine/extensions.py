@@ -1,0 +1,58 @@
+"""Operators of other packages, such as torchvision's, whose CUDA kernels would reach for the driver."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from drygpu.machine import core, routing
+from drygpu.machine.rules.rule import Rule
+
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+_OURS = ("aten::", "c10d::", "drygpu::")
+_seen: set[str] = set()
+
+
+def _is_native(op: str, key: str) -> bool:
+    """A kernel written in Python is made of other operators, and runs as it is."""
+    return _has_kernel(op, key) and f"{op.replace('::', '/')}/{key}" not in torch.library._impls
+
+
+def _route_new(at_start: bool = False) -> None:
+    new = [op for op in torch._C._dispatch_get_all_op_names() if not op.startswith(_OURS) and op not in _seen]
+    _seen.update(new)
+    with_cuda = {op for op in new if _is_native(op, "CUDA")}
+    # A CPU-only build of a package stands for its CUDA build, which has the same operators.
+    cuda_builds = {op.partition("::")[0] for op in with_cuda}
+    for op in new:
+        namespace = op.partition("::")[0]
+        built_in = at_start and namespace not in ("torchvision", "torchaudio")
+        if op not in with_cuda and (built_in or namespace in cuda_builds or not _is_native(op, "CPU")):
+            continue
+        if _has_kernel(op, "CPU"):
+            routing.route(op, "", Rule())
+        else:
+            routing.route_missing(op)
+
+
+def _then_route(load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load)
+    def load_and_route(*args: Any, **kwargs: Any) -> Any:
+        before = core.native.definitions()
+        result = load(*args, **kwargs)
+        if core.native.definitions() != before:
+            _route_new()
+        return result
+
+    return load_and_route
+
+
+def install() -> None:
+    _route_new(at_start=True)
+    type(torch.ops).load_library = _then_route(type(torch.ops).load_library)
+    loader = importlib.machinery.ExtensionFileLoader
+    loader.create_module = _then_route(loader.create_module)  # type: ignore[method-assign]

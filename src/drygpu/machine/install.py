@@ -1,0 +1,63 @@
+"""Gives this process its virtual GPUs. Importing this module does not import torch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import warnings
+
+from drygpu import records
+from drygpu.machine import build
+from drygpu.settings import Settings, SetupError
+
+_installed = False
+
+
+@functools.cache
+def _hide_driver() -> ctypes.CDLL:
+    return ctypes.CDLL(str(build.no_driver().locate()))
+
+
+def before_torch(settings: Settings) -> None:
+    """Build what is missing, and take the NVIDIA driver's name so that real GPUs are never opened."""
+    build.prepare()
+    _hide_driver()
+
+
+def install(settings: Settings) -> None:
+    """Switch the devices on, once torch is imported. Whatever can fail is done before torch is changed."""
+    global _installed
+    if _installed:
+        return
+    import torch
+
+    if torch.cuda.is_initialized():
+        raise SetupError("this process has already used a real GPU. Enable drygpu before the first use of CUDA.")
+    before_torch(settings)
+
+    from drygpu.machine import core, extensions, frames, kernels, races, routing, runtime
+    from drygpu.machine.rules import schema
+
+    core.load()
+    schema.table()
+
+    _installed = True
+    records.start(settings)
+    core.native.install(settings.gpus, settings.memory or settings.model.memory, settings.model.blas_workspace)
+    with warnings.catch_warnings(), torch._C.DisableTorchFunction():
+        warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced
+        core.connect()
+        frames.install()
+        races.install()
+        routing.install()
+        kernels.install()
+        extensions.install()
+        runtime.install(settings)
+    records.write("process", torch=torch.__version__)
+
+
+def reset() -> None:
+    """Forget what one test or cell left behind: a sticky error, the current device and stream."""
+    if _installed:
+        sys.modules["drygpu.machine.core"].native.reset()

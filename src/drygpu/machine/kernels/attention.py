@@ -1,0 +1,255 @@
+"""CUDA's three fused attention kernels. One computation serves them all; they differ in what they return."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drygpu.machine import core
+from drygpu.machine.kernels.registry import aten, keep_mask, next_seed, substitute, wide
+from drygpu.machine.rules.attention import Attention
+
+
+@dataclass
+class _Problem:
+    """Tensors are (batch, heads, length, features). Nothing of size length x length is kept for backward."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    dropout: float
+    causal: bool
+    scale: float | None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.repeats = self.query.shape[1] // self.key.shape[1]
+        self.q = wide(self.query)
+        self.k, self.v = (
+            wide(each) if self.repeats == 1 else wide(each).repeat_interleave(self.repeats, 1)
+            for each in (self.key, self.value)
+        )
+        self.mask = None if self.bias is None else wide(self.bias)
+        self.factor = 1 / math.sqrt(self.q.shape[-1]) if self.scale is None else self.scale
+        self.cpu_has_it = not self.dropout and self.q.shape[-1] == self.v.shape[-1] and self.q.numel() > 0
+
+    def _scores(self) -> Tensor:
+        scores = (self.q @ self.k.mT).mul_(self.factor)
+        if self.mask is not None:
+            scores += self.mask
+        if self.causal:
+            scores.masked_fill_(torch.ones(scores.shape[-2:], dtype=torch.bool).triu_(1), -math.inf)
+        return scores
+
+    def _kept(self, weights: Tensor) -> Tensor:
+        return keep_mask(weights, self.dropout, self.seed).mul_(1 / (1 - self.dropout) if self.dropout < 1 else 0)
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """The output and the log of each row's sum. A row that is all masked gives zeros."""
+        if self.cpu_has_it:
+            out, log_sums = aten._scaled_dot_product_flash_attention_for_cpu(
+                self.q, self.k, self.v, 0.0, self.causal, attn_mask=self.mask, scale=self.factor
+            )
+            return out.to(self.query.dtype), log_sums.contiguous()
+        self.seed = next_seed() if self.dropout else 0
+        scores = self._scores()
+        weights = aten._safe_softmax(scores, -1)
+        log_sums = (scores.amax(-1) - weights.amax(-1).log()).nan_to_num_(0.0)
+        return ((weights.mul_(self._kept(weights)) if self.dropout else weights) @ self.v).to(
+            self.query.dtype
+        ), log_sums
+
+    def backward(
+        self, grad: Tensor, out: Tensor, log_sums: Tensor, for_bias: bool = False
+    ) -> tuple[Tensor | None, ...]:
+        grad, grad_bias = wide(grad), None
+        if self.cpu_has_it and not for_bias:
+            log_sums = log_sums.reshape(*self.q.shape[:2], -1)[..., : self.q.shape[2]]
+            grad_q, grad_k, grad_v = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                grad,
+                self.q,
+                self.k,
+                self.v,
+                wide(out),
+                log_sums,
+                0.0,
+                self.causal,
+                attn_mask=self.mask,
+                scale=self.factor,
+            )
+        else:
+            weights = aten._safe_softmax(self._scores(), -1)
+            grad_weights, dropped = grad @ self.v.mT, weights
+            if self.dropout:
+                kept = self._kept(weights)
+                grad_weights, dropped = grad_weights.mul_(kept), kept.mul_(weights)
+            grad_scores = aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            grad_q, grad_k = (grad_scores @ self.k).mul_(self.factor), (grad_scores.mT @ self.q).mul_(self.factor)
+            grad_v = dropped.mT @ grad
+            if for_bias and self.bias is not None:
+                grad_bias = grad_scores.to(self.bias.dtype)
+        if self.repeats > 1:
+            grad_k, grad_v = (each.unflatten(1, (-1, self.repeats)).sum(2) for each in (grad_k, grad_v))
+        return *(each.to(self.query.dtype) for each in (grad_q, grad_k, grad_v)), grad_bias
+
+
+def _heads_inside(tensor: Tensor) -> Tensor:
+    """The memory order in which CUDA's efficient kernel writes, which decides what `.view` accepts next."""
+    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _laid_out_like(tensor: Tensor, query: Tensor) -> Tensor:
+    return _heads_inside(tensor) if query.stride(1) < query.stride(2) else tensor.contiguous()
+
+
+@substitute("_scaled_dot_product_efficient_attention")
+def _efficient(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    for_backward: bool,
+    p: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    if bias is not None and bias.dtype != q.dtype:
+        raise RuntimeError("invalid dtype for bias - should match query's dtype")
+    problem = _Problem(q, k, v, bias, p, causal, scale)
+    out, log_sums = problem.forward()
+    log_sums = torch.nn.functional.pad(log_sums, (0, -q.shape[2] % 32)) if for_backward else log_sums[..., :0].clone()
+    return _heads_inside(out), log_sums, torch.tensor(problem.seed), torch.tensor(0)
+
+
+@substitute("_scaled_dot_product_efficient_attention_backward")
+def _efficient_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    log_sums: Tensor,
+    seed: Tensor,
+    offset: Tensor,
+    p: float,
+    wanted: list[bool],
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor | None, ...]:
+    *grads, grad_bias = _Problem(q, k, v, bias, p, causal, scale, int(seed)).backward(grad, out, log_sums, wanted[3])
+    return *map(_heads_inside, grads), grad_bias
+
+
+@substitute("_scaled_dot_product_flash_attention")
+def _flash(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: float = 0.0,
+    causal: bool = False,
+    debug: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    problem = _flash_problem(q, k, v, p, causal, scale)
+    out, log_sums = problem.forward()
+    state, unused = torch.tensor([problem.seed, 0]).view(torch.uint64), torch.zeros((), dtype=torch.uint64)
+    return _laid_out_like(out, q), log_sums, None, None, q.shape[2], k.shape[2], state, unused, q.new_empty(0)
+
+
+@substitute("_scaled_dot_product_flash_attention_backward")
+def _flash_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, *rest: Any, scale: float | None = None
+) -> tuple[Tensor, ...]:
+    *_, p, causal, state, _ = rest
+    problem = _flash_problem(q, k, v, p, causal, scale)
+    problem.seed = int(state.view(torch.int64)[0])
+    return tuple(map(_laid_out_like, problem.backward(grad, out, log_sums), (q, k, v)))
+
+
+def _flash_problem(q: Tensor, k: Tensor, v: Tensor, p: float, causal: bool, scale: float | None) -> _Problem:
+    """Flash attention aligns a causal mask to the last key, where the others align it to the first."""
+    if q.dtype not in (torch.float16, torch.bfloat16):
+        raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
+    if not causal or q.shape[2] == k.shape[2]:
+        return _Problem(q, k, v, None, p, causal, scale)
+    bias = torch.full((q.shape[2], k.shape[2]), -math.inf).triu_(1 + k.shape[2] - q.shape[2])
+    return _Problem(q, k, v, bias, p, False, scale)
+
+
+@substitute("_scaled_dot_product_cudnn_attention")
+def _cudnn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    for_backward: bool,
+    p: float = 0.0,
+    causal: bool = False,
+    debug: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    problem = _Problem(q, k, v, bias, p, causal, scale)
+    out, log_sums = problem.forward()
+    seed, offset = torch.tensor(problem.seed), torch.tensor(0)
+    return _laid_out_like(out, q), log_sums.unsqueeze(-1), None, None, q.shape[2], k.shape[2], seed, offset, None
+
+
+@substitute("_scaled_dot_product_cudnn_attention_backward")
+def _cudnn_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    seed: Tensor,
+    offset: Tensor,
+    bias: Tensor | None,
+    *rest: Any,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    *_, p, causal = rest
+    grads = _Problem(q, k, v, bias, p, causal, scale, int(seed)).backward(grad, out, log_sums)
+    return tuple(map(_laid_out_like, grads, (q, k, v)))
+
+
+def _choice(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    p: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> int:
+    choice = Attention(q, k, v, mask, p, causal, enable_gqa).backend()
+    if isinstance(choice, tuple):
+        raise RuntimeError(choice[1])
+    return choice
+
+
+def _described(params: Any) -> Attention:
+    fields = ("query", "key", "value", "attn_mask", "dropout", "is_causal", "enable_gqa")
+    return Attention(*(getattr(params, field) for field in fields))
+
+
+def install(library: Any) -> None:
+    core.answers("attention_backend")(lambda *arguments: Attention(*arguments).backend())
+    for key in ("CUDA", "NestedTensorCUDA"):
+        library.impl("_fused_sdp_choice", core.callback(_choice), key)
+    torch._C._is_flash_attention_available = lambda: True
+    torch._C._can_use_flash_attention = lambda params, debug: _described(params).fits_flash()
+    torch._C._can_use_mem_efficient_attention = lambda params, debug: _described(params).fits_efficient()
+    torch._C._can_use_cudnn_attention = lambda params, debug: _described(params).fits_cudnn()

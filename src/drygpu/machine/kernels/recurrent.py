@@ -1,0 +1,159 @@
+"""LSTM, GRU and RNN as cuDNN runs them: whole, with its flat weights, its autocast and its refusals."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drygpu.machine import core
+from drygpu.machine.kernels.registry import aten, keep_mask, next_seed, wide
+from drygpu.machine.rules.dtypes import name_of
+
+_CUDNN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NO_SECOND_DERIVATIVE = (
+    "the derivative for '_cudnn_rnn_backward' is not implemented. Double backwards is not supported for CuDNN RNNs "
+    "due to limitations in the CuDNN API. To run double backwards, please disable the CuDNN backend temporarily "
+    "while running the forward pass of your RNN. For example: \n"
+    "with torch.backends.cudnn.flags(enabled=False):\n    output = model(inputs)"
+)
+
+
+# Unlike .cpu() and .cuda(), these two make the host wait for nothing, as cuDNN does not.
+def _to_host(tensor: Tensor) -> Tensor:
+    return core.host_view(tensor.clone())
+
+
+def _to_gpu(tensor: Tensor, device: torch.device) -> Tensor:
+    result = torch.empty_like(tensor, device=device)
+    core.host_view(result).copy_(tensor)
+    return result
+
+
+class _GradientsToGpu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, device: torch.device, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(None if grad is None else _to_gpu(grad, device) for grad in grads)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise NotImplementedError(_NO_SECOND_DERIVATIVE)
+
+
+class CudnnRnnInputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.device = tensors[0].device
+        ctx.set_materialize_grads(False)
+        copies = tuple(map(_to_host, tensors))
+        ctx.mark_non_differentiable(
+            *(copy for copy, needed in zip(copies, ctx.needs_input_grad, strict=True) if not needed)
+        )
+        return copies
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _GradientsToGpu.apply(ctx.device, *grads)
+
+
+class CudnnRnn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, device: torch.device, train: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.train = train
+        ctx.set_materialize_grads(False)
+        return tuple(_to_gpu(tensor, device) for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not ctx.train:
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+        with torch.no_grad():
+            return None, None, *(None if grad is None else _to_host(grad) for grad in grads)
+
+
+def _layers(
+    run: Callable[..., Sequence[Tensor]],
+    x: Tensor,
+    states: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    count: int,
+    p: float,
+) -> Sequence[Tensor]:
+    """All layers at once, or with dropout one by one, so that the GPU's generator draws the masks."""
+    if not p or count == 1:
+        return run(x, states, weights, count)
+    per_layer = len(weights) // count
+    finals = []
+    for layer in range(count):
+        if layer:
+            x = x * keep_mask(x, p, next_seed()) * (1 / (1 - p) if p < 1 else 0)
+        own_states = [state.chunk(count)[layer] for state in states]
+        x, *final = run(x, own_states, weights[layer * per_layer : (layer + 1) * per_layer], 1)
+        finals.append(final)
+    return x, *(torch.cat(parts) for parts in zip(*finals, strict=True))
+
+
+def _suits_cudnn(tensors: Sequence[Tensor]) -> bool:
+    first = tensors[0]
+    plain = not any(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) for tensor in tensors)
+    return (
+        plain
+        and torch.backends.cudnn.enabled
+        and first.dtype in _CUDNN_DTYPES
+        and first.numel() > 0
+        and all(tensor.device == first.device for tensor in tensors)
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._len_torch_dispatch_stack()
+    )
+
+
+def _recurrent(op: Any, *args: Any) -> Any:
+    packed = op._overloadname == "data"
+    x, *batch_sizes = args[: 1 + packed]
+    state, weights, has_biases, count, p, train, *layout = args[1 + packed :]
+    states = state if isinstance(state, list) else [state]
+    tensors = [x, *states, *weights]
+    if not _suits_cudnn(tensors) or any(sizes.is_cuda for sizes in batch_sizes):
+        return op.decompose(*args)  # torch's own loop over cells, and its own refusals
+    if torch.is_autocast_enabled("cuda") and x.dtype != torch.float64:
+        tensors = [tensor.half() for tensor in tensors]
+    dtype = tensors[0].dtype
+    for position, tensor in enumerate(tensors):
+        if tensor.dtype != dtype:
+            role = "hidden" if position <= len(states) else "parameter"
+            raise RuntimeError(
+                f"Input and {role} tensors are not the same dtype, found input tensor with {name_of(dtype)} and "
+                f"{role} tensor with {name_of(tensor.dtype)}"
+            )
+
+    def run(x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], count: int) -> Sequence[Tensor]:
+        hidden = states if isinstance(state, list) else states[0]
+        return op(x, *batch_sizes, hidden, weights, has_biases, count, 0.0, train, *layout)
+
+    with torch.cuda.device(x.device), torch.autocast("cpu", enabled=False):
+        host_x, *rest = map(wide, CudnnRnnInputs.apply(*tensors))
+        results = _layers(run, host_x, rest[: len(states)], rest[len(states) :], count, p if train else 0)
+        return CudnnRnn.apply(x.device, train, *(result.to(dtype) for result in results))
+
+
+def _flatten_weights(weights: list[Tensor], *description: Any) -> Tensor:
+    flat = torch.cat([weight.reshape(-1) for weight in weights])
+    for weight, part in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
+        weight.set_(part.view_as(weight))
+    return flat
+
+
+def install(library: Any) -> None:
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        for overload in ("input", "data"):
+            kernel = core.callback(functools.partial(_recurrent, getattr(getattr(aten, name), overload)))
+            for key in ("AutogradCUDA", "CUDA"):
+                library.impl(f"{name}.{overload}", kernel, key)
+    library.impl("_cudnn_rnn_flatten_weight", core.callback(_flatten_weights), "CUDA")
+    torch._use_cudnn_rnn_flatten_weight = lambda: True
+    for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
+        for overload in ("", ".Tensor"):
+            library.impl(name + overload, core.callback(lambda *args: False), "CUDA")

@@ -1,0 +1,56 @@
+"""The list of host functions that stand in for CUDA kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from drygpu.machine import core
+
+aten = torch.ops.aten
+
+# By operator: the function, and the dtypes of the first tensor that it serves (None for all).
+SUBSTITUTES: dict[str, tuple[Callable[..., Any], frozenset[torch.dtype] | None]] = {}
+
+
+def substitute(
+    name: str, *, out: str | None = None, dtypes: Iterable[torch.dtype] | None = None
+) -> Callable[[core.Function], core.Function]:
+    """Compute an operator, and its `out` overload, with this function.
+
+    The core checks the devices, passes CPU aliases and adopts the results. torch leaves out arguments that have
+    their default, so the function's defaults must be the schema's.
+    """
+
+    def register(function: core.Function) -> core.Function:
+        def into(*args: Any, **kwargs: Any) -> torch.Tensor:
+            target = kwargs.pop("out", kwargs.pop("grad_input", None))
+            result = function(*args, **kwargs)
+            if target.dtype != result.dtype:
+                raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {target.dtype} instead")
+            return target.resize_(result.shape).copy_(result)
+
+        served = None if dtypes is None else frozenset(dtypes)
+        SUBSTITUTES[name] = function, served
+        if out:
+            SUBSTITUTES[out] = into, served
+        return function
+
+    return register
+
+
+def wide(tensor: torch.Tensor) -> torch.Tensor:
+    """In the dtype that CUDA accumulates in."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def next_seed() -> int:
+    """Advance the current GPU's generator, for an operator that takes no generator argument."""
+    return core.native.draw_seed() >> 1
+
+
+def keep_mask(like: torch.Tensor, p: float, seed: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Dropout's ones and zeros."""
+    return torch.empty_like(like, dtype=dtype).bernoulli_(1 - p, generator=torch.Generator().manual_seed(seed))

@@ -1,0 +1,53 @@
+"""Turns the races that the core's clocks find into warnings. Real hardware shows them only sometimes."""
+
+from __future__ import annotations
+
+from drygpu import records
+from drygpu.findings import Finding, Location
+from drygpu.machine import core
+from drygpu.machine.sites import site_at
+
+
+def _location(site: int, note: str | None = None) -> Location | None:
+    found = site_at(site)
+    return found.location(note) if found else None
+
+
+def _stream(number: int) -> str:
+    return f"stream {number}" if number else "the default stream"
+
+
+def _stream_race(site: int, writes: bool, stream: int, other_site: int, wrote: bool, other: int, device: int) -> None:
+    verb, earlier = "written" if writes else "read", "writing" if wrote else "reading"
+    related = _location(other_site, f"{_stream(other)} is {earlier} it here")
+    records.write_finding(
+        Finding(
+            "stream-race",
+            "warning",
+            f"A tensor on cuda:{device} is {verb} on {_stream(stream)} while {_stream(other)} may still be "
+            f"{earlier} it. Nothing makes one wait for the other.",
+            cause=_location(site),
+            related=(related,) if related else (),
+            fix="Before this line, make its stream wait for the other: "
+            + ("stream.wait_stream(other)." if stream else "torch.cuda.current_stream().wait_stream(stream)."),
+        )
+    )
+
+
+def _early_read(site: int, copy_site: int) -> None:
+    read = _location(site, "it is read here")
+    records.write_finding(
+        Finding(
+            "unsynchronized-copy",
+            "warning",
+            "A non-blocking copy to the host is read before anything waits for it, so on a GPU it may hold old values.",
+            cause=_location(copy_site),
+            related=(read,) if read else (),
+            fix="Drop non_blocking=True, or call torch.cuda.synchronize() between the copy and the read.",
+        )
+    )
+
+
+def install() -> None:
+    core.answers("stream_race")(_stream_race)
+    core.answers("early_read")(_early_read)

@@ -1,0 +1,55 @@
+"""One call of an operator, as the rules see it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from drygpu.machine.rules import schema
+
+# An exception class's name and a message, for the core to raise.
+Refusal = tuple[str, str]
+
+
+def refusal(message: str, kind: str = "RuntimeError") -> Refusal:
+    return kind, message
+
+
+class Operand(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    written: bool
+    is_out: bool
+    keyword: bool
+
+
+def family(name: str) -> str:
+    """The name that tables use for all variants of an operator: "add" for "add_.Tensor" and "add.out"."""
+    base = name.removeprefix("aten::").partition(".")[0]
+    if base.startswith("__"):
+        return base.replace("__i", "__")
+    return base.removesuffix("_")
+
+
+class Call:
+    def __init__(self, op: str, values: Sequence[Any]) -> None:
+        self.op = op
+        self.name = op.removeprefix("aten::")
+        self.family = family(op)
+        self.arguments: dict[str, Any] = {}
+        self.operands: list[Operand] = []
+        for argument, value in zip(schema.schema_of(op).arguments, values, strict=True):
+            self.arguments[argument.name] = value
+            written = bool(argument.alias_info and argument.alias_info.is_write)
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, torch.Tensor):
+                    self.operands.append(Operand(argument.name, item, written, argument.is_out, argument.kwarg_only))
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments.get(name)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return self.operands[0].tensor.dtype if self.operands else None

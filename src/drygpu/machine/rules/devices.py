@@ -1,0 +1,215 @@
+"""Which mixes of devices CUDA accepts, and its words for the rest.
+
+Most operators want one device, checked by a generated wrapper or by TensorIterator: torch's operator table says
+which. This file holds the exceptions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+
+from drygpu.machine.rules import schema
+from drygpu.machine.rules.call import Call, Operand, Refusal, refusal
+
+_POLYNOMIALS = [f"{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted_") for kind in "tuvw"] + [
+    "hermite_polynomial_h",
+    "hermite_polynomial_he",
+    "laguerre_polynomial_l",
+    "legendre_polynomial_p",
+]
+_BINARY = """add sub rsub mul div floor_divide remainder fmod pow eq ne lt le gt ge maximum minimum fmax fmin atan2 hypot
+    copysign xlogy heaviside bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __lshift__
+    __rshift__ logical_and logical_or logical_xor ldexp special_xlog1py special_zeta""".split()
+
+# Where the generated check is off, one of these arguments may be a 0-dim CPU tensor.
+CPU_SCALARS = {
+    **dict.fromkeys(_BINARY, "self other exponent values"),
+    **dict.fromkeys((f"special_{name}" for name in _POLYNOMIALS), "x n"),
+    "addcmul": "tensor2",
+    "lerp": "weight",
+    "where": "condition self other",
+    "fill": "value",
+    "masked_fill": "value",
+    "index_fill": "value",
+    "_index_put_impl": "values",
+}
+
+_FUSED_STEPS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
+
+# Arguments that may always be on the CPU.
+CPU_ARGUMENTS = {
+    "index": "indices",
+    "_index_put_impl": "indices",
+    "bernoulli": "p",
+    "_ctc_loss": "input_lengths target_lengths",
+    "_ctc_loss_backward": "input_lengths target_lengths",
+    "_nested_from_padded": "cpu_nested_shape_example",
+    "_nested_view_from_buffer": "nested_size nested_strides offsets",
+    "_scaled_dot_product_efficient_attention_backward": "philox_seed philox_offset",
+    "_efficient_attention_backward": "philox_seed philox_offset",
+    **dict.fromkeys(_FUSED_STEPS, "lr"),
+}
+
+_SAME = "Expected all tensors to be on the same device"
+
+
+def wrapper_check(operands: Iterable[Operand], method: str) -> Refusal | None:
+    """The generated check: `out=` tensors first, then positional ones, with no excuse for scalars."""
+    operands = list(operands)
+    visited = [each for each in operands if each.is_out] + [each for each in operands if not each.keyword]
+    for operand in visited[1:]:
+        if operand.tensor.device != visited[0].tensor.device:
+            return refusal(
+                f"{_SAME}, but got {operand.name} is on {operand.tensor.device}, different from other tensors on "
+                f"{visited[0].tensor.device} (when checking argument in method {method})"
+            )
+    return None
+
+
+def iterator_check(operands: Iterable[Operand], scalars: Iterable[str] = ()) -> Refusal | None:
+    """TensorIterator's check: outputs first, the first GPU decides, and one CPU scalar may be excused."""
+    ordered = sorted(operands, key=lambda operand: not operand.written)
+    common = next((each.tensor.device for each in ordered if not each.tensor.is_cpu), None)
+    excused = False
+    for name, tensor, written, *_ in ordered:
+        if common is None or tensor.device == common:
+            continue
+        if name in scalars and tensor.is_cpu and tensor.dim() == 0 and not written:
+            if excused:
+                return refusal("Trying to pass too many CPU scalars to non-CPU kernel!")
+            excused = True
+        else:
+            return refusal(f"{_SAME}, but found at least two devices, {common} and {tensor.device}!")
+    return None
+
+
+def _only(call: Call, *names: str) -> list[Operand]:
+    return [operand for name in names for operand in call.operands if operand.name == name]
+
+
+def _without(call: Call, *names: str) -> list[Operand]:
+    return [operand for operand in call.operands if operand.name not in names]
+
+
+def _out_check(call: Call) -> Refusal | None:
+    inputs = [operand.tensor.device for operand in call.operands if not operand.is_out]
+    for operand in call.operands:
+        if operand.is_out and inputs and operand.tensor.device != inputs[0]:
+            return refusal(f"Expected out tensor to have device {inputs[0]}, but got {operand.tensor.device} instead")
+    return None
+
+
+def _index(call: Call) -> Refusal | None:
+    device = call["self"].device
+    if any(not each.tensor.is_cpu and each.tensor.device != device for each in _only(call, "indices")):
+        return refusal(f"indices should be either on cpu or on the same device as the indexed tensor ({device})")
+    return _out_check(call)
+
+
+def _index_put(call: Call) -> Refusal | None:
+    target, values = call["self"], call["values"]
+    if values.device == target.device or values.dim() == 0:
+        return None
+    if call["accumulate"] and target.is_cuda:
+        return refusal(f"expected device {target.device} but got device {values.device} for value tensor")
+    return iterator_check(_only(call, "self", "values"))
+
+
+def _masked_fill(call: Call) -> Refusal | None:
+    target, mask = call["self"], call["mask"]
+    if target.is_cpu and isinstance(call["value"], torch.Tensor):
+        return refusal("masked_fill_: Expected inputs to be on same device")
+    if mask.device != target.device:
+        return refusal(
+            f"expected self and mask to be on the same device, but got mask on {mask.device} and self on {target.device}"
+        )
+    return None
+
+
+def _where(call: Call) -> Refusal | None:
+    device = next((each.tensor.device for each in call.operands if each.tensor.is_cuda), None)
+    unmoved = [each for each in call.operands if each.tensor.dim() or each.is_out or each.tensor.device == device]
+    return iterator_check(unmoved)
+
+
+def _convolution(call: Call) -> Refusal | None:
+    image, weight, bias = call["input"], call["weight"], call["bias"]
+    dimensions = weight.dim() - 2
+    small = dimensions < 3 and image.shape[0] == 1 and image.numel() <= 20480
+    if image.is_cpu and (small or call["transposed"] or image.dtype != torch.float32):
+        operands = [operand._replace(name=operand.name.replace("input", "self")) for operand in call.operands]
+        return wrapper_check(operands, "wrapper_CUDA___slow_conv2d_forward")
+    for name, other in (("weight", weight), ("bias", bias)):
+        if other is not None and other.type() != image.type():
+            message = f"Input type ({image.type()}) and {name} type ({other.type()}) should be the same"
+            if image.is_cpu:
+                message += f" or input should be a MKLDNN tensor and {name} is a dense tensor"
+            return refusal(message)
+    method = "wrapper_CUDA__cudnn_convolution" + ("_transpose" if call["transposed"] else "")
+    return wrapper_check(_only(call, "input", "weight"), method) or iterator_check(_only(call, "input", "bias"))
+
+
+def _batch_norm(call: Call) -> Refusal | None:
+    through_cudnn = call["input"].is_cuda and call["input"].dim() > 2 and torch.backends.cudnn.enabled
+    return wrapper_check(call.operands, f"wrapper_CUDA__{'cudnn' if through_cudnn else 'native'}_batch_norm")
+
+
+def _searchsorted(call: Call) -> Refusal | None:
+    boundaries, sorter = call["sorted_sequence"], call["sorter"]
+    wrong = wrapper_check(call.operands, _method(call))
+    if wrong is None and sorter is not None and sorter.device != boundaries.device:
+        return refusal(
+            "torch.searchsorted(): sorter and boundary tensors should have same device type, but got sorter tensor "
+            f"device type {sorter.device} and input value tensor device type {boundaries.device}"
+        )
+    return wrong
+
+
+def _fused_step(call: Call) -> Refusal | None:
+    operands = [each for each in call.operands if not (each.name == "lr" and each.tensor.is_cpu)]
+    return wrapper_check((each._replace(keyword=False, is_out=False) for each in operands), _method(call))
+
+
+_SPECIAL: dict[str, Callable[[Call], Refusal | None]] = {
+    "index": _index,
+    "_index_put_impl": _index_put,
+    "masked_fill": _masked_fill,
+    "index_fill": lambda call: iterator_check(_without(call, "value")),
+    "fill": lambda call: None,
+    "bernoulli": lambda call: iterator_check(_without(call, "p")),
+    "where": _where,
+    "convolution": _convolution,
+    "_convolution": _convolution,
+    "native_batch_norm": _batch_norm,
+    "searchsorted": _searchsorted,
+    **dict.fromkeys(_FUSED_STEPS, _fused_step),
+}
+
+
+def _method(call: Call) -> str:
+    base, _, overload = call.name.partition(".")
+    entry = schema.table()[call.name]
+    has_out = any(operand.is_out for operand in call.operands)
+    suffix = "_out" if has_out else ""
+    if entry.structured:
+        return f"wrapper_CUDA_{base}{suffix}{'_' + overload if overload else ''}"
+    return f"wrapper_CUDA_{overload}_{base}{suffix}"
+
+
+def check(call: Call) -> Refusal | None:
+    """CUDA's refusal of this call's devices, if it has one."""
+    if len({operand.tensor.device for operand in call.operands}) < 2:
+        return None
+    entry = schema.table().get(call.name)
+    if entry is None:  # another package's operator
+        return iterator_check(call.operands)
+    if call.family in _SPECIAL:
+        return _SPECIAL[call.family](call)
+    operands = _without(call, *CPU_ARGUMENTS.get(call.family, "").split())
+    if entry.checked:
+        return wrapper_check(operands, _method(call)) or iterator_check(operands)
+    if entry.structured and len(operands) == 2 and call.family not in CPU_SCALARS and "dim" in call.arguments:
+        return _out_check(call)
+    return iterator_check(operands, CPU_SCALARS.get(call.family, "").split())

@@ -1,0 +1,50 @@
+"""Answers the core about calls that are not plainly fine, and about calls that failed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from drygpu.machine import core, unsupported
+from drygpu.machine.rules import asserts, determinism, devices, dtypes
+from drygpu.machine.rules.call import Call, Refusal, refusal
+
+# Operators that have a CUDA kernel and nothing to compute them with here.
+missing: set[str] = set()
+
+
+def _judge(op: str, values: Sequence[Any]) -> Refusal | int | None:
+    """A refusal, or the GPU that runs the call, or None for the first GPU among its arguments."""
+    call = Call(op, values)
+    if call["generator"] is not None and all(operand.tensor.is_cpu for operand in call.operands) and call.operands:
+        return refusal("Expected a 'cpu' device type for generator but found 'cuda'")
+    wrong = devices.check(call) or dtypes.check(call) or determinism.check(call)
+    if wrong:
+        return wrong
+    if op in missing:
+        unsupported.refuse(f"the operator {op}, which exists only as GPU code")
+    written = (operand.tensor for operand in call.operands if operand.written and operand.tensor.is_cuda)
+    return next((tensor.get_device() for tensor in written), None)
+
+
+def _failure(op: str, values: Sequence[Any], message: str) -> Refusal | bool | None:
+    """True for a device-side assert, or CUDA's wording of the error, or None to let it pass as it is."""
+    call = Call(op, values)
+    on_gpu = any(operand.tensor.is_cuda for operand in call.operands[:1])
+    device_assert = on_gpu and asserts.is_device_assert(call, message)
+    reworded = dtypes.reword(message)
+    operands = [(operand.name, operand.tensor) for operand in call.operands]
+    error = core.OperatorError(op, reworded[1] if reworded else message, operands, device_assert)
+    for listener in core.error_listeners:
+        with contextlib.suppress(Exception), torch.no_grad():  # a fault in capture must not replace the error
+            listener(error)
+    return device_assert or reworded
+
+
+def install() -> None:
+    core.answers("judge")(_judge)
+    core.answers("failure")(_failure)
+    core.answers("unsupported")(unsupported.refuse)

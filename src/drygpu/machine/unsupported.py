@@ -1,0 +1,31 @@
+"""Says what drygpu cannot emulate, where it would otherwise guess."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from drygpu import records, usercode
+from drygpu.findings import Finding
+
+
+class Unsupported(RuntimeError):
+    """The program needs something that only a real GPU has. It is no bug in the program."""
+
+
+def refuse(what: str, fix: str | None = None) -> NoReturn:
+    """Raise, and leave a finding that stands even if the program catches the error."""
+    message = f"drygpu cannot emulate {what}."
+    line = usercode.user_line()
+    fix = fix or "Switch it off for this run, or check this part on a real GPU."
+    records.write_finding(Finding("unsupported", "unsupported", message, cause=line, fix=fix))
+    raise Unsupported(message)
+
+
+def refusing(what: str, fix: str | None = None) -> Callable[..., NoReturn]:
+    """A stand-in for a function that cannot be emulated."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> NoReturn:
+        refuse(what, fix)
+
+    return stand_in
