@@ -15,12 +15,12 @@ from pathlib import Path
 from drygpu.launch import status
 
 _HERE = Path(__file__).parent
-_DEFAULT = "ensemble"
+DEFAULT = "ensemble"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = sorted(bug.parent.name for bug in _HERE.glob("*/bug.py"))
-    parser.add_argument("name", nargs="?", default=_DEFAULT, choices=names, metavar="NAME", help=f"default: {_DEFAULT}")
+    parser.add_argument("name", nargs="?", default=DEFAULT, choices=names, metavar="NAME", help=f"default: {DEFAULT}")
     parser.epilog = "demos:\n" + "".join(f"  {name:<12}{_story(name)}\n" for name in names)
 
 
