@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.metadata
 import importlib.util
 import os
@@ -18,6 +19,7 @@ from typing import Literal, NamedTuple
 from drygpu import __version__, config
 from drygpu.launch import program
 from drygpu.report.terminal import plain
+from drygpu.settings import SetupError
 
 _ONE_PROCESS = """
 import torch
@@ -79,7 +81,8 @@ def _facts() -> Iterator[tuple[str, str]]:
         from drygpu.machine import build
 
         yield "python", f"{platform.python_version()} at {python}"
-        yield from build.describe().items()
+        with contextlib.suppress(SetupError):  # the trial run says it, with the remedy
+            yield from build.describe().items()
 
 
 def _checks() -> Iterator[Check]:

@@ -16,6 +16,13 @@ COUNTS_SIGNALS = """
     print("ready", flush=True)
     sys.stdin.read()
 """
+DEBUGGED = """
+    import pdb, time
+    answer = 6
+    pdb.Pdb(nosigint=True).set_trace()
+    print("sleep" + "ing")
+    time.sleep(600)
+"""
 # Like torchrun's workers, the children have sessions of their own. One is an orphan, and ignores SIGTERM.
 FAMILY = """
     import os, subprocess, sys
@@ -48,7 +55,7 @@ def test_an_ignored_signal_stays_ignored(here):
 
 
 def test_pdb_and_control_c_on_a_terminal(here):
-    here.write("train.py", "import time\nanswer = 6\nbreakpoint()\nprint('sleep' + 'ing')\ntime.sleep(600)")
+    here.write("train.py", DEBUGGED)
     environment = here.environment | {"TERM": "xterm"}
     arguments = ["-m", "drygpu", "run", "train.py"]
     terminal = pexpect.spawn(sys.executable, arguments, cwd=here.folder, env=environment, encoding="utf-8", timeout=60)

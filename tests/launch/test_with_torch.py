@@ -20,7 +20,8 @@ def test_chdir_exec_and_os_exit_in_an_awkward_folder_of_another_environment(here
         if len(sys.argv) == 1:
             torch.ones(1, device="cuda:0")
             os.execv(sys.executable, [sys.executable, __file__, "again"])
-        print(torch.cuda.device_count(), torch.cuda.get_device_name(), torch.ones(1, device="cuda:1").device, flush=True)
+        x = torch.ones(1, device="cuda:1")
+        print(torch.cuda.device_count(), torch.cuda.get_device_name(), x.device, flush=True)
         os._exit(4)
         """,
     )

@@ -79,6 +79,7 @@ def _run(options: argparse.Namespace) -> int:
     from drygpu.launch.session import Session
     from drygpu.launch.signals import Relay
     from drygpu.launch.supervisor import Supervisor
+    from drygpu.machine import build
 
     report_file = None if options.report is None else ReportFile(options.report)
     command = program.resolve(options.program)
@@ -86,10 +87,7 @@ def _run(options: argparse.Namespace) -> int:
     if report_file:
         report_file.clear()
     if program.uses_this_python(command):
-        with contextlib.suppress(ImportError):  # TEMPORARY, until the core lands
-            from drygpu.machine import build
-
-            build.prepare()
+        build.prepare()
     shape = Settings(options.gpus, options.gpu_model, options.memory, nodes=options.nodes)
     with Relay() as relay, Session(shape) as session:
         ending = Supervisor(session, relay).run(command, options.timeout)
