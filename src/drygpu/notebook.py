@@ -69,9 +69,9 @@ class _Watcher:
         found = gathering.diagnoses([*self._machines, *new])
         self._machines += [record for record in new if record["type"] in ("process", "gpu")]
         findings = gathering.presentable([*found, *self._host.take_hang(), *self._host.take_findings()], self._config)
-        broken = [f"drygpu could not work in a child: {r['message']}" for r in new if r["type"] == "broken"]
+        broken = [f"drygpu could not work in a child: {reason}" for reason in gathering.breakages_in(new)]
         used = Exercised(gathering.gpus_in(self._machines, self.shape.gpus), self._host.ranks, self._host.collectives)
-        return Report("failed" if findings else "passed", findings, used, (*gathering.notes_in(new), *broken[:1]))
+        return Report("failed" if findings else "passed", findings, used, (*gathering.notes_in(new), *broken))
 
 
 class _Script(_Watcher):

@@ -56,7 +56,15 @@ class Place:
 @pytest.fixture(scope="session")
 def place_in(tmp_path_factory):
     def make(name):
-        dropped = ("DRYGPU_SETTINGS", "DRYGPU_OWNER", "PYTEST_", "NO_COLOR", "FORCE_COLOR", "CUDA_VISIBLE_DEVICES")
+        dropped = (
+            "DRYGPU_SETTINGS",
+            "DRYGPU_OWNER",
+            "PYTEST_",
+            "PYTHONUNBUFFERED",
+            "NO_COLOR",
+            "FORCE_COLOR",
+            "CUDA_VISIBLE_DEVICES",
+        )
         environment = {key: value for key, value in os.environ.items() if not key.startswith(dropped)}
         return Place(tmp_path_factory.mktemp(name), environment | {"OMP_NUM_THREADS": "1"})
 

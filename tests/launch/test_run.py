@@ -129,3 +129,10 @@ def test_each_node_gets_the_rendezvous_variables(here):
 
 def test_the_first_node_to_fail_gives_the_status(here):
     assert here.drygpu("run", "--nodes", "2", "sh", "-c", 'exit "$((NODE_RANK * 9))"').returncode == 9
+
+
+def test_a_fault_in_the_diagnosis_does_not_change_the_result(here):
+    here.write("train.py", RECORDING + "records.write('expected', errors=None)\nraise SystemExit(6)")
+    done = here.drygpu("run", "--report", "report.json", "train.py")
+    assert (done.returncode, here.report()["outcome"]) == (6, "failed")
+    assert "A bug in drygpu stopped its diagnosis" in done.stderr

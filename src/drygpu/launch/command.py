@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import os
 import signal
 import sys
@@ -19,7 +18,6 @@ from drygpu.report import json, terminal
 from drygpu.settings import GPU_MODELS, Settings, SetupError
 
 _SWITCHES = {"--strict", "--help", "-h"}
-_NO_TORCH = "No process imported torch under drygpu. A Python of another environment is not reached with -I, -E or -S."
 _EPILOG = """\
 PROGRAM is a .py file, -m and a module, or any command. Every Python process below it gets the GPUs.
 
@@ -75,7 +73,7 @@ def _run(options: argparse.Namespace) -> int:
     if os.name != "posix":
         raise SetupError("running programs needs Linux or macOS. On Windows, use WSL2.")
     # These need POSIX, and `--help` does not need them.
-    from drygpu.launch import verdict
+    from drygpu.launch import gathering, verdict
     from drygpu.launch.session import Session
     from drygpu.launch.signals import Relay
     from drygpu.launch.supervisor import Supervisor
@@ -92,12 +90,9 @@ def _run(options: argparse.Namespace) -> int:
     with Relay() as relay, Session(shape) as session:
         ending = Supervisor(session, relay).run(command, options.timeout)
         written = records.read(session.folder)
-        for record in written:
-            if record["type"] == "broken":
-                raise SetupError(record["message"])
+        if reasons := gathering.breakages_in(written):
+            raise SetupError(reasons[0])
         report = verdict.judge(session, written, ending, wanted)
-        if not written and not ending.status and not ending.hung:
-            report = dataclasses.replace(report, notes=(*report.notes, _NO_TORCH))
         saved = _deliver(report, report_file)
     if ending.status == -signal.SIGINT:  # a shell stops its loop only if the command itself died of Ctrl-C
         signal.signal(signal.SIGINT, signal.SIG_DFL)

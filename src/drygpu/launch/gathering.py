@@ -47,6 +47,10 @@ def diagnoses(written: Sequence[Record]) -> list[Finding]:
     return diagnose(list(written))
 
 
+def apology(error: Exception) -> str:
+    return f"A bug in drygpu stopped its diagnosis, so findings may be missing: {error!r}"
+
+
 def is_error(record: Record) -> bool:
     return record["type"] == "failure" or (record["type"] == "finding" and record["finding"]["severity"] == "error")
 
@@ -88,6 +92,11 @@ def outcome(findings: Iterable[Finding], *, hung: bool, failed: bool) -> Outcome
 
 def notes_in(written: Iterable[Record]) -> list[str]:
     return list(dict.fromkeys(record["text"] for record in written if record["type"] == "note"))
+
+
+def breakages_in(written: Iterable[Record]) -> list[str]:
+    """Why drygpu could not work in some process. Each reason is given once, however many ranks met it."""
+    return list(dict.fromkeys(record["message"] for record in written if record["type"] == "broken"))
 
 
 def gpus_in(written: Iterable[Record], per_node: int) -> tuple[int, ...]:

@@ -34,9 +34,16 @@ def resolve(program: Sequence[str]) -> list[str]:
 
 
 def uses_this_python(command: Sequence[str]) -> bool:
-    """Whether the command is this environment's interpreter, whose core can then be built before it starts."""
-    folder, name = os.path.split(os.path.abspath(shutil.which(command[0]) or command[0]))
-    return folder == os.path.dirname(sys.executable) and os.path.samefile(os.path.join(folder, name), sys.executable)
+    """Whether the command is this environment's Python or one of its scripts, so that the core can be built first."""
+    path = shutil.which(command[0]) or command[0]
+    try:
+        with open(path, "rb") as file:
+            if file.read(2) == b"#!":
+                path = os.fsdecode(file.readline(4096).strip())
+        same_folder = os.path.dirname(os.path.abspath(path)) == os.path.dirname(sys.executable)
+        return same_folder and os.path.samefile(path, sys.executable)
+    except (OSError, ValueError):
+        return False
 
 
 def _module(name: str, arguments: Sequence[str]) -> list[str]:

@@ -13,6 +13,8 @@ from drygpu.launch import gathering, stacks, status
 from drygpu.launch.session import Session
 from drygpu.records import Record
 
+_NO_TORCH = "No process imported torch under drygpu. A Python of another environment is not reached with -I, -E or -S."
+
 
 @dataclass(frozen=True)
 class Ending:
@@ -23,16 +25,25 @@ class Ending:
 
 
 def judge(session: Session, written: Sequence[Record], ending: Ending, config: Config) -> Report:
-    written = gathering.without_expected_errors(written)
-    found = [*gathering.diagnoses(written), *session.arbiter.findings(), *ending.findings]
-    if ending.status:
-        found += stacks.crash_findings(session.folder, written, ending.status)
-    findings = gathering.presentable(found, config)
-    notes = [*gathering.notes_in(written), *ending.notes, *_changed_files(findings, session.started)]
+    notes = [*gathering.notes_in(written), *ending.notes]
+    findings = ending.findings
+    try:
+        findings = gathering.presentable(_findings(session, written, ending), config)
+    except Exception as error:  # the program's result stands, whatever goes wrong in explaining it
+        notes.append(gathering.apology(error))
+    notes += _changed_files(findings, session.started)
+    if not (written or ending.status or ending.hung):
+        notes.append(_NO_TORCH)
     gpus = gathering.gpus_in(written, session.settings.gpus)
     used = Exercised(gpus, session.arbiter.ranks, session.arbiter.collectives)
     outcome = gathering.outcome(findings, hung=ending.hung, failed=bool(ending.status))
     return Report(outcome, findings, used, tuple(notes))
+
+
+def _findings(session: Session, written: Sequence[Record], ending: Ending) -> list[Finding]:
+    diagnosed = gathering.diagnoses(gathering.without_expected_errors(written))
+    crashes = stacks.crash_findings(session.folder, written, ending.status) if ending.status else []
+    return [*diagnosed, *crashes, *session.arbiter.findings(), *ending.findings]
 
 
 def exit_status(report: Report, ending: Ending, *, strict: bool) -> int:

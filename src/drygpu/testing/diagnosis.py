@@ -22,6 +22,7 @@ from drygpu.testing.ranks import RankFailed
 if TYPE_CHECKING:
     from drygpu.launch.host import Host
 
+_CAPTURE = "drygpu.machine.capture"  # loaded only once a test has imported torch
 AnyReport = pytest.TestReport | pytest.CollectReport
 
 
@@ -57,12 +58,21 @@ class Diagnosis:
             self._conclude(report, call.excinfo.value if call and call.excinfo else None)
 
     def _conclude(self, report: AnyReport, error: BaseException | None) -> None:
+        try:
+            self._diagnose(report, error)
+        except Exception as fault:  # the test's result stands, whatever goes wrong in explaining it
+            report.__dict__["drygpu"] = Report("failed", notes=(gathering.apology(fault),)).to_json()
+        records.forget()
+        if capture := sys.modules.get(_CAPTURE):
+            capture.forget()
+
+    def _diagnose(self, report: AnyReport, error: BaseException | None) -> None:
         hang = self._host.take_hang() if self._host else []
         if isinstance(error, RankFailed) and error.by_itself:
             hang = []  # the others only waited for the rank that failed
         if hang:
             _fail(report, "drygpu proved that the ranks hang, and ended them.")
-        elif report.failed and error is not None and (capture := sys.modules.get("drygpu.machine.capture")):
+        elif report.failed and error is not None and (capture := sys.modules.get(_CAPTURE)):
             capture.record_failure(error)
         written = self._take_records(failed=report.failed)
         found = [*gathering.diagnoses([*self._machines, *written]), *hang]
@@ -72,13 +82,10 @@ class Diagnosis:
         findings = gathering.presentable(found, self._wanted)
         if findings and report.passed and self._strict:
             _fail(report, "--drygpu-strict allows no finding.")
-        notes = [f"drygpu could not work in a child: {r['message']}" for r in written if r["type"] == "broken"][:1]
+        notes = [f"drygpu could not work in a child: {reason}" for reason in gathering.breakages_in(written)]
         if report.failed and (findings or notes):
             _attach(report, Report("failed", findings, notes=tuple(notes)))
         self._publish(report, findings, written, notes, hung=bool(hang))
-        records.forget()
-        if capture := sys.modules.get("drygpu.machine.capture"):
-            capture.forget()
 
     def _take_records(self, *, failed: bool) -> list[Record]:
         """This test's records. An error in a test that did not fail was expected, here and in the launcher's eyes."""

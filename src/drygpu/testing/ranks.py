@@ -90,6 +90,8 @@ class OnRanks(pytest.Item):
         job = {"folder": str(folder), "path": str(self.path), "nodeid": self.nodeid}
         place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": self._ranks, "LOCAL_WORLD_SIZE": self._ranks}
         variables = {**place, "MASTER_ADDR": environment.LOOPBACK, "MASTER_PORT": port, rank.JOB: json.dumps(job)}
+        # pytest-cov in a rank must not erase the session's data file. Under this name the session merges the rank's.
+        variables["COVERAGE_FILE"] = f"{os.environ.get('COVERAGE_FILE', '.coverage')}.{folder.name}.{number}"
         invocation = self.config.invocation_params
         with (folder / f"{number}.out").open("wb") as output:
             return subprocess.Popen(
