@@ -9,7 +9,7 @@ import torch
 from drygpu.machine import core, kernels
 from drygpu.machine.rules import determinism, devices, dtypes, judge, schema
 from drygpu.machine.rules.call import family
-from drygpu.machine.rules.rule import EVERY_DTYPE, Rule, mask, names
+from drygpu.machine.rules.rule import Rule, mask, names
 
 LAYOUTS = ("", "Sparse", "SparseCsr", "NestedTensor", "Quantized")
 
@@ -48,7 +48,8 @@ def _rule(name: str, entry: schema.Entry, layout: str) -> Rule:
         rule.cpu_arguments = names(devices.CPU_ARGUMENTS[group])
     if layout:
         return rule
-    rule.direct = group in _DIRECT or (group.startswith("_foreach_") and not entry.has("CPU"))
+    rule.direct = group in _DIRECT
+    rule.foreach = group.startswith("_foreach_")
     rule.resizes = group == "resize"
     rule.blas = group in dtypes.MATRIX_PRODUCTS
     rule.same_dtype = group in dtypes.SAME_DTYPE
@@ -66,8 +67,7 @@ def route(op: str, layout: str, rule: Rule) -> None:
 
 def route_missing(op: str, layout: str = "") -> None:
     """Make an operator that only a GPU can run say so."""
-    judge.missing.add(op)
-    route(op, layout, Rule(judged_dtypes=EVERY_DTYPE))
+    route(op, layout, Rule(missing=True))
 
 
 def install() -> None:

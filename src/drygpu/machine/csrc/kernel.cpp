@@ -91,7 +91,11 @@ class Kernel final : public c10::OperatorKernel {
       Survey survey = look_over(arguments);
       device = survey.device;
       if (C10_UNLIKELY(survey.doubtful)) device = judge(op, arguments, device);
+      if (rule_.foreach && survey.doubtful) return op.redispatchBoxed(c10::DispatchKeySet(host_key_), stack);
+      if (C10_UNLIKELY(rule_.missing)) ask("missing", {name(op), c10::toString(host_key_)});
       compute(op, *stack, base, device, survey.dtype);
+      if (rule_.foreach && has(written_, 0) && !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::ADInplaceOrView))
+        each_tensor(arguments[0], [](const Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });  // no key above does it
     } catch (const c10::Error& error) {
       IValue answer = ask("failure", {name(op), list(arguments), error.what_without_backtrace()});
       if (answer.isBool() && device >= 0) throw_device_assert(device);

@@ -104,7 +104,6 @@ def _suits_cudnn(tensors: Sequence[Tensor]) -> bool:
         and torch.backends.cudnn.enabled
         and first.dtype in _CUDNN_DTYPES
         and first.numel() > 0
-        and all(tensor.device == first.device for tensor in tensors)
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._len_torch_dispatch_stack()
     )
@@ -116,14 +115,20 @@ def _recurrent(op: Any, *args: Any) -> Any:
     state, weights, has_biases, count, p, train, *layout = args[1 + packed :]
     states = state if isinstance(state, list) else [state]
     tensors = [x, *states, *weights]
+    roles = ["input", *["hidden"] * len(states), *["parameter"] * len(weights)]
+    for role, tensor in zip(roles, tensors, strict=True):
+        if tensor.device != x.device:
+            raise RuntimeError(
+                f"Input and {role} tensors are not at the same device, found input tensor at {x.device} and {role} "
+                f"tensor at {tensor.device}"
+            )
     if not _suits_cudnn(tensors) or any(sizes.is_cuda for sizes in batch_sizes):
         return op.decompose(*args)  # torch's own loop over cells, and its own refusals
     if torch.is_autocast_enabled("cuda") and x.dtype != torch.float64:
         tensors = [tensor.half() for tensor in tensors]
     dtype = tensors[0].dtype
-    for position, tensor in enumerate(tensors):
+    for role, tensor in zip(roles, tensors, strict=True):
         if tensor.dtype != dtype:
-            role = "hidden" if position <= len(states) else "parameter"
             raise RuntimeError(
                 f"Input and {role} tensors are not the same dtype, found input tensor with {name_of(dtype)} and "
                 f"{role} tensor with {name_of(tensor.dtype)}"

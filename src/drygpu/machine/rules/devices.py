@@ -172,6 +172,16 @@ def _fused_step(call: Call) -> Refusal | None:
     return wrapper_check((each._replace(keyword=False, is_out=False) for each in operands), _method(call))
 
 
+def _foreach(call: Call) -> Refusal | None:
+    """Positions are judged one by one, except that the fast path of add takes no CPU tensor as its scalar."""
+    scalar = call["other"]
+    if call.family == "_foreach_add" and isinstance(scalar, torch.Tensor) and scalar.dim() == 0:
+        devices = {operand.tensor.device for operand in _only(call, "self")}
+        if len(devices) == 1 and (device := devices.pop()).type == "cuda":
+            return refusal(f"scalar tensor expected to be on {device} but is on {scalar.device}")
+    return None
+
+
 _SPECIAL: dict[str, Callable[[Call], Refusal | None]] = {
     "index": _index,
     "_index_put_impl": _index_put,
@@ -205,6 +215,8 @@ def check(call: Call) -> Refusal | None:
     entry = schema.table().get(call.name)
     if entry is None:  # another package's operator
         return iterator_check(call.operands)
+    if call.family.startswith("_foreach_"):
+        return _foreach(call)
     if call.family in _SPECIAL:
         return _SPECIAL[call.family](call)
     operands = _without(call, *CPU_ARGUMENTS.get(call.family, "").split())

@@ -12,9 +12,6 @@ from drygpu.machine import core, unsupported
 from drygpu.machine.rules import asserts, determinism, devices, dtypes
 from drygpu.machine.rules.call import Call, Refusal, refusal
 
-# Operators that have a CUDA kernel and nothing to compute them with here.
-missing: set[str] = set()
-
 
 def _judge(op: str, values: Sequence[Any]) -> Refusal | int | None:
     """A refusal, or the GPU that runs the call, or None for the first GPU among its arguments."""
@@ -24,8 +21,6 @@ def _judge(op: str, values: Sequence[Any]) -> Refusal | int | None:
     wrong = devices.check(call) or dtypes.check(call) or determinism.check(call)
     if wrong:
         return wrong
-    if op in missing:
-        unsupported.refuse(f"the operator {op}, which exists only as GPU code")
     written = (operand.tensor for operand in call.operands if operand.written and operand.tensor.is_cuda)
     return next((tensor.get_device() for tensor in written), None)
 
@@ -44,7 +39,13 @@ def _failure(op: str, values: Sequence[Any], message: str) -> Refusal | bool | N
     return device_assert or reworded
 
 
+def _missing(op: str, host_key: str) -> None:
+    layout = host_key.removesuffix("CPU")
+    unsupported.refuse(f"the operator {op}{f' on {layout} tensors' if layout else ''}, which exists only as GPU code")
+
+
 def install() -> None:
+    core.answers("missing")(_missing)
     core.answers("judge")(_judge)
     core.answers("failure")(_failure)
     core.answers("unsupported")(unsupported.refuse)

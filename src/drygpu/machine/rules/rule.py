@@ -22,7 +22,9 @@ class Rule(ctypes.Structure):
         ("substituted_dtypes", ctypes.c_uint64),  # these are computed by a function in `kernels`
         ("cpu_results", ctypes.c_uint32),  # bits of the results that CUDA, too, returns on the CPU
         ("wide_results", ctypes.c_uint32),  # bits of the results that stay float32 when widened
+        ("missing", ctypes.c_bool),  # only a GPU can run it, and drygpu says so
         ("direct", ctypes.c_bool),  # the CPU's kernel reads no data itself, and gets the GPU tensors as they are
+        ("foreach", ctypes.c_bool),  # lists that mix devices are allowed, and are run position by position
         ("same_dtype", ctypes.c_bool),  # Python judges a mix of dtypes
         ("nondeterministic", ctypes.c_bool),  # Python judges the call in deterministic mode
         ("resizes", ctypes.c_bool),  # it accepts a tensor whose storage is too small
