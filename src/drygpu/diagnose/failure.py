@@ -16,11 +16,13 @@
 A frame has `file`, `line`, `span` ([line, column, end line, end column] or null), `function`, `user` and
 `locals`. An object has `sort`, `type`, `members` ({name: object}) and the facts of its sort:
 
-    tensor     device, dtype, shape, storage (equal for views of one memory), origin (a site), parameter, grad_fn
-    module     bases, registered (which members `.to()` reaches), original (for a DataParallel replica), history
+    tensor     device, dtype, shape, storage (equal for views of one memory), origin (a site), parameter, grad_fn;
+               after a device-side assert, low and high; after running out of memory, graph_nodes
+    module     bases, registered (which members `.to()` reaches), history; for a DataParallel replica, replica and
+               original; for an only child, offers (the names that its class defines)
     container  length, graphs (how many items hold an autograd graph), gpu_bytes
     scalar     value: None, a number, a string, or the text of a torch.device or torch.dtype
-    object     bases, history
+    object     bases, history, users (whether its class is the user's own; modules have this too)
     callable   its members are what it is bound to or closes over
 
 A site is [file, line] or [file, line, column, end line, end column]. A history has `made` (the user's lines that
@@ -154,6 +156,7 @@ class Operator:
     message: str
     device_assert: bool
     operands: list[tuple[str, Value]]
+    site: list[Any] | None = None  # the user's line; after a sticky assert it is not the line that raised
 
 
 class Failure:

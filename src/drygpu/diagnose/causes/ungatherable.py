@@ -1,0 +1,114 @@
+"""DataParallel joins the replicas' outputs along one dimension. They must be GPU tensors that agree in the others."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from drygpu.diagnose import source
+from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.flow import Flow
+from drygpu.diagnose.stray import family
+from drygpu.findings import Finding, Location
+
+_KIND = "ungatherable-output"
+_NOT_SCALAR = re.compile(
+    r"only for scalar outputs|cannot be converted to Scalar|only one element tensors|more than one value is ambig|passed to Tensor.__format__"
+)
+# Calls whose result's shape depends on the values of a replica's own share of the batch.
+_DATA_DEPENDENT = ("pad_packed_sequence", "pad_sequence", "max", "nonzero", "unique", "masked_select", "item")
+
+
+def explain(failure: Failure) -> Finding | None:
+    if _NOT_SCALAR.search(failure.headline):
+        return _vector(failure)
+    frame, wrapper = failure.library_frame("parallel/scatter_gather.py", "gather_map"), failure.instance("DataParallel")
+    if frame is None or wrapper is None or "out of memory" in failure.headline:
+        return None
+    flow, parts = Flow(failure), list(frame.locals["outputs"].members.values()) if "outputs" in frame.locals else []
+    returns = _returns(flow, wrapper.members["module"])
+    returned = source.where(returns[0]) if returns else None
+    if not parts or not all(part.is_tensor for part in parts):
+        what = f"a{'n' * (parts[0].type[0] in 'aeiouAEIOU')} {parts[0].type}" if parts else "something"
+        message = f"DataParallel can gather only tensors, in tuples, lists and dicts of the same form, and forward returns {what}."
+        return failure.finding(
+            _KIND,
+            message,
+            _source_of_plain(flow, returns, parts) or returned,
+            "Return tensors, and convert them after the call.",
+        )
+    if not all(part.on_gpu for part in parts):
+        message = "DataParallel can gather only GPU tensors, and forward returns one on the CPU."
+        return failure.finding(
+            _KIND, message, located(parts[0].origin) or returned, "Leave the output on the replica's GPU."
+        )
+    shapes = " and ".join(dict.fromkeys(str(part.shape) for part in parts))
+    message = (
+        f"The replicas return shapes {shapes}, which DataParallel cannot join along dimension {wrapper.scalar('dim')}."
+    )
+    made = failure.sources.at(parts[0].origin)
+    varying = next(
+        (
+            node
+            for node in flow.upstream(made, *returns)
+            if source.called(node) in _DATA_DEPENDENT and _inside_model(node)
+        ),
+        None,
+    )
+    if varying is not None:
+        fix = "Pad to a length that all replicas share, such as the input's own (`total_length=` for `pad_packed_sequence`)."
+        return failure.finding(
+            _KIND, f"{message} The shape depends on each replica's share of the data.", source.where(varying), fix
+        )
+    fix = "Return tensors that have the batch in that dimension, and the same size in every other."
+    return failure.finding(_KIND, message, returned or located(parts[0].origin), fix)
+
+
+def _inside_model(node: ast.AST) -> bool:
+    return not isinstance(source.scope_of(node), ast.Module) and not source.keyword(node, "total_length")
+
+
+def _returns(flow: Flow, model: Value) -> list[ast.AST]:
+    for base in model.facts.get("bases", ()):
+        for node in flow.sources.nodes(f"class {base}"):
+            if (
+                isinstance(node, ast.FunctionDef)
+                and node.name == "forward"
+                and getattr(source.class_of(node), "name", "") == base
+            ):
+                return [
+                    each.value for each in reversed(source.within(node)) if isinstance(each, ast.Return) and each.value
+                ]
+    return []
+
+
+def _source_of_plain(flow: Flow, returns: list[ast.AST], parts: list[Value]) -> Location | None:
+    """The `.item()` that turned an output into a Python number."""
+    if not parts or parts[0].sort != "scalar":
+        return None
+    nodes = (node for node in flow.upstream(*returns) if source.scope_of(node) is source.scope_of(returns[0]))
+    return next((source.where(node) for node in nodes if source.called(node) in ("item", "float", "int")), None)
+
+
+def _vector(failure: Failure) -> Finding | None:
+    wrappers = [value for value in failure.objects if value.is_a("DataParallel")]
+    splits = [
+        split
+        for wrapper in wrappers
+        if (split := wrapper.history.get("events", {}).get("split")) and split["parts"] > 1
+    ]
+    if not splits or family.replica_device(failure):
+        return None
+    flow = Flow(failure)
+    values = [value for node in flow.upstream(flow.crash) if (value := flow.value(node))]
+    values += [value for frame in failure.frames[::-1][:3] if not frame.user for value in frame.locals.values()]
+    for tensor in (tensor for value in values if value.sort != "object" for tensor in value.tensors(1)):
+        for split in splits:
+            if tensor.shape == [split["parts"]] and tensor.origin and tensor.origin[:2] == split["site"]:
+                message = (
+                    f"Each replica returns a scalar, and DataParallel gathers them into a vector of {split['parts']}."
+                )
+                return failure.finding(
+                    _KIND, message, located(split["site"]), "Take `.mean()` of the result before using it as a scalar."
+                )
+    return None

@@ -1,0 +1,137 @@
+"""DataParallel cuts every tensor argument along one dimension and copies everything else, whatever it means."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Any
+
+from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.stray import family
+from drygpu.findings import Finding
+
+_KIND = "wrong-split"
+_SHAPES = re.compile(r"\bsizes?\b|shape|batch_size|dimension|lengths", re.I)
+
+
+def explain(failure: Failure) -> Finding | None:
+    inside = family.replica_device(failure) is not None
+    wrappers = [
+        value for value in failure.objects if value.is_a("DataParallel") and "split" in value.history.get("events", {})
+    ]
+    wrapper = failure.instance("DataParallel") if inside else wrappers[0] if len(wrappers) == 1 else None
+    split = wrapper and wrapper.history.get("events", {}).get("split")
+    if not wrapper or not split or split["parts"] < 2:
+        return None
+    if inside and failure.type == "TypeError" and "required positional argument" in failure.headline:
+        message = "The batch has fewer rows than there are GPUs, yet keyword arguments are copied to all, so a replica gets no input."
+        return failure.finding(
+            _KIND, message, located(split["site"]), "Pass the arguments by position, or drop the short last batch."
+        )
+    if not _SHAPES.search(failure.headline) or failure.type not in (
+        "RuntimeError",
+        "ValueError",
+        "IndexError",
+        "AssertionError",
+    ):
+        return None
+    return _unequal(failure, wrapper, split) if inside else _sequence_first(failure, wrapper, split)
+
+
+def _unequal(failure: Failure, wrapper: Value, split: dict[str, Any]) -> Finding | None:
+    dim, parts = wrapper.scalar("dim") or 0, split["parts"]
+    shapes = {name: shape for name, shape in split["arguments"] if shape and len(shape) > dim}
+    if not shapes:
+        return None
+    numbers = {int(number) for number in re.findall(r"\d+", failure.headline)}
+    first = next(iter(shapes.values()))
+    batch = first[dim]
+    odd = [name for name, shape in shapes.items() if shape[dim] != batch]
+    called, wrapped = (
+        located(split["site"]),
+        located(next(iter(wrapper.history.get("made", ())), None), "the model is wrapped here"),
+    )
+    if odd and _cut(shapes[odd[0]][dim], parts) & numbers | _cut(batch, parts) & numbers:
+        if (
+            dim == 0
+            and len(first) > 1
+            and all(first[1] in shapes[name][:2] for name in odd)
+            and _has_sequence_first_layer(wrapper)
+        ):
+            return _along_time(failure, wrapper, first)
+        name = f"`{odd[0]}`" if isinstance(odd[0], str) else f"Argument {odd[0] + 1}"
+        message = f"{name} has shape {shapes[odd[0]]}, and DataParallel cuts it along dimension {dim} as if that were the batch of {batch}."
+        fix = f"Put the batch in dimension {dim} of every tensor argument. Make what all replicas share a buffer."
+        return failure.finding(_KIND, message, called, fix, [wrapped])
+    if batch not in numbers or not _cut(batch, parts) & numbers:
+        return None
+    message = f"Each replica gets {max(_cut(batch, parts))} of the batch's {batch} rows, but something in it is sized for all {batch}."
+    if sized := _sized_for_batch(failure, batch):
+        fix = "Take the batch size from the replica's own input, as in `x.size(0)`."
+        return failure.finding(_KIND, message, sized, fix, [located(split["site"], "the batch is split here")])
+    fix = "Take sizes from the replica's own input, and pass per-sample values as tensors: DataParallel copies lists whole."
+    copied = any(shape is None for _, shape in split["arguments"])
+    square = any(shape.count(batch) > 1 for shape in shapes.values())
+    return failure.finding(_KIND, message, called if copied or square else failure.crash, fix, [wrapped])
+
+
+def _cut(size: int, parts: int) -> set[int]:
+    """The sizes of the pieces."""
+    most = -(-size // parts)
+    return {most, size % most or most} if most else set()
+
+
+def _sized_for_batch(failure: Failure, batch: int) -> Any:
+    """The line in the replica that made a tensor with the whole batch's size."""
+    entry = max(position for position, frame in enumerate(failure.frames) if frame.function == "_worker")
+    held = [
+        tensor
+        for frame in failure.frames[entry + 1 :]
+        for value in frame.locals.values()
+        for tensor in value.tensors(2)
+    ]
+    held += [tensor for _, tensor in failure.operator.operands] if failure.operator else []
+    sized = [
+        tensor for tensor in held if batch in tensor.shape[:2] and tensor.origin and not tensor.facts.get("grad_fn")
+    ]
+    return located(sized[-1].origin) if sized and "lengths" not in failure.headline else None
+
+
+def _has_sequence_first_layer(wrapper: Value) -> bool:
+    pending, seen = collections.deque([wrapper]), {wrapper}
+    while pending:
+        module = pending.popleft()
+        if module.scalar("batch_first") is False:
+            return True
+        fresh = [
+            child
+            for name, child in module.members.items()
+            if child.is_module and module.registers(name) and child not in seen
+        ]
+        seen.update(fresh)
+        pending.extend(fresh)
+    return False
+
+
+def _sequence_first(failure: Failure, wrapper: Value, split: dict[str, Any]) -> Finding | None:
+    """The replicas ran, on half a sequence each, and the gathered result has the batch once for each of them."""
+    shape = next((shape for _, shape in split["arguments"] if shape and len(shape) > 1), None)
+    if (
+        shape is None
+        or wrapper.scalar("dim")
+        or failure.instance("DataParallel")
+        or not _has_sequence_first_layer(wrapper)
+    ):
+        return None
+    numbers = {int(number) for number in re.findall(r"\d+", failure.headline)}
+    return _along_time(failure, wrapper, shape) if {shape[1], shape[1] * split["parts"]} <= numbers else None
+
+
+def _along_time(failure: Failure, wrapper: Value, shape: list[int]) -> Finding:
+    message = (
+        f"The input has shape {shape} with the batch in dimension 1, and DataParallel cuts dimension 0, the sequence."
+    )
+    made = next(iter(wrapper.history.get("made", ())), None)
+    return failure.finding(
+        _KIND, message, located(made), "Pass `dim=1` to DataParallel, or make the model `batch_first`."
+    )

@@ -1,0 +1,27 @@
+"""With `strict=False`, a checkpoint whose keys differ by a wrapper's prefix loads nothing and says nothing."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from drygpu.diagnose.causes.wrapper_prefix import prefix_of, prefixed
+from drygpu.diagnose.checks.warning import each, warning
+from drygpu.diagnose.source import Sources
+from drygpu.findings import Finding
+from drygpu.records import Record
+
+
+def check(records: Sequence[Record]) -> Iterator[Finding]:
+    for record in each(records, "lenient-load"):
+        key = prefixed(record["unexpected"], record["missing"]) or prefixed(record["missing"], record["unexpected"])
+        # A program that keeps the result of the call looks at the keys itself, and may try again.
+        if key and isinstance(Sources(record["sources"]).at(record["site"]), ast.Expr):
+            message = f"The keys of the checkpoint and of {record['module']} differ by a wrapper's `{prefix_of(key)}` prefix, so `strict=False` skips those weights."
+            yield warning(
+                record,
+                "wrapper-prefix",
+                message,
+                record["site"],
+                "Save and load the model inside the wrapper, or strip the prefix.",
+            )

@@ -1,0 +1,110 @@
+"""Code that runs in DataParallel's replicas as if they were the model: it lists their parameters or keeps state in them."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from drygpu.diagnose import source
+from drygpu.diagnose.causes import replica_parameters, replica_state
+from drygpu.diagnose.checks.warning import each, warning
+from drygpu.diagnose.source import Sources
+from drygpu.findings import Finding
+from drygpu.records import Record
+
+
+def check(records: Sequence[Record]) -> Iterator[Finding]:
+    for record in each(records, "replica-listing"):
+        statement = Sources(record["sources"]).at(record["site"])
+        if statement is not None and not _expects_nothing(statement):
+            fix = "Name the weights directly, as in `self.linear.weight`, or compute this outside forward."
+            yield warning(record, "replica-parameters", replica_parameters.WHY, record["site"], fix)
+    for record in each(records, "replica-write"):
+        sources = Sources(record["sources"])
+        statement = sources.at(record["site"])
+        if statement is not None and (read := _later_read(sources, statement, record)):
+            message = replica_state.describe(record["module"], record["attribute"])
+            related = (
+                source.where(read, "the old value is read here") if source.statement_of(read) is not statement else None
+            )
+            yield warning(record, "replica-state-lost", message, record["site"], replica_state.FIX, related)
+
+
+def _expects_nothing(statement: ast.AST) -> bool:
+    """Whether the code has a way out for an empty list, or only takes a first item and so fails loudly."""
+    guarded = any(isinstance(above, ast.Try) for above in source.ancestors(statement))
+    leaves = isinstance(statement, ast.For) and isinstance(statement.body[-1], ast.Return | ast.Break)
+    return guarded or leaves or any(source.called(node) in ("next", "chain") for node in ast.walk(statement))
+
+
+def _later_read(sources: Sources, write: ast.AST, record: Record) -> ast.AST | None:
+    """A read that expects the write to outlive the call. Scratch values and caches have none, and lose nothing."""
+    name, owner = record["attribute"], source.class_of(write)
+    if isinstance(write, ast.AugAssign) and not _is_set_before(write, name):
+        return write
+    in_forward = _reachable(owner, record["running"]) if owner else set()
+    for read in sources.nodes(name):
+        if not (isinstance(read, ast.Attribute) and read.attr == name and isinstance(read.ctx, ast.Load)):
+            continue
+        scope = source.scope_of(read)
+        if source.text(read.value) != "self":
+            if getattr(scope, "name", "") not in record["running"] and _is_of_a_model(read, record):
+                return read
+        elif source.class_of(read) is owner:
+            if scope not in in_forward and getattr(scope, "name", "") != "__init__" and _is_used(sources, scope):
+                return read
+            if scope is source.scope_of(write) and _carries_over(read, write, name):
+                return read
+    return None
+
+
+def _is_of_a_model(read: ast.Attribute, record: Record) -> bool:
+    """`args.scale` and `output.loss` share a name with the attribute by chance."""
+    holder = source.text(read.value, 200).lower()
+    return (
+        any(word in holder for word in ("model", "module", "net", "layer", "block", record["module"].lower()))
+        or holder == "m"
+    )
+
+
+def _is_used(sources: Sources, method: ast.AST) -> bool:
+    name = getattr(method, "name", "")
+    return any(getattr(node, "attr", "") == name for node in sources.nodes(name))
+
+
+def _is_set_before(node: ast.AST, name: str) -> bool:
+    statement = source.statement_of(node)
+    stores = (
+        each
+        for each in source.within(source.scope_of(node))
+        if getattr(each, "attr", "") == name and isinstance(each.ctx, ast.Store)
+    )  # type: ignore[attr-defined]
+    return any(source.start(source.statement_of(each)) < source.start(statement) for each in stores)
+
+
+def _carries_over(read: ast.AST, write: ast.AST, name: str) -> bool:
+    """Whether a read, in the function of the write, gets the previous call's value and does more than test a cache."""
+    if source.start(source.statement_of(read)) > source.start(write) or _is_set_before(read, name):
+        return False
+    guards = [above for above in source.ancestors(write) if isinstance(above, ast.If)]
+    tested = any(read in ast.walk(guard.test) for guard in guards)
+    if tested:
+        return isinstance(getattr(write, "value", None), ast.Constant)  # a done-once flag, where a cache holds a tensor
+    moved = (
+        source.called(getattr(write, "value", write)) in ("to", "cuda", "type_as")
+        and source.receiver(write.value) is read
+    )  # type: ignore[attr-defined]
+    return not moved and not any(name in ast.unparse(guard.test) for guard in guards)
+
+
+def _reachable(owner: ast.ClassDef, running: list[str]) -> set[ast.AST]:
+    """The methods that run as part of forward."""
+    methods = {node.name: node for node in owner.body if isinstance(node, ast.FunctionDef)}
+    pending, found = [name for name in ("forward", *running) if name in methods], set()
+    while pending:
+        if (method := methods[pending.pop()]) not in found:
+            found.add(method)
+            pending += [
+                node.attr for node in ast.walk(method) if isinstance(node, ast.Attribute) and node.attr in methods
+            ]
+    return {*found}

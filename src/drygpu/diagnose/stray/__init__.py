@@ -1,0 +1,42 @@
+"""Why a tensor is on the device that it is on: where it was made, who holds it, and why the move missed it."""
+
+from __future__ import annotations
+
+import ast
+
+from drygpu.diagnose import source
+from drygpu.diagnose.failure import Failure, Value
+from drygpu.diagnose.flow import Flow, operands
+from drygpu.diagnose.stray import family
+from drygpu.diagnose.stray.trace import Trace
+from drygpu.diagnose.stray.verdict import Verdict
+from drygpu.findings import Finding
+
+__all__ = ["Verdict", "explain", "finding", "name_of"]
+
+
+def explain(failure: Failure, tensor: Value, expected: str = "") -> Verdict | None:
+    """Why `tensor` is not on the `expected` device. None if nothing shows it."""
+    between_gpus = tensor.on_gpu and expected.startswith("cuda") and not family.replica_device(failure)
+    return Trace(Flow(failure), tensor.device, nearby=between_gpus).explain(tensor)
+
+
+def finding(failure: Failure, verdict: Verdict, situation: str) -> Finding:
+    """`situation` says what is where; the verdict adds why."""
+    message = f"{situation} {verdict.why}"
+    return failure.finding(verdict.kind, message, verdict.cause, verdict.fix, verdict.related, verdict.detail)
+
+
+def name_of(failure: Failure, tensor: Value) -> str | None:
+    """What the user calls a tensor: by the failing line if it is there, else by its module or the line that made it."""
+    flow = Flow(failure)
+    for operand in operands(flow.crash) if flow.crash else ():
+        for node in ast.walk(operand):
+            value = flow.value(node)
+            if value and value.is_tensor and value.same_memory(tensor):
+                return source.text(node)
+    for alias in family.aliases(failure, tensor):
+        if family.registrar(alias):
+            return family.dotted(alias, failure)
+    made = failure.sources.at(tensor.origin)
+    return source.text(made, 40) if isinstance(made, ast.expr) and made is not flow.crash else None

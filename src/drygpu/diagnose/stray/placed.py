@@ -1,0 +1,88 @@
+"""The lines at which a tensor gets its device: a factory, a move, or a checkpoint."""
+
+from __future__ import annotations
+
+import ast
+
+from drygpu.diagnose import source
+from drygpu.diagnose.flow import Flow
+from drygpu.diagnose.stray import family, syntax
+from drygpu.diagnose.stray.verdict import CHOICE, OMISSION, SUSPECT, Verdict
+
+
+def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict:
+    name = source.text(factory.func)
+    if device != "cpu":
+        why = f"`{name}` has no `device=`, so it uses the default device."
+        return Verdict(
+            "factory-without-device", source.where(factory), why, "Pass the other operand's device.", OMISSION
+        )
+    like = "x.device" if in_forward(flow, factory) else "device"
+    if syntax.takes_device(factory):
+        why = f"`{name}` is called without `device=`."
+        fix = f"Pass `device={like}` to `{name}`" + (
+            ", where `x` is a tensor that it will meet." if "." in like else "."
+        )
+    else:
+        why, fix = f"`{name}` always makes a CPU tensor.", f"Move the result with `.to({like})`."
+    return Verdict("factory-without-device", source.where(factory), why, fix, SUSPECT)
+
+
+def loaded(load: ast.Call, device: str) -> Verdict:
+    if source.keyword(load, "map_location") or len(load.args) > 1:
+        why = f"It is loaded onto {device}, and nothing moves it."
+    else:
+        why = f"`{source.text(load.func)}` puts each tensor on the device that it was saved from."
+    fix = "Load with `map_location=device`, or move what was loaded."
+    return Verdict("checkpoint-device", source.where(load), why, fix, SUSPECT)
+
+
+def on_purpose(flow: Flow, call: ast.Call, argument: ast.expr | None, destination: str | None, device: str) -> Verdict:
+    cause, shown = source.where(call), _shown(call)
+    chosen = next((source.where(node, "the device is chosen here") for node in _choices(flow, argument)), None)
+    if device == "cpu":
+        fix = "Keep it on the other operand's device, or bring both to the CPU."
+        return Verdict("hardcoded-device", cause, f"`{shown}` puts it there.", fix, OMISSION + 1, related=(chosen,))
+    bare = destination == "cuda"
+    why = f"`{shown}` names no GPU, so it means the current one." if bare else f"`{shown}` puts it there."
+    if family.replica_device(flow.failure) and in_forward(flow, call):
+        why = f"`{shown}` sends it to the same GPU in every DataParallel replica."
+        fix = "Inside forward, drop the move (DataParallel has placed the inputs) or use an input's `.device`."
+        return Verdict("hardcoded-device", cause, why, fix, SUSPECT, related=(chosen,), fixed_gpu=True)
+    literal = source.literal(argument) is not None and flow.failure.rank is not None
+    if bare or literal:
+        fix = "Take the device from a tensor that it will meet: `x.device`."
+        weight = SUSPECT + 0.5 if in_forward(flow, call) else CHOICE + 1
+        return Verdict("hardcoded-device", cause, why, fix, weight, related=(chosen,), fixed_gpu=True)
+    fix = "Send it to the device of the tensor that it meets."
+    return Verdict(
+        "hardcoded-device" if in_forward(flow, call) else "input-not-moved", cause, why, fix, CHOICE, related=(chosen,)
+    )
+
+
+def _shown(call: ast.Call) -> str:
+    arguments = source.text(call, 1000).removeprefix(source.text(call.func, 1000))
+    return (
+        source.text(call)
+        if len(source.text(call)) < 40 or syntax.is_factory(call)
+        else f".{source.called(call)}{arguments}"
+    )
+
+
+def _choices(flow: Flow, argument: ast.expr | None) -> list[ast.AST]:
+    nodes = flow.upstream(argument) if isinstance(argument, ast.Name | ast.Attribute | ast.Subscript) else ()
+    return [node for node in nodes if str(source.literal(node)).startswith(("cuda", "cpu"))]
+
+
+def in_forward(flow: Flow, node: ast.AST) -> bool:
+    """Whether code runs as part of a module's forward, or at least inside a module's class or a helper of it."""
+    scope = source.scope_of(node)
+    depths = [position for position, (_, now) in enumerate(flow.stack) if source.scope_of(now) is scope]
+    outer = flow.stack[depths[0] if depths else 0 :]
+    if not any(frame.function == "forward" for frame, _ in outer):
+        return getattr(scope, "name", "") == "forward"
+    return (
+        bool(depths)
+        or source.class_of(node) is not None
+        or any(getattr(source.scope_of(call), "name", "") == "forward" for call in flow.callers(scope))
+    )

@@ -1,0 +1,226 @@
+"""Why a parameter or buffer is not where the rest of the program is: what its module's history says."""
+
+from __future__ import annotations
+
+import ast
+
+from drygpu.diagnose import source
+from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.flow import Flow
+from drygpu.diagnose.stray import family, syntax, tree
+from drygpu.diagnose.stray.family import Hold, Move
+from drygpu.diagnose.stray.verdict import CHOICE, DEFECT, OMISSION, SUSPECT, Verdict
+from drygpu.findings import Location
+
+_REGISTERING = {
+    "list": "nn.ModuleList",
+    "tuple": "nn.ModuleList",
+    "dict": "nn.ModuleDict",
+    "OrderedDict": "nn.ModuleDict",
+}
+
+
+def explain(flow: Flow, tensor: Value) -> Verdict | None:
+    """`tensor` is registered in a module."""
+    failure, links = flow.failure, family.lineage(tensor)
+    if links[-1][0].facts.get("replica"):
+        return None  # a replica's copies are where DataParallel put them
+    if verdict := _original_in_replica(failure, tensor) or _unregistered(failure, tensor):
+        return verdict
+    moved = family.last_move(links[0][0])
+    if moved is None:
+        return never_moved(failure, tensor)
+    module, move = moved
+    if move["device"] is None:
+        return _moved_to_none(failure, module, move) or never_moved(failure, tensor)
+    return _added_later(flow, tensor, module, move) or _moved_there(failure, tensor, module, move)
+
+
+def _original_in_replica(failure: Failure, tensor: Value) -> Verdict | None:
+    replica = family.replica_device(failure)
+    links = family.lineage(tensor)
+    if replica is None or not any(module.is_a("DataParallel") for module, _ in links):
+        return None
+    reached = [tensor, *(module for module, _ in links)]
+    holds = [hold for value in reached for hold in family.plain_holds(value) if hold.module.facts.get("replica")]
+    holds = [hold for hold in holds if not hold.attribute.startswith("_flat")]
+    running = [frame.locals.get("self") for frame in failure.frames]
+    named = {getattr(node, "attr", "") for frame in failure.user_frames for node in _running_nodes(failure, frame.site)}
+    hold = max(holds, key=lambda hold: (hold.attribute in named, hold.module in running), default=None)
+    subject = family.dotted(tensor, failure)
+    if hold is None:
+        crossing = next((frame for frame in failure.user_frames if frame.locals.get("self") not in reached), None)
+        why = "This line reaches the original model from inside a DataParallel replica, and only the replica's own is on its GPU."
+        fix = "Reach the layer through `self`, so that each replica uses its own copy."
+        return Verdict("replica-uses-original", crossing and crossing.location(), why, fix, DEFECT, subject)
+    cause = family.assignment(hold.module, hold.attribute, failure)
+    if hold.attribute.endswith("_hooks"):
+        cause = next(
+            map(source.where, failure.sources.calls("register_forward_hook", "register_forward_pre_hook")), None
+        )
+    why = f"DataParallel copies `self.{hold.attribute}` as it is, so in every replica it still leads to the original module."
+    fix = f"Look the layer or method up on `self` inside forward (store its name, or a flag) instead of keeping it in `self.{hold.attribute}`."
+    return Verdict("replica-uses-original", cause, why, fix, DEFECT, subject)
+
+
+def _running_nodes(failure: Failure, site: list[object]) -> list[ast.AST]:
+    node = failure.sources.at(site)
+    return list(ast.walk(node)) if node else []
+
+
+def _unregistered(failure: Failure, tensor: Value) -> Verdict | None:
+    top = family.root(tensor)
+    for hold in family.plain_holds(top):
+        owner = family.original(hold.module, failure)
+        moved = family.last_move(owner)
+        elsewhere = family.devices(family.root(hold.module)) - {tensor.device}
+        if family.root(owner) is top or not (
+            elsewhere or (moved and not syntax.may_be(moved[1]["device"], tensor.device))
+        ):
+            continue
+        mover = "DataParallel" if hold.module.facts.get("replica") and tensor.on_gpu else "`.to()`"
+        return Verdict(
+            "unregistered-module",
+            family.assignment(hold.module, hold.attribute, failure),
+            f"{_hiding(hold)} hides it from {mover}.",
+            _registering(hold),
+            DEFECT,
+            f"self.{hold.path}",
+            (moved and located(moved[1]["site"], "the model is moved here"),),
+            tree.draw(family.root(owner), family.dotted(family.root(owner), failure)),
+        )
+    return None
+
+
+def _hiding(hold: Hold) -> str:
+    if not hold.via:
+        return "An attribute that is set behind nn.Module's back"
+    if hold.via[0].sort == "callable":
+        return "A function that closes over it"
+    return (
+        f"A plain {hold.via[0].type}" if hold.via[0].sort == "container" else f"{hold.via[0].type} is no nn.Module, and"
+    )
+
+
+def _registering(hold: Hold) -> str:
+    if hold.via and hold.via[0].sort == "container":
+        return f"Make `self.{hold.attribute}` an {_REGISTERING.get(hold.via[0].type, 'nn.ModuleList')}."
+    if hold.via and hold.via[0].sort == "object":
+        return f"Derive {hold.via[0].type} from nn.Module, or move what it holds yourself."
+    return "Assign the layer itself to an attribute of the module."
+
+
+def never_moved(failure: Failure, tensor: Value) -> Verdict | None:
+    part = _largest_part_with(tensor)
+    whole = family.root(tensor)
+    built = family.construction(part, failure) if part.is_module else None
+    if part is not whole and (link := family.registrar(part)):
+        built = family.assignment(*link, failure) or built
+    if built is None:
+        return None  # loaded or copied whole: the line that allocated the tensor knows more
+    statement = failure.sources.at([built.file, built.line])
+    scope = source.scope_of(statement) if statement else None
+    if getattr(scope, "name", "") == "forward":
+        why, fix = "It is built anew inside forward, where no move reaches it.", "Build the layer once, in `__init__`."
+        return Verdict("module-not-moved", built, why, fix, DEFECT, f"The {part.type}")
+    fix = "Move it with `.to(device)` before it is used or wrapped."
+    detail = tree.draw(whole, family.dotted(whole, failure))
+    weight = CHOICE if tensor.on_gpu else OMISSION + 1
+    return Verdict(
+        "module-not-moved",
+        built,
+        "It is built there and never moved.",
+        fix,
+        weight,
+        family.dotted(part, failure),
+        (),
+        detail,
+    )
+
+
+def _largest_part_with(tensor: Value) -> Value:
+    """The outermost module, short of a wrapper, that is wholly on the tensor's device."""
+    part = tensor
+    for module, _ in family.lineage(tensor):
+        if family.devices(module) != {tensor.device} or module.is_a("DataParallel", "DistributedDataParallel"):
+            break
+        part = module
+    return part
+
+
+def _moved_to_none(failure: Failure, module: Value, move: Move) -> Verdict | None:
+    statement = failure.sources.at(move["site"])
+    calls = [node for node in ast.walk(statement) if source.called(node) == "to"] if statement else []
+    flow = Flow(failure)
+    given = [argument for call in calls if (argument := syntax.device_argument(call, flow))]
+    if not given and (statement is not None or move["dtype"]):
+        return None  # it changes the dtype or the memory format
+    name = f"`{source.text(given[0])}`" if given else "The device"
+    why = f"{name} is None here, and `.to(None)` moves nothing."
+    fix = "Pass the device that was really chosen, and refuse None."
+    return Verdict("move-to-none", located(move["site"]), why, fix, DEFECT, family.dotted(module, failure))
+
+
+def _added_later(flow: Flow, tensor: Value, moved: Value, move: Move) -> Verdict | None:
+    failure, cause, part = flow.failure, None, tensor
+    for module, name in family.lineage(tensor):
+        entry = module.history.get("assigned", {}).get(name)
+        if entry and entry["clock"] > move["clock"]:
+            cause, part = located(entry["site"]), module.members[name]
+        if module is moved:
+            break
+    if cause is None:
+        if syntax.may_be(move["device"], tensor.device):
+            return None
+        part = _largest_part_with(tensor)
+        built = family.construction(part, failure) if part.is_module and part is not moved else None
+        cause = _data_assignment(flow, tensor) or built or located(tensor.origin)
+    whole = family.root(tensor)
+    return Verdict(
+        "layer-replaced",
+        cause,
+        "It was put into the model after the model was moved.",
+        "Change the model before moving it, or give the new part the device of the one that it replaces.",
+        DEFECT,
+        family.dotted(part, failure),
+        (located(move["site"], "the model is moved here"), located(tensor.origin, "the new part is made here")),
+        tree.draw(whole, family.dotted(whole, failure)),
+    )
+
+
+def _data_assignment(flow: Flow, tensor: Value) -> Location | None:
+    """`weight.data = other` takes the other's device with it."""
+    name = family.lineage(tensor)[0][1]
+    nodes = flow.sources.nodes(".data")
+    stores = [
+        node
+        for node in nodes
+        if isinstance(node, ast.Attribute) and node.attr == "data" and isinstance(node.ctx, ast.Store)
+    ]
+    exact = [node for node in stores if flow.value(node.value) is tensor]
+    alike = [node for node in stores if flow.value(node.value) is None and getattr(node.value, "attr", name) == name]
+    return source.where((exact or alike)[0]) if exact or len(alike) == 1 else None
+
+
+def _moved_there(failure: Failure, tensor: Value, module: Value, move: Move) -> Verdict:
+    subject, cause, whole = family.dotted(module, failure), located(move["site"]), family.root(tensor)
+    detail = tree.draw(whole, family.dotted(whole, failure))
+    if not tensor.on_gpu:
+        why, fix = (
+            "It is moved to the CPU here, in place, and never moved back.",
+            "Move it back afterwards, or move a copy.",
+        )
+        if len(module.history["moves"]) == 1:
+            why, fix = "This line puts it there.", "Move it to the device that its inputs are on."
+        return Verdict("module-not-moved", cause, why, fix, SUSPECT, subject, (), detail)
+    statement = failure.sources.at(move["site"])
+    flow = Flow(failure)
+    calls = [node for node in ast.walk(statement) if syntax.is_move(node, flow)] if statement else []
+    given = [syntax.device_argument(call, flow) for call in calls]
+    bare = move["device"] == "cuda" and (move["verb"] == "to" or not any(given))
+    fixed = bare or (failure.rank is not None and any(source.literal(argument) is not None for argument in given))
+    why = "With no index, this move means the GPU that is current at the time." if bare else "This line puts it there."
+    fix = "Move the module and its inputs with one and the same `device`."
+    return Verdict(
+        "hardcoded-device", cause, why, fix, SUSPECT - 1 if fixed else CHOICE - 1, subject, (), detail, fixed
+    )

@@ -1,0 +1,65 @@
+"""Draw a model with the device of each part. What is all on one device is one line, and so is a run of like lines."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+
+from drygpu.diagnose.failure import Value
+
+_MAX_LINES = 40
+
+
+@dataclass
+class _Part:
+    name: str
+    type: str
+    devices: set[str]
+    hidden: bool = False
+    parts: list[_Part] = field(default_factory=list)
+
+    @property
+    def look(self) -> object:
+        return self.type, sorted(self.devices), self.hidden, [part.look for part in self.parts]
+
+
+def draw(module: Value, name: str = "model") -> str | None:
+    """None if the whole model is on one device."""
+    top = _part(name, module, set())
+    if top is None or len(top.devices) < 2:
+        return None
+    rows = _rows(top, "", "")
+    width = max(len(label) for label, _ in rows)
+    lines = [f"{label:{width}}  {remark}".rstrip() for label, remark in rows]
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES:] = [f"... and {len(lines) - _MAX_LINES} more lines"]
+    return "\n".join(lines)
+
+
+def _part(name: str, value: Value, seen: set[Value], hidden: bool = False) -> _Part | None:
+    if value.is_tensor:
+        return _Part(name, value.type, {value.device}, hidden)
+    if value in seen or not (value.sort in ("module", "container") or value.facts.get("users")):
+        return None
+    seen.add(value)
+    members = sorted(value.members.items(), key=lambda member: not value.registers(member[0]))
+    found = (_part(key, member, seen, value.is_module and not value.registers(key)) for key, member in members)
+    parts = [part for part in found if part]
+    devices = set().union(*(part.devices for part in parts))
+    return _Part(name, value.type, devices, hidden, parts if len(devices) > 1 else []) if parts else None
+
+
+def _rows(part: _Part, first: str, rest: str) -> list[tuple[str, str]]:
+    device = "" if part.parts else next(iter(part.devices))
+    rows = [(f"{first}{part.name}: {part.type}", f"{device}  (not registered)".strip() if part.hidden else device)]
+    runs = [list(run) for _, run in itertools.groupby(part.parts, key=lambda each: each.look)]
+    for position, run in enumerate(runs, start=1):
+        names = (
+            ", ".join(each.name for each in run)
+            if len(run) < 3
+            else f"{run[0].name} to {run[-1].name} ({len(run)} alike)"
+        )
+        folded = _Part(names, run[0].type, run[0].devices, run[0].hidden, run[0].parts)
+        last = position == len(runs)
+        rows += _rows(folded, rest + ("`- " if last else "|- "), rest + ("   " if last else "|  "))
+    return rows

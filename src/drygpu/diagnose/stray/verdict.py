@@ -1,0 +1,27 @@
+"""One account of why a tensor is where it is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from drygpu.findings import Location
+
+# How much an account suggests that this tensor is the one out of place, when each operand has one.
+DEFECT = 9.0  # wrong wherever the other operand is: a discarded move, a module in a plain list
+SUSPECT = 7.0  # the usual ways to be left behind: a factory without a device, a fixed GPU inside forward
+OMISSION = 5.0  # never moved, which may be on purpose
+CHOICE = 3.0  # put there by a line that names the device
+NEUTRAL = 1.0  # computed there, as its inputs were
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str
+    cause: Location | None
+    why: str  # a sentence
+    fix: str
+    weight: float
+    subject: str | None = None  # the name that the user knows the tensor or its module by
+    related: tuple[Location | None, ...] = ()
+    detail: str | None = None
+    fixed_gpu: bool = False  # on a GPU that was not chosen for this rank, replica or model

@@ -1,0 +1,81 @@
+"""Where the user's code built, changed and moved each module, optimizer and loader. Kept beside the objects."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from drygpu.usercode import is_user_file
+
+Site = tuple[str, int]
+_CALLERS = 4
+_clock = itertools.count(1)
+
+
+@dataclass
+class History:
+    """See `drygpu.diagnose.failure` for the meaning of the fields."""
+
+    subject: weakref.ref[Any]
+    made: list[Site]
+    assigned: dict[str, dict[str, Any]] = field(default_factory=dict)
+    moves: list[dict[str, Any]] = field(default_factory=list)
+    events: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"made": self.made, "assigned": dict(self.assigned), "moves": self.moves, "events": dict(self.events)}
+
+
+# By id, since a module may define equality and be unhashable.
+_histories: dict[int, History] = {}
+
+
+def find(subject: object) -> History | None:
+    return _histories.get(id(subject))
+
+
+def of(subject: object, frame: FrameType) -> History:
+    """The object's history, begun now if it has none."""
+    key = id(subject)
+    if key not in _histories:
+        reference = weakref.ref(subject, lambda _, table=_histories: table.pop(key, None))  # type: ignore[misc]
+        _histories[key] = History(reference, _makers(subject, frame))
+    return _histories[key]
+
+
+def living(kind: type) -> list[Any]:
+    subjects = (history.subject() for history in list(_histories.values()))
+    return [subject for subject in subjects if issubclass(type(subject), kind)]
+
+
+def subject(key: int) -> Any:
+    return _histories[key].subject() if key in _histories else None
+
+
+def user_site(frame: FrameType | None) -> Site | None:
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+def entry(frame: FrameType, **facts: Any) -> dict[str, Any]:
+    return {"site": user_site(frame), "clock": next(_clock), **facts}
+
+
+def _makers(subject: object, frame: FrameType | None) -> list[Site]:
+    """The user's lines that are building the object, outside its own constructors."""
+    constructors = {getattr(vars(base).get("__init__"), "__code__", None) for base in type(subject).__mro__}
+    sites: list[Site] = []
+    constructing = False
+    while frame is not None and len(sites) < _CALLERS:
+        if frame.f_code in constructors and not sites:
+            constructing = True
+        elif is_user_file(frame.f_code.co_filename):
+            sites.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return sites if constructing else []  # a copy or an unpickled object is first seen long after it was made

@@ -1,0 +1,72 @@
+"""Note the line behind each attribute and each move of a module, and behind each loader."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from drygpu.machine.capture import history, lost_parameters, replicas, wrappers
+from drygpu.machine.capture.watch import watch
+
+_PLAIN = (int, float, bool, str, type(None))
+_MOVES_KEPT = 6
+_VERBS = {
+    "cpu": ("cpu", None),
+    "cuda": ("cuda", None),
+    "half": (None, "float16"),
+    "bfloat16": (None, "bfloat16"),
+    "float": (None, "float32"),
+    "double": (None, "float64"),
+}
+
+
+def install() -> None:
+    watch(nn.Module, "__setattr__", before=_assigning)
+    watch(nn.Module, "_apply", after=_moved)
+    watch(torch.utils.data.DataLoader, "__setattr__", before=_loader_built)
+    lost_parameters.install()
+
+
+def _assigning(caller: FrameType, module: nn.Module, name: str, value: Any) -> None:
+    if name == "training":  # every module gets this at each train() and eval(), and only RNNs are hurt by it
+        if isinstance(module, nn.RNNBase) and module.__dict__.get("training") != value:
+            history.of(module, caller).events["mode"] = history.entry(caller)
+        return
+    if "_is_replica" in module.__dict__:
+        replicas.assigning(caller, module, name, value)
+        return
+    known = history.of(module, caller)
+    if type(value) not in _PLAIN:
+        known.assigned[name] = history.entry(caller)
+        if type(value) is torch.Tensor and value.requires_grad:
+            lost_parameters.assigning(caller, module, name, value)
+    if isinstance(module, wrappers.PARALLEL):
+        wrappers.assigning(caller, module, name, value)
+
+
+def _moved(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, **keywords: Any) -> None:
+    verb = caller.f_code.co_name
+    if verb == "_apply":  # a child, or a subclass passing the call on
+        outer = caller
+        while outer.f_back is not None and outer.f_code.co_name in ("_apply", "watched"):
+            if outer.f_code.co_name == "watched":
+                return
+            outer = outer.f_back
+        caller, verb = outer, outer.f_code.co_name
+    device, dtype = _VERBS.get(verb, (None, None))
+    if verb in ("to", "to_empty"):
+        given = caller.f_locals
+        device = None if given.get("device") is None else str(given["device"])
+        dtype = str(given["dtype"]).removeprefix("torch.") if given.get("dtype") else None
+    elif verb not in _VERBS:
+        return
+    known = history.of(module, caller)
+    move = history.entry(caller, verb=verb, device=device, dtype=dtype)
+    known.moves = [earlier for earlier in known.moves if earlier["site"] != move["site"]][-_MOVES_KEPT:] + [move]
+
+
+def _loader_built(caller: FrameType, loader: object, name: str, value: Any) -> None:
+    history.of(loader, caller)
