@@ -1,0 +1,220 @@
+"""`drygpu check`: its options, its output and its exit status."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import difflib
+import functools
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from drygpu import config
+from drygpu.findings import Finding, Location, Report
+from drygpu.lint import files
+from drygpu.lint.checker import Result, check
+from drygpu.lint.edits import Repair
+from drygpu.lint.rule import Problem
+from drygpu.lint.source import Source, Unreadable
+from drygpu.report import github, json, sarif, terminal
+
+CLEAN, FINDINGS, WRONG_CALL = 0, 1, 2
+_MAX_ROUNDS = 10  # one fix can uncover the next
+_RENDERERS = {"json": json.render, "sarif": sarif.render, "github": github.render}
+
+ConfigOf = Callable[[Path], config.Config]
+
+
+class _WrongCall(Exception):
+    pass
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="Python files, notebooks, or folders of them")
+    parser.add_argument("--format", choices=("text", *_RENDERERS), default="text", help="default: text")
+    parser.add_argument("--fix", action="store_true", help="mend the findings that have one right fix")
+    parser.add_argument("--diff", action="store_true", help="show what --fix would change, and change nothing")
+    parser.add_argument("--change-keys", action="store_true", help="also make fixes that change checkpoint keys")
+    parser.add_argument("--select", action="append", metavar="KINDS", help="report only these kinds: a,b")
+    parser.add_argument("--ignore", action="append", metavar="KINDS", default=[], help="do not report these kinds")
+    parser.epilog = (
+        "examples:\n  drygpu check .\n  drygpu check --diff train.py\n  drygpu check --format sarif src > drygpu.sarif\n\n"
+        "exit status: 0 clean, 1 findings or a file that could not be checked, 2 wrong call"
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    try:
+        return _check(options)
+    except (_WrongCall, config.ConfigError) as error:
+        print(f"drygpu check: {terminal.plain(str(error))}", file=sys.stderr)
+        return WRONG_CALL
+
+
+def _check(options: argparse.Namespace) -> int:
+    if options.diff and options.format != "text":
+        raise _WrongCall(f"--diff prints a patch, so it cannot be combined with --format {options.format}.")
+    if options.change_keys and not (options.fix or options.diff):
+        raise _WrongCall("--change-keys needs --fix or --diff.")
+    config_of = _configuration(options)
+    paths, unreadable = _find(options.paths, config_of)
+    result = check(paths, config_of)
+    notes = [] if paths or unreadable else ["no Python files or notebooks were found, so nothing was checked"]
+    if options.fix or options.diff:
+        result = _fix(result, paths, config_of, options, notes)
+    result.unreadable += unreadable
+    findings = [_finding(problem, options) for problem in result.problems] + list(map(_refusal, result.unreadable))
+    findings.sort(key=lambda finding: ("error", "unsupported", "warning").index(finding.severity))
+    outcome = "failed" if result.problems else "unsupported" if findings else "passed"
+    report = Report(outcome, tuple(map(_with_short_paths, findings)), notes=tuple(notes))  # type: ignore[arg-type]
+    if options.format == "text":
+        stream = sys.stderr if options.diff else sys.stdout
+        text = terminal.render(report, colour=terminal.use_colour(stream), summary=False)
+        _print(text + "\n" * bool(text) + _summary(result), stream)
+    else:
+        _print(_RENDERERS[options.format](report), sys.stdout)
+    return FINDINGS if findings else CLEAN
+
+
+def _configuration(options: argparse.Namespace) -> ConfigOf:
+    def kinds(lists: list[str], flag: str) -> frozenset[str]:
+        return config.known_kinds((name.strip() for names in lists for name in names.split(",")), flag)
+
+    select = kinds(options.select, "--select") if options.select else None
+    ignore = kinds(options.ignore, "--ignore")
+
+    @functools.cache
+    def config_of(folder: Path) -> config.Config:
+        found = config.load(folder)
+        ignored = found.ignore - (select or frozenset()) | ignore
+        return dataclasses.replace(found, select=select or found.select, ignore=ignored)
+
+    return config_of
+
+
+def _find(names: list[str], config_of: ConfigOf) -> tuple[list[Path], list[Unreadable]]:
+    found: list[Path | Unreadable] = []
+    for name in names:
+        if not os.path.exists(name):
+            raise _WrongCall(f"{name}: no such file or folder.")
+        path = Path(os.path.abspath(name))
+        found += files.find(path, config_of(path if path.is_dir() else path.parent))
+    paths = dict.fromkeys(item for item in found if isinstance(item, Path))
+    return list(paths), [item for item in found if isinstance(item, Unreadable)]
+
+
+def _fix(
+    first: Result, paths: list[Path], config_of: ConfigOf, options: argparse.Namespace, notes: list[str]
+) -> Result:
+    """Repair in memory until nothing is left to repair, then show or write each file once."""
+    from drygpu.lint import fixer
+
+    result, allowed = first, set(paths)
+    originals: dict[Path, bytes] = {}
+    contents: dict[Path, bytes] = {}
+
+    def give_up(path: Path, error: Exception) -> None:
+        notes.append(f"{_short(str(path))} was not fixed: {error}")
+        allowed.discard(path)
+        contents.pop(path, None)
+
+    for _ in range(_MAX_ROUNDS):
+        before = dict(contents)
+        for path, repairs in _repairs(result, allowed, options.change_keys).items():
+            try:
+                source = Source(path, contents[path]) if path in contents else Source.read(path)
+                originals.setdefault(path, source.content)
+                contents[path] = fixer.repaired(source, repairs)
+            except (fixer.CannotFix, Unreadable) as error:
+                give_up(path, error)
+        contents = {path: content for path, content in contents.items() if content != originals[path]}
+        if contents == before:
+            break
+        result = check(paths, config_of, contents)
+    planned = len(contents)
+    for path, content in list(contents.items()):
+        try:
+            if options.diff:
+                _print_patch(path, originals[path], content)
+            else:
+                fixer.write(path, originals[path], content)
+                notes.append(f"fixed {_short(str(path))}")
+        except fixer.CannotFix as error:
+            give_up(path, error)
+    if options.diff:
+        return first
+    return result if len(contents) == planned else check(paths, config_of)
+
+
+def _repairs(result: Result, allowed: set[Path], change_keys: bool) -> dict[Path, list[Repair]]:
+    by_file = defaultdict(list)
+    for finding, repair in result.problems:
+        if (
+            repair
+            and finding.cause
+            and Path(finding.cause.file) in allowed
+            and (change_keys or not repair.changes_keys)
+        ):
+            by_file[Path(finding.cause.file)].append(repair)
+    return by_file
+
+
+def _print_patch(path: Path, old: bytes, new: bytes) -> None:
+    """The file's own bytes, so that `git apply` takes it. Only for a terminal is it made printable."""
+    name = os.fsencode(_short(str(path)))
+    sides = old.splitlines(keepends=True), new.splitlines(keepends=True)
+    for line in difflib.diff_bytes(difflib.unified_diff, *sides, b"a/" + name, b"b/" + name):
+        if sys.stdout.isatty():
+            _print(terminal.plain(line.decode(errors="replace").rstrip("\r\n")) + "\n", sys.stdout)
+        else:
+            sys.stdout.buffer.write(
+                line if line.endswith((b"\n", b"\r")) else line + b"\n\\ No newline at end of file\n"
+            )
+
+
+def _finding(problem: Problem, options: argparse.Namespace) -> Finding:
+    finding, repair = problem
+    if repair is None:
+        return finding
+    if repair.changes_keys and not options.change_keys:
+        hint = "\nThat changes the keys of checkpoints, so --fix does it only with --change-keys."
+    else:
+        hint = "" if options.fix and not options.diff else "\n--fix does this."
+    return dataclasses.replace(finding, fix=f"{finding.fix}{hint}")
+
+
+def _refusal(error: Unreadable) -> Finding:
+    return Finding(
+        "unreadable-file",
+        "unsupported",
+        f"{error.path.name} was not checked: {error.reason}.",
+        Location(str(error.path), error.line),
+        fix="Mend the file, or list it under `exclude` in [tool.drygpu].",
+    )
+
+
+def _with_short_paths(finding: Finding) -> Finding:
+    def short(place: Location) -> Location:
+        return dataclasses.replace(place, file=_short(place.file))
+
+    cause, crash = finding.cause and short(finding.cause), finding.crash and short(finding.crash)
+    return dataclasses.replace(finding, cause=cause, crash=crash, related=tuple(map(short, finding.related)))
+
+
+def _short(file: str) -> str:
+    path = Path(file)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
+
+
+def _summary(result: Result) -> str:
+    count = terminal.counted(len(result.problems), "finding") if result.problems else "no findings"
+    skipped = f"; {terminal.counted(len(result.unreadable), 'file')} not checked" if result.unreadable else ""
+    return f"drygpu check: {count} in {terminal.counted(result.files, 'file')} ({result.lines:,} lines){skipped}\n"
+
+
+def _print(text: str, stream: object) -> None:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=stream)  # type: ignore[call-overload]

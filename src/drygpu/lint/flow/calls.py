@@ -1,0 +1,332 @@
+"""Calls: following the project's own functions and classes, and handing the rest to what models them."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from drygpu.lint.flow import containers, library, modules, tensors
+from drygpu.lint.flow.devices import lose_track, numbered_gpu
+from drygpu.lint.flow.distributed import FRAMEWORK_COLLECTIVES
+from drygpu.lint.flow.events import Call, Collective
+from drygpu.lint.flow.interpreter import Frame, Interpreter
+from drygpu.lint.flow.joins import EITHER, join
+from drygpu.lint.flow.names import attribute, by_name, is_module_class, lineage, member, refine
+from drygpu.lint.flow.project import Namespace
+from drygpu.lint.flow.values import (
+    FALSE,
+    GUESS,
+    NONE,
+    PLACED,
+    UNKNOWN,
+    Class,
+    Const,
+    External,
+    Function,
+    Mapping,
+    Module,
+    Object,
+    Scope,
+    Sequence,
+    Tensor,
+    Value,
+    clock,
+    constant,
+    unknown,
+)
+from drygpu.lint.source import Site, last_name
+
+_MAX_CALL_DEPTH = 16
+_MAX_SHALLOW_DEPTH = 3
+_SHORT, _LONG = 30, 150  # lines of a function in another file that a shallow and a deep walk still follow
+_MOVES = ("to", "cuda", "cpu")
+_ONLY_MODULES = frozenset({"parameters", "named_parameters", "eval", "train", "state_dict", "load_state_dict"})
+_NO_GRAD = ("no_grad", "inference_mode")
+_TRANSPARENT = frozenset({"property", "cached_property", "staticmethod", "classmethod", "override", "main", "record"})
+_COMMUNICATES = re.compile(r"reduce|gather|broadcast|sync|barrier")
+
+
+def evaluate_call(it: Interpreter, node: ast.Call) -> Value:
+    target = node.func
+    owner = it.evaluate(target.value) if type(target) is ast.Attribute else None
+    callee = it.evaluate(target) if owner is None else UNKNOWN
+    call = Call("", Site(it.frame.scope.source, node), [], {})
+    for argument in node.args:
+        if type(argument) is ast.Starred:
+            row = containers.items_of(it, it.evaluate(argument.value))
+            call.open = call.open or not row.exact
+            call.args += [item for item in row.items if row.exact or isinstance(item, (Module, Tensor))]
+        else:
+            call.args.append(it.evaluate(argument))
+    for keyword in node.keywords:
+        value = it.evaluate(keyword.value)
+        if keyword.arg:
+            call.kwargs[keyword.arg] = value
+        elif isinstance(value, Mapping):
+            call.kwargs.update({key: item for key, item in value.entries.items() if isinstance(key, str)})
+            call.open = call.open or ... in value.entries
+        else:
+            call.open = True
+    if owner is None:
+        return invoke(it, callee, call)
+    return _call_method(it, owner, target, call)  # type: ignore[arg-type]
+
+
+def invoke(it: Interpreter, callee: Value, call: Call) -> Value:
+    if isinstance(callee, External):
+        return library.call_external(it, callee.name, call)
+    if isinstance(callee, Module):
+        return modules.forward(it, callee, call)
+    if isinstance(callee, Function):
+        return follow(it, callee, call) if _worth_following(it, callee) else _not_followed(it, call, callee)
+    if isinstance(callee, Class):
+        return instantiate(it, callee, call)
+    if isinstance(callee, Object) and callee.type == "partial":
+        fixed = callee.state["call"]
+        merged = Call(
+            "", call.site, fixed.args[1:] + call.args, fixed.kwargs | call.kwargs, open=call.open or fixed.open
+        )
+        return invoke(it, fixed.args[0], merged)
+    if isinstance(callee, Object) and callee.cls and isinstance(own := member(it, callee.cls, "__call__"), Function):
+        return invoke(it, own.bound(callee), call)
+    if isinstance(callee, Tensor) and (module := modules.as_module(it, callee, call.site)):
+        refine(it, getattr(call.site.node, "func", None), module)
+        return modules.forward(it, module, call)
+    return _not_followed(it, call)
+
+
+def instantiate(it: Interpreter, cls: Class, call: Call, *, always: bool = False) -> Value:
+    if not (it.deep or always or cls.scope.source is it.frame.scope.source or "forward" in cls.members):
+        return _not_followed(it, call)
+    is_module = is_module_class(it, cls)
+    initialiser = member(it, cls, "__init__")
+    instance = modules.new_module(it, "", call.site, cls) if is_module else Object("", call.site, cls)
+    if isinstance(initialiser, Function):
+        if always:
+            follow(it, initialiser.bound(instance), call)
+        elif it.deep and _worth_following(it, initialiser):
+            follow(it, initialiser.bound(instance), call)
+        elif isinstance(instance, Module):
+            instance.opaque = True
+            instance.weighted = "nn." in initialiser.site.lines and "Parameter" in initialiser.site.lines
+            instance.attributes.update({f"part{number}": part for number, part in enumerate(call.values)})
+        else:
+            return _not_followed(it, call)
+    elif isinstance(instance, Module):
+        _initialise_base(it, instance, call)
+    elif cls.node.decorator_list or "typing.NamedTuple" in lineage(it, cls):  # a dataclass, or like one
+        fields = [item.target.id for item in cls.node.body if isinstance(item, ast.AnnAssign)]  # type: ignore[union-attr]
+        instance.attributes.update(zip(fields, call.args, strict=False))
+        instance.attributes.update(call.kwargs)
+        if "__post_init__" in cls.members or "typing.NamedTuple" in lineage(it, cls):
+            return _not_followed(it, call)
+    return instance
+
+
+def follow(it: Interpreter, function: Function, call: Call) -> Value:
+    """Run one of the project's functions on these arguments."""
+    node = function.node
+    frame = Frame(Scope(function.scope.source, function.scope), function, call.site)
+    it.visits[node] = it.visits.get(node, 0) + 1
+    outer, started = it.frame, next(clock)
+    grad = it.world["grad"]
+    it.frame = frame
+    it.frames.append(frame)
+    try:
+        _bind_arguments(it, function, call)
+        if any(name in _NO_GRAD for name in function.decorators):
+            it.world["grad"] = FALSE
+        elif not _TRANSPARENT.issuperset(function.decorators):
+            it.world["grad"] = UNKNOWN
+        if isinstance(node, ast.Lambda):
+            return it.evaluate(node.body)
+        it.listener.tell("function", function)
+        if it.execute(node.body) is None:
+            frame.returned.append(NONE)
+        for divergence in frame.divergences:
+            divergence.skipped = it.collectives[divergence.position :]
+            it.listener.tell("divergence", divergence)
+    finally:
+        it.frames.pop()
+        it.frame = outer
+        if function.decorators:
+            it.world["grad"] = grad
+    if frame.yielded:
+        return UNKNOWN if "contextmanager" in function.decorators else Sequence(tuple(frame.yielded), exact=False)
+    result = frame.returned[0] if frame.returned else UNKNOWN
+    for other in frame.returned[1:]:
+        result = _join_results(result, other, started)
+    return result
+
+
+def _join_results(one: Value, other: Value, started: int) -> Value:
+    # `if not is_initialized(): return 0` before `return get_rank() == 0` is still a question about the rank.
+    if isinstance(one, Const) != isinstance(other, Const) and (one.varies or other.varies) == "rank":
+        return one if one.varies else other
+    return join(one, other, started)
+
+
+def _bind_arguments(it: Interpreter, function: Function, call: Call) -> None:
+    signature, names = function.node.args, it.frame.scope.names
+    given = call.args if function.receiver is None else [function.receiver, *call.args]
+    positional = signature.posonlyargs + signature.args
+    defaults = [None] * (len(positional) - len(signature.defaults)) + signature.defaults + signature.kw_defaults
+    for number, (parameter, default) in enumerate(zip(positional + signature.kwonlyargs, defaults, strict=True)):
+        value = call.kwargs.get(parameter.arg)
+        if value is None and number < len(positional) and number < len(given):
+            value = given[number]
+        if value is None and default is not None and not call.open:
+            value = it.evaluate(default)
+        if value is None or value is UNKNOWN:
+            value = by_name(parameter.arg, Site(function.scope.source, parameter))
+            if value is UNKNOWN and _is_tensor_annotation(parameter.annotation):
+                value = Tensor()
+        names[parameter.arg] = value
+    if signature.vararg:
+        rest = tuple(given[len(positional) :])
+        names[signature.vararg.arg] = Sequence((*rest, UNKNOWN) if call.open else rest, exact=not call.open)
+    if signature.kwarg:
+        extra: dict[object, Value] = {key: value for key, value in call.kwargs.items() if key not in names}
+        names[signature.kwarg.arg] = Mapping(extra | {...: UNKNOWN} if call.open else extra)
+
+
+def _is_tensor_annotation(annotation: ast.expr | None) -> bool:
+    return isinstance(annotation, (ast.Name, ast.Attribute)) and last_name(annotation).endswith("Tensor")
+
+
+def _worth_following(it: Interpreter, function: Function) -> bool:
+    node = function.node
+    if it.fuel <= 0 or len(it.frames) > (_MAX_CALL_DEPTH if it.deep else _MAX_SHALLOW_DEPTH):
+        return False
+    if any(frame.function and frame.function.node is node for frame in it.frames):
+        return False
+    if not it.deep and it.visits.get(node, 0) >= 2:
+        return False
+    near = function.scope.source is it.frames[0].scope.source
+    return near or (node.end_lineno or 0) - node.lineno <= (_LONG if it.deep else _SHORT)
+
+
+def _not_followed(it: Interpreter, call: Call, function: Function | None = None) -> Value:
+    name = last_name(call.site.node)
+    if function is not None:
+        lose_track(it)
+    modules.escape(it, call.values)
+    if _COMMUNICATES.search(name):
+        it.collectives.append(Collective(name, call.site, everyone=False))
+    if "rank" in name or "main" in name or "master" in name or "zero" in name:
+        return by_name(name.removeprefix("get_"), call.site)
+    return UNKNOWN
+
+
+def _initialise_base(it: Interpreter, module: Module, call: Call) -> None:
+    bases = [base for base in lineage(it, module.cls) if isinstance(base, str)] if module.cls else []
+    layer = next((base for base in bases if base.startswith("torch.nn.") and base != "torch.nn.Module"), None)
+    if layer:
+        modules.initialise(it, module, layer, call)
+
+
+def _call_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Call) -> Value:
+    name = target.attr
+    if isinstance(owner, (External, Namespace, Class)):
+        callee = attribute(it, owner, name, target)
+        if name == "__init__" and isinstance(owner, External) and call.args and isinstance(call.args[0], Module):
+            _initialise_base(it, call.args[0], Call("", call.site, call.args[1:], call.kwargs, open=call.open))
+            return NONE
+        return invoke(it, callee, call)
+    inherited = False
+    if isinstance(owner, Object):
+        if owner.type == "super":
+            callee = attribute(it, owner, name, target)
+            if callee is not UNKNOWN:
+                return invoke(it, callee, call)
+            owner, inherited = owner.state["instance"], True
+        elif name in owner.attributes or (owner.cls and member(it, owner.cls, name) is not None):
+            callee = attribute(it, owner, name, target)
+            is_move = isinstance(owner, Module) and name in (*_MOVES, "train", "eval")
+            if not (is_move and isinstance(callee, Function) and not _worth_following(it, callee)):
+                result = invoke(it, callee, call)
+                return _layer_output(it, call) if result is UNKNOWN and _is_layer(it, owner, callee) else result
+    elif name in _ONLY_MODULES and (module := modules.as_module(it, owner, call.site)):
+        if name != "load_state_dict" or "optim" not in last_name(target.value):
+            owner = module
+            refine(it, target.value, module)
+    call.name, call.receiver = f".{name}", owner
+    call.result = _library_method(it, owner, target, call, inherited)
+    it.listener.tell_call(call)
+    return call.result
+
+
+def _is_layer(it: Interpreter, owner: Value, callee: Value) -> bool:
+    return callee is UNKNOWN and bool(it.calling) and owner is it.calling[-1]
+
+
+def _layer_output(it: Interpreter, call: Call) -> Value:
+    """A module calls something that it was given, most likely a layer: the result stays on the GPU that it got."""
+    given = call.args[0] if call.args else None
+    if isinstance(given, Tensor) and given.device and given.device.is_gpu:
+        return given.but(dims=0, dtype=None, mark=None, evidence=PLACED)
+    return UNKNOWN
+
+
+def _library_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Call, inherited: bool) -> Value:
+    name = target.attr
+    if isinstance(owner, Tensor):
+        if name == "backward":
+            _backward(it, owner, call.site)
+        return tensors.method(it, owner, name, call)
+    if isinstance(owner, Module):
+        if inherited and name == "__init__":
+            _initialise_base(it, owner, call)
+            return NONE
+        if inherited and name == "forward":
+            return modules.inherited_forward(it, owner, call) if owner.type else UNKNOWN
+        result = modules.method(it, owner, name, call)
+        if result is not None:
+            return result
+        if owner.type != EITHER and not inherited:
+            attribute(it, owner, name, target)  # a wrapper does not have it
+    elif isinstance(owner, Sequence):
+        return containers.container_method(it, owner, name, call)
+    elif isinstance(owner, Mapping):
+        return containers.mapping_method(it, owner, name, call)
+    elif isinstance(owner, Const):
+        return _format(it, owner, call) if name == "format" else UNKNOWN
+    elif isinstance(owner, Object) and not owner.cls:
+        return _object_method(it, owner, name, call)
+    elif name in _MOVES:
+        moved = tensors.move(it, Tensor(evidence=GUESS, varies=owner.varies), name, call)
+        if moved.evidence > GUESS:
+            return moved
+    elif name in ("item", "mean", "sum", "detach", "numpy"):
+        return unknown(owner.varies)
+    if name in FRAMEWORK_COLLECTIVES or (name == "log" and constant(call.kwargs.get("sync_dist")) is True):
+        everyone = not {"group", "rank_zero_only"} & call.kwargs.keys()
+        it.collectives.append(Collective(name, call.site, everyone))
+        modules.escape(it, call.values)
+        return UNKNOWN
+    if name == "backward" and call.args and isinstance(call.args[0], Tensor):  # accelerator.backward(loss)
+        return UNKNOWN
+    return _not_followed(it, call)
+
+
+def _object_method(it: Interpreter, owner: Object, name: str, call: Call) -> Value:
+    if owner.type == "scaler" and name == "scale":
+        return call.get(0) or UNKNOWN
+    if owner.type == "generator" and name == "manual_seed":
+        return owner
+    if owner.type == "checkpoint" and name in ("get", "pop"):
+        return containers.checkpoint_part(owner, call.get(0) or UNKNOWN)
+    if owner.type == "checkpoint" and name in _MOVES:
+        return tensors.move(it, Tensor(evidence=GUESS), name, call)
+    return UNKNOWN
+
+
+def _format(it: Interpreter, template: Const, call: Call) -> Value:
+    if isinstance(template.value, str) and template.value.startswith("cuda:") and len(call.values) == 1:
+        return numbered_gpu(it, call.values[0], call.site.node)
+    return UNKNOWN
+
+
+def _backward(it: Interpreter, loss: Tensor, site: Site) -> None:
+    if any(step.module.type in (modules.DDP, modules.FSDP, modules.APEX) for step in loss.graph):
+        it.collectives.append(Collective("the gradients' all_reduce in backward", site, everyone=True))

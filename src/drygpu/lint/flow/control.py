@@ -1,0 +1,189 @@
+"""Statements that branch: `if`, loops, `try`, `with` and `match`."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from drygpu.lint.flow import containers
+from drygpu.lint.flow.events import Divergence
+from drygpu.lint.flow.expressions import condition, note_fallback
+from drygpu.lint.flow.interpreter import Changes, Exit, Interpreter
+from drygpu.lint.flow.names import bind
+from drygpu.lint.flow.values import (
+    CPU,
+    UNKNOWN,
+    Const,
+    Device,
+    Object,
+    Row,
+    Unknown,
+    Value,
+    Varies,
+    clock,
+    tensors_in,
+    unknown,
+)
+
+_MAX_UNROLLED = 4
+_KEEPS_GRAD = re.compile(r"open|tqdm|Temporary|no_sync|record_function|profile|stream|join")
+
+
+def branch(it: Interpreter, node: ast.If) -> Exit:
+    test, holds = condition(it, node.test)
+    if holds is not None:
+        note_fallback(it, test, it.site(node))
+        return it.execute(node.body if holds else node.orelse)
+    since, start = next(clock), len(it.collectives)
+    first = it.attempt(lambda: it.execute(node.body))
+    middle = len(it.collectives)
+    second = it.attempt(lambda: it.execute(node.orelse)) if node.orelse else (None, {})
+    exit = _rejoin(it, first, second, since)
+    if exit is None:
+        _keep_default(it, node.test, first)
+    if test.varies:
+        _taint(it, first[1] | second[1], test.varies)
+        sides = it.collectives[start:middle], it.collectives[middle:]
+        divergence = Divergence(it.site(node), test, sides, (first[0], second[0]), len(it.collectives))
+        if first[0] == second[0] or "raise" in divergence.exits:
+            it.listener.tell("divergence", divergence)
+        else:
+            it.frame.divergences.append(divergence)
+    return exit
+
+
+def _rejoin(it: Interpreter, first: tuple[Exit, Changes], second: tuple[Exit, Changes], since: int) -> Exit:
+    for (exit, changes), (other_exit, other_changes) in ((first, second), (second, first)):
+        if exit == "raise":
+            it.apply(other_changes)
+            return other_exit
+        if exit == "return" and other_exit != "return":
+            # Its variables end with it, but the caller sees what it did to objects.
+            names = it.frame.scope.names
+            for place in [place for place, (slots, _) in changes.items() if slots is names]:
+                del changes[place]
+            changes.update({place: change for place, change in other_changes.items() if change[0] is names})
+    it.merge(first[1], second[1], since)
+    return None if None in (first[0], second[0]) else min(first[0], second[0])  # type: ignore[type-var]
+
+
+def _keep_default(it: Interpreter, test: ast.expr, taken: tuple[Exit, Changes]) -> None:
+    """After `if state is None: state = torch.zeros(...)`, the default is the case to check."""
+    if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is) and isinstance(test.left, ast.Name):
+        _, value = taken[1].get((id(it.frame.scope.names), test.left.id), (None, None))
+        if taken[0] is None and any(tensor.device == CPU for tensor in tensors_in(value)):
+            bind(it, test.left.id, value)  # type: ignore[arg-type]
+
+
+def _taint(it: Interpreter, changes: Changes, varies: Varies) -> None:
+    """A flag that only some ranks set differs between ranks."""
+    for (_, key), (slots, value) in changes.items():
+        if isinstance(value, (Const, Unknown)) and slots is it.frame.scope.names and isinstance(slots[key], Unknown):
+            if value.varies or isinstance(getattr(value, "value", None), bool):
+                it.store(slots, key, unknown(varies))
+
+
+def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
+    if isinstance(node, ast.While):
+        row = containers.ANYTHING
+    else:
+        row = containers.items_of(it, it.evaluate(node.iter), node.iter)
+    unrolled = row.exact and len(row.items) <= (_MAX_UNROLLED if it.deep else 1) and it.fuel > 0
+    start, waiting = len(it.collectives), len(it.frame.divergences)
+    it.loops.append(it.site(node))
+    it.frame.loops += not unrolled
+    try:
+        if unrolled:
+            for value in row.items:
+                if _iterate(it, node, value) in ("break", "return", "raise"):
+                    break
+        else:
+            _repeat(it, node, row)
+    finally:
+        it.frame.loops -= not unrolled
+        it.loops.pop()
+    for divergence in it.frame.divergences[waiting:]:
+        leaves_loop = "break" in divergence.exits or "return" in divergence.exits
+        divergence.position = start if leaves_loop else divergence.position
+        if "return" not in divergence.exits:
+            divergence.skipped = it.collectives[divergence.position :]
+            it.frame.divergences.remove(divergence)
+            it.listener.tell("divergence", divergence)
+    it.listener.tell("loop_end", it.site(node))
+    return None if not node.orelse else _maybe(it, node.orelse)
+
+
+def _repeat(it: Interpreter, node: Any, row: Row) -> None:
+    """The body stands for every pass. It is taken to run at least once, or there would be nothing to check."""
+    names = it.frame.scope.names
+    changing = [name for name in _assigned(node.body) if isinstance(names.get(name), Const)]
+    for name in changing:
+        bind(it, name, UNKNOWN)
+    _, changes = it.attempt(lambda: _iterate(it, node, containers.element(row)))
+    it.apply(changes)
+    if it.deep and len(it.loops) <= 2 and any(key == "eval" and value for (_, key), (_, value) in changes.items()):
+        _iterate(it, node, containers.element(row))  # a second pass starts in the mode that the first one left
+    for name in changing:
+        if isinstance(names.get(name), Const):
+            bind(it, name, UNKNOWN)
+
+
+def _iterate(it: Interpreter, node: Any, value: Value) -> Exit:
+    if isinstance(node, ast.While):
+        it.evaluate(node.test)
+    else:
+        it.assign(node.target, value)
+    return it.execute(node.body)
+
+
+def _assigned(block: list[Any]) -> Iterator[str]:
+    for statement in block:
+        if isinstance(statement, (ast.Assign, ast.AugAssign, ast.AnnAssign)):
+            for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+                yield from (name.id for name in getattr(target, "elts", [target]) if isinstance(name, ast.Name))
+        elif not isinstance(statement, (ast.Expr, ast.FunctionDef, ast.ClassDef)):
+            for part in ("body", "orelse", "handlers", "finalbody", "cases"):
+                yield from _assigned(getattr(statement, part, []))
+
+
+def _maybe(it: Interpreter, block: list[ast.stmt]) -> Exit:
+    since = next(clock)
+    _rejoin(it, it.attempt(lambda: it.execute(block)), (None, {}), since)
+    return None
+
+
+def guarded(it: Interpreter, node: ast.Try) -> Exit:
+    exit = it.execute(node.body) or it.execute(node.orelse)
+    for handler in node.handlers:
+        if exit is None:
+            _maybe(it, handler.body)
+        else:
+            exit = it.execute(handler.body)
+    return it.execute(node.finalbody) or exit
+
+
+def managed(it: Interpreter, node: ast.With | ast.AsyncWith) -> Exit:
+    settings: dict[str, Any] = {}
+    for item in node.items:
+        manager = it.evaluate(item.context_expr)
+        if isinstance(manager, Object) and manager.type == "context":
+            settings |= manager.state
+        elif isinstance(manager, Device):
+            settings["default_device"] = manager
+        elif not _KEEPS_GRAD.search(ast.unparse(item.context_expr) if it.deep else ""):
+            settings = {"grad": UNKNOWN, "autocast": UNKNOWN} | settings
+        if item.optional_vars:
+            it.assign(item.optional_vars, manager if isinstance(manager, Object) else UNKNOWN)
+    with it.setting(**settings):
+        return it.execute(node.body)
+
+
+def match(it: Interpreter, node: ast.Match) -> Exit:
+    it.evaluate(node.subject)
+    since = next(clock)
+    outcomes = [it.attempt(lambda case=case: it.execute(case.body))[1] for case in node.cases]  # type: ignore[misc]
+    for changes in outcomes:
+        it.merge(changes, {}, since)
+    return None

@@ -1,0 +1,119 @@
+"""What the interpreter tells the rules."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from drygpu.lint.flow.values import UNKNOWN, Device, Module, Object, Tensor, Value
+from drygpu.lint.source import Site
+
+
+@dataclass(eq=False)
+class Call:
+    """A call. `name` is "torch.load" for a library's function, and ".numpy" for a method of `receiver`."""
+
+    name: str
+    site: Site
+    args: list[Value]
+    kwargs: dict[str, Value] = field(default_factory=dict)
+    receiver: Value = UNKNOWN
+    open: bool = False  # it has `*` or `**` of unknown contents, so an argument that is not seen may be there
+    result: Value = UNKNOWN
+
+    def get(self, position: int | None, *names: str) -> Value | None:
+        for name in names:
+            if name in self.kwargs:
+                return self.kwargs[name]
+        if position is not None and position < len(self.args):
+            return self.args[position]
+        return UNKNOWN if self.open else None
+
+    def node_of(self, position: int | None, *names: str) -> ast.expr | None:
+        node = self.site.node
+        if not isinstance(node, ast.Call):
+            return None
+        for keyword in node.keywords:
+            if keyword.arg in names:
+                return keyword.value
+        return node.args[position] if position is not None and position < len(node.args) else None
+
+    @property
+    def subject(self) -> Site:
+        """The `x` of `x.method()`."""
+        return self.site.at(getattr(getattr(self.site.node, "func", None), "value", self.site.node))
+
+    @property
+    def values(self) -> list[Value]:
+        return [*self.args, *self.kwargs.values()]
+
+
+class Placement(NamedTuple):
+    """Something is moved to a device, or made there. `written` is None for `.cuda()`, which names none."""
+
+    site: Site
+    subject: Value | None  # None for a new tensor
+    device: Device
+    written: ast.expr | None
+    bare: bool  # "cuda" without a number
+
+
+class Mismatch(NamedTuple):
+    """An operation has operands on two devices. `stray` is the one that is in the wrong place."""
+
+    site: Site
+    stray: Tensor | Module
+    other: Tensor | Module
+
+    @property
+    def summary(self) -> str:
+        other = "a layer" if isinstance(self.other, Module) else "a tensor"
+        return f"is on {self.stray.device} but meets {other} on {self.other.device}"
+
+
+class Forward(NamedTuple):
+    """A module is about to be called."""
+
+    module: Module
+    call: Call
+    outermost: bool
+
+
+class Assignment(NamedTuple):
+    """An attribute or an item of an object is set."""
+
+    site: Site
+    owner: Object
+    name: str
+    value: Value
+    previous: Value | None
+
+
+class Lookup(NamedTuple):
+    """An attribute is read from a module."""
+
+    site: Site
+    module: Module
+    name: str
+
+
+class Collective(NamedTuple):
+    """An operation that every rank of a group has to join. Sends and receives are not `everyone`'s."""
+
+    name: str
+    site: Site
+    everyone: bool
+    call: Call | None = None
+
+
+@dataclass(eq=False)
+class Divergence:
+    """Ranks take different sides of an `if`. A side that leaves early also misses the collectives in `skipped`."""
+
+    site: Site
+    condition: Value
+    sides: tuple[list[Collective], list[Collective]]
+    exits: tuple[Any, Any]
+    position: int  # in the interpreter's list of collectives, after the `if`
+    skipped: list[Collective] = field(default_factory=list)

@@ -1,0 +1,151 @@
+"""The interpreter's state: the call stack, the machine's settings, and branches that can be undone."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from drygpu.lint.flow.events import Call, Collective, Divergence
+from drygpu.lint.flow.joins import join, join_places
+from drygpu.lint.flow.values import CPU, FALSE, TRUE, Function, Module, Scope, Slots, Value, clock
+from drygpu.lint.source import Site
+
+if TYPE_CHECKING:
+    from drygpu.lint.flow.project import Project
+
+Exit = Literal["return", "break", "continue", "raise"] | None
+Changes = dict[tuple[int, Any], tuple[Slots, Any]]
+_ABSENT: Any = object()
+
+
+class Listener(Protocol):
+    def tell(self, event: str, subject: Any) -> None: ...
+
+    def tell_call(self, call: Call) -> None: ...
+
+
+class _Deaf:
+    def tell(self, event: str, subject: Any) -> None:
+        pass
+
+    def tell_call(self, call: Call) -> None:
+        pass
+
+
+@dataclass(eq=False)
+class Frame:
+    scope: Scope
+    function: Function | None = None
+    caller: Site | None = None
+    returned: list[Value] = field(default_factory=list)
+    yielded: list[Value] = field(default_factory=list)
+    loops: int = 0
+    divergences: list[Divergence] = field(default_factory=list)  # waiting for their loop or function to end
+
+
+class Interpreter(ABC):
+    """One walk from one entry point.
+
+    A `deep` walk follows a program through its calls and into its models. A shallow one follows only nearby
+    helpers, which is enough for a library and keeps the time linear.
+    """
+
+    def __init__(self, project: Project, scope: Scope, *, deep: bool) -> None:
+        self.project = project
+        self.deep = deep
+        self.fuel = 20_000 if deep else 400  # statements; calls are no longer followed once it is spent
+        self.listener: Listener = _Deaf()
+        self.frame = Frame(scope)
+        self.frames = [self.frame]
+        self.visits: dict[ast.AST, int] = {}  # how often each function has been entered
+        self.calling: list[Module] = []  # the modules whose forward is running, outermost first
+        self.loops: list[Site] = []
+        self.collectives: list[Collective] = []
+        self.alone = False  # a module is being checked without its program
+        self.world = Slots()
+        self.world.update(default_device=CPU, grad=TRUE, autocast=FALSE)
+        self._epoch = 0
+        self._trail: Changes = {}
+
+    @abstractmethod
+    def evaluate(self, node: ast.expr) -> Value: ...
+
+    @abstractmethod
+    def execute(self, block: list[ast.stmt]) -> Exit: ...
+
+    @abstractmethod
+    def assign(self, target: ast.expr, value: Value) -> None: ...
+
+    @abstractmethod
+    def call(self, callee: Value, call: Call) -> Value: ...
+
+    def site(self, node: ast.AST) -> Site:
+        return Site(self.frame.scope.source, node)
+
+    def callers(self) -> tuple[Site, ...]:
+        """The calls that led here, outermost first."""
+        return tuple(frame.caller for frame in self.frames if frame.caller)
+
+    @property
+    def receiver(self) -> Value | None:
+        """The `self` of the innermost method that is running."""
+        methods = (frame.function for frame in reversed(self.frames) if frame.function and frame.function.receiver)
+        return next((method.receiver for method in methods), None)
+
+    @property
+    def replicating(self) -> Module | None:
+        """The DataParallel whose replica is running."""
+        return next((module for module in self.calling if module.type == "torch.nn.DataParallel"), None)
+
+    def store(self, slots: Slots, key: Any, value: Any) -> None:
+        """Every change of state goes through here, so that a branch can be undone."""
+        if slots.born < self._epoch and (id(slots), key) not in self._trail:
+            self._trail[id(slots), key] = (slots, slots.get(key, _ABSENT))
+        slots[key] = value
+
+    @contextlib.contextmanager
+    def setting(self, **settings: Any) -> Iterator[None]:
+        before = {name: self.world.get(name) for name in settings}
+        self.world.update(settings)
+        try:
+            yield
+        finally:
+            self.world.update(before)
+
+    def attempt(self, path: Callable[[], Any]) -> tuple[Any, Changes]:
+        """Run `path`, then undo it. Gives its result and the changes that it made."""
+        outer = self._epoch, self._trail
+        self._epoch, self._trail = next(clock), {}
+        changes = self._trail
+        try:
+            return path(), changes
+        finally:
+            for place, (slots, before) in changes.items():
+                changes[place] = (slots, slots[place[1]])
+                if before is _ABSENT:
+                    del slots[place[1]]
+                else:
+                    slots[place[1]] = before
+            self._epoch, self._trail = outer
+
+    def apply(self, changes: Changes) -> None:
+        for (_, key), (slots, value) in changes.items():
+            self.store(slots, key, value)
+
+    def merge(self, one: Changes, other: Changes, since: int) -> None:
+        """Go on with what holds after either of two paths."""
+        for place, (slots, _) in (one | other).items():
+            key = place[1]
+            before = slots.get(key, _ABSENT)
+            first = one[place][1] if place in one else before
+            second = other[place][1] if place in other else before
+            if first is _ABSENT or second is _ABSENT:
+                self.store(slots, key, second if first is _ABSENT else first)
+            elif key == "device" and "moved" in slots:
+                self.store(slots, key, join_places(first, second))
+            else:
+                self.store(slots, key, join(first, second, since))

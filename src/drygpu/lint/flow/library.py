@@ -1,0 +1,292 @@
+"""Calls of functions and classes from outside the project."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+from drygpu.lint.flow import containers, distributed, modules, tensors
+from drygpu.lint.flow.devices import CURRENT, as_device, current_device, lose_track, settle
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.interpreter import Interpreter
+from drygpu.lint.flow.names import attribute, lineage, member, set_attribute
+from drygpu.lint.flow.values import (
+    CPU,
+    FALSE,
+    NONE,
+    PLACED,
+    SEVERAL,
+    SURE,
+    TRUE,
+    UNKNOWN,
+    Assumed,
+    Class,
+    Const,
+    Device,
+    External,
+    Function,
+    Mapping,
+    Module,
+    Object,
+    Rank,
+    Sequence,
+    Tensor,
+    Value,
+    constant,
+    is_a,
+    is_none,
+    leaves,
+    unknown,
+)
+
+LOADER = "torch.utils.data.DataLoader"
+SAMPLER = "torch.utils.data.DistributedSampler"
+_HARMLESS = frozenset({"numpy", "tqdm", "matplotlib", "sklearn", "scipy", "pandas", *sys.stdlib_module_names})
+_MODEL_FACTORY = re.compile(r"torchvision\.models\.(\w+\.)?(?!get_|list_|create_)[a-z]\w+$|timm\.create_model$")
+_PRETRAINED = re.compile(r"transformers\.\w*(Model|For[A-Z])\w*\.from_(pretrained|config)$")
+_TORCH_FUNCTIONS = ("torch", "torch.cuda", "torch.nn.functional", "torch.nn.utils.rnn")
+
+
+def call_external(it: Interpreter, name: str, call: Call) -> Value:
+    call.name = name
+    package, _, last = name.rpartition(".")
+    if name.startswith("torch."):
+        call.result = _torch(it, package, last, call)
+    elif not package or last in ("tqdm", "OrderedDict", "cycle", "islice"):
+        call.result = containers.builtin(it, last, call) or _builtin(it, last, call)
+    else:
+        call.result = _other(it, name, call)
+    it.listener.tell_call(call)
+    return call.result
+
+
+def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
+    if package == "torch.nn" and name[0].isupper():
+        if name in ("Parameter", "Buffer"):
+            data = call.get(0, "data")
+            held = data if isinstance(data, Tensor) else Tensor()
+            return held.but(role=name.lower(), evidence=SURE, graph=frozenset(), site=call.site, mark=None)
+        return modules.initialise(it, modules.new_module(it, call.name, call.site), call.name, call)
+    if package == "torch.distributed":
+        return distributed.function(it, name, call)
+    if call.name == modules.FSDP:
+        return modules.initialise(it, modules.new_module(it, call.name, call.site), call.name, call)
+    if package == "torch.optim" and name[0].isupper():
+        optimizer = Object("optimizer", call.site, modules=optimized(call.get(0, "params")))
+        it.listener.tell("optimizer", optimizer)
+        return optimizer
+    if package == "torch.utils.data" and name[0].isupper():
+        return _data(it, name, call)
+    special = _machine(it, package, name, call)
+    if special is not None:
+        return special
+    if package in _TORCH_FUNCTIONS and (package != "torch.cuda" or name.endswith("Tensor")):
+        return tensors.function(it, call.name.removeprefix("torch."), call)
+    if name == "convert_sync_batchnorm" and isinstance(converted := call.get(0, "module"), Module):
+        for part in converted.tree():
+            if "BatchNorm" in part.type:
+                it.store(part.state, "synchronised", call.site)
+        return converted
+    if name in ("weight_norm", "spectral_norm"):
+        return call.get(0, "module") or UNKNOWN
+    if name in ("spawn", "start_processes") and package.startswith("torch.multiprocessing"):
+        return distributed.spawn(it, call)
+    if not package.startswith(("torch.nn.utils", "torch.nn.init")):
+        modules.escape(it, call.values)
+    return UNKNOWN
+
+
+def _machine(it: Interpreter, package: str, name: str, call: Call) -> Value | None:
+    """The functions that ask about the machine, or set it up."""
+    first, node = call.get(0, "device", "type"), call.node_of(0, "device", "type")
+    if name in ("no_grad", "inference_mode", "enable_grad", "set_grad_enabled"):
+        switch = constant(call.get(0, "mode") or TRUE)
+        enabled = switch if name.endswith(("enabled", "enable_grad")) else False if switch is True else None
+        grad = TRUE if enabled is True else FALSE if enabled is False else UNKNOWN
+        if name == "set_grad_enabled":
+            it.store(it.world, "grad", UNKNOWN)  # it takes effect without `with` too
+        return Object("context", call.site, grad=grad)
+    if name == "autocast":
+        off = constant(call.kwargs.get("enabled")) is False or "cpu" in (constant(call.get(0, "device_type")), package)
+        return Object("context", call.site, autocast=FALSE if off else call.site)
+    if name == "GradScaler":
+        return Object("scaler", call.site) if constant(call.kwargs.get("enabled", TRUE)) is True else UNKNOWN
+    if package in ("torch.cuda", "torch.accelerator"):
+        if name in ("is_available", "device_count"):
+            return Assumed(True) if name == "is_available" else SEVERAL
+        if name == "current_device":
+            return settle(it, CURRENT, call.site, UNKNOWN, None)
+        if name in ("set_device", "set_device_index", "device"):
+            device = as_device(it, first, node)
+            chosen = Device("cuda", device.index) if device and device is not CURRENT else current_device(it)
+            if name == "device":
+                return Object("context", call.site, current_device=chosen if device else None)
+            it.store(it.world, "current_device", chosen if device else None)
+            it.listener.tell("set_device", (chosen, call.site))
+            return NONE
+    if package != "torch":
+        return None
+    if name == "device":
+        number = call.get(1, "index")
+        if not is_none(number) and constant(first) != "cpu":
+            device = as_device(it, number, call.node_of(1, "index"))
+            return Device("cuda", device.index if device else None)
+        return as_device(it, first, node) or UNKNOWN
+    if name in ("set_default_device", "set_default_tensor_type"):
+        legacy = first.name if isinstance(first, External) else constant(first, "")
+        device = CURRENT if "cuda." in str(legacy) else as_device(it, first, node, sure=name == "set_default_device")
+        it.store(it.world, "default_device", device)
+        it.store(it.world, "default_device_set", call.site)
+        return NONE
+    if name in ("set_default_dtype", "use_deterministic_algorithms"):
+        it.store(it.world, name.removeprefix("set_"), call)
+        return NONE
+    if name == "manual_seed":
+        it.store(it.world, "seeded_by_rank", bool(call.args and call.args[0].varies))
+        return UNKNOWN
+    if name == "Generator":
+        return Object("generator", call.site, device=CPU if first is None else as_device(it, first, node))
+    if name == "save":
+        it.store(it.world, "saved", UNKNOWN if "saved" in it.world else call.get(0, "obj") or UNKNOWN)
+        return NONE
+    if name == "load":
+        target = call.get(1, "map_location")
+        onto = as_device(it, target, call.node_of(1, "map_location"), sure=False)
+        per_rank = bool(call.args and call.args[0].varies)
+        saved = it.world.get("saved")
+        return Object("checkpoint", call.site, saved=saved, mapped=target is not None, onto=onto, per_rank=per_rank)
+    if name == "compile":
+        return first if isinstance(first, Function) else _opaque(it, first, call)
+    return None
+
+
+def _opaque(it: Interpreter, original: Value | None, call: Call) -> Value:
+    """A stand-in for a module, which shares its state in ways that are not followed."""
+    if not isinstance(original, Module):
+        return UNKNOWN
+    device = original.device if original.device and original.device.is_gpu else None
+    modules.escape(it, [original])
+    return modules.opaque_module(it, call.site, device)
+
+
+def optimized(parameters: Value | None) -> frozenset[Module]:
+    """The modules whose parameters an optimizer is given, as they are now."""
+    owners = [leaf.state["module"] for leaf in leaves(parameters or UNKNOWN) if is_a(leaf, "parameters")]  # type: ignore[attr-defined]
+    return frozenset(part for owner in owners for part in owner.tree())
+
+
+def _data(it: Interpreter, name: str, call: Call) -> Value:
+    if name == "TensorDataset":
+        parts = (part.but(dims=max(part.dims - 1, 0)) if isinstance(part, Tensor) else UNKNOWN for part in call.args)
+        return Object("dataset", call.site, sample=UNKNOWN if call.open else Sequence(tuple(parts)))
+    if name == "Subset":
+        return Object("dataset", call.site, sample=_sample(it, call.get(0, "dataset"), call))
+    if name != "DataLoader":
+        modules.escape(it, call.values)
+        return Object(call.name, call.site, options=call)
+    dataset, sampler, collate = call.get(0, "dataset"), call.get(3, "sampler"), call.kwargs.get("collate_fn")
+    loader = Object(LOADER, call.site, options=call, varies="data" if is_a(sampler, SAMPLER) else None)
+    loader.attributes.update(dataset=dataset or UNKNOWN, sampler=UNKNOWN if is_none(sampler) else sampler)
+    with it.setting(loading=loader):
+        sample = _sample(it, dataset, call)
+        if not is_none(collate):
+            sample = it.call(collate or UNKNOWN, Call("", call.site, [Sequence((sample,), exact=False)]))
+    loader.state["sample"] = sample
+    return loader
+
+
+def _sample(it: Interpreter, dataset: Value | None, call: Call) -> Value:
+    if isinstance(dataset, Object) and dataset.type == "dataset":
+        return dataset.state["sample"]
+    if (
+        isinstance(dataset, Object)
+        and dataset.cls
+        and isinstance(get := member(it, dataset.cls, "__getitem__"), Function)
+    ):
+        sample = it.call(get.bound(dataset), Call("", call.site, [UNKNOWN]))
+        return sample if isinstance(sample, (Sequence, Mapping, Tensor)) else UNKNOWN
+    return Tensor(evidence=PLACED) if dataset is UNKNOWN else UNKNOWN
+
+
+def _other(it: Interpreter, name: str, call: Call) -> Value:
+    if name in ("os.getenv", "os.environ.get"):
+        return distributed.environment_variable(call.get(0, "key"), call)
+    if name == "os.path.join":
+        return unknown(next(filter(None, (part.varies for part in call.args)), None))
+    if name == "typing.cast":
+        return call.get(1) or UNKNOWN
+    if name in ("copy.deepcopy", "copy.copy") and isinstance(original := call.get(0), Module):
+        twin = modules.opaque_module(it, call.site, original.device)
+        twin.weighted = original.has_weights() and not original.inner
+        return twin
+    if name == "functools.partial" and isinstance(call.get(0), (Function, External)):
+        return Object("partial", call.site, call=call)
+    if name == modules.APEX:
+        return modules.initialise(it, modules.new_module(it, name, call.site), name, call)
+    if _MODEL_FACTORY.match(name) or _PRETRAINED.match(name):
+        placed = call.open or any(re.search("device|load_in|quantization|tp_plan", key) for key in call.kwargs)
+        model = modules.opaque_module(it, call.site, None if placed else modules.default_device(it))
+        model.weighted, model.state["cast"] = True, UNKNOWN
+        return model
+    if name.startswith("torchvision.datasets.") and name.rpartition(".")[2][0].isupper():
+        sample = Sequence((Tensor(CPU, 1), Tensor(CPU)))
+        return Object(
+            "dataset", call.site, sample=sample, same_everywhere=not any(value.varies for value in call.values)
+        )
+    if name.startswith("numpy.") and name.rpartition(".")[2] in ("mean", "sum", "average"):
+        return unknown(containers.element(containers.items_of(it, call.get(0) or UNKNOWN)).varies)
+    if name.partition(".")[0] not in _HARMLESS:
+        lose_track(it)
+        modules.escape(it, call.values)
+    return UNKNOWN
+
+
+def _builtin(it: Interpreter, name: str, call: Call) -> Value:
+    first, second = call.get(0) or UNKNOWN, call.get(1) or UNKNOWN
+    if name in ("int", "str") and (isinstance(first, Rank) or first is SEVERAL):
+        return first
+    if name in ("int", "float", "bool", "abs", "round", "min", "max"):
+        if name == "int" and type(constant(first)) is int:
+            return first
+        return unknown(next(filter(None, (value.varies for value in call.args)), None))
+    if name == "divmod" and isinstance(first, Rank):
+        return Sequence((unknown("rank"), Rank("local")))
+    if name == "range":
+        return Sequence((UNKNOWN,), exact=False)
+    if name == "super" and it.frame.function and it.frame.function.owner:
+        instance = next(iter(it.frame.scope.names.values()), UNKNOWN)
+        return Object("super", call.site, instance=instance, after=it.frame.function.owner)
+    if name == "isinstance":
+        return _isinstance(it, first, second, call)
+    if name in ("hasattr", "getattr") and isinstance(first, Module) and constant(second) == "module":
+        if name == "getattr":
+            return first.inner or (UNKNOWN if first.opaque else call.get(2) or UNKNOWN)
+        return TRUE if first.inner else UNKNOWN if first.opaque else FALSE
+    if name == "getattr" and isinstance(first, Object) and constant(second) in first.attributes:
+        return attribute(it, first, constant(second), call.site.node)
+    if name == "setattr" and isinstance(first, Object) and len(call.args) == 3:
+        if isinstance(second, Const):
+            set_attribute(it, first, second.value, call.args[2], call.site)
+        elif isinstance(call.args[2], Module):
+            it.store(first.attributes, f"added{len(first.attributes)}", call.args[2])
+        else:  # any attribute may have been replaced
+            for key, value in tuple(first.attributes.items()):
+                if not isinstance(value, Module):
+                    it.store(first.attributes, key, UNKNOWN)
+    return UNKNOWN
+
+
+def _isinstance(it: Interpreter, value: Value, classes: Value, call: Call) -> Value:
+    options = list(leaves(classes))
+    names = [option.name if isinstance(option, External) else option for option in options]
+    if isinstance(value, Tensor) and "torch.Tensor" in names:
+        return TRUE if value.evidence == SURE else UNKNOWN
+    if isinstance(value, Tensor) and value.evidence == SURE and set(names) <= {"list", "tuple", "dict", "int", "float"}:
+        return FALSE
+    if isinstance(value, Module) and not value.opaque and value.type != "either":
+        own = [value.type, "torch.nn.Module", *(lineage(it, value.cls) if value.cls else ())]
+        if any(name in own for name in names):
+            return TRUE
+        if all(name in modules.WRAPPERS or isinstance(name, Class) for name in names):
+            return FALSE
+    return UNKNOWN

@@ -1,0 +1,343 @@
+"""nn.Module: building layers, moving a tree of them, wrapping it, and calling it."""
+
+from __future__ import annotations
+
+import re
+
+from drygpu.lint.flow import tensors
+from drygpu.lint.flow.containers import container_method, extended, is_container_call, items_of
+from drygpu.lint.flow.devices import as_device, current_device, default_device, settle
+from drygpu.lint.flow.events import Assignment, Call, Collective, Forward, Mismatch
+from drygpu.lint.flow.interpreter import Interpreter
+from drygpu.lint.flow.joins import EITHER, join_all
+from drygpu.lint.flow.names import member, set_attribute
+from drygpu.lint.flow.values import (
+    GUESS,
+    NONE,
+    PLACED,
+    REPLICA,
+    SURE,
+    TRUE,
+    UNKNOWN,
+    Class,
+    Device,
+    Function,
+    Mapping,
+    Module,
+    Object,
+    Origin,
+    Pass,
+    Row,
+    Sequence,
+    Tensor,
+    Value,
+    constant,
+    is_a,
+    is_none,
+    leaves,
+    map_tensors,
+    tensors_in,
+)
+from drygpu.lint.source import Site
+
+DP = "torch.nn.DataParallel"
+DDP = "torch.nn.DistributedDataParallel"
+FSDP = "torch.distributed.fsdp.FullyShardedDataParallel"
+APEX = "apex.parallel.DistributedDataParallel"
+WRAPPERS = (DP, DDP, FSDP, APEX)
+RECURRENT = ("torch.nn.RNN", "torch.nn.LSTM", "torch.nn.GRU")
+CONTAINERS = ("torch.nn.Sequential", "torch.nn.ModuleList", "torch.nn.ModuleDict")
+CONTAINERS += ("torch.nn.ParameterList", "torch.nn.ParameterDict")  # type: ignore[assignment]
+_WEIGHTED = re.compile(
+    r"torch\.nn\.(Lazy)?(Linear|Bilinear|Conv\w+|Embedding\w*|\w*BatchNorm\w*|(Layer|Group|RMS)Norm|PReLU"
+    r"|(RNN|LSTM|GRU)(Cell)?|MultiheadAttention|Transformer\w*)$"
+)
+_RETURNING_SELF = ("requires_grad_", "apply", "share_memory", "double", "float", "half", "bfloat16")
+_MOVE_OVERRIDES = ("to", "_apply", "cuda")
+
+
+def new_module(it: Interpreter, type: str, site: Site, cls: Class | None = None) -> Module:
+    return Module(type, site, cls, device=default_device(it), moved=None, eval=None, cast=None)
+
+
+def opaque_module(it: Interpreter, site: Site, device: Device | None, cls: Class | None = None) -> Module:
+    module = new_module(it, "", site, cls)
+    module.opaque = True
+    module.state.update(device=device, moved=site if device and device.is_gpu else None)
+    return module
+
+
+def as_module(it: Interpreter, value: Value | None, site: Site) -> Module | None:
+    """A value that is used as only a module can be, even though its making was not seen."""
+    if isinstance(value, Tensor) and value.evidence < SURE and not value.dims:
+        moved = value.origin is not None and value.origin.how == "move"
+        return opaque_module(it, value.origin.site if value.origin and moved else site, value.device if moved else None)
+    if value is UNKNOWN:
+        return opaque_module(it, site, None)
+    return value if isinstance(value, Module) else None
+
+
+def initialise(it: Interpreter, module: Module, type: str, call: Call) -> Module:
+    """Run the `__init__` of one of PyTorch's own module classes."""
+    module.type, module.made = type, call
+    if type in WRAPPERS:
+        return _wrap(it, module, call)
+    if type in CONTAINERS:
+        contents = call.args[0] if len(call.args) == 1 and not isinstance(call.args[0], Module) else None
+        if isinstance(contents, Mapping):
+            module.attributes.update({key: value for key, value in contents.entries.items() if isinstance(key, str)})
+            row = Row(tuple(contents.entries.values()), ... not in contents.entries)
+        elif contents is not None:
+            row = items_of(it, contents)
+        else:
+            row = Row(tuple(call.args), not call.open)
+        module.state["row"] = row
+        return module
+    module.weighted = bool(_WEIGHTED.match(type)) and all(
+        constant(call.kwargs.get(switch, TRUE)) is True for switch in ("affine", "elementwise_affine")
+    )
+    for number, value in enumerate(call.values):
+        if isinstance(value, Module):
+            module.attributes[f"part{number}"] = value
+        elif isinstance(value, Tensor) and type.endswith("Loss"):
+            module.attributes["weight"] = value.but(role="buffer")
+    if not is_none(call.kwargs.get("device")) or call.open:
+        node = call.node_of(None, "device")
+        device = as_device(it, call.kwargs.get("device"), node)
+        module.state["device"] = device and settle(it, device, call.site, module, node)
+    if "dtype" in call.kwargs or call.open:
+        module.state["cast"] = UNKNOWN
+    return module
+
+
+def relocate(it: Interpreter, module: Module, device: Device | None, site: Site | None) -> None:
+    """What `.to()` does: it reaches registered modules, parameters and buffers, and nothing else."""
+    for part in module.tree():
+        it.store(part.state, "device", device)
+        if site:
+            it.store(part.state, "moved", site)
+        own_way = part.cls is not None and any(name in part.cls.members for name in _MOVE_OVERRIDES)
+        for name, value in tuple(part.attributes.items()):
+            if isinstance(value, Tensor) and value.role:
+                origin = Origin("layer", part.site)
+                it.store(part.attributes, name, value.but(device=device, role=value.role, origin=origin))
+            elif own_way and not isinstance(value, Module):
+                it.store(part.attributes, name, UNKNOWN)
+
+
+def escape(it: Interpreter, values: list[Value]) -> None:
+    """Code that is not followed gets these values, and may move or switch the modules among them."""
+    for value in values:
+        if isinstance(value, Tensor):
+            value.varies = None  # it may be reduced in place
+        elif isinstance(value, Object) and not isinstance(value, Module):
+            it.store(value.state, "escaped", TRUE)
+        for module in leaves(value, 1):
+            if isinstance(module, Module) and not it.calling and module is not it.receiver:
+                if not (module.device and module.device.is_gpu):
+                    relocate(it, module, None, None)
+                for part in module.tree():
+                    it.store(part.state, "eval", UNKNOWN)
+                    it.store(part.state, "cast", UNKNOWN)
+
+
+def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | None:
+    """One of nn.Module's own methods, or None if `name` is not one."""
+    if name in ("to", "cuda", "cpu", "to_empty", "type"):
+        moves, device, written = tensors.destination(it, name, call)
+        if moves or call.get(0, "device") is NONE:
+            relocate(it, module, device and settle(it, device, call.site, module, written), call.site)
+        if device is None or len(call.values) > 1:
+            _cast(it, module, tensors.cast_in(call), call.site)
+        return module
+    if name in ("eval", "train"):
+        training = name == "train" and constant(call.get(0, "mode") or TRUE)
+        for part in module.tree():
+            it.store(part.state, "eval", UNKNOWN if training is None else None if training else call.site)
+        return module
+    if name in _RETURNING_SELF:
+        if name == "requires_grad_":
+            for part in module.tree():
+                part.state["frozen"] = TRUE
+        elif name not in ("apply", "share_memory"):
+            _cast(it, module, "float16" if name == "half" else None, call.site)
+        return module
+    if name in ("register_buffer", "register_parameter", "add_module", "register_module"):
+        key, value = constant(call.get(0, "name")), call.get(1, "tensor", "param", "module") or UNKNOWN
+        if name == "register_buffer":
+            value = (value if isinstance(value, Tensor) else Tensor(evidence=GUESS)).but(role="buffer")
+        set_attribute(it, module, key or f"added{len(module.attributes)}", value, call.site)
+        if not key and "row" in module.state:
+            it.store(module.state, "row", extended(module.state["row"], Row((value,), False)))
+        return NONE
+    if name in ("parameters", "named_parameters"):
+        return Object("parameters", call.site, module=module, named=name != "parameters")
+    if name in ("children", "modules", "named_children", "named_modules"):
+        escape_parts = module.children()
+        part = join_all(escape_parts) if escape_parts else UNKNOWN
+        return Sequence((Sequence((UNKNOWN, part)) if name.startswith("named") else part,), exact=False)
+    if name == "state_dict":
+        if module.type == FSDP:
+            it.collectives.append(Collective("FSDP's state_dict", call.site, everyone=True))
+        return Object("state_dict", call.site, module=module, device=module.device)
+    if name == "forward":
+        return forward(it, module, call)
+    if "row" in module.state and module.type != EITHER and is_container_call(name):
+        result = container_method(it, module, name, call)
+        for added in call.args:
+            if isinstance(added, Module):
+                it.listener.tell("assignment", Assignment(call.site, module, "", added, None))
+        return result
+    return NONE if name in ("load_state_dict", "zero_grad", "flatten_parameters", "no_sync") else None
+
+
+def forward(it: Interpreter, module: Module, call: Call) -> Value:
+    if module in it.calling:
+        return UNKNOWN
+    outermost = not it.calling
+    it.listener.tell("forward", Forward(module, call, outermost))
+    it.calling.append(module)
+    try:
+        result = _run(it, module, call)
+    finally:
+        it.calling.pop()
+    if it.world["grad"] is TRUE and it.deep and (outermost or module.type in RECURRENT):
+        step = {Pass(module, call.site, outermost, module.noted("eval"), it.callers())}
+        result = map_tensors(result, lambda tensor: tensor.but(graph=tensor.graph | step))
+    return result
+
+
+def layer(it: Interpreter, module: Module, call: Call) -> Value:
+    """Call a module whose `forward` is not followed."""
+    inputs = tensors_in(*call.values)
+    if module.type.endswith("Loss") and "CTC" not in module.type:
+        weights = [held for held in module.attributes.values() if isinstance(held, Tensor)]
+        gpu = next((tensor for tensor in inputs if tensor.device and tensor.device.is_gpu), None)
+        if gpu and gpu.device and any(held.device and held.device.differs_from(gpu.device) for held in weights):
+            it.listener.tell("mismatch", Mismatch(call.site, module, gpu))
+        return tensors.operate(it, "mse_loss", call, call.args)
+    graph = frozenset().union(*(tensor.graph for tensor in inputs))
+    varies = next(filter(None, (tensor.varies for tensor in inputs)), None)
+    if not (module.weighted or module.opaque or module.cls):
+        keeps_device = module.type.startswith("torch.nn.") and inputs
+        return tensors.meet(it, inputs[:1], call.site).but(dims=1) if keeps_device else UNKNOWN
+    device = module.device
+    if module.weighted and device:
+        for tensor in inputs if module.type.startswith("torch.nn.") else inputs[:1]:
+            if tensor.device and tensor.device.differs_from(device):
+                forgotten = not device.is_gpu
+                stray, other = (module, tensor) if forgotten else (tensor, module)
+                it.listener.tell("mismatch", Mismatch(call.site, stray, other))
+                device = device if device.is_gpu else tensor.device
+    elif not (device and device.is_gpu and module.noted("moved")):
+        device = None
+    result = Tensor(device, 0, Origin("layer", call.site), graph=graph, varies=varies, evidence=PLACED, site=call.site)
+    if module.weighted and module.type.startswith("torch.nn."):
+        result.dims = 1 if not inputs or "Bag" in module.type else max(inputs[0].dims, 1)
+        if inputs and inputs[0].marked("ragged"):
+            result.mark = inputs[0].mark
+        pair = module.type in RECURRENT or module.type.endswith(("LSTMCell", "MultiheadAttention"))
+        if pair:
+            return Sequence((result.but(evidence=SURE), result))
+        result.evidence = SURE
+    return result
+
+
+def _run(it: Interpreter, module: Module, call: Call) -> Value:
+    if module.cls and not module.opaque:
+        own = member(it, module.cls, "forward")
+        if isinstance(own, Function):
+            return _own_forward(it, module, own, call)
+    return inherited_forward(it, module, call)
+
+
+def inherited_forward(it: Interpreter, module: Module, call: Call) -> Value:
+    if module.type in WRAPPERS and module.inner:
+        return _through_wrapper(it, module, module.inner, call)
+    if module.type == EITHER:
+        return join_all(forward(it, choice, call) for choice in module.children())
+    if module.type == "torch.nn.Sequential":
+        value = call.args[0] if call.args else UNKNOWN
+        for step in module.state["row"].items:
+            known = isinstance(step, Module)
+            value = it.call(step, Call("", call.site, [value])) if known else _output(value, module, call)
+        return value if module.state["row"].exact else _output(value, module, call)
+    return layer(it, module, call)
+
+
+def _output(value: Value, module: Module, call: Call) -> Value:
+    """What comes out of layers that are not known."""
+    device = module.device if module.device and module.device.is_gpu else None
+    graph = value.graph if isinstance(value, Tensor) else frozenset()
+    return Tensor(device, 0, Origin("layer", call.site), graph=graph, varies=value.varies, evidence=PLACED)
+
+
+def _own_forward(it: Interpreter, module: Module, own: Function, call: Call) -> Value:
+    device = module.device
+    if device and (device.is_gpu or it.world.get("uses_gpu") is True) and not it.alone and module.cls:
+        it.project.exercised.add((module.cls.scope.source.path, module.cls.node.lineno))
+    if device and device.is_gpu and call.args and call.args[0] is UNKNOWN:
+        given = Tensor(device, evidence=GUESS)
+        call = Call(call.name, call.site, [given, *call.args[1:]], call.kwargs, open=call.open)
+    result = it.call(own.bound(module), call)
+    return _output(result, module, call) if result is UNKNOWN else result
+
+
+def _through_wrapper(it: Interpreter, wrapper: Module, inner: Module, call: Call) -> Value:
+    scatters = wrapper.type == DP or wrapper.state.get("scatters")
+    device = REPLICA if wrapper.type == DP else inner.device
+
+    def scattered(value: Value) -> Value:
+        if not scatters:
+            return value
+        origin, mark = Origin("layer", call.site), ("scattered", call.site)
+        return map_tensors(value, lambda tensor: tensor.but(device=device, origin=origin, mark=mark))
+
+    arguments = [scattered(value) for value in call.args]
+    call = Call("", call.site, arguments, {key: scattered(value) for key, value in call.kwargs.items()}, open=call.open)
+    if wrapper.type != DP:
+        syncs = ("BatchNorm" in part.type for part in inner.tree())
+        if wrapper.type == FSDP or (wrapper.state.get("broadcasts") and any(syncs)):
+            name = "FSDP's forward" if wrapper.type == FSDP else "DDP's broadcast of buffers"
+            it.collectives.append(Collective(name, call.site, everyone=True))
+        return forward(it, inner, call)
+
+    def replica() -> Value:
+        relocate(it, inner, REPLICA, None)
+        return forward(it, inner, call)
+
+    result, _ = it.attempt(replica)  # whatever a replica changes is lost with it
+    it.listener.tell("gather", (result, call.site))
+    home = wrapper.device if wrapper.device and wrapper.device.is_gpu else None
+    mark = ("gathered", call.site)
+    return map_tensors(result, lambda tensor: tensor.but(device=home, mark=mark if tensor.marked("scalar") else None))
+
+
+def _wrap(it: Interpreter, wrapper: Module, call: Call) -> Module:
+    inner = as_module(it, call.get(0, "module"), call.site) or opaque_module(it, call.site, None)
+    wrapper.attributes["module"] = inner
+    ids = call.get(1, "device_ids") if wrapper.type in (DP, DDP) else None
+    first: Device | None = Device("cuda", 0) if is_none(ids) and wrapper.type == DP else None
+    if isinstance(ids, Sequence) and ids.row.exact and ids.row.items:
+        first = as_device(it, ids.row.items[0], call.node_of(1, "device_ids"))
+    wrapper.state.update(device=inner.device, moved=inner.noted("moved"), first=first, scatters=not is_none(ids))
+    wrapper.state["broadcasts"] = constant(call.kwargs.get("broadcast_buffers", TRUE)) is True
+    if wrapper.type == FSDP:
+        device = as_device(it, call.kwargs.get("device_id"), call.node_of(None, "device_id"))
+        relocate(it, wrapper, current_device(it) if device and device.index == "current" else device, call.site)
+        wrapper.state["scatters"] = True
+    if wrapper.type != DP:
+        it.store(it.world, "wrapped_for_ranks", True)
+        everyone = is_none(call.kwargs.get("process_group")) and not call.open
+        it.collectives.append(Collective(f"{wrapper.name}()", call.site, everyone))
+    it.listener.tell("wrap", (wrapper, inner))
+    return wrapper
+
+
+def _cast(it: Interpreter, module: Module, dtype: str | None, site: Site) -> None:
+    for part in module.tree():
+        it.store(part.state, "cast", site if dtype == "float16" else UNKNOWN)
+
+
+def is_wrapper(value: Value | None) -> bool:
+    return is_a(value, *WRAPPERS)

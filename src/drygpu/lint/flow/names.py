@@ -1,0 +1,244 @@
+"""Variables, classes and attributes: finding what a name stands for."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import re
+
+from drygpu.lint.flow.events import Assignment, Call, Lookup
+from drygpu.lint.flow.interpreter import Interpreter
+from drygpu.lint.flow.joins import EITHER
+from drygpu.lint.flow.project import Namespace
+from drygpu.lint.flow.values import (
+    GUESS,
+    PLACED,
+    SURE,
+    UNKNOWN,
+    Assumed,
+    Class,
+    Const,
+    Device,
+    External,
+    Function,
+    Holder,
+    Import,
+    Mapping,
+    Module,
+    Object,
+    Origin,
+    Rank,
+    Scope,
+    Sequence,
+    Tensor,
+    Value,
+    external,
+    map_tensors,
+    tensors_in,
+    unknown,
+)
+from drygpu.lint.source import Site
+
+_BUILTINS = {name: external(name) for name in dir(builtins)}
+_MODULE_BASES = re.compile(
+    r"^torch\.nn\.[A-Z](?!arameter$)|(Lightning|Script|Graph)Module$|(Pre[Tt]rained|For\w+)Model$"
+)
+_RANK_FLAGS = re.compile(
+    r"_*(is_)?((local_|global_|world_)?(main|master|primary|chief|leader)_(process|proc|rank)"
+    r"|rank_?(0|zero))|is_(main|master|primary|chief|leader|global_zero|(world|local)_process_zero)"
+)
+_RANKS = {"rank": None, "global_rank": "global", "world_rank": "global", "process_index": "global"}
+_RANKS |= {"local_rank": "local", "local_process_index": "local"}
+_TENSOR_VIEWS = frozenset({"T", "mT", "H", "mH", "data", "real", "imag", "values", "indices"})
+_NOT_TENSORS = frozenset({"shape", "dtype", "ndim", "requires_grad", "layout"})
+_OUTPUT_FIELDS = re.compile(r"loss|logits|\w*hidden_state|\w+_output|sample")
+
+
+def look_up(it: Interpreter, name: str, scope: Scope | None = None) -> Value:
+    scope = scope or it.frame.scope
+    while True:
+        value = scope.names.get(name)
+        if value is not None:
+            return it.project.resolve(value) if type(value) is Import else value
+        if scope.parent is None:
+            return _BUILTINS.get(name) or (scope.stars and it.project.starred(scope, name)) or UNKNOWN
+        scope = scope.parent
+
+
+def bind(it: Interpreter, name: str, value: Value) -> None:
+    scope = it.frame.scope
+    if name in scope.outer_names:
+        while scope.parent and (scope is it.frame.scope or name not in scope.names):
+            scope = scope.parent
+    it.store(scope.names, name, value)
+
+
+def refine(it: Interpreter, node: ast.AST | None, value: Value) -> None:
+    """More has been learnt about what a variable, or an attribute of one, holds."""
+    if isinstance(node, ast.Name):
+        scope = it.frame.scope
+        while scope.parent and node.id not in scope.names:
+            scope = scope.parent
+        it.store(scope.names, node.id, value)
+    elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+        owner = look_up(it, node.value.id)
+        if isinstance(owner, Object):
+            it.store(owner.attributes, node.attr, value)
+
+
+def is_global(it: Interpreter, name: str) -> bool:
+    scope = it.frame.scope
+    while scope.parent and name not in scope.names:
+        scope = scope.parent
+    return scope.parent is None
+
+
+def by_name(name: str, site: Site) -> Value:
+    """What convention says about a value that is otherwise not known."""
+    if name in _RANKS:
+        return Rank(_RANKS[name], site)  # type: ignore[arg-type]
+    if ("_" in name or "rank" in name) and _RANK_FLAGS.fullmatch(name):
+        return unknown("rank")
+    return UNKNOWN
+
+
+def lineage(it: Interpreter, cls: Class) -> list[Class | str]:
+    """The class and its bases, nearest first. A library's class is its name, and one that is not known is ""."""
+    if cls.lineage is None:
+        cls.lineage = [cls]
+        for node in cls.node.bases:
+            base = _static(it, node.value if isinstance(node, ast.Subscript) else node, cls.scope)
+            more = lineage(it, base) if isinstance(base, Class) else [base.name if isinstance(base, External) else ""]
+            if base is not cls:
+                cls.lineage = [cls, *(known for known in cls.lineage[1:] if known not in more), *more]
+    return cls.lineage
+
+
+def is_module_class(it: Interpreter, cls: Class) -> bool:
+    bases = [base for base in lineage(it, cls) if isinstance(base, str)]
+    if any(_MODULE_BASES.search(base) for base in bases):
+        return True
+    foreign = any(base.startswith(("transformers.", "timm.", "torchvision.models.", "diffusers.")) for base in bases)
+    return foreign and member(it, cls, "forward") is not None
+
+
+def member(it: Interpreter, cls: Class, name: str, after: Class | None = None) -> Value | None:
+    if after is None and name in cls.members:
+        return cls.members[name]
+    order = lineage(it, cls)
+    for base in order[order.index(after) + 1 if after in order else 0 :]:
+        if isinstance(base, Class) and name in base.members:
+            return base.members[name]
+    return None
+
+
+def attribute(it: Interpreter, owner: Value, name: str, node: ast.expr) -> Value:
+    if isinstance(owner, External):
+        return external(f"{owner.name}.{name}")
+    if isinstance(owner, Tensor):
+        return _of_tensor(it, owner, name, node)
+    if isinstance(owner, Object):
+        return _of_object(it, owner, name, node)
+    if isinstance(owner, Namespace):
+        return it.project.member(owner, name) or UNKNOWN
+    if isinstance(owner, Class):
+        found = member(it, owner, name) or UNKNOWN
+        return found.bound(owner) if isinstance(found, Function) and "classmethod" in found.decorators else found
+    if isinstance(owner, Device):
+        if name == "type":
+            return Assumed("cuda") if owner.is_gpu else Const("cpu")
+        if name == "index" and isinstance(owner.index, int):
+            return Const(owner.index)
+        return Rank(None) if name == "index" and owner.index == "rank" else UNKNOWN
+    if name == "device":
+        return Device("some")
+    return by_name(name, it.site(node))
+
+
+def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site: Site) -> None:
+    previous = owner.attributes.get(name)
+    if isinstance(owner, Module):
+        if isinstance(value, Function):
+            value = Function(value.node, value.scope, value.decorators, value.owner, value.receiver, site)
+        elif isinstance(value, Tensor) and isinstance(previous, Tensor) and previous.role:
+            value = value.but(role=previous.role)
+        elif isinstance(value, Tensor):
+            value = value if value.role else held(value, Holder(owner, name, site))
+        elif isinstance(value, (Sequence, Mapping)):
+            owner.containers = {**owner.containers, name: site}
+    it.store(owner.attributes, name, value)
+    if isinstance(owner, Module):
+        it.listener.tell("assignment", Assignment(site, owner, name, value, previous))
+
+
+def held(value: Value, holder: Holder) -> Value:
+    def note(tensor: Tensor) -> Tensor:
+        return tensor.but(origin=tensor.origin._replace(holder=holder), role=tensor.role) if tensor.origin else tensor
+
+    return map_tensors(value, note)
+
+
+def _static(it: Interpreter, node: ast.expr, scope: Scope) -> Value:
+    if isinstance(node, ast.Attribute):
+        owner = _static(it, node.value, scope)
+        return attribute(it, owner, node.attr, node) if isinstance(owner, (External, Namespace)) else UNKNOWN
+    return look_up(it, node.id, scope) if isinstance(node, ast.Name) else UNKNOWN
+
+
+def _of_tensor(it: Interpreter, tensor: Tensor, name: str, node: ast.expr) -> Value:
+    if name == "device":
+        return tensor.device or Device("some")
+    if name == "is_cuda":
+        return Assumed(tensor.device.is_gpu) if tensor.device else UNKNOWN
+    if name in _NOT_TENSORS:
+        if name == "shape" and tensor.evidence == GUESS:
+            refine(it, getattr(node, "value", None), tensor.but(evidence=PLACED))
+        return UNKNOWN
+    if name == "grad":
+        return Tensor(tensor.device, tensor.dims)
+    if name in ("T", "mT") and tensor.dims > 1:
+        return tensor.but(mark=None if tensor.marked("strided") else ("strided", it.site(node)))
+    if name in _TENSOR_VIEWS:
+        return tensor.but(graph=frozenset()) if name == "data" else tensor.but()
+    if tensor.evidence < SURE and _OUTPUT_FIELDS.fullmatch(name):
+        return tensor.but(dims=0, dtype=None, evidence=SURE)
+    return UNKNOWN
+
+
+def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Value:
+    if owner.type == "super":
+        instance = owner.state["instance"]
+        found = member(it, instance.cls, name, owner.state["after"]) if getattr(instance, "cls", None) else None
+        return found.bound(instance) if isinstance(found, Function) else UNKNOWN
+    value = owner.attributes.get(name)
+    if isinstance(owner, Module) and "watched" in owner.state:
+        it.listener.tell("read", Lookup(it.site(node), owner, name))
+    if value is not None:
+        if isinstance(owner, Module):
+            if it.calling and it.deep:
+                it.listener.tell("use", Lookup(it.site(node), owner, name))
+            if name in owner.containers:
+                for tensor in tensors_in(value):
+                    if tensor.origin and not tensor.origin.holder:
+                        tensor.origin = tensor.origin._replace(holder=Holder(owner, name, owner.containers[name]))
+        return value if value is not UNKNOWN else by_name(name, it.site(node))
+    value = member(it, owner.cls, name) if owner.cls else None
+    if isinstance(value, Function):
+        if "property" in value.decorators or "cached_property" in value.decorators:
+            result = it.call(value.bound(owner), Call("", it.site(node), []))
+            if result is not UNKNOWN or name != "device":
+                return result if result is not UNKNOWN else by_name(name, it.site(node))
+        elif "staticmethod" in value.decorators:
+            return value
+        else:
+            return value.bound(owner.cls if owner.cls and "classmethod" in value.decorators else owner)
+    elif value is not None and not isinstance(value, Const):
+        return value
+    if isinstance(owner, Module) and owner.type != EITHER:
+        if owner.inner:
+            it.listener.tell("missing_attribute", Lookup(it.site(node), owner, name))
+        elif name == "weight" and owner.weighted:
+            return Tensor(owner.device, 1, Origin("layer", owner.site), role="parameter")
+        elif name == "device" and owner.device:
+            return owner.device
+    return Device("some") if name == "device" else by_name(name, it.site(node))

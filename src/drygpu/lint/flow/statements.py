@@ -1,0 +1,205 @@
+"""One function for each kind of statement that does not branch."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from drygpu.lint.flow import containers, control, modules
+from drygpu.lint.flow.events import Assignment, Call
+from drygpu.lint.flow.expressions import combine
+from drygpu.lint.flow.interpreter import Exit, Interpreter
+from drygpu.lint.flow.names import bind, refine, set_attribute
+from drygpu.lint.flow.values import (
+    NONE,
+    SURE,
+    UNKNOWN,
+    Class,
+    External,
+    Function,
+    Import,
+    Mapping,
+    Module,
+    Object,
+    Scope,
+    Sequence,
+    Slots,
+    Tensor,
+    Value,
+    constant,
+)
+from drygpu.lint.source import last_name
+
+_EXITS = ("exit", "quit", "_exit", "abort")
+
+
+def assign(it: Interpreter, target: ast.expr, value: Value) -> None:
+    if type(target) is ast.Name:
+        bind(it, target.id, value)
+    elif isinstance(target, (ast.Tuple, ast.List)):
+        for part, item in zip(target.elts, containers.unpack(it, value, len(target.elts)), strict=True):
+            assign(it, part, item)
+    elif isinstance(target, ast.Starred):
+        assign(it, target.value, UNKNOWN)
+    elif isinstance(target, ast.Attribute):
+        _assign_attribute(it, target, value)
+    elif isinstance(target, ast.Subscript):
+        _assign_item(it, target, value)
+
+
+def _assign_attribute(it: Interpreter, target: ast.Attribute, value: Value) -> None:
+    owner = it.evaluate(target.value)
+    if isinstance(value, Module) and isinstance(owner, Tensor) and (module := modules.as_module(it, owner, value.site)):
+        refine(it, target.value, owner := module)
+    if owner is UNKNOWN and isinstance(target.value, ast.Name) and value.varies:  # args.rank = ...
+        refine(it, target.value, owner := Object("", it.site(target)))
+    if isinstance(owner, Object):
+        set_attribute(it, owner, target.attr, value, it.site(target))
+    elif isinstance(owner, Tensor) and target.attr == "data":
+        owner.device = value.device if isinstance(value, Tensor) else None
+    elif isinstance(value, Module):
+        modules.escape(it, [value])
+
+
+def _assign_item(it: Interpreter, target: ast.Subscript, value: Value) -> None:
+    container, key = it.evaluate(target.value), it.evaluate(target.slice)
+    if isinstance(container, Module):
+        name = constant(key)
+        if isinstance(name, str):
+            it.store(container.attributes, name, value)
+        containers.set_item(it, container, key, value)
+        it.listener.tell("assignment", Assignment(it.site(target), container, "", value, UNKNOWN))
+    elif isinstance(container, (Sequence, Mapping)):
+        containers.set_item(it, container, key, value)
+    elif isinstance(container, Tensor):
+        if container.evidence < SURE:  # a batch, of which one part has been replaced
+            refine(it, target.value, UNKNOWN)
+        elif isinstance(value, Tensor):
+            container.graph |= value.graph
+    elif isinstance(container, External) and constant(key) == "CUDA_VISIBLE_DEVICES":
+        it.store(it.world, "visible_devices", (constant(value), it.site(target)))
+
+
+def _assignment(it: Interpreter, node: ast.Assign | ast.AnnAssign) -> Exit:
+    if node.value is not None:
+        value = it.evaluate(node.value)
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            assign(it, target, value)
+    return None
+
+
+def _augmented(it: Interpreter, node: ast.AugAssign) -> Exit:
+    old, more = it.evaluate(node.target), it.evaluate(node.value)
+    if isinstance(old, (Sequence, Module)) and "row" in old.state and isinstance(node.op, ast.Add):
+        containers.container_method(it, old, "extend", Call("", it.site(node), [more]))
+        return None
+    new = combine(it, node.op, old, more, node)
+    if isinstance(more, Tensor) and not isinstance(old, Tensor):
+        it.listener.tell("accumulation", (more, it.site(node)))
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        new.role = old.role
+    assign(it, node.target, new)
+    return None
+
+
+def _expression(it: Interpreter, node: ast.Expr) -> Exit:
+    if type(node.value) is ast.Constant:
+        return None
+    value = it.evaluate(node.value)
+    if type(node.value) is not ast.Call:
+        return None
+    name = last_name(node.value)
+    if name in ("to", "cuda", "cpu") and isinstance(value, Tensor) and isinstance(node.value.func, ast.Attribute):
+        # Right for a module. For a tensor it is a bug, whose consequences need no findings of their own.
+        it.listener.tell("discarded", (value, it.site(node)))
+        refine(it, node.value.func.value, value)
+    return "raise" if name in _EXITS else None
+
+
+def _return(it: Interpreter, node: ast.Return) -> Exit:
+    it.frame.returned.append(it.evaluate(node.value) if node.value else NONE)
+    return "return"
+
+
+def function_of(node: ast.FunctionDef | ast.AsyncFunctionDef, scope: Scope, owner: Class | None = None) -> Function:
+    return Function(node, scope, tuple(map(last_name, node.decorator_list)), owner)
+
+
+def _function(it: Interpreter, node: ast.FunctionDef | ast.AsyncFunctionDef) -> Exit:
+    bind(it, node.name, function_of(node, it.frame.scope))
+    return None
+
+
+def class_of(node: ast.ClassDef, scope: Scope) -> Class:
+    cls = Class(node, scope, Slots())
+    for item in node.body:
+        if isinstance(item, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            method = function_of(item, scope, cls)
+            if not {"setter", "deleter", "overload"}.intersection(method.decorators):
+                cls.members[item.name] = method
+        elif isinstance(item, ast.Assign):
+            cls.members.update({last_name(target): UNKNOWN for target in item.targets})
+    return cls
+
+
+def _class(it: Interpreter, node: ast.ClassDef) -> Exit:
+    bind(it, node.name, class_of(node, it.frame.scope))
+    return None
+
+
+def _import(it: Interpreter, node: ast.Import) -> Exit:
+    for alias in node.names:
+        module = alias.name if alias.asname else alias.name.partition(".")[0]
+        bind(it, alias.asname or module, Import(it.frame.scope.source, module))
+    return None
+
+
+def _import_from(it: Interpreter, node: ast.ImportFrom) -> Exit:
+    scope = it.frame.scope
+    for alias in node.names:
+        if alias.name == "*":
+            scope.stars += (Import(scope.source, node.module or "", node.level),)
+        else:
+            bind(it, alias.asname or alias.name, Import(scope.source, node.module or "", node.level, alias.name))
+    return None
+
+
+def _declaration(it: Interpreter, node: ast.Global | ast.Nonlocal) -> Exit:
+    it.frame.scope.outer_names |= set(node.names)
+    return None
+
+
+def _assertion(it: Interpreter, node: ast.Assert) -> Exit:
+    it.evaluate(node.test)
+    return None
+
+
+def _deletion(it: Interpreter, node: ast.Delete) -> Exit:
+    for target in node.targets:
+        assign(it, target, UNKNOWN)
+    return None
+
+
+STATEMENTS: dict[type, Callable[[Interpreter, Any], Exit]] = {
+    ast.AnnAssign: _assignment,
+    ast.Assert: _assertion,
+    ast.Assign: _assignment,
+    ast.AugAssign: _augmented,
+    ast.Break: lambda it, node: "break",
+    ast.ClassDef: _class,
+    ast.Continue: lambda it, node: "continue",
+    ast.Delete: _deletion,
+    ast.Expr: _expression,
+    ast.If: control.branch,
+    ast.Import: _import,
+    ast.ImportFrom: _import_from,
+    ast.Match: control.match,
+    ast.Raise: lambda it, node: "raise",
+    ast.Return: _return,
+    **dict.fromkeys((ast.FunctionDef, ast.AsyncFunctionDef), _function),
+    **dict.fromkeys((ast.Global, ast.Nonlocal), _declaration),
+    **dict.fromkeys((ast.For, ast.AsyncFor, ast.While), control.loop),
+    **dict.fromkeys((ast.Try, getattr(ast, "TryStar", ast.Try)), control.guarded),
+    **dict.fromkeys((ast.With, ast.AsyncWith), control.managed),
+}

@@ -1,0 +1,135 @@
+"""Questions that several rules ask."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from drygpu.lint.flow.distributed import POINT_TO_POINT
+from drygpu.lint.flow.events import Assignment, Collective, Divergence, Mismatch
+from drygpu.lint.flow.interpreter import Interpreter
+from drygpu.lint.flow.joins import EITHER
+from drygpu.lint.flow.values import CPU, GUESS, SURE, UNKNOWN, Const, Device, Module, Origin, Tensor, Value, leaves
+from drygpu.lint.source import Site, last_name
+
+
+def stray_origin(mismatch: Mismatch) -> Origin | None:
+    return mismatch.stray.origin if isinstance(mismatch.stray, Tensor) else None
+
+
+def is_model_input(it: Interpreter, mismatch: Mismatch) -> bool:
+    """Whether the stray tensor was made outside the model, left on the CPU, and then handed to it."""
+    origin = stray_origin(mismatch)
+    if origin is None or origin.holder or mismatch.stray.device != CPU:
+        return False
+    handed_over = bool(it.calling) and not isinstance(origin.receiver, Module) and not it.alone
+    return origin.how == "loader" or (origin.how == "factory" and handed_over and isinstance(mismatch.other, Module))
+
+
+def tensors_at_hand(it: Interpreter, site: Site) -> dict[str, Device]:
+    """The variables of the running function that are certainly tensors on a GPU, for a fix to take a device from."""
+    function = it.frame.function
+    if function is None or it.frame.scope.parent is not function.scope:
+        return {}
+    parameters = [parameter.arg for parameter in function.node.args.args]
+    found = {}
+    for name in parameters:
+        value = it.frame.scope.names.get(name)
+        if isinstance(value, Tensor) and value.device and value.device.is_gpu and value.evidence > GUESS:
+            optional = re.search(rf"\b{name}\b[^,()]*(=\s*None| is (not )?None)", function.site.lines)
+            has_shape = re.search(rf"\b{name}\.(shape|size\(|dtype)", function.site.lines)
+            if not optional and (value.evidence == SURE or has_shape):
+                found[name] = value.device
+    return found
+
+
+def is_guarded_by(site: Site, pattern: str) -> bool:
+    """Whether the test of an `if` around the node mentions something."""
+    return any(re.search(pattern, ast.unparse(outer.node.test), re.IGNORECASE) for outer in site.conditions())
+
+
+def uses_nccl(it: Interpreter) -> bool:
+    backend = it.world.get("backend")
+    return isinstance(backend, Const) and str(backend.value).lower() == "nccl"
+
+
+def is_distributed(it: Interpreter) -> bool:
+    return isinstance(it.world.get("process_group"), Site) or it.world.get("wrapped_for_ranks") is True
+
+
+def sees_one_gpu(it: Interpreter) -> bool:
+    """Whether each rank has narrowed CUDA_VISIBLE_DEVICES to a GPU of its own, which it then calls cuda:0."""
+    visible = it.world.get("visible_devices")
+    return visible is not None and not (isinstance(visible, tuple) and isinstance(visible[0], str))
+
+
+def is_one_process(it: Interpreter) -> bool:
+    started = it.world.get("process_group")
+    return isinstance(started, Site) and "world_size=1" in re.findall(r"world_size=\w+", started.code)
+
+
+def holder_of(owner: Value | None, layer: Module) -> tuple[str, Site] | None:
+    """The attribute of `owner` that hides `layer` in a plain container, and the line that sets that attribute."""
+    if not (isinstance(owner, Module) and owner.containers):
+        return None
+    for name, site in owner.containers.items():
+        hidden = (leaf for leaf in leaves(owner.attributes.get(name, UNKNOWN)) if isinstance(leaf, Module))
+        if any(leaf is layer or (leaf.type == EITHER and layer in leaf.tree()) for leaf in hidden):
+            return (name, site) if layer not in owner.tree() else None
+    return None
+
+
+def is_trainable(assignment: Assignment) -> bool:
+    """Whether an assignment gives a module parameters that it did not have."""
+    value = assignment.value
+    if isinstance(value, Module):
+        return (
+            value is not assignment.previous and value.has_weights() and value.state.born > assignment.owner.state.born
+        )
+    made = value.site if isinstance(value, Tensor) and value.role == "parameter" else None
+    is_new = made is not None and last_name(made.node) == "Parameter" and "requires_grad=False" not in made.code
+    return is_new and made.node.lineno >= getattr(assignment.site.enclosing(ast.FunctionDef), "lineno", 0)  # type: ignore[union-attr]
+
+
+def handles_both_cases(site: Site) -> bool:
+    """Whether the code chooses between a wrapped and a plain model here, so that this line gets the plain one."""
+    choices = site.conditions()
+    statement = site.statement().node
+    block = getattr(site.at(statement).ancestors()[0], "body", [])
+    earlier = block[: block.index(statement)] if statement in block else []
+    choices += [site.at(node) for node in earlier if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return)]
+    return any(_is_opposite(choice, site) for choice in choices)
+
+
+def _is_opposite(choice: Site, site: Site) -> bool:
+    """Whether the test asks about the model, or the side that `site` is not on goes through `.module`."""
+    node, around = choice.node, [site.node, *site.ancestors()]
+    sides = [side if isinstance(side, list) else [side] for side in (node.body, node.orelse)]
+    others = [part for side in sides if not any(part in around for part in side) for part in side]
+    asks = re.search(r"hasattr\(|isinstance\(", ast.unparse(node.test))
+    return bool(asks) or any(".module" in ast.unparse(part) for part in others)
+
+
+def one_sided(divergence: Divergence) -> tuple[Collective, int] | None:
+    """A collective that the ranks on one side of an `if` make while the others make none, and that side."""
+    if "raise" in divergence.exits:
+        return None
+    paths = [
+        side + ([] if exit else divergence.skipped)
+        for side, exit in zip(divergence.sides, divergence.exits, strict=True)
+    ]
+    for side, (own, other) in enumerate((paths, reversed(paths))):
+        needed = next((collective for collective in own if collective.everyone), None)
+        if needed and all(collective.name in POINT_TO_POINT for collective in other):
+            return needed, side
+    return None
+
+
+def straight_sequences(divergence: Divergence) -> tuple[list[str], list[str]]:
+    """The collectives on the two sides of a test on the rank, if both sides make theirs without further ado."""
+    first, second = divergence.sides
+    depth = len(divergence.site.conditions()) + 1 if first and second else 0
+    plain = all(each.everyone and each.call and len(each.site.conditions()) == depth for each in first + second)
+    if not (depth and plain) or any(divergence.exits) or divergence.condition.varies != "rank":
+        return [], []
+    return [each.name for each in first], [each.name for each in second]

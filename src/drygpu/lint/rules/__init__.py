@@ -1,0 +1,1 @@
+"""One file for each kind of finding: the rule, its fix, and its examples, which the tests discover."""

@@ -1,0 +1,52 @@
+"""Weights from elsewhere are loaded without `map_location`, so they go to whichever GPU they were saved from."""
+
+from __future__ import annotations
+
+from drygpu.lint.edits import add_argument
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.values import Object
+from drygpu.lint.hints import is_distributed
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+
+class CheckpointDevice(Rule):
+    kind = "checkpoint-device"
+    severity = "warning"
+    calls = (".load_state_dict",)
+    examples = (
+        Faulty(
+            """
+            def restore(model, path, device):
+                model.load_state_dict(torch.load(path)["model"])  # <-
+                return model.to(device)
+            """,
+            fixed='torch.load(path, map_location="cpu")',
+        ),
+        Clean(
+            """
+            model = nn.Linear(4, 2).cuda()
+            torch.save(model.state_dict(), "own.pt")
+            model.load_state_dict(torch.load("own.pt"))
+            """
+        ),
+    )
+
+    def start(self) -> None:
+        self._loads: list[Site] = []
+
+    def on_call(self, call: Call) -> None:
+        checkpoint = call.get(0, "state_dict")
+        if isinstance(checkpoint, Object) and checkpoint.type == "checkpoint" and not checkpoint.state["mapped"]:
+            is_own = checkpoint.state["saved"] is not None or "torch.save(" in checkpoint.site.source.text
+            if not (is_own or is_distributed(self.it) or "saved" in self.it.world or "assign" in call.kwargs):
+                self._loads.append(checkpoint.site)
+
+    def on_finish(self, _: None) -> None:
+        for site in self._loads if self.it.world.get("uses_gpu") or self.it.world.get("cpu_fallback") else ():
+            self.report(
+                site,
+                f"{site.brief} puts each tensor on the GPU that it was saved from, and fails if that GPU is not here.",
+                'Pass map_location="cpu".',
+                edits=(add_argument(site, 'map_location="cpu"'),),
+            )

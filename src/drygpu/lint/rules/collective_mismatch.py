@@ -1,0 +1,56 @@
+"""Ranks make different collectives at the same point."""
+
+from __future__ import annotations
+
+import ast
+
+from drygpu.lint.flow.events import Collective, Divergence
+from drygpu.lint.flow.values import Rank
+from drygpu.lint.hints import straight_sequences
+from drygpu.lint.rule import Clean, Faulty, Rule
+
+
+class CollectiveMismatch(Rule):
+    kind = "collective-mismatch"
+    examples = (
+        Faulty(
+            """
+            value = torch.ones(1, device=device)
+            if rank == 0:  # <-
+                dist.reduce(value, 0)
+            else:
+                dist.all_reduce(value)
+            """,
+            on_ranks=True,
+        ),
+        Faulty("dist.broadcast(torch.ones(1, device=device), src=rank)  # <-", on_ranks=True),
+        Clean(
+            """
+            value = torch.ones(1, device=device)
+            if rank == 0:
+                dist.gather(value, [value, value])
+            else:
+                dist.gather(value)
+                print("sent")
+            """,
+            on_ranks=True,
+        ),
+    )
+
+    def on_divergence(self, divergence: Divergence) -> None:
+        first, second = straight_sequences(divergence)
+        if first and second and set(first) != set(second):
+            self.report(
+                divergence.site,
+                f"Some ranks call {', '.join(first)} where the others call {', '.join(second)}.",
+                "Make the same collectives on every rank.",
+                crash=divergence.sides[0][0].site,
+            )
+
+    def on_collective(self, collective: Collective) -> None:
+        if collective.call and collective.everyone and collective.name in ("broadcast", "reduce"):
+            root = collective.call.get(1, "src", "dst")
+            if isinstance(root, Rank) and root.scope == "global" and root.site and isinstance(root.site.node, ast.Call):
+                if not collective.site.conditions() and not self.it.callers():
+                    message = f"Every rank names itself as the root of this {collective.name}."
+                    self.report(collective.site, message, "Pass the same root on every rank.", crash=collective.site)

@@ -1,0 +1,93 @@
+"""A collective that only some ranks reach, because of a test on the rank."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from drygpu.lint.flow.events import Collective, Divergence
+from drygpu.lint.hints import one_sided
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+_PAIRED = ("barrier", "wait_for_everyone", "monitored_barrier")
+
+
+class CollectiveOnSomeRanks(Rule):
+    kind = "collective-on-some-ranks"
+    examples = (
+        Faulty(
+            """
+            def log(loss):
+                dist.all_reduce(loss)
+                print(loss.item())
+
+            if rank == 0:  # <-
+                log(torch.ones(1, device=device))
+            """,
+            on_ranks=True,
+        ),
+        Faulty(
+            """
+            def save(accelerator, model):
+                if not accelerator.is_main_process:  # <-
+                    return
+                accelerator.wait_for_everyone()
+            """
+        ),
+        Clean(
+            """
+            if rank != 0:
+                dist.barrier()
+            print("the first rank goes first")
+            if rank == 0:
+                dist.barrier()
+            """,
+            on_ranks=True,
+        ),
+        Clean(
+            """
+            value, pair = torch.ones(1, device=device), dist.new_group([0, 1])
+            if rank == 0:
+                dist.broadcast(value, 0)
+                dist.send(value, 1)
+            else:
+                dist.broadcast(value, 0)
+                dist.recv(value, 0)
+            if rank < 2:
+                dist.all_reduce(value, group=pair)
+            """,
+            on_ranks=True,
+        ),
+    )
+
+    def start(self) -> None:
+        self._lonely: list[tuple[Divergence, Collective, str]] = []
+
+    def on_divergence(self, divergence: Divergence) -> None:
+        if divergence.condition.varies == "rank" and (lonely := one_sided(divergence)):
+            collective, side = lonely
+            self._lonely.append((divergence, collective, f"{side} {ast.unparse(divergence.site.node.test)}"))
+
+    def on_finish(self, _: None) -> None:
+        for divergence, collective, ranks in self._lonely:
+            # The other ranks may make the same call under a test of their own.
+            partners = [other for _, other, others in self._lonely if other.name == collective.name and others != ranks]
+            if partners or (collective.name in _PAIRED and _has_partner_elsewhere(divergence.site, collective.name)):
+                continue
+            test = divergence.site.at(divergence.site.node.test)
+            self.report(
+                divergence.site,
+                f"Only some ranks reach {collective.name}, depending on `{test.brief}`. They wait for the others forever.",
+                "Let every rank make the call, and keep only the printing or saving under the test."
+                if not collective.name.startswith("DDP")
+                else "Run model.module here, which does not communicate.",
+                crash=collective.site,
+            )
+
+
+def _has_partner_elsewhere(site: Site, name: str) -> bool:
+    """Whether the file has the other half of "the first rank goes first": the same barrier for the other ranks."""
+    tests = re.findall(rf"\bif (.*(?:rank|main|master|zero|first).*):\n(?:\s*#.*\n)*.*\b{name}\(", site.source.text)
+    own = site.source.lines[site.node.lineno - 1]
+    return any(test not in own for test in tests) and (len(set(tests)) > 1 or not site.node.orelse)

@@ -1,0 +1,49 @@
+"""A DataLoader's forked workers cannot use CUDA once the parent has."""
+
+from __future__ import annotations
+
+import re
+
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.library import LOADER
+from drygpu.lint.flow.values import Object, constant, tensors_in
+from drygpu.lint.rule import Clean, Faulty, Rule
+
+
+class CudaAfterFork(Rule):
+    kind = "cuda-after-fork"
+    calls = (LOADER,)
+    examples = (
+        Faulty(
+            """
+            class Rows(torch.utils.data.Dataset):
+                def __getitem__(self, index):
+                    return torch.ones(4).cuda()  # <-
+
+            DataLoader(Rows(), num_workers=2)
+            """
+        ),
+        Faulty("DataLoader(TensorDataset(torch.ones(8, 4).cuda()), num_workers=2)  # <-"),
+        Clean(
+            """
+            data = TensorDataset(torch.ones(8, 4).cuda())
+            DataLoader(data), DataLoader(data, num_workers=2, multiprocessing_context="spawn")
+            """
+        ),
+    )
+
+    def on_call(self, call: Call) -> None:
+        workers = constant(call.kwargs.get("num_workers"))
+        spawns = "multiprocessing_context" in call.kwargs or re.search(
+            r"set_start_method|\.spawn\(", call.site.source.text
+        )
+        if not (type(workers) is int and workers > 0 and isinstance(call.result, Object)) or spawns:
+            return
+        for tensor in tensors_in(call.result.state["sample"]):
+            if tensor.device and tensor.device.is_gpu and tensor.origin:
+                self.report(
+                    tensor.origin.site,
+                    f"{tensor.origin.site.brief} puts the data on {tensor.device}, but forked workers cannot use CUDA.",
+                    "Keep the data set on the CPU and move each batch in the training loop, or use num_workers=0.",
+                    related={"the workers are asked for here": call.site},
+                )

@@ -1,0 +1,62 @@
+"""Weights in float16 where float32 is needed, or the other way round."""
+
+from __future__ import annotations
+
+import re
+
+from drygpu.lint.flow.events import Call, Forward
+from drygpu.lint.flow.values import FALSE, Object, Tensor, is_a
+from drygpu.lint.rule import Clean, Faulty, Rule
+
+
+class DtypeMismatch(Rule):
+    kind = "dtype-mismatch"
+    calls = (".unscale_", ".step")
+    examples = (
+        Faulty(
+            """
+            model = nn.Linear(4, 2).cuda().half()  # <-
+            model(torch.randn(3, 4, device="cuda"))
+            """
+        ),
+        Faulty(
+            """
+            model = nn.Linear(4, 2).to("cuda", torch.float16)  # <-
+            optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler()
+            scaler.scale(model(torch.randn(3, 4).cuda().half()).sum()).backward()
+            scaler.step(optimizer)
+            """
+        ),
+        Clean(
+            """
+            model = nn.Linear(4, 2).cuda().half()
+            with torch.autocast("cuda"):
+                model(torch.randn(3, 4, device="cuda"))
+            """
+        ),
+    )
+
+    def on_call(self, call: Call) -> None:
+        optimizer = call.get(0, "optimizer")
+        if is_a(call.receiver, "scaler") and isinstance(optimizer, Object) and optimizer.type == "optimizer":
+            for cast in {module.noted("cast") for module in optimizer.state["modules"] if module.weighted} - {None}:
+                if not re.search(r"\.float\(\)|float32", cast.source.text) or "requires_grad" not in cast.source.text:
+                    self.report(
+                        cast,
+                        f"{cast.brief} makes the weights float16, and GradScaler refuses float16 gradients.",
+                        "Keep trained weights in float32, and let autocast choose the precision.",
+                        crash=call.site,
+                    )
+
+    def on_forward(self, event: Forward) -> None:
+        layer, given = event.module, event.call.get(0)
+        cast = layer.noted("cast")
+        if cast and isinstance(given, Tensor) and given.dtype == "float32" and self.it.world["autocast"] is FALSE:
+            if re.match(r"torch\.nn\.(Linear|Conv)", layer.type):
+                self.report(
+                    cast,
+                    f"{cast.brief} makes the weights float16, but the input is float32.",
+                    "Cast the input too, or keep float32 weights and use autocast.",
+                    crash=event.call.site,
+                    related={"the input gets its dtype here": given.typed_at},
+                )

@@ -1,0 +1,60 @@
+"""Training through the model inside DistributedDataParallel, which then never averages the gradients."""
+
+from __future__ import annotations
+
+import re
+
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.modules import DDP
+from drygpu.lint.flow.values import Module, Tensor
+from drygpu.lint.rule import Clean, Faulty, Rule
+
+
+class ForwardBypassesDdp(Rule):
+    kind = "forward-bypasses-ddp"
+    severity = "warning"
+    calls = (".backward",)
+    examples = (
+        Faulty(
+            """
+            model = DDP(nn.Linear(4, 1).to(device))
+            model.module(torch.ones(2, 4, device=device)).sum().backward()  # <-
+            """,
+            on_ranks=True,
+        ),
+        Clean(
+            """
+            model, x = DDP(nn.Linear(4, 4).to(device)), torch.ones(2, 4, device=device)
+            with torch.no_grad():
+                target = model.module(x)
+            F.mse_loss(model(x), target).backward()
+            """,
+            on_ranks=True,
+        ),
+    )
+
+    def start(self) -> None:
+        self._wrappers: dict[Module, Module] = {}
+
+    def on_wrap(self, pair: tuple[Module, Module]) -> None:
+        wrapper, inner = pair
+        if wrapper.type == DDP:
+            self._wrappers.update(dict.fromkeys(inner.tree(), wrapper))
+
+    def on_call(self, call: Call) -> None:
+        graph = call.receiver.graph if isinstance(call.receiver, Tensor) else frozenset()
+        if any(step.module.type == DDP for step in graph):
+            return  # a wrapped model is being trained, and others may be only part of its loss, as in a GAN
+        for step in graph:
+            wrapper = self._wrappers.get(step.module)
+            if wrapper and step.outermost and (step.module.has_weights() or step.module.opaque) and not step.eval_site:
+                if not re.search(
+                    r"all_reduce\(.*grad|requires_grad_?\(?\s*=?\s*True\)?\s*\n.*\.grad", call.site.source.text
+                ):
+                    self.report(
+                        step.site,
+                        f"{step.site.brief} runs the model without its DistributedDataParallel, so the gradients are not "
+                        "averaged and the ranks drift apart.",
+                        "Call the wrapper itself for every pass that is trained on.",
+                        related={"the model is wrapped here": wrapper.site, "the backward pass is here": call.site},
+                    )

@@ -1,0 +1,57 @@
+"""Every rank trains on the same batches, so more GPUs add nothing."""
+
+from __future__ import annotations
+
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.modules import DDP
+from drygpu.lint.flow.values import FALSE, Object, Tensor, constant, is_none
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+
+class IdenticalBatches(Rule):
+    kind = "identical-batches"
+    severity = "warning"
+    calls = (".backward",)
+    examples = (
+        Faulty(
+            """
+            from torchvision.datasets import MNIST
+
+            model = DDP(nn.Linear(28, 1).to(device))
+            for x, y in DataLoader(MNIST("data")):  # <-
+                model(x.to(device)).sum().backward()
+            """,
+            on_ranks=True,
+        ),
+        Clean(
+            """
+            torch.manual_seed(rank)
+            model = DDP(nn.Linear(4, 1).to(device))
+            for (x,) in DataLoader(TensorDataset(torch.randn(8, 4))):
+                model(x.to(device)).sum().backward()
+            """,
+            on_ranks=True,
+        ),
+    )
+
+    def start(self) -> None:
+        self._unshared: tuple[Object, int] | None = None
+
+    def on_epoch(self, event: tuple[Object, Site]) -> None:
+        loader = event[0]
+        made, dataset = loader.state["options"], loader.attributes["dataset"]
+        unshuffled = constant(made.get(2, "shuffle") or FALSE) is False or self.it.world.get("seeded_by_rank") is False
+        whole = is_none(made.get(3, "sampler")) and is_none(made.get(4, "batch_sampler"))
+        same = isinstance(dataset, Object) and dataset.state.get("same_everywhere") is True
+        self._unshared = (loader, len(self.it.loops)) if unshuffled and whole and same else None
+
+    def on_call(self, call: Call) -> None:
+        if self._unshared and len(self.it.loops) > self._unshared[1] and isinstance(call.receiver, Tensor):
+            if any(step.module.type == DDP for step in call.receiver.graph) and not call.receiver.varies:
+                self.report(
+                    self._unshared[0].site,
+                    "This DataLoader gives every rank the same batches, so the ranks repeat each other's work.",
+                    "Pass sampler=DistributedSampler(dataset).",
+                    related={"they are trained on here": call.site},
+                )

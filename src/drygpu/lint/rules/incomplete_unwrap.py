@@ -1,0 +1,95 @@
+"""An unwrap that tests for one class of wrapper, and lets the others through."""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any
+
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.modules import APEX, DDP, DP
+from drygpu.lint.flow.values import UNKNOWN, External, Module, leaves
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+
+class IncompleteUnwrap(Rule):
+    kind = "incomplete-unwrap"
+    calls = ("isinstance",)
+    examples = (
+        Faulty(
+            """
+            def core_of(model):
+                return model.module if isinstance(model, nn.DataParallel) else model  # <-
+
+            torch.save(core_of(DDP(nn.Linear(4, 2).to(device))), "model.pt")
+            """,
+            on_ranks=True,
+        ),
+        Faulty(
+            """
+            def core_of(model):
+                if isinstance(model, DDP):  # <-
+                    return model.module
+                return model
+            """
+        ),
+        Clean(
+            """
+            def core_of(model):
+                return model.module if isinstance(model, nn.DataParallel) else model
+
+            core_of(nn.DataParallel(nn.Linear(4, 2).cuda())).out_features
+            """
+        ),
+        Clean(
+            """
+            def core_of(model):
+                if isinstance(model, DDP):
+                    return model.module
+                return model.module if isinstance(model, nn.DataParallel) else model
+            """
+        ),
+    )
+
+    def on_call(self, call: Call) -> None:
+        model = call.get(0)
+        known = [option.name for option in leaves(call.get(1) or UNKNOWN) if isinstance(option, External)]
+        if not known or not set(known) <= {DP, DDP, APEX} or len(known) != len(list(leaves(call.args[-1]))):
+            return
+        site, choice = call.site, next(iter(call.site.conditions()), None)
+        subject = site.at(site.node.args[0]).code
+        if choice is None or site.node is not choice.node.test or f"{subject}.module" not in choice.code:
+            return
+        function = site.enclosing(ast.FunctionDef)
+        around = site.at(function).code if function else choice.code
+        if len(re.findall(rf"(isinstance|hasattr|getattr|type)\({re.escape(subject)}\b", around)) > 1:
+            return
+        here = (site.source.path, site.node.lineno)
+        if isinstance(model, Module) and not model.opaque:
+            self.it.project.exercised.add(here)
+            missed = [
+                each for each in (model, *model.state.get("rivals", ())) if each.inner and not _is_one_of(each, known)
+            ]
+            if missed:
+                message = f"{site.brief} does not recognise {missed[0].name}, so the model stays wrapped."
+                self._report(site, message, missed[0].site, "error")
+        elif len(known) == 1 and function and _only_unwraps(function) and here not in self.it.project.exercised:
+            if known[0].rpartition(".")[2] + "(" not in site.source.text and "DDP(" not in site.source.text:
+                self._report(
+                    site, f"{site.brief} knows one class of wrapper, and leaves any other on.", None, "warning"
+                )
+
+    def _report(self, site: Site, message: str, wrapped: Site | None, severity: Any) -> None:
+        fix = "Use drygpu.unwrap(model), or test for every wrapper that the project uses."
+        self.report(site, message, fix, related={"the model is wrapped here": wrapped}, severity=severity)
+
+
+def _is_one_of(wrapper: Module, classes: list[str]) -> bool:
+    return wrapper.type in classes
+
+
+def _only_unwraps(function: ast.FunctionDef) -> bool:
+    results = [node.value for node in ast.walk(function) if isinstance(node, ast.Return)]
+    calls = sum(isinstance(node, ast.Call) for node in ast.walk(function))
+    return bool(results) and calls == 1

@@ -1,0 +1,45 @@
+"""CUDA_VISIBLE_DEVICES renumbers the GPUs from 0, so their old numbers no longer exist."""
+
+from __future__ import annotations
+
+from drygpu.lint.flow.events import Placement
+from drygpu.lint.flow.values import Device
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+
+class InvalidOrdinal(Rule):
+    kind = "invalid-ordinal"
+    examples = (
+        Faulty(
+            """
+            os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+            torch.ones(3).to("cuda:1")  # <-
+            """
+        ),
+        Clean(
+            """
+            os.environ["CUDA_VISIBLE_DEVICES"] = "2,3"
+            torch.ones(3).to("cuda:1")
+            """
+        ),
+    )
+
+    def on_placement(self, placement: Placement) -> None:
+        self._check(placement.device, placement.site)
+
+    def on_set_device(self, event: tuple[Device, Site]) -> None:
+        self._check(*event)
+
+    def _check(self, device: Device, site: Site) -> None:
+        visible = self.it.world.get("visible_devices")
+        if isinstance(visible, tuple) and isinstance(visible[0], str) and isinstance(device.index, int):
+            count = len(visible[0].split(","))
+            if device.index >= count:
+                self.report(
+                    site,
+                    f"{device} does not exist: CUDA_VISIBLE_DEVICES={visible[0]} leaves {count}, numbered from 0.",
+                    f"Use a number below {count}.",
+                    crash=site,
+                    related={"the GPUs are narrowed here": visible[1]},
+                )

@@ -1,0 +1,77 @@
+"""A new layer that is put into a model after the model was moved."""
+
+from __future__ import annotations
+
+from drygpu.lint.flow.events import Assignment, Forward
+from drygpu.lint.flow.modules import DDP
+from drygpu.lint.flow.values import CPU, Module
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+
+class LayerReplaced(Rule):
+    kind = "layer-replaced"
+    examples = (
+        Faulty(
+            """
+            from torchvision.models import resnet18
+
+            def build(classes, device):
+                model = resnet18().to(device)
+                model.fc = nn.Linear(512, classes)  # <-
+                return model
+            """
+        ),
+        Faulty(
+            """
+            model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).cuda()
+            model[1] = nn.Linear(4, 2)  # <-
+            model(torch.ones(1, 4).cuda())
+            """
+        ),
+        Clean(
+            """
+            model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).cuda()
+            model[0] = nn.Identity()
+            model[1] = nn.Linear(4, 2)
+            model.cuda()(torch.ones(1, 4).cuda())
+            """
+        ),
+    )
+
+    def start(self) -> None:
+        self._late: list[tuple[Assignment, Site]] = []
+
+    def on_assignment(self, event: Assignment) -> None:
+        owner, layer = event.owner, event.value
+        if not (isinstance(owner, Module) and isinstance(layer, Module) and layer.device == CPU):
+            return
+        moved = owner.noted("moved")
+        if moved and owner.device and owner.device.is_gpu and not self.it.alone and layer.has_weights():
+            self._late.append((event, moved))
+            for part in layer.tree():
+                part.state["replaced"] = event.site
+
+    def on_forward(self, event: Forward) -> None:
+        if event.outermost and self._late:
+            self._judge(event.call.site, event.module.tree())
+
+    def on_wrap(self, pair: tuple[Module, Module]) -> None:
+        if pair[0].type == DDP:
+            self._judge(pair[0].site, pair[1].tree())
+
+    def on_finish(self, _: None) -> None:
+        self._judge(None, None)
+
+    def _judge(self, crash: Site | None, running: list[Module] | None) -> None:
+        for event, moved in self._late:
+            layer, owner = event.value, event.owner
+            assert isinstance(layer, Module) and isinstance(owner, Module)
+            if layer.device == CPU and owner.device != CPU and (running is None or owner in running):
+                self.report(
+                    event.site,
+                    f"{event.site.brief} gets a new layer on the CPU after the model was moved to {owner.device}.",
+                    "Replace the layer before the move, or move the new layer too.",
+                    crash=crash,
+                    related={"the model is moved here": moved},
+                )

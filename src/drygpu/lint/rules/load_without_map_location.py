@@ -1,0 +1,57 @@
+"""Every rank loads a checkpoint onto the GPU of the rank that saved it."""
+
+from __future__ import annotations
+
+from drygpu.lint.edits import add_argument
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.values import CPU, Object, Tensor, constant, is_a, leaves
+from drygpu.lint.hints import is_distributed, is_guarded_by, sees_one_gpu
+from drygpu.lint.rule import Clean, Faulty, Rule
+
+
+class LoadWithoutMapLocation(Rule):
+    kind = "load-without-map-location"
+    severity = "warning"
+    calls = (".load_state_dict",)
+    examples = (
+        Faulty(
+            """
+            model = nn.Linear(4, 2).to(device)
+            if rank == 0:
+                torch.save(model.state_dict(), "model.pt")
+            dist.barrier()
+            model.load_state_dict(torch.load("model.pt"))  # <-
+            """,
+            fixed='torch.load("model.pt", map_location="cpu")',
+            on_ranks=True,
+        ),
+        Clean(
+            """
+            model = nn.Linear(4, 2).to(device)
+            model.load_state_dict(torch.load(f"shard{rank}.pt"))
+            if rank == 0:
+                model.load_state_dict(torch.load("model.pt"))
+            """,
+            on_ranks=True,
+        ),
+    )
+
+    def on_call(self, call: Call) -> None:
+        checkpoint = call.get(0, "state_dict")
+        if not (isinstance(checkpoint, Object) and checkpoint.type == "checkpoint") or checkpoint.state["mapped"]:
+            return
+        site, saved = checkpoint.site, checkpoint.state["saved"]
+        on_ranks = is_distributed(self.it) or ("init_process_group(" in site.source.text and len(self.it.frames) > 1)
+        if not on_ranks or sees_one_gpu(self.it) or constant(self.it.world.get("backend")) == "gloo":
+            return
+        parts = list(leaves(saved)) if saved else []
+        was_on_cpu = bool(parts) and all(isinstance(part, Tensor) and part.device == CPU for part in parts)
+        was_on_cpu = was_on_cpu or any(is_a(part, "state_dict") and part.state["device"] == CPU for part in parts)  # type: ignore[attr-defined]
+        some_ranks = any(is_guarded_by(place, "rank|main(?!__)|master|zero") for place in (site, *self.it.callers()))
+        if not (was_on_cpu or some_ranks or checkpoint.state["per_rank"]):
+            self.report(
+                site,
+                f"On every rank, {site.brief} puts the tensors on the GPU that they were saved from, which fills up.",
+                'Pass map_location="cpu", or the rank\'s own device.',
+                edits=() if "assign" in call.kwargs else (add_argument(site, 'map_location="cpu"'),),
+            )

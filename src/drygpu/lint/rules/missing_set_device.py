@@ -1,0 +1,66 @@
+"""Without `torch.cuda.set_device`, the current device of every rank is cuda:0."""
+
+from __future__ import annotations
+
+from drygpu.lint.flow.devices import FIRST
+from drygpu.lint.flow.distributed import ON_OBJECTS, on_default_group
+from drygpu.lint.flow.events import Collective
+from drygpu.lint.flow.modules import DP
+from drygpu.lint.flow.values import Module, tensors_in
+from drygpu.lint.hints import is_one_process, sees_one_gpu, uses_nccl
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+
+class MissingSetDevice(Rule):
+    kind = "missing-set-device"
+    examples = (
+        Faulty(
+            """
+            dist.init_process_group("nccl")  # <-
+            results = [None] * dist.get_world_size()
+            dist.all_gather_object(results, "done")
+            """
+        ),
+        Faulty(
+            """
+            def main():
+                dist.init_process_group(backend="nccl")  # <-
+                return DDP(nn.Linear(4, 2).cuda())
+            """
+        ),
+        Clean(
+            """
+            dist.init_process_group("nccl")
+            local_rank = int(os.environ["LOCAL_RANK"])
+            DDP(nn.Linear(4, 2).to(local_rank), device_ids=[local_rank])
+            """
+        ),
+    )
+
+    def on_collective(self, collective: Collective) -> None:
+        if collective.call is None or not on_default_group(collective):
+            return
+        if collective.name in ON_OBJECTS and "device" not in collective.call.kwargs:
+            if self.it.world.get("current_device") is FIRST:
+                self._report(f"{collective.name} goes through", collective.site, None)
+        for tensor in tensors_in(*collective.call.values):
+            if tensor.device is FIRST and tensor.origin:
+                self._report(f"{tensor.origin.site.brief} uses", collective.site, tensor.origin.site)
+
+    def on_wrap(self, pair: tuple[Module, Module]) -> None:
+        wrapper, inner = pair
+        moved = inner.noted("moved")
+        if wrapper.type != DP and inner.device is FIRST and moved:
+            self._report(f"{moved.brief} uses", wrapper.site, moved)
+
+    def _report(self, what: str, crash: Site, placed: Site | None) -> None:
+        started = self.it.world.get("process_group")
+        if isinstance(started, Site) and uses_nccl(self.it) and not (sees_one_gpu(self.it) or is_one_process(self.it)):
+            self.report(
+                started,
+                f"No rank has called torch.cuda.set_device, so {what} cuda:0 on all of them.",
+                'Call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before init_process_group.',
+                crash=crash,
+                related={"the current device is used here": placed if placed != crash else None},
+            )

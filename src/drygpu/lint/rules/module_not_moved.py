@@ -1,0 +1,91 @@
+"""A layer that is still on the CPU when it has to work on a GPU."""
+
+from __future__ import annotations
+
+import ast
+
+from drygpu.lint.flow.events import Forward, Mismatch
+from drygpu.lint.flow.modules import DDP, DP
+from drygpu.lint.flow.values import CPU, Module
+from drygpu.lint.hints import holder_of, is_distributed
+from drygpu.lint.rule import Clean, Faulty, Rule
+
+
+class ModuleNotMoved(Rule):
+    kind = "module-not-moved"
+    examples = (
+        Faulty(
+            """
+            model = nn.Linear(4, 2).cuda()
+            criterion = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 3.0]))  # <-
+            criterion(model(torch.ones(3, 4).cuda()), torch.zeros(3).long().cuda())
+            """
+        ),
+        Faulty(
+            """
+            class Lazy(nn.Module):
+                def forward(self, x):
+                    return nn.Linear(x.size(1), 2)(x)  # <-
+            """
+        ),
+        Faulty(
+            """
+            norm = nn.SyncBatchNorm.convert_sync_batchnorm(nn.BatchNorm1d(4))  # <-
+            norm(torch.ones(2, 4))
+            """,
+            on_ranks=True,
+        ),
+        Faulty("DDP(nn.Linear(4, 2), device_ids=[local_rank])  # <-", on_ranks=True),
+        Clean(
+            """
+            from accelerate import Accelerator
+
+            model = nn.Linear(4, 2)
+            Accelerator().prepare(model)
+            model(torch.ones(3, 4).cuda())
+            """
+        ),
+    )
+
+    def on_mismatch(self, mismatch: Mismatch) -> None:
+        layer = mismatch.stray
+        if not isinstance(layer, Module) or "replaced" in layer.state:
+            return
+        if any(
+            holder_of(frame.function and frame.function.receiver, part)
+            for frame in self.it.frames
+            for part in self.it.calling
+        ):
+            return  # unregistered-module's
+        whole = next((module for module in self.it.calling if module.device == CPU and layer in module.tree()), layer)
+        made_late = getattr(whole.site.enclosing(ast.FunctionDef), "name", "") == "forward"
+        self.report(
+            whole.site,
+            f"{whole.site.brief} is never moved: it {mismatch.summary}.",
+            "Make the layer in __init__, so that it moves and trains with the rest."
+            if made_late
+            else "Add .to(device).",
+            crash=mismatch.site,
+        )
+
+    def on_wrap(self, pair: tuple[Module, Module]) -> None:
+        wrapper, inner = pair
+        if wrapper.type == DDP and wrapper.state["scatters"] and wrapper.state["first"] and inner.device == CPU:
+            message = "DistributedDataParallel is given device_ids, but the module is still on the CPU."
+            self.report(
+                wrapper.site, message, "Move the module with .to(device) before wrapping it.", crash=wrapper.site
+            )
+
+    def on_forward(self, event: Forward) -> None:
+        layer = event.module
+        if layer.type == DP and layer.inner and layer.inner.device == CPU and layer.inner.has_weights():
+            message = "DataParallel needs the module on its first GPU, but it is on the CPU."
+            self.report(layer.site, message, "Add .cuda() or .to(device).", crash=event.call.site)
+        converted = layer.noted("synchronised") or (layer.site if layer.type == "torch.nn.SyncBatchNorm" else None)
+        if converted and layer.device == CPU and layer.state["eval"] is None and is_distributed(self.it):
+            self.report(
+                converted,
+                "SyncBatchNorm is run on the CPU in training mode, but it works only on a GPU.",
+                "Convert the model after this call, move it first, or make the call in eval mode.",
+                crash=event.call.site,
+            )

@@ -1,0 +1,131 @@
+"""`.to(device)` with an optional argument, where the function has already worked out the device to use instead."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from drygpu.lint.edits import replace
+from drygpu.lint.flow.values import Function
+from drygpu.lint.hints import is_guarded_by
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site, last_name
+
+
+class MoveToNone(Rule):
+    kind = "move-to-none"
+    examples = (
+        Faulty(
+            """
+            class Runner:
+                def __init__(self, model, device=None):
+                    self.device = device or torch.device("cuda")
+                    self.model = model.to(device)  # <-
+
+            Runner(nn.Linear(4, 2)).model(torch.ones(1, 4).cuda())
+            """,
+            fixed="model.to(self.device)",
+        ),
+        Faulty(
+            """
+            def load(model, device=None):
+                if device is None:
+                    target = torch.device("cuda", torch.cuda.current_device())
+                else:
+                    target = device
+                return model.to(device=device), target  # <-
+            """
+        ),
+        Clean(
+            """
+            def load(model, device=None):
+                device = device or "cuda"
+                return model.to(device)
+            """
+        ),
+        Clean(
+            """
+            def load(model, device=None):
+                target = device or "cuda"
+                if device is not None:
+                    model.to(device)
+                return target
+            """
+        ),
+    )
+
+    def on_function(self, function: Function) -> None:
+        signature = function.node.args
+        if (
+            not (signature.defaults or signature.kw_defaults)
+            and "| None" not in function.site.source.lines[function.node.lineno - 1]
+        ):
+            return
+        text = function.site.lines
+        for name in set(re.findall(r"\.to\((?:device=)?(\w+)[,)]", text)):
+            tested = re.search(
+                rf"\b{name} (or|else|is|==|!=)\b|\bif (not )?{name}\b|(?<!to)(?<!device)\({name}\)", text
+            )
+            if tested and name in _optional(signature):
+                self._check(function.site, name)
+
+    def _check(self, function: Site, name: str) -> None:
+        nodes = list(ast.walk(function.node))
+        if any(isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store) for node in nodes):
+            return
+        resolved = next((node for node in nodes if _resolves(function.at(node), name)), None)
+        if resolved is None:
+            return
+        target = function.at(resolved.targets[0] if isinstance(resolved, ast.Assign) else resolved.target)  # type: ignore[attr-defined]
+        for call in nodes:
+            if not (isinstance(call, ast.Call) and last_name(call) == "to"):
+                continue
+            given = [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "device")]
+            if given and last_name(given[0]) == name and isinstance(given[0], ast.Name):
+                site = function.at(call)
+                if not is_guarded_by(site, rf"(?<![.\w]){name}\b"):
+                    self.report(
+                        site,
+                        f"{name} may be None, and then {site.brief} moves nothing. The device in use is {target.code}.",
+                        f"Move to {target.code}.",
+                        related={"the device is chosen here": target},
+                        edits=(replace(site.at(given[0]), target.code),) if _is_settled_before(target, site) else (),
+                    )
+
+
+def _optional(signature: ast.arguments) -> set[str]:
+    positional = signature.posonlyargs + signature.args
+    pairs = [*zip(reversed(positional), reversed(signature.defaults), strict=False)]
+    pairs += zip(signature.kwonlyargs, signature.kw_defaults, strict=True)  # type: ignore[arg-type]
+    names = {parameter.arg for parameter, default in pairs if getattr(default, "value", 0) is None}
+    annotated = (parameter for parameter in positional + signature.kwonlyargs if parameter.annotation)
+    names |= {item.arg for item in annotated if re.search("None|Optional", ast.unparse(item.annotation or item))}
+    return {name for name in names if "dtype" not in name}
+
+
+def _resolves(site: Site, name: str) -> bool:
+    """Whether this assignment gives another variable the argument, or a fallback when it is None."""
+    node = site.node
+    if not isinstance(node, (ast.Assign, ast.AnnAssign)) or node.value is None:
+        return False
+    target, value = node.targets[0] if isinstance(node, ast.Assign) else node.target, node.value
+    if not (isinstance(target, (ast.Name, ast.Attribute)) and re.search("dev|gpu|target", last_name(target))):
+        return False
+    while isinstance(value, ast.Call) and last_name(value) == "device" and value.args:
+        value = value.args[0]
+    asks = rf"(not )?{name}( (is|is not|==|!=) None)?"
+    if isinstance(value, ast.BoolOp):
+        return isinstance(value.op, ast.Or) and ast.unparse(value.values[0]) == name
+    if isinstance(value, ast.IfExp):
+        gives_none = any(getattr(side, "value", 0) is None for side in (value.body, value.orelse))
+        return bool(re.fullmatch(asks, ast.unparse(value.test))) and not gives_none
+    if isinstance(value, ast.Call) and re.search("(resolve|pick|choose|select|default|get)_?device", last_name(value)):
+        return name in map(last_name, value.args)
+    is_fallback = name not in ast.unparse(value) and getattr(value, "value", 0) is not None
+    return is_fallback and any(re.fullmatch(asks, ast.unparse(outer.node.test)) for outer in site.conditions()[:1])
+
+
+def _is_settled_before(target: Site, move: Site) -> bool:
+    chooser = next(iter(target.conditions()), target.statement())
+    complete = not isinstance(chooser.node, ast.If) or chooser.code.count(f"{target.code} = ") > 1
+    return complete and chooser.node.end_lineno < move.node.lineno and len(target.conditions()) <= 1

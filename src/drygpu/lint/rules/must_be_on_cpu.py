@@ -1,0 +1,103 @@
+"""A GPU tensor is given to something that works only on the CPU."""
+
+from __future__ import annotations
+
+import ast
+
+from drygpu.lint.edits import replace
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.library import LOADER
+from drygpu.lint.flow.values import GUESS, SURE, Object, Tensor, Value, constant, tensors_in
+from drygpu.lint.hints import is_guarded_by
+from drygpu.lint.rule import Clean, Faulty, Rule
+
+_NUMPY_READS_NO_DATA = ("shape", "ndim", "size", "isscalar", "result_type")
+
+
+class MustBeOnCpu(Rule):
+    kind = "must-be-on-cpu"
+    calls = (
+        *(".numpy", ".pin_memory", "numpy.*", "sklearn.*", "matplotlib.*", "torch.set_rng_state"),
+        *("torch.cuda.set_rng_state", "torch.nn.utils.rnn.pack_padded_sequence", LOADER),
+    )
+    examples = (
+        Faulty(
+            """
+            scores = nn.Linear(4, 2).cuda()(torch.ones(3, 4).cuda())
+            print(scores.detach().numpy())  # <-
+            """,
+            fixed="scores.detach().cpu().numpy()",
+        ),
+        Faulty(
+            """
+            words, lengths = torch.ones(3, 2, 4).cuda(), torch.tensor([3, 2]).cuda()
+            nn.utils.rnn.pack_padded_sequence(words, lengths)  # <-
+            """,
+            fixed="pack_padded_sequence(words, lengths.cpu())",
+        ),
+        Faulty("DataLoader(TensorDataset(torch.ones(8, 4).cuda()), pin_memory=True)  # <-"),
+        Faulty(
+            """
+            def resume(path, device):
+                torch.set_rng_state(torch.load(path, map_location=device)["rng"])  # <-
+            """
+        ),
+        Clean(
+            """
+            import numpy as np
+
+            scores = torch.ones(3, 4).cuda()
+            print(scores.numpy(force=True), np.mean(scores.cpu().numpy()), np.zeros(scores.shape), scores.tolist())
+            """
+        ),
+    )
+
+    def on_call(self, call: Call) -> None:
+        last = call.name.rpartition(".")[2]
+        if call.name == LOADER:
+            self._loader(call)
+        elif call.name in (".numpy", ".pin_memory"):
+            if "force" not in call.kwargs:
+                self._check(call, call.receiver, call.subject.node, f"{last}()", mendable=last == "numpy")
+        elif last == "pack_padded_sequence":
+            self._check(call, call.get(1, "lengths"), call.node_of(1, "lengths"), "pack_padded_sequence's lengths")
+        elif last == "set_rng_state":
+            self._check(call, call.get(0, "new_state"), call.node_of(0, "new_state"), "a generator's state")
+        elif last not in _NUMPY_READS_NO_DATA:
+            for number, value in enumerate(call.args):
+                for tensor in tensors_in(value):
+                    if tensor.evidence == SURE and (tensor.dims or tensor is not value or last in ("array", "asarray")):
+                        self._check(call, tensor, call.node_of(number), call.name.partition(".")[0], mendable=False)
+
+    def _check(self, call: Call, value: Value | None, node: ast.expr | None, user: str, mendable: bool = True) -> None:
+        if isinstance(value, Object) and value.type == "checkpoint":
+            device, placed = value.state["onto"], value.site
+        elif isinstance(value, Tensor) and (value.evidence > GUESS or call.name == ".numpy"):
+            device, placed = value.device, value.origin.site if value.origin else None
+        else:
+            return
+        if node is None or not (device and device.is_gpu) or is_guarded_by(call.site, "cpu|cuda|gpu|device"):
+            return
+        if device.type == "some" and not device.label:
+            return  # the device of some other tensor, which may always be the CPU
+        subject = call.site.at(node)
+        is_atom = isinstance(node, (ast.Name, ast.Attribute, ast.Call, ast.Subscript)) or node is call.subject.node
+        self.report(
+            call.site,
+            f"{subject.brief} is on {device}, but {user} needs the CPU.",
+            "Add .cpu().",
+            crash=call.site,
+            related={"it gets its device here": placed if placed and placed.node.lineno != node.lineno else None},
+            edits=(replace(subject, "{tensor}.cpu()", tensor=node),) if mendable and is_atom else (),
+        )
+
+    def _loader(self, call: Call) -> None:
+        if constant(call.kwargs.get("pin_memory")) is True and isinstance(call.result, Object):
+            for tensor in tensors_in(call.result.state["sample"]):
+                if tensor.device and tensor.device.is_gpu and tensor.origin:
+                    self.report(
+                        call.site,
+                        f"pin_memory=True needs batches on the CPU, but this data is already on {tensor.device}.",
+                        "Keep the data set on the CPU, or drop pin_memory.",
+                        related={"it gets its device here": tensor.origin.site},
+                    )

@@ -1,0 +1,64 @@
+"""An optimizer's state follows the parameters when it is loaded, and does not follow them when they move later."""
+
+from __future__ import annotations
+
+import re
+
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.values import CPU, Object
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+
+class OptimizerBeforeMove(Rule):
+    kind = "optimizer-before-move"
+    calls = (".load_state_dict", ".step")
+    examples = (
+        Faulty(
+            """
+            def resume(saved):
+                model = nn.Linear(4, 2)
+                optimizer = torch.optim.Adam(model.parameters())
+                optimizer.load_state_dict(saved)  # <-
+                return model.cuda(), optimizer
+            """
+        ),
+        Clean(
+            """
+            def resume(saved):
+                model = nn.Linear(4, 2)
+                optimizer = torch.optim.Adam(model.parameters())
+                model.cuda()
+                optimizer.load_state_dict(saved)
+            """
+        ),
+    )
+
+    def start(self) -> None:
+        self._loaded: dict[Object, Site] = {}
+
+    def on_call(self, call: Call) -> None:
+        optimizer = call.receiver
+        if call.name == ".load_state_dict" and isinstance(optimizer, Object) and optimizer.type == "optimizer":
+            self._loaded.pop(optimizer, None)
+            if {module.device for module in optimizer.state["modules"]} == {CPU}:
+                self._loaded[optimizer] = call.site
+        elif call.name == ".step" and optimizer in self._loaded:
+            self._judge(optimizer, call.site)  # type: ignore[arg-type]
+
+    def on_finish(self, _: None) -> None:
+        for optimizer in self._loaded:
+            self._judge(optimizer, None)
+
+    def _judge(self, optimizer: Object, crash: Site | None) -> None:
+        site = self._loaded[optimizer]
+        moved = [module for module in optimizer.state["modules"] if module.device and module.device.is_gpu]
+        moves_state = re.search(r"\.state\b(?!_)|\bplace\(", site.source.text) or "escaped" in optimizer.state
+        if moved and not moves_state:
+            self.report(
+                site,
+                "The optimizer's state is loaded while the model is on the CPU, and stays there when the model moves.",
+                "Move the model first, then load the optimizer's state.",
+                crash=crash,
+                related={"the model is moved here": moved[0].noted("moved")},
+            )

@@ -1,0 +1,76 @@
+"""`nn.Parameter(...).to(device)` gives a plain tensor, which the module does not register and nothing trains."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from drygpu.lint.edits import Edit, replace
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.values import Tensor
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import last_name
+
+
+class ParameterLost(Rule):
+    kind = "parameter-lost"
+    severity = "warning"
+    calls = (".to", ".cuda")
+    examples = (
+        Faulty(
+            """
+            class Gate(nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.gate = nn.Parameter(torch.zeros(4)).cuda()  # <-
+
+            torch.optim.SGD(Gate().parameters())
+            """,
+            fixed="nn.Parameter(torch.zeros(4).cuda())",
+        ),
+        Clean(
+            """
+            class Gate(nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.gate = nn.Parameter(torch.zeros(4).cuda())
+                    self.fixed = nn.Parameter(torch.ones(4), requires_grad=False)
+
+                def forward(self, x):
+                    return x * self.gate.to(x.device)
+            """
+        ),
+    )
+
+    def on_call(self, call: Call) -> None:
+        made, moved = call.receiver, call.result
+        if not (isinstance(made, Tensor) and made.role == "parameter" and made.site and isinstance(moved, Tensor)):
+            return
+        creation = made.site.node
+        if (
+            last_name(creation) != "Parameter"
+            or made.device == moved.device
+            or not (moved.device and moved.device.is_gpu)
+        ):
+            return
+        parent = call.site.ancestors()[0]
+        is_kept = isinstance(parent, (ast.Assign, ast.AnnAssign))
+        direct = call.subject.node is creation
+        kept_in_init = is_kept and getattr(call.site.enclosing(ast.FunctionDef), "name", "") == "__init__"
+        if not (direct or kept_in_init) or re.search(r"requires_grad=False|, False\)$", made.site.code):
+            return
+        edits: tuple[Edit, ...] = ()
+        if direct and creation.args:
+            data = creation.args[0]
+            arguments = ", ".join(map(ast.unparse, [*call.site.node.args, *call.site.node.keywords]))
+            operand = "{data}" if isinstance(data, (ast.Call, ast.Name, ast.Attribute)) else "({data})"
+            rest = "".join(f", {ast.unparse(more)}" for more in [*creation.args[1:], *creation.keywords])
+            code = f"{{cls}}({operand}{call.name}({arguments}){rest})"
+            edits = (replace(call.site, code, cls=creation.func, data=data),) if "{" not in arguments + rest else ()
+        self.report(
+            call.site,
+            f"{call.site.brief} is a copy and no longer a parameter, so it is neither trained nor saved.",
+            "Move the data before wrapping it in nn.Parameter, or leave the move to the module's .to().",
+            edits=edits,
+            changes_keys=True,
+        )

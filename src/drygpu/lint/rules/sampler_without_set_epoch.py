@@ -1,0 +1,91 @@
+"""A DistributedSampler shuffles in the same way every epoch, unless it is told the epoch."""
+
+from __future__ import annotations
+
+import ast
+
+from drygpu.lint.edits import Edit, insert_before
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.library import SAMPLER
+from drygpu.lint.flow.values import FALSE, TRUE, Object, constant
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site, last_name
+
+
+class SamplerWithoutSetEpoch(Rule):
+    kind = "sampler-without-set-epoch"
+    severity = "warning"
+    calls = (".set_epoch",)
+    examples = (
+        Faulty(
+            """
+            data = TensorDataset(torch.arange(8))
+            loader = DataLoader(data, sampler=DistributedSampler(data))  # <-
+            for epoch in range(3):
+                for batch in loader:
+                    print(batch)
+            """,
+            fixed="loader.sampler.set_epoch(epoch)",
+            on_ranks=True,
+        ),
+        Clean(
+            """
+            data = TensorDataset(torch.arange(8))
+            loader = DataLoader(data, sampler=DistributedSampler(data))
+            fixed = DataLoader(data, sampler=DistributedSampler(data, shuffle=False))
+            for epoch in range(3):
+                loader.sampler.set_epoch(epoch)
+                print(list(loader), list(fixed))
+            """,
+            on_ranks=True,
+        ),
+    )
+
+    def start(self) -> None:
+        self._repeated: dict[Object, tuple[Site, Site]] = {}
+        self._told = False
+
+    def on_call(self, call: Call) -> None:
+        self._told = True
+
+    def on_epoch(self, event: tuple[Object, Site]) -> None:
+        loader, site = event
+        sampler = loader.attributes["sampler"]
+        if not (isinstance(sampler, Object) and sampler.type == SAMPLER and self.it.loops):
+            return
+        shuffles = constant(sampler.state["options"].get(3, "shuffle") or TRUE) is True
+        outside = self.it.loops[-1].node not in sampler.site.ancestors()
+        if (
+            shuffles
+            and outside
+            and self.it.world["grad"] is not FALSE
+            and "seed" not in sampler.state["options"].kwargs
+            or shuffles
+            and outside
+            and self.it.world["grad"] is TRUE
+        ):
+            self._repeated.setdefault(sampler, (site, self.it.loops[-1]))
+
+    def on_finish(self, _: None) -> None:
+        for sampler, (site, epochs) in () if self._told else self._repeated.items():
+            if "set_epoch(" not in site.source.text + epochs.source.text and "escaped" not in sampler.state:
+                self.report(
+                    sampler.site,
+                    "Nothing calls set_epoch on this DistributedSampler, so every epoch has the same order and shares.",
+                    "Call sampler.set_epoch(epoch) at the start of each epoch.",
+                    related={"an epoch starts here": site},
+                    edits=_told_epoch(sampler, site, epochs),
+                )
+
+
+def _told_epoch(sampler: Object, loader: Site, epochs: Site) -> tuple[Edit, ...]:
+    counts = (
+        isinstance(epochs.node, ast.For)
+        and isinstance(epochs.node.target, ast.Name)
+        and last_name(epochs.node.iter) == "range"
+    )
+    statement = loader.statement()
+    in_reach = loader.source is sampler.site.source and statement.node in epochs.node.body
+    if not (counts and in_reach and isinstance(loader.node, (ast.Name, ast.Attribute))) or sampler.site.conditions():
+        return ()
+    return (insert_before(statement, f"{loader.code}.sampler.set_epoch({epochs.node.target.id})"),)

@@ -1,0 +1,74 @@
+"""Replicas return something that DataParallel cannot put together, or that comes back in another shape."""
+
+from __future__ import annotations
+
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.values import CPU, Tensor, Value, tensors_in
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+
+class UngatherableOutput(Rule):
+    kind = "ungatherable-output"
+    calls = ("torch.nn.utils.rnn.pad_packed_sequence", ".backward")
+    examples = (
+        Faulty(
+            """
+            class WithLoss(nn.Linear):
+                def forward(self, x, y):
+                    return F.mse_loss(super().forward(x), y)
+
+            loss = nn.DataParallel(WithLoss(4, 4).cuda())(torch.ones(4, 4), torch.ones(4, 4))
+            loss.backward()  # <-
+            """
+        ),
+        Faulty(
+            """
+            class Tagger(nn.GRU):
+                def forward(self, x, lengths):
+                    packed = nn.utils.rnn.pack_padded_sequence(x, lengths.cpu(), batch_first=True)
+                    return nn.utils.rnn.pad_packed_sequence(super().forward(packed)[0], batch_first=True)[0]  # <-
+
+            nn.DataParallel(Tagger(4, 4).cuda())(torch.ones(2, 3, 4), torch.tensor([3, 1]))
+            """
+        ),
+        Clean(
+            """
+            class WithLoss(nn.Linear):
+                def forward(self, x, y):
+                    return F.mse_loss(super().forward(x), y)
+
+            nn.DataParallel(WithLoss(4, 4).cuda())(torch.ones(4, 4), torch.ones(4, 4)).mean().backward()
+            """
+        ),
+    )
+
+    def on_call(self, call: Call) -> None:
+        if call.name != ".backward":
+            if self.it.replicating and call.get(3, "total_length") is None:
+                for padded in tensors_in(call.result)[:1]:
+                    padded.mark = ("ragged", call.site)
+        elif isinstance(call.receiver, Tensor) and call.receiver.marked("gathered") and not call.values:
+            self.report(
+                call.site,
+                "DataParallel returns one loss for each GPU, and backward() needs a single number.",
+                "Take .mean() of the loss first.",
+                crash=call.site,
+                related={"the losses are gathered here": call.receiver.marked("gathered")},
+            )
+
+    def on_gather(self, event: tuple[Value, Site]) -> None:
+        result, site = event
+        for tensor in tensors_in(result):
+            if padding := tensor.marked("ragged"):
+                self.report(
+                    padding,
+                    "Each replica pads to its own longest sequence, so DataParallel cannot join their outputs.",
+                    "Pass total_length, the length of the padded input.",
+                    crash=site,
+                )
+            elif tensor.device == CPU and tensor.origin:
+                message = (
+                    f"{tensor.origin.site.brief} leaves an output on the CPU, and DataParallel gathers only from GPUs."
+                )
+                self.report(tensor.origin.site, message, "Return it on the input's device.", crash=site)

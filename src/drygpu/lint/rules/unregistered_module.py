@@ -1,0 +1,112 @@
+"""Layers in a plain list or dict, which `.to()`, `parameters()` and `state_dict()` do not look into."""
+
+from __future__ import annotations
+
+import ast
+
+from drygpu.lint.edits import Edit, replace, spelling_of_nn
+from drygpu.lint.flow.events import Forward
+from drygpu.lint.flow.values import FALSE, Mapping, Module, Value
+from drygpu.lint.hints import holder_of
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+
+class UnregisteredModule(Rule):
+    kind = "unregistered-module"
+    examples = (
+        Faulty(
+            """
+            class Stack(nn.Module):
+                def __init__(self, depth):
+                    super().__init__()
+                    self.layers = [nn.Linear(4, 4) for _ in range(depth)]  # <-
+
+                def forward(self, x):
+                    for layer in self.layers:
+                        x = layer(x)
+                    return x
+
+            Stack(2).cuda()(torch.ones(3, 4, device="cuda"))
+            """,
+            fixed="self.layers = nn.ModuleList([nn.Linear(4, 4) for _ in range(depth)])",
+        ),
+        Faulty(
+            """
+            class Heads(nn.Module):
+                def __init__(self, sizes):
+                    super().__init__()
+                    self.heads = {}  # <-
+                    for task, size in sizes.items():
+                        self.heads[task] = nn.Sequential(nn.ReLU(), nn.Linear(4, size))
+
+                def forward(self, x, task):
+                    return self.heads[task](x)
+            """
+        ),
+        Clean(
+            """
+            class Indexed(nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+                    self.order = [self.second, nn.ReLU(), self.first]
+
+                def forward(self, x):
+                    for layer in self.order:
+                        x = layer(x)
+                    return x
+            """
+        ),
+        Clean(
+            """
+            class Named(nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.layers = []
+                    for number in range(3):
+                        layer = nn.Linear(4, 4)
+                        self.add_module(f"layer{number}", layer)
+                        self.layers.append(layer)
+
+                def forward(self, x):
+                    return [layer(x) for layer in self.layers]
+            """
+        ),
+    )
+
+    def on_forward(self, event: Forward) -> None:
+        owner, layer = self.it.receiver, event.module
+        found = holder_of(owner, layer)
+        if not (isinstance(owner, Module) and found and layer.has_weights()):
+            return
+        name, site = found
+        moved = layer.device is None or layer.device.is_gpu
+        elsewhere = bool(layer.device and owner.device and layer.device.differs_from(owner.device))
+        frozen = "frozen" in layer.state or layer.noted("eval") or self.it.world["grad"] is FALSE
+        if moved and frozen and not elsewhere:
+            return  # kept out of the checkpoint on purpose, and moved by hand
+        container = owner.attributes[name]
+        plain, proper = ("dict", "ModuleDict") if isinstance(container, Mapping) else ("list", "ModuleList")
+        self.report(
+            site,
+            f"self.{name} is a plain {plain}, so .to(), parameters() and state_dict() miss the layers in it.",
+            f"Hold them in nn.{proper}.",
+            crash=event.call.site if elsewhere else None,
+            related={"a layer is called here": None if elsewhere else event.call.site},
+            edits=_wrapped(site, container, proper),
+            changes_keys=True,
+            severity="error" if elsewhere else "warning",
+        )
+
+
+def _wrapped(site: Site, container: Value, proper: str) -> tuple[Edit, ...]:
+    statement, nn = site.statement().node, spelling_of_nn(site.source)
+    items = container.entries.values() if isinstance(container, Mapping) else container.row.items  # type: ignore[attr-defined]
+    keys = container.entries if isinstance(container, Mapping) else ()
+    fits = all(isinstance(item, Module) for item in items) and all(isinstance(key, str) for key in keys)
+    if not (nn and fits and site.node in getattr(statement, "targets", [getattr(statement, "target", None)])):
+        return ()
+    if isinstance(statement.value, ast.Tuple) and not site.lines.rstrip().endswith(")"):
+        return ()
+    return (replace(site.at(statement.value), f"{nn}.{proper}({{layers}})", layers=statement.value),)

@@ -1,0 +1,67 @@
+"""The model's own attributes and methods are not on the wrapper around it."""
+
+from __future__ import annotations
+
+from drygpu.lint.edits import replace
+from drygpu.lint.flow.events import Lookup
+from drygpu.lint.flow.modules import APEX, DDP, DP
+from drygpu.lint.flow.names import member
+from drygpu.lint.hints import handles_both_cases
+from drygpu.lint.rule import Clean, Faulty, Rule
+
+_OWN = frozenset(
+    """add_module apply buffers children compile device_ids device dim eval extra_repr find_unused_parameters forward
+    get_buffer get_parameter get_submodule join module modules named_buffers named_children named_modules no_sync
+    output_device process_group require_backward_grad_sync require_forward_param_sync src_device_obj training
+    broadcast_buffers static_graph gather scatter replicate parallel_apply logger reducer device_type""".split()
+)
+
+
+class WrapperAttribute(Rule):
+    kind = "wrapper-attribute"
+    examples = (
+        Faulty(
+            """
+            model = nn.Linear(4, 2).cuda()
+            if torch.cuda.device_count() > 1:
+                model = nn.DataParallel(model)
+            print(model.out_features)  # <-
+            """
+        ),
+        Faulty(
+            """
+            model = DDP(nn.Linear(4, 2).to(device))
+            model.reset_parameters()  # <-
+            """,
+            fixed="model.module.reset_parameters()",
+            on_ranks=True,
+        ),
+        Clean(
+            """
+            def describe(net, parallel):
+                model = nn.DataParallel(net) if parallel else net
+                model.train()
+                if parallel:
+                    return model.module.config
+                return model.config
+            """
+        ),
+    )
+
+    def on_missing_attribute(self, lookup: Lookup) -> None:
+        site, wrapper, name = lookup
+        forwards = wrapper.cls is not None and member(self.it, wrapper.cls, "__getattr__") is not None
+        if wrapper.type not in (DP, DDP, APEX) or forwards or name.startswith(("_", "register_")):
+            return
+        if (name in _OWN and (name, wrapper.type) != ("device", DP)) or handles_both_cases(site):
+            return
+        subject = site.node.value
+        always_wrapped = not wrapper.site.conditions() and not self.it.frame.function
+        self.report(
+            site,
+            f"{wrapper.name} has no attribute {name!r}: that belongs to the model inside it.",
+            f"Use {site.at(subject).brief}.module.{name}, or drygpu.unwrap(model) where the model is not always wrapped.",
+            crash=site,
+            related={"the model is wrapped here": wrapper.site},
+            edits=(replace(site.at(subject), "{model}.module", model=subject),) if always_wrapped else (),
+        )

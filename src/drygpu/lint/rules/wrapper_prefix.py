@@ -1,0 +1,113 @@
+"""A wrapper's `state_dict` has "module." before every key, so it does not fit the plain model, nor the other way round."""
+
+from __future__ import annotations
+
+import re
+
+from drygpu.lint.edits import replace
+from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.modules import APEX, DDP, DP
+from drygpu.lint.flow.values import UNKNOWN, Module, Object, is_a, leaves
+from drygpu.lint.hints import handles_both_cases
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+_HANDLES_PREFIX = re.compile(r"""["'^]module\\?\.|\[7:\]|consume_prefix|\bload_state\(""")
+
+
+class WrapperPrefix(Rule):
+    kind = "wrapper-prefix"
+    calls = ("torch.save", ".load_state_dict")
+    examples = (
+        Faulty(
+            """
+            model = nn.DataParallel(nn.Linear(4, 2).cuda())
+            torch.save({"model": model.state_dict()}, "model.pt")  # <-
+            nn.Linear(4, 2).load_state_dict(torch.load("model.pt")["model"])
+            """,
+            fixed="model.module.state_dict()",
+        ),
+        Faulty(
+            """
+            net = nn.Linear(4, 2).cuda()
+            torch.save(net.state_dict(), "model.pt")
+            nn.DataParallel(net).load_state_dict(torch.load("model.pt"))  # <-
+            """
+        ),
+        Clean(
+            """
+            model = nn.DataParallel(nn.Linear(4, 2).cuda())
+            torch.save(model.state_dict(), "model.pt")
+            model.load_state_dict(torch.load("model.pt"))
+            """
+        ),
+        Clean(
+            """
+            def save(net, parallel):
+                model = nn.DataParallel(net) if parallel else net
+                torch.save((model.module if parallel else model).state_dict(), "model.pt")
+            """
+        ),
+    )
+
+    def start(self) -> None:
+        self._saved: list[Object] = []
+        self._reloaded = False
+
+    def on_call(self, call: Call) -> None:
+        given = call.get(0, "obj", "state_dict") or UNKNOWN
+        if call.name == "torch.save":
+            self._saved += [leaf for leaf in leaves(given) if isinstance(leaf, Object) and _is_prefixed(leaf)]
+            return
+        state, target = given.state["saved"] if is_a(given, "checkpoint") else given, call.receiver  # type: ignore[attr-defined]
+        if not isinstance(target, Module):
+            return
+        if is_a(state, "state_dict") and not _HANDLES_PREFIX.search(call.site.source.text):
+            source = state.state["module"]
+            if _is_prefixed(state) and not (target.inner or (target.opaque and not target.weighted)):
+                self._report_saving(state, call.site)
+            elif _adds_prefix(target) and not (source.inner or source.opaque or _may_be_plain(call.site, target)):
+                self.report(
+                    call.site,
+                    f'{target.name} expects "module." before every key, but these weights come from the plain model.',
+                    f"Load them into {call.subject.brief}.module, or use drygpu.load_state(model, checkpoint).",
+                    crash=call.site,
+                    related={"the weights are taken here": state.site},
+                )
+        self._reloaded = self._reloaded or target.inner is not None or target.opaque
+
+    def on_finish(self, _: None) -> None:
+        for state in () if self._reloaded else self._saved:
+            text = state.site.source.text
+            if not _HANDLES_PREFIX.search(text) and (
+                self._reloaded or "load_state_dict" not in text or ".module.load_" in text
+            ):
+                self._report_saving(state, None)
+
+    def _report_saving(self, state: Object, crash: Site | None) -> None:
+        wrapper, subject = state.state["module"], state.site.node.func.value
+        if _may_be_plain(state.site, wrapper):
+            return
+        always_wrapped = not wrapper.site.conditions()
+        self.report(
+            state.site,
+            f'{state.site.brief} is {wrapper.name}\'s, so every key starts with "module." and the plain model refuses it.',
+            "Save the state of model.module, or of drygpu.unwrap(model).",
+            crash=crash,
+            related={"the model is wrapped here": wrapper.site},
+            edits=(replace(state.site.at(subject), "{model}.module", model=subject),) if always_wrapped else (),
+            changes_keys=True,
+            severity="error" if crash else "warning",
+        )
+
+
+def _adds_prefix(module: Module) -> bool:
+    return module.type in (DP, DDP, APEX)
+
+
+def _is_prefixed(state: Object) -> bool:
+    return state.type == "state_dict" and _adds_prefix(state.state["module"])
+
+
+def _may_be_plain(site: Site, wrapper: Module) -> bool:
+    return handles_both_cases(site)
