@@ -45,7 +45,6 @@ CAUSES: list[Callable[[Failure], Finding | None]] = [
     generator_device.explain,
     first_device.explain,
     replica_parameters.explain,
-    ungatherable.explain,
     must_be_on_cpu.explain,
     optimizer_state.explain,
     not_on_gpu.explain,
@@ -56,5 +55,6 @@ CAUSES: list[Callable[[Failure], Finding | None]] = [
     half_precision.explain,
     missing_kernel.explain,
     wrong_split.explain,
+    ungatherable.explain,
     replica_state.explain,
 ]

@@ -136,7 +136,8 @@ def _blame(
     score = verdict.weight
     if device != "cpu" and other == "cpu":
         # A GPU is where things belong, unless the model is on the CPU and one line insists on a GPU.
-        insists = home == "cpu" and (verdict.kind == "checkpoint-device" or (verdict.fixed_gpu and score > OMISSION))
+        loaded = home == "cpu" and verdict.kind == "checkpoint-device"
+        insists = loaded or (verdict.fixed_gpu and score > OMISSION and (home == "cpu" or _chose_the_cpu(failure)))
         score = score if insists else score - DEFECT
     elif (
         device == home
@@ -151,6 +152,12 @@ def _blame(
     if tensor and not tensor.facts.get("grad_fn"):
         score += 0.2
     return score - int(device.partition(":")[2] or 0) / 1000  # in a pipeline, what is left behind is on the earlier GPU
+
+
+def _chose_the_cpu(failure: Failure) -> bool:
+    """Whether every `module.to(device)` of the program was given the CPU."""
+    moves = [move for value in failure.objects for move in value.history.get("moves", ())]
+    return {move["device"] for move in moves if move["verb"] == "to" and move["device"]} == {"cpu"}
 
 
 def _is_input(verdict: Verdict) -> bool:

@@ -12,6 +12,7 @@ from drygpu.diagnose.stray import family, syntax
 from drygpu.findings import Finding, Location
 
 _KIND = "must-be-on-cpu"
+_JOINS = ("cat", "concat", "stack", "detach", "flatten", "view", "reshape", "squeeze", "array", "asarray")
 _WANTS_CPU = re.compile(
     r"(should|must|[Ee]xpected .*to) be (a |an |on |on the )?(1D )?CPU|to be on cpu|expected .* on CPU", re.I
 )
@@ -54,29 +55,61 @@ def _moved(failure: Failure, what: str, name: str) -> Finding:
     if made is not None and (syntax.is_move(made, flow) or syntax.is_factory(made)):
         fix = "Leave it on the CPU, or call `.cpu()` on it where it is used."
         return failure.finding(_KIND, f"{message} `{source.text(made)}` puts it there.", source.where(made), fix)
-    why = " DataParallel moves every tensor argument to the replica's GPU." if family.replica_device(failure) else ""
-    related = [located(tensor.origin, "it gets to the GPU here")] if tensor else []
-    return failure.finding(_KIND, message + why, failure.crash, "Call `.cpu()` on it in this call.", related)
+    if tensor and family.replica_device(failure) and not _is_in_a_module(made):
+        why = "DataParallel moves every tensor argument to the replica's GPU."
+        return failure.finding(_KIND, f"{message} {why}", failure.crash, "Call `.cpu()` on it in this call.")
+    reordered = made is not None and (
+        source.called(made) in ("sort", "index_select") or isinstance(made, ast.Subscript)
+    )
+    if made is not None and not reordered:
+        return failure.finding(_KIND, f"{message} It is computed there.", source.where(made), "Add `.cpu()` to it.")
+    return failure.finding(_KIND, message, failure.crash, "Call `.cpu()` on it in this call.")
+
+
+def _is_in_a_module(node: ast.AST | None) -> bool:
+    return node is not None and getattr(source.scope_of(node), "name", "") == "forward"
 
 
 def _numpy(failure: Failure) -> Finding:
     flow = Flow(failure)
     message = "NumPy can read only CPU memory, and this call gives it a GPU tensor."
-    if flow.crash is not None and source.called(flow.crash) != "numpy" and (collected := _collected(flow)):
-        message = "NumPy can read only CPU memory, and the list that it is given is filled with GPU tensors."
-        return failure.finding(_KIND, message, collected, "Store `.item()` or `.detach().cpu()` of each value.")
-    return failure.finding(_KIND, message, failure.crash, "Call `.detach().cpu()` on the tensor first.")
+    given = operands(flow.crash) if flow.crash else []
+    elsewhere = [
+        node for node in given if (value := flow.value(node)) and not any(each.on_gpu for each in value.tensors())
+    ]
+    cause, listed = _handed_over(flow, [node for node in given if node not in elsewhere])
+    if listed:
+        message = "NumPy can read only CPU memory, and what it is given was collected as GPU tensors."
+        return failure.finding(_KIND, message, cause, "Store `.item()` or `.detach().cpu()` of each value.")
+    return failure.finding(_KIND, message, cause or failure.crash, "Call `.detach().cpu()` on the tensor first.")
 
 
-def _collected(flow: Flow) -> Location | None:
-    assert flow.crash is not None
-    for operand in operands(flow.crash):
-        value = flow.value(operand)
-        if value and value.sort == "container" and any(tensor.on_gpu for tensor in value.tensors()):
-            for node in flow.upstream(operand):
-                if isinstance(node, ast.Name | ast.Attribute) and (filled := flow.fillings(node)):
-                    return source.where(filled[0])
-    return None
+def _handed_over(flow: Flow, nodes: list[ast.AST], depth: int = 8) -> tuple[Location | None, bool]:
+    """The line that put GPU results into a list (True), or returned them from a helper (False), as they were."""
+    for node in nodes if depth else ():
+        earlier: list[ast.AST] = []
+        if isinstance(node, ast.Name | ast.Attribute):
+            if filled := [each for each in flow.fillings(node) if not _leaves_the_gpu(each)]:
+                return source.where(filled[0]), True
+            earlier = flow.inputs(node)
+        elif isinstance(node, ast.ListComp) and not _leaves_the_gpu(node.elt):
+            return source.where(node), True
+        elif isinstance(node, ast.Subscript):
+            earlier = [node.value]
+        elif isinstance(node, ast.Call) and source.called(node) in _JOINS:
+            earlier = operands(node)
+        elif isinstance(node, ast.Call):
+            returned = [each for each in flow.results(node) if not _is_in_a_module(each) and not _leaves_the_gpu(each)]
+            if returned:
+                found = _handed_over(flow, [*returned], depth - 1)
+                return found if found[0] else (source.where(returned[0]), False)
+        if (found := _handed_over(flow, earlier, depth - 1))[0]:
+            return found
+    return None, False
+
+
+def _leaves_the_gpu(node: ast.AST) -> bool:
+    return any(source.called(each) in ("cpu", "item", "tolist", "numpy") for each in ast.walk(node))
 
 
 def _pinning(failure: Failure) -> Finding:

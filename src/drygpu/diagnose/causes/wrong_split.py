@@ -6,16 +6,20 @@ import collections
 import re
 from typing import Any
 
+from drygpu.diagnose import source
 from drygpu.diagnose.failure import Failure, Value, located
-from drygpu.diagnose.stray import family
-from drygpu.findings import Finding
+from drygpu.diagnose.flow import Flow
+from drygpu.diagnose.stray import family, syntax
+from drygpu.findings import Finding, Location
 
 _KIND = "wrong-split"
+ALONG_TIME_FIX = "Pass `dim=1` to DataParallel, or make the model `batch_first`."
 _SHAPES = re.compile(r"\bsizes?\b|shape|batch_size|dimension|lengths", re.I)
 
 
 def explain(failure: Failure) -> Finding | None:
-    inside = family.replica_device(failure) is not None
+    gathering = failure.library_frame("parallel/scatter_gather.py", "gather_map") is not None
+    inside = gathering or family.replica_device(failure) is not None
     wrappers = [
         value for value in failure.objects if value.is_a("DataParallel") and "split" in value.history.get("events", {})
     ]
@@ -35,34 +39,61 @@ def explain(failure: Failure) -> Finding | None:
         "AssertionError",
     ):
         return None
-    return _unequal(failure, wrapper, split) if inside else _sequence_first(failure, wrapper, split)
-
-
-def _unequal(failure: Failure, wrapper: Value, split: dict[str, Any]) -> Finding | None:
-    dim, parts = wrapper.scalar("dim") or 0, split["parts"]
-    shapes = {name: shape for name, shape in split["arguments"] if shape and len(shape) > dim}
-    if not shapes:
-        return None
-    numbers = {int(number) for number in re.findall(r"\d+", failure.headline)}
-    first = next(iter(shapes.values()))
-    batch = first[dim]
-    odd = [name for name, shape in shapes.items() if shape[dim] != batch]
-    called, wrapped = (
-        located(split["site"]),
-        located(next(iter(wrapper.history.get("made", ())), None), "the model is wrapped here"),
+    if gathering:
+        return _odd_argument(failure, wrapper, split)
+    return (
+        _odd_argument(failure, wrapper, split) or _whole_batch(failure, wrapper, split)
+        if inside
+        else _sequence_first(failure, wrapper, split)
     )
-    if odd and _cut(shapes[odd[0]][dim], parts) & numbers | _cut(batch, parts) & numbers:
-        if (
-            dim == 0
-            and len(first) > 1
-            and all(first[1] in shapes[name][:2] for name in odd)
-            and _has_sequence_first_layer(wrapper)
-        ):
-            return _along_time(failure, wrapper, first)
-        name = f"`{odd[0]}`" if isinstance(odd[0], str) else f"Argument {odd[0] + 1}"
-        message = f"{name} has shape {shapes[odd[0]]}, and DataParallel cuts it along dimension {dim} as if that were the batch of {batch}."
-        fix = f"Put the batch in dimension {dim} of every tensor argument. Make what all replicas share a buffer."
-        return failure.finding(_KIND, message, called, fix, [wrapped])
+
+
+def _shapes(wrapper: Value, split: dict[str, Any]) -> tuple[int, dict[Any, list[int]]]:
+    dim = wrapper.scalar("dim") or 0
+    return dim, {name: shape for name, shape in split["arguments"] if shape and len(shape) > dim}
+
+
+def _numbers(failure: Failure) -> set[int]:
+    return {int(number) for number in re.findall(r"(?<![\d.])\d+", failure.headline)}
+
+
+def _wrapped(wrapper: Value) -> Location | None:
+    return located(next(iter(wrapper.history.get("made", ())), None), "the model is wrapped here")
+
+
+def _odd_argument(failure: Failure, wrapper: Value, split: dict[str, Any]) -> Finding | None:
+    """An argument whose size in the dimension that is cut is not the batch's."""
+    dim, shapes = _shapes(wrapper, split)
+    first = next(iter(shapes.values()), None)
+    odd = next((name for name, shape in shapes.items() if first and shape[dim] != first[dim]), None)
+    if first is None or odd is None:
+        return None
+    shape, batch = shapes[odd], first[dim]
+    pieces = _cut(shape[dim], split["parts"]) | _cut(batch, split["parts"])
+    if not pieces & _numbers(failure):
+        return None
+    if dim == 0 and len(first) > 1 and first[1] in shape[:2] and _has_sequence_first_layer(wrapper):
+        return _along_time(failure, wrapper, first)
+    name = f"`{odd}`" if isinstance(odd, str) else f"Argument {odd + 1}"
+    message = f"{name} has shape {shape}, and DataParallel cuts dimension {dim} as if it were the batch of {batch}."
+    call = located(split["site"], "it is passed here")
+    if batch in shape:
+        flow = Flow(failure)
+        made = failure.sources.at(dict(split.get("origins", ())).get(odd))
+        if made is not None and syntax.is_move(made, flow):
+            made = next(filter(syntax.is_factory, flow.upstream(source.receiver(made))), made)
+        fix = f"Pass it with the batch in dimension {dim} and transpose it in forward, or make it in forward."
+        cause = source.where(made) if made else located(split["site"])
+        return failure.finding(_KIND, message, cause, fix, [call, _wrapped(wrapper)])
+    fix = "Make what all replicas share a buffer of the model instead of an argument."
+    return failure.finding(_KIND, message, located(split["site"]), fix, [_wrapped(wrapper)])
+
+
+def _whole_batch(failure: Failure, wrapper: Value, split: dict[str, Any]) -> Finding | None:
+    """A replica's share of the batch meets something that was not cut."""
+    dim, shapes = _shapes(wrapper, split)
+    parts, batch = split["parts"], next((shape[dim] for shape in shapes.values()), 0)
+    called, wrapped, numbers = located(split["site"]), _wrapped(wrapper), _numbers(failure)
     if batch not in numbers or not _cut(batch, parts) & numbers:
         return None
     message = f"Each replica gets {max(_cut(batch, parts))} of the batch's {batch} rows, but something in it is sized for all {batch}."
@@ -81,7 +112,7 @@ def _cut(size: int, parts: int) -> set[int]:
     return {most, size % most or most} if most else set()
 
 
-def _sized_for_batch(failure: Failure, batch: int) -> Any:
+def _sized_for_batch(failure: Failure, batch: int) -> Location | None:
     """The line in the replica that made a tensor with the whole batch's size."""
     entry = max(position for position, frame in enumerate(failure.frames) if frame.function == "_worker")
     held = [
@@ -123,15 +154,14 @@ def _sequence_first(failure: Failure, wrapper: Value, split: dict[str, Any]) -> 
         or not _has_sequence_first_layer(wrapper)
     ):
         return None
-    numbers = {int(number) for number in re.findall(r"\d+", failure.headline)}
+    numbers = _numbers(failure)
     return _along_time(failure, wrapper, shape) if {shape[1], shape[1] * split["parts"]} <= numbers else None
 
 
+def along_time(shape: list[int]) -> str:
+    return f"The input has shape {shape} with the batch second, and DataParallel cuts dimension 0, the sequence."
+
+
 def _along_time(failure: Failure, wrapper: Value, shape: list[int]) -> Finding:
-    message = (
-        f"The input has shape {shape} with the batch in dimension 1, and DataParallel cuts dimension 0, the sequence."
-    )
     made = next(iter(wrapper.history.get("made", ())), None)
-    return failure.finding(
-        _KIND, message, located(made), "Pass `dim=1` to DataParallel, or make the model `batch_first`."
-    )
+    return failure.finding(_KIND, along_time(shape), located(made), ALONG_TIME_FIX)

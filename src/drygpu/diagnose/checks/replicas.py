@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 
 from drygpu.diagnose import source
-from drygpu.diagnose.causes import replica_parameters, replica_state
+from drygpu.diagnose.causes import replica_parameters, replica_state, wrong_split
 from drygpu.diagnose.checks.warning import each, warning
 from drygpu.diagnose.source import Sources
 from drygpu.findings import Finding
 from drygpu.records import Record
+
+_EVERYWHERE = ("device", "dtype", "shape", "size", "data", "grad", "weight", "bias")
+_NOT_A_MODEL = re.compile(r"arg|cfg|conf|opt|param|out|result|batch|data|ctx|\b(torch|np|nn|F)\b")
 
 
 def check(records: Sequence[Record]) -> Iterator[Finding]:
@@ -19,6 +23,9 @@ def check(records: Sequence[Record]) -> Iterator[Finding]:
         if statement is not None and not _expects_nothing(statement):
             fix = "Name the weights directly, as in `self.linear.weight`, or compute this outside forward."
             yield warning(record, "replica-parameters", replica_parameters.WHY, record["site"], fix)
+    for record in each(records, "sequence-split"):
+        message = wrong_split.along_time(record["shape"])
+        yield warning(record, "wrong-split", message, record["site"], wrong_split.ALONG_TIME_FIX)
     for record in each(records, "replica-write"):
         sources = Sources(record["sources"])
         statement = sources.at(record["site"])
@@ -42,13 +49,15 @@ def _later_read(sources: Sources, write: ast.AST, record: Record) -> ast.AST | N
     name, owner = record["attribute"], source.class_of(write)
     if isinstance(write, ast.AugAssign) and not _is_set_before(write, name):
         return write
+    if record["state"] and not _is_cache_or_move(write, name):
+        return write
     in_forward = _reachable(owner, record["running"]) if owner else set()
     for read in sources.nodes(name):
         if not (isinstance(read, ast.Attribute) and read.attr == name and isinstance(read.ctx, ast.Load)):
             continue
         scope = source.scope_of(read)
         if source.text(read.value) != "self":
-            if getattr(scope, "name", "") not in record["running"] and _is_of_a_model(read, record):
+            if getattr(scope, "name", "") not in record["running"] and _is_of_a_model(read):
                 return read
         elif source.class_of(read) is owner:
             if scope not in in_forward and getattr(scope, "name", "") != "__init__" and _is_used(sources, scope):
@@ -58,13 +67,10 @@ def _later_read(sources: Sources, write: ast.AST, record: Record) -> ast.AST | N
     return None
 
 
-def _is_of_a_model(read: ast.Attribute, record: Record) -> bool:
-    """`args.scale` and `output.loss` share a name with the attribute by chance."""
-    holder = source.text(read.value, 200).lower()
-    return (
-        any(word in holder for word in ("model", "module", "net", "layer", "block", record["module"].lower()))
-        or holder == "m"
-    )
+def _is_of_a_model(read: ast.Attribute) -> bool:
+    """`args.scale`, `output.loss` and `x.device` share a name with the attribute by chance."""
+    holder = source.text(read.value, 200)
+    return "module" in holder or not (read.attr in _EVERYWHERE or _NOT_A_MODEL.search(holder))
 
 
 def _is_used(sources: Sources, method: ast.AST) -> bool:
@@ -87,14 +93,18 @@ def _carries_over(read: ast.AST, write: ast.AST, name: str) -> bool:
     if source.start(source.statement_of(read)) > source.start(write) or _is_set_before(read, name):
         return False
     guards = [above for above in source.ancestors(write) if isinstance(above, ast.If)]
-    tested = any(read in ast.walk(guard.test) for guard in guards)
-    if tested:
-        return isinstance(getattr(write, "value", None), ast.Constant)  # a done-once flag, where a cache holds a tensor
-    moved = (
-        source.called(getattr(write, "value", write)) in ("to", "cuda", "type_as")
-        and source.receiver(write.value) is read
-    )  # type: ignore[attr-defined]
-    return not moved and not any(name in ast.unparse(guard.test) for guard in guards)
+    if any(read in ast.walk(guard.test) for guard in guards):
+        return isinstance(source.literal(getattr(write, "value", None)), bool)  # a done-once flag, and not a cache
+    return not _is_cache_or_move(write, name)
+
+
+def _is_cache_or_move(write: ast.AST, name: str) -> bool:
+    """Whether the next call would simply make the same value again."""
+    value = getattr(write, "value", write)
+    converted = source.called(value) in ("to", "cuda", "type_as", "float", "half", "type")
+    tests = [ast.unparse(above.test) for above in source.ancestors(write) if isinstance(above, ast.If)]
+    cached = any(name in test or "cache" in test for test in tests)
+    return cached or (converted and getattr(source.receiver(value), "attr", "") == name)
 
 
 def _reachable(owner: ast.ClassDef, running: list[str]) -> set[ast.AST]:

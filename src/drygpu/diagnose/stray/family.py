@@ -77,6 +77,10 @@ def dotted(value: Value, failure: Failure) -> str:
     top = root(value)
     spaces = [*(frame.locals for frame in failure.user_frames), *failure.globals.values()]
     names = [name for space in spaces for name, held in space.items() if held is top and name != "self"]
+    owned = ((owner, name) for owner, name in top.holders if owner.sort == "object")
+    names += [
+        f"{label}.{name}" for owner, name in owned for space in spaces for label in space if space[label] is owner
+    ]
     return (names[0] if names else top.type) + steps
 
 
@@ -105,11 +109,12 @@ def assignment(module: Value, attribute: str, failure: Failure) -> Location | No
 
 
 def construction(value: Value, failure: Failure) -> Location | None:
-    """The line that built an object. A function that only builds and returns it passes the blame to its caller."""
+    """The line that built an object. A helper that builds such objects for several callers passes the blame on."""
     sites = value.history.get("made", [])
     for site in sites[:-1]:
         statement = failure.sources.at(site)
-        if statement is None or not _is_returned(statement):
+        helper = getattr(source.scope_of(statement), "name", "") if statement else ""
+        if statement is None or not _is_returned(statement) or len(failure.sources.calls(helper)) < 2:
             return located(site)
     return located(sites[-1]) if sites else None
 

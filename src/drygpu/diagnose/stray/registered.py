@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 
 from drygpu.diagnose import source
 from drygpu.diagnose.failure import Failure, Value, located
 from drygpu.diagnose.flow import Flow
-from drygpu.diagnose.stray import family, syntax, tree
+from drygpu.diagnose.stray import family, placed, syntax, tree
 from drygpu.diagnose.stray.family import Hold, Move
 from drygpu.diagnose.stray.verdict import CHOICE, DEFECT, OMISSION, SUSPECT, Verdict
 from drygpu.findings import Location
@@ -116,8 +117,12 @@ def never_moved(failure: Failure, tensor: Value) -> Verdict | None:
     built = family.construction(part, failure) if part.is_module else None
     if part is not whole and (link := family.registrar(part)):
         built = family.assignment(*link, failure) or built
-    if built is None:
-        return None  # loaded or copied whole: the line that allocated the tensor knows more
+    if built is None:  # it was loaded or copied whole
+        made = failure.sources.at(tensor.origin)
+        if isinstance(made, ast.Call) and source.called(made) == "load":
+            return dataclasses.replace(placed.loaded(made, tensor.device), subject=family.dotted(part, failure))
+        if (built := located(tensor.origin)) is None:
+            return None
     statement = failure.sources.at([built.file, built.line])
     scope = source.scope_of(statement) if statement else None
     if getattr(scope, "name", "") == "forward":
@@ -210,9 +215,12 @@ def _moved_there(failure: Failure, tensor: Value, module: Value, move: Move) -> 
             "It is moved to the CPU here, in place, and never moved back.",
             "Move it back afterwards, or move a copy.",
         )
-        if len(module.history["moves"]) == 1:
+        returned = (
+            any(str(each["device"]).startswith("cuda") for each in module.history["moves"]) or move["verb"] == "cpu"
+        )
+        if not returned:
             why, fix = "This line puts it there.", "Move it to the device that its inputs are on."
-        return Verdict("module-not-moved", cause, why, fix, SUSPECT, subject, (), detail)
+        return Verdict("module-not-moved", cause, why, fix, SUSPECT if returned else OMISSION, subject, (), detail)
     statement = failure.sources.at(move["site"])
     flow = Flow(failure)
     calls = [node for node in ast.walk(statement) if syntax.is_move(node, flow)] if statement else []

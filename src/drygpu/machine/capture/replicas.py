@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import sys
+import threading
+import types
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
-from drygpu.machine.capture import history, notes
+from drygpu import records
+from drygpu.machine.capture import history, notes, tensors
 from drygpu.machine.capture.watch import frames_from, never_compile, watch
 from drygpu.usercode import is_user_file
 
 _MODULE_FILE = nn.modules.module.__file__
+_latest = threading.local()  # the split that this thread's next replicas are for
 
 
 class NoParameters(dict[str, Any]):
@@ -36,6 +40,9 @@ def install() -> None:
 def _replicated(caller: FrameType, replica: nn.Module, module: nn.Module) -> None:
     table = replica.__dict__["_parameters"] = NoParameters()
     table.original = id(module)
+    latest = getattr(_latest, "split", None)
+    if isinstance(module, nn.RNNBase) and not module.batch_first and latest and notes.is_new("rnn", id(module)):
+        _watch_first_input(replica, module, *latest)
 
 
 def original(replica: nn.Module) -> Any:
@@ -59,18 +66,42 @@ def assigning(caller: FrameType, replica: nn.Module, name: str, value: Any) -> N
     if value is replica.__dict__.get(name, replica._buffers.get(name, caller)):
         return  # `self.buffer += 1` works in place, and the first replica shares its buffers with the original
     running = [frame.f_code.co_name for frame in frames_from(caller) if is_user_file(frame.f_code.co_filename)]
-    fields = {"module": type(replica).__name__, "attribute": name, "running": running}
+    fields: dict[str, Any] = {"module": type(replica).__name__, "attribute": name, "running": running}
+    fields["state"] = name in replica._buffers or name in replica.__dict__.get("_former_parameters", ())
     notes.write_with_source("replica-write", [file], site=(file, caller.f_lineno), **fields)
 
 
 def _scattered(caller: FrameType, result: Any, wrapper: nn.Module, inputs: Any, keywords: Any, *rest: Any) -> None:
     """Note the arguments as they were before the split."""
-    arguments = [*enumerate(inputs), *(keywords or {}).items()]
-    shapes = [(name, _shape(value)) for name, value in arguments]
-    history.of(wrapper, caller).events["split"] = history.entry(caller, arguments=shapes, parts=len(result[0]))
+    given = {name: _tensor_of(value) for name, value in [*enumerate(inputs), *(keywords or {}).items()]}
+    shapes = [(name, None if tensor is None else tuple(tensor.shape)) for name, tensor in given.items()]
+    split = history.entry(caller, arguments=shapes, parts=len(result[0]))
+    if len({shape[wrapper.dim :][:1] for _, shape in shapes if shape}) > 1:
+        split["origins"] = [
+            (name, tensors.describe(each).get("origin")) for name, each in given.items() if each is not None
+        ]
+    known = history.of(wrapper, caller)
+    known.events["split"] = split
+    _latest.split = (split, known.made[:1]) if wrapper.dim == 0 else None
 
 
-def _shape(value: Any) -> tuple[int, ...] | None:
+def _tensor_of(value: Any) -> torch.Tensor | None:
     if isinstance(value, tuple | list) and value:
         value = value[0]
-    return tuple(value.shape) if type(value) is torch.Tensor else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def _watch_first_input(replica: nn.Module, rnn: nn.Module, split: dict[str, Any], wrapped: list[history.Site]) -> None:
+    """An RNN that takes the sequence first runs happily on half of each sequence. Compare its input with the split."""
+
+    def compare(caller: FrameType, sequence: torch.Tensor, *rest: Any) -> None:
+        for _, shape in split["arguments"]:
+            if shape and len(shape) > 1 and sequence.dim() == 3:
+                piece = -(-shape[0] // split["parts"])
+                if piece != shape[1] and tuple(sequence.shape[:2]) == (piece, shape[1]):
+                    records.write("sequence-split", shape=shape, site=next(iter(wrapped), split["site"]))
+                return
+
+    methods = types.SimpleNamespace(check_input=rnn.check_input)  # the original's, so that no cycle holds the replica
+    watch(methods, "check_input", before=compare)
+    replica.__dict__["check_input"] = methods.check_input
