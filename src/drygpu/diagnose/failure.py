@@ -3,7 +3,7 @@
 `machine.capture` writes it. Besides the fields of every record it has:
 
     fatal      true if the error ended a process, thread, test or cell; false if it was only turned into text
-    errors     the exception, then those that it was raised from or while handling. Each has `type`, `message`,
+    errors     the exception, then the ones that it only wraps. Each has `type`, `message`,
                `frames` (outermost first) and `operator`: null, or {name, message, device_assert, operands}
     objects    what the frames can reach. Frames, operands and other objects refer to one by its position here
     globals    {file: {name: object}} for the user's files
@@ -197,7 +197,10 @@ class Failure:
 
     @property
     def headline(self) -> str:
-        return self.message.strip().partition("\n")[0].strip()
+        """The error's own sentence, which TorchScript puts last."""
+        lines = self.message.strip().splitlines() or [""]
+        scripted = [line.partition(": ")[2] for line in lines if line.startswith("RuntimeError: ")]
+        return scripted[-1] if "TorchScript interpreter" in lines[0] and scripted else lines[0].strip()
 
     def library_frame(self, file_ending: str, *functions: str) -> Frame | None:
         """The innermost frame in that library file, and in one of those functions if any are given."""

@@ -26,11 +26,7 @@ def _chain(record: Record, failures: list[Record], run: Sequence[Record], outer:
         if quoted := [other for other in others if _quotes(carrier.message, other)]:
             own = [other for other in quoted if other["pid"] == record["pid"] or other["rank"] == record["rank"]]
             return _chain((own or quoted)[-1], others, run, errors[0])
-    # An error raised `from` another, or repeating its words, only wraps it. Any other stands by itself.
-    depth = 0
-    while depth + 1 < len(errors) and record["errors"][depth + 1].get("wrapped"):
-        depth += 1
-    return errors[depth::-1] + errors[depth + 1 :]
+    return errors[::-1]
 
 
 def _quotes(text: str, record: Record) -> bool:

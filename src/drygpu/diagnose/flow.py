@@ -57,7 +57,7 @@ class Flow:
 
     def _named(self, use: ast.Name, even_if_rebound: bool) -> Value | None:
         own = source.scope_of(use)
-        if use.id == "self" and not self.running(own):
+        if use.id == "self" and not any(frame.locals for frame, _ in self.running(own)):
             return self._instance_of(source.class_of(use))
         if bindings.in_comprehension(use):
             frames = (

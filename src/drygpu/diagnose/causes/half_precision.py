@@ -117,8 +117,20 @@ def _single_weights(failure: Failure, weight: Value, half: Value) -> tuple[Locat
                 "The input is cast here, and the layer is not.",
                 "Drop the cast and use `torch.autocast`, or cast the layer too.",
             )
+    given = operands(flow.crash) if flow.crash else []
+    passed = [node for node in given if not (held := flow.value(node)) or not held.is_module]
+    lowered = next(filter(_is_under_autocast, flow.upstream(*passed, failure.sources.at(half.origin))), None)
+    cause = source.where(lowered) if lowered else failure.crash
     fix = "Call the layer inside the same `torch.autocast` block, or pass it `.float()` of its input."
-    return failure.crash, "Outside autocast, nothing casts a half-precision result for a float32 layer.", fix
+    return cause, "Outside autocast, nothing casts a half-precision result for a float32 layer.", fix
+
+
+def _is_under_autocast(node: ast.AST) -> bool:
+    blocks = (above for above in source.ancestors(node) if isinstance(above, ast.With | ast.FunctionDef))
+    heads = [
+        head for block in blocks for head in (block.items if isinstance(block, ast.With) else block.decorator_list)
+    ]
+    return any("autocast" in (words := ast.unparse(head)) and "False" not in words for head in heads)
 
 
 def _cast_to(node: ast.AST) -> str | None:
@@ -144,11 +156,7 @@ def _single_made(flow: Flow, tensor: Value) -> Location | None:
     if made is not None and not syntax.is_move(made, flow):
         for node in flow.upstream(made):
             held = flow.value(node)
-            holds = (
-                [hold for hold in family.plain_holds(held)]
-                if held and held.is_tensor and held.dtype == "float32"
-                else []
-            )
+            holds = list(family.plain_holds(held)) if held and held.is_tensor and held.dtype == "float32" else []
             if holds:
                 return family.assignment(holds[0].module, holds[0].attribute, failure)
             untyped = (

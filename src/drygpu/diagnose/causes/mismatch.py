@@ -48,6 +48,9 @@ def explain(failure: Failure) -> Finding | None:
             verdict = stray.explain(failure, tensor, other) if tensor else Trace(Flow(failure), device).unseen()
             if verdict and verdict.cause:
                 accounts.append((_blame(failure, verdict, tensor, device, other, home), verdict, tensor, device, other))
+    accounts = [account for account in accounts if account[0] > 0]  # the others are of tensors that are in place
+    if not accounts and len(devices) < 2 and "same device" not in failure.headline:
+        return None
     if not accounts:
         fix = "Move one operand with `.to(other.device)`."
         return failure.finding("device-mismatch", f"Tensors on different devices meet: {failure.headline}", None, fix)
@@ -93,6 +96,8 @@ def _candidates(failure: Failure) -> list[Value]:
             if own and own.is_module and frame.function == "forward"
             else held
         )
+    if failure.library_frame("_dynamo/convert_frame.py"):
+        groups = []  # the compiler's stand-ins for the tensors
     for group in (*groups, shown):
         unexcused = [tensor for tensor in group if tensor.shape or tensor.on_gpu]
         for tensors in (unexcused, group):

@@ -38,7 +38,7 @@ def explain(failure: Failure) -> Finding | None:
     )
     fix = "Choose an index below `torch.cuda.device_count()`."
     related = []
-    if visible := failure.record.get("visible"):
+    if (visible := failure.record.get("visible")) and visible != ",".join(map(str, range(count))):
         message += f" CUDA_VISIBLE_DEVICES={visible} numbers the GPUs that it lists from 0."
         related = [
             source.where(node, "the GPUs are narrowed here")

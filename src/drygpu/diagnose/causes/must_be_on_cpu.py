@@ -77,7 +77,10 @@ def _numpy(failure: Failure) -> Finding:
     elsewhere = [
         node for node in given if (value := flow.value(node)) and not any(each.on_gpu for each in value.tensors())
     ]
-    cause, listed = _handed_over(flow, [node for node in given if node not in elsewhere])
+    converting = failure.library_frame("torch/_tensor.py", "__array__")
+    made = failure.sources.at(converting.locals["self"].origin) if converting else None
+    joined = [made] if made is not None and source.called(made) in _JOINS else []
+    cause, listed = _handed_over(flow, [*joined, *(node for node in given if node not in elsewhere)])
     if listed:
         message = "NumPy can read only CPU memory, and what it is given was collected as GPU tensors."
         return failure.finding(_KIND, message, cause, "Store `.item()` or `.detach().cpu()` of each value.")

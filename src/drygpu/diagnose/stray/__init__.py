@@ -39,4 +39,6 @@ def name_of(failure: Failure, tensor: Value) -> str | None:
         if family.registrar(alias):
             return family.dotted(alias, failure)
     made = failure.sources.at(tensor.origin)
-    return source.text(made, 40) if isinstance(made, ast.expr) and made is not flow.crash else None
+    return (
+        source.text(made, 40) if isinstance(made, ast.expr) and all(made is not now for _, now in flow.stack) else None
+    )

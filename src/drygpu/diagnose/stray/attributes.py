@@ -9,16 +9,20 @@ from drygpu.diagnose.failure import Value, located
 from drygpu.diagnose.flow import Flow
 from drygpu.diagnose.stray import family, registered, syntax, tree
 from drygpu.diagnose.stray.family import Hold
-from drygpu.diagnose.stray.verdict import DEFECT, Verdict
+from drygpu.diagnose.stray.verdict import DEFECT, SUSPECT, Verdict
 
 
 def explain(flow: Flow, tensor: Value) -> Verdict | None:
     failure = flow.failure
     for hold in family.plain_holds(tensor):
+        if hold.attribute.endswith("_hooks"):
+            continue  # a hook's own tensor, which the module cannot register
         owner = family.original(hold.module, failure)
         moved = family.last_move(owner)
         if not _was_there_from_the_start(flow, hold, tensor, moved[1]["clock"] if moved else 0):
             continue
+        if not moved and not owner.facts.get("users"):  # a library's module, such as a metric, moves its own tensors
+            return _library_module(flow, tensor, owner)
         state = [each for _, each in family.root(hold.module).state()]
         missed = moved and moved[1]["device"] and not syntax.may_be(moved[1]["device"], tensor.device)
         if state and not missed and all(each.device == tensor.device for each in state):
@@ -36,6 +40,15 @@ def explain(flow: Flow, tensor: Value) -> Verdict | None:
             tree.draw(whole, family.dotted(whole, failure)),
         )
     return None
+
+
+def _library_module(flow: Flow, tensor: Value, owner: Value) -> Verdict | None:
+    failure, top = flow.failure, family.root(owner)
+    if hidden := registered.unregistered(failure, tensor, top):
+        return hidden
+    built = family.construction(top, failure)
+    why, fix = "It is built there and never moved.", "Move it with `.to(device)`."
+    return built and Verdict("module-not-moved", built, why, fix, SUSPECT, family.dotted(top, failure))
 
 
 def _was_there_from_the_start(flow: Flow, hold: Hold, tensor: Value, moved_at: int) -> bool:

@@ -84,12 +84,12 @@ def _judge(flow: Flow, move: ast.Call) -> Verdict | None:
         return Verdict(
             "discarded-move", source.where(move), why, f"Keep the result: `{name} = {source.text(move)}`.", DEFECT
         )
-    if isinstance(above, ast.Assign) and isinstance(holder, ast.Name) and (items := _loop_over(flow, holder)):
-        if any(isinstance(target, ast.Name) for target in above.targets):
-            why = f"The moved copy goes to the loop's variable, and `{source.text(items)}` keeps the old tensor."
-            return Verdict(
-                "discarded-move", source.where(move), why, "Build a new container from the moved tensors.", DEFECT
-            )
+    to_name = isinstance(above, ast.Assign) and isinstance(above.targets[0], ast.Name)
+    if to_name and isinstance(holder, ast.Name) and (items := _loop_over(flow, holder)):
+        why = f"The moved copy goes to the loop's variable, and `{source.text(items)}` keeps the old tensor."
+        return Verdict(
+            "discarded-move", source.where(move), why, "Build a new container from the moved tensors.", DEFECT
+        )
     return None
 
 

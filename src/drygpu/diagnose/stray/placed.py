@@ -49,6 +49,10 @@ def on_purpose(flow: Flow, call: ast.Call, argument: ast.expr | None, destinatio
         why = f"`{shown}` sends it to the same GPU in every DataParallel replica."
         fix = "Inside forward, drop the move (DataParallel has placed the inputs) or use an input's `.device`."
         return Verdict("hardcoded-device", cause, why, fix, SUSPECT, related=(chosen,), fixed_gpu=True)
+    if family.replica_device(flow.failure):
+        why = "DataParallel moves only a model's parameters and buffers, and arguments in tuples, lists and dicts."
+        fix = "Pass it to forward as a tensor of its own, or register it as a buffer of the model."
+        return Verdict("wrong-split", cause, why, fix, OMISSION)
     literal = source.literal(argument) is not None and flow.failure.rank is not None
     if bare or literal:
         fix = "Take the device from a tensor that it will meet: `x.device`."

@@ -26,7 +26,7 @@ def explain(flow: Flow, tensor: Value) -> Verdict | None:
     failure, links = flow.failure, family.lineage(tensor)
     if links[-1][0].facts.get("replica"):
         return None  # a replica's copies are where DataParallel put them
-    if verdict := _original_in_replica(failure, tensor) or _unregistered(failure, tensor):
+    if verdict := _original_in_replica(failure, tensor) or unregistered(failure, tensor, family.root(tensor)):
         return verdict
     moved = family.last_move(links[0][0])
     if moved is None:
@@ -69,8 +69,8 @@ def _running_nodes(failure: Failure, site: list[object]) -> list[ast.AST]:
     return list(ast.walk(node)) if node else []
 
 
-def _unregistered(failure: Failure, tensor: Value) -> Verdict | None:
-    top = family.root(tensor)
+def unregistered(failure: Failure, tensor: Value, top: Value) -> Verdict | None:
+    """`top`, the outermost module that has the tensor, may itself be hidden in another."""
     for hold in family.plain_holds(top):
         owner = family.original(hold.module, failure)
         moved = family.last_move(owner)

@@ -95,8 +95,11 @@ class Trace:
                 return None
             return self._kept(value) or self._back(node, value)
         held = list(value.tensors()) if value else []
-        if held and all(each.device != self.device for each in held):
+        here = [each for each in held if each.device == self.device]
+        if held and not here:
             return None
+        if known is None and here and value and value.sort == "container":
+            return self._kept(here[0]) or self._back(node, here[0])
         return self._back(node, known)
 
     def _back(self, node: ast.AST, known: Value | None) -> Verdict | None:

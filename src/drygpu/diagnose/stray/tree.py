@@ -25,7 +25,7 @@ class _Part:
 
 def draw(module: Value, name: str = "model") -> str | None:
     """None if the whole model is on one device."""
-    top = _part(name, module, set())
+    top = _part("model" if name == module.type else name, module, set())
     if top is None or len(top.devices) < 2:
         return None
     rows = _rows(top, "", "")

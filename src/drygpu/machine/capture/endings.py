@@ -30,6 +30,7 @@ _FORWARDERS = ("parallel_apply.py", "worker.py", "pin_memory.py", "pool.py", "pr
 
 _survived: list[object] = []
 _last_fatal: object = None
+_early: dict[object, dict[str, Any]] = {}  # snapshots from before a handler began to tidy up
 _busy = threading.local()
 
 
@@ -46,6 +47,7 @@ def install() -> None:
 def forget() -> None:
     global _last_fatal
     _survived.clear()
+    _early.clear()
     _last_fatal = None
 
 
@@ -54,9 +56,8 @@ def record_failure(exception: BaseException) -> None:
     global _last_fatal
     if isinstance(exception, SystemExit) and exception.code and exception.__context__ is not None:
         exception = exception.__context__
-    identity = (os.getpid(), id(exception), _signature(exception))
-    if isinstance(exception, Exception) and identity != _last_fatal:
-        _last_fatal = identity
+    if isinstance(exception, Exception) and _identity(exception) != _last_fatal:
+        _last_fatal = _identity(exception)
         _write(exception, fatal=True)
 
 
@@ -66,11 +67,27 @@ def _write(exception: BaseException, **fields: Any) -> None:
     _busy.flag = True
     with contextlib.suppress(Exception):
         lost_parameters.review()
-        records.write("failure", **fields, **snapshot.take(exception))
+        records.write("failure", **fields, **(_early.get(_identity(exception)) or snapshot.take(exception)))
     _busy.flag = False
 
 
-def _signature(exception: BaseException) -> object:
+def moving(caller: FrameType, *arguments: Any, **keywords: Any) -> None:
+    """Lightning, like many a `finally`, moves the model to the CPU on its way out, and the evidence with it."""
+    exception = sys.exc_info()[1]
+    if isinstance(exception, RuntimeError | TypeError | ValueError) and caller.f_code.co_name != "_apply":
+        identity = _identity(exception)
+        if identity not in _early:
+            _early.clear()
+            _early[identity] = snapshot.take(exception)
+
+
+def _identity(exception: BaseException) -> object:
+    """An exception can be neither kept nor weakly referred to. Its traceback grows outwards, so the far end stays."""
+    name, message, places = _signature(exception)
+    return os.getpid(), id(exception), name, message, places[-1:]
+
+
+def _signature(exception: BaseException) -> tuple[str, str, tuple[tuple[str, int], ...]]:
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(exception.__traceback__)]
     return type(exception).__name__, snapshot.text(exception)[:200], tuple(places[-3:])
 

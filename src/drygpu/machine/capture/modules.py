@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from drygpu.machine.capture import history, lost_parameters, replicas, wrappers
-from drygpu.machine.capture.watch import watch
+from drygpu.machine.capture import endings, history, lost_parameters, replicas, wrappers
+from drygpu.machine.capture.watch import hook, watch
 
 _PLAIN = (int, float, bool, str, type(None))
 _MOVES_KEPT = 6
@@ -25,8 +25,10 @@ _VERBS = {
 
 def install() -> None:
     watch(nn.Module, "__setattr__", before=_assigning)
-    watch(nn.Module, "_apply", after=_moved)
+    watch(nn.Module, "_apply", before=endings.moving, after=_moved)
     watch(torch.utils.data.DataLoader, "__setattr__", before=_loader_built)
+    nn.modules.module.register_module_module_registration_hook(hook(_registering))
+    nn.modules.module.register_module_buffer_registration_hook(hook(_registering))
     lost_parameters.install()
 
 
@@ -47,6 +49,12 @@ def _assigning(caller: FrameType, module: nn.Module, name: str, value: Any) -> N
         wrappers.assigning(caller, module, name, value)
 
 
+def _registering(caller: FrameType, module: nn.Module, name: str, value: Any) -> None:
+    """`add_module` and `register_buffer` do not go through `__setattr__`."""
+    if caller.f_code.co_name != "__setattr__" and "_is_replica" not in module.__dict__:
+        history.of(module, caller).assigned[name] = history.entry(caller)
+
+
 def _moved(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, **keywords: Any) -> None:
     verb = caller.f_code.co_name
     if verb == "_apply":  # a child, or a subclass passing the call on
@@ -65,7 +73,8 @@ def _moved(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, *
         return
     known = history.of(module, caller)
     move = history.entry(caller, verb=verb, device=device, dtype=dtype)
-    known.moves = [earlier for earlier in known.moves if earlier["site"] != move["site"]][-_MOVES_KEPT:] + [move]
+    others = [earlier for earlier in known.moves if earlier["site"] != move["site"]]
+    known.moves = [*others[-_MOVES_KEPT:], move]
 
 
 def _loader_built(caller: FrameType, loader: object, name: str, value: Any) -> None:

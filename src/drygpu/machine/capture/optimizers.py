@@ -45,10 +45,16 @@ def _registering(caller: FrameType, module: nn.Module, name: str, new: Any) -> N
     site = history.user_site(caller)
     if old and site and notes.is_new("replaced", site, id(module), name):
         _replaced[id(module), name] = site, {id(parameter) for parameter in old}
-        for key in list(_steps_to_watch):
-            _steps_to_watch[key] = _STEPS_WATCHED
-            if history.subject(key) is None:
-                del _steps_to_watch[key]
+        _watch_again()
+    elif not old and isinstance(new, nn.Parameter):  # perhaps a new model, for an old optimizer
+        _watch_again()
+
+
+def _watch_again() -> None:
+    for key in list(_steps_to_watch):
+        _steps_to_watch[key] = _STEPS_WATCHED
+        if history.subject(key) is None:
+            del _steps_to_watch[key]
 
 
 def _parameters_at(module: nn.Module, name: str) -> list[torch.Tensor]:
@@ -62,10 +68,10 @@ def _stepping(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
         return
     _steps_to_watch[id(optimizer)] -= 1
     lost_parameters.review()
-    stepped = _ids(optimizer)
     idle = all(parameter.grad is None for parameter in _parameters(optimizer))
     if not (_replaced or idle):
         return
+    stepped = _ids(optimizer)
     optimized = set().union(*map(_ids, history.living(Optimizer)))
     built = history.of(optimizer, caller).made[:1]
     for (key, name), (site, old) in list(_replaced.items()):

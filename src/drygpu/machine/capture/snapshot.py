@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import inspect
 import itertools
 import os
@@ -24,6 +25,7 @@ _MAX_FRAMES = 200
 _MAX_MESSAGE = 40_000
 _MAX_GLOBAL_FILES = 60
 _LIBRARY_DEPTH = 4
+_RAISE = dis.opmap["RAISE_VARARGS"]
 
 Step = tuple[FrameType, int, int]  # a frame, with the line and the instruction that it had reached
 
@@ -33,8 +35,8 @@ def take(exception: BaseException) -> dict[str, Any]:
     chain = _chain(exception)
     stacks = [steps(error) for error in chain]
     errors = [_error(error, stack, heap) for error, stack in zip(chain, stacks, strict=True)]
-    for outer, inner, described in zip(chain, chain[1:], errors[1:], strict=False):
-        described["wrapped"] = outer.__cause__ is inner or _headline(inner) in text(outer)
+    for described in errors:
+        described["frames"] += _frames_being_compiled(exception)
     heap.finish()
     modules = [heap.add(module) for module in _root_modules()]
     running = [frame for stack in stacks for frame, _, _ in reversed(stack) if is_user_file(frame.f_code.co_filename)]
@@ -89,9 +91,29 @@ def _chain(error: BaseException | None) -> list[BaseException]:
     chain: list[BaseException] = []
     while error is not None and len(chain) < _MAX_ERRORS and not any(error is seen for seen in chain):
         chain.append(error)
-        grouped = error.exceptions[0] if type(error).__name__.endswith("ExceptionGroup") else None  # type: ignore[attr-defined]
-        error = error.__cause__ or grouped or error.__context__
+        error = _wrapped(error)
     return chain
+
+
+def _wrapped(error: BaseException) -> BaseException | None:
+    """The error that this one only passes on. One that was being handled when something else broke is not."""
+    if type(error).__name__.endswith("ExceptionGroup"):
+        return next(iter(getattr(error, "exceptions", ())), None)
+    handled = error.__context__
+    if error.__cause__ is not None or handled is None or handled.__traceback__ is None or not (stack := steps(error)):
+        return error.__cause__
+    frame, _, instruction = stack[-1]
+    raised = frame is handled.__traceback__.tb_frame and frame.f_code.co_code[instruction] == _RAISE
+    return handled if raised or _headline(handled) in text(error) else None
+
+
+def _frames_being_compiled(error: BaseException) -> list[dict[str, Any]]:
+    """torch.compile meets an error while it reads the user's functions, so they are in no traceback."""
+    return [
+        {"file": each.filename, "line": each.lineno, "span": None, "function": each.name, "user": True, "locals": {}}
+        for each in vars(error).get("real_stack") or ()
+        if is_user_file(each.filename)
+    ]
 
 
 def _error(error: BaseException, stack: list[Step], heap: Heap) -> dict[str, Any]:

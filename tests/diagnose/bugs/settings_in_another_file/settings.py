@@ -1,0 +1,3 @@
+import torch
+
+DEVICE = torch.device("cuda:0")
