@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from drygpu.diagnose import distributed
 from drygpu.diagnose.causes import (
     autocast,
     checkpoint_device,
@@ -34,6 +35,7 @@ from drygpu.findings import Finding
 
 CAUSES: list[Callable[[Failure], Finding | None]] = [
     # Causes that only a process group has come first, since they refine the general ones.
+    *distributed.CAUSES,
     parameter_lost.explain,
     wrapper_prefix.explain,
     wrapper_attribute.explain,

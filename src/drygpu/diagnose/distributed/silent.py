@@ -1,0 +1,33 @@
+"""The warnings for a job that ran to its end."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+
+from drygpu.diagnose.distributed import data, devices, groups, hangs, pairing, replicas
+from drygpu.diagnose.distributed.evidence import Cluster, line_of
+from drygpu.findings import Finding
+
+_log = logging.getLogger(__name__)
+
+
+def warnings(cluster: Cluster) -> list[Finding]:
+    """Those that spoil the results come before those that waste the machine."""
+    found: list[Finding] = []
+    for check in (pairing.warnings, replicas.warnings, _buffered, groups.warnings, data.warnings, devices.warnings):
+        try:
+            found += check(cluster)
+        except Exception:
+            _log.debug("a check of the diagnosis failed", exc_info=True)
+    return found
+
+
+def _buffered(cluster: Cluster) -> Iterator[Finding]:
+    for send in cluster.buffered[:1]:
+        message = (
+            f"Rank {send.rank}'s {send.name} to rank {send.peer} has no receive to meet it when it is needed. That "
+            "passes only while the message fits NCCL's buffers, so it may hang at another size or on another network."
+        )
+        ranks = tuple(sorted({each.rank for each in cluster.buffered}))
+        yield Finding(hangs.DEADLOCK, "warning", message, line_of(send.site), None, (), hangs.PAIR_UP, ranks)

@@ -1,0 +1,191 @@
+"""The ranks of one job, and how their calls pair up: in order on each channel, once nothing is ahead of them."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from drygpu.machine.nccl import wire
+
+Lines = tuple[tuple[str, int], ...]
+
+LARGEST_BUFFERED = 4 << 20  # NCCL_BUFFSIZE: a send of more cannot end before its receive has begun
+_MOST_PAIRINGS = 256
+
+
+@dataclass(eq=False)
+class Rank:
+    number: int
+    tell: Callable[[tuple[Any, ...]], None]
+    node: int = 0
+    open: dict[int, Operation] = field(default_factory=dict)
+    waits: dict[int, wire.Wait] = field(default_factory=dict)
+    uncollected: dict[int, list[Slot]] = field(default_factory=dict)
+    visited: dict[Lines, wire.Site] = field(default_factory=dict)
+    notes: dict[str, dict[Any, Any]] = field(default_factory=lambda: collections.defaultdict(dict))
+    left: dict[str | None, tuple[float, wire.Leave]] = field(default_factory=dict)  # None: every group
+    clean: bool | None = None  # how it said that it would exit
+    dead: bool = False
+    last_wait: int | None = None
+
+    @property
+    def blocked(self) -> bool:
+        waits = self.waits.values()
+        return any(wait.alone for wait in waits) and all(wait.operation in self.open for wait in waits)
+
+    @property
+    def crashed(self) -> bool:
+        return self.clean is False or (self.dead and not self.clean)
+
+
+@dataclass(eq=False)
+class Operation:
+    rank: Rank
+    post: wire.Post
+    site: wire.Site
+    lines: Lines
+    slots: list[Slot] = field(default_factory=list)
+    unmatched: set[Slot] = field(default_factory=set)
+    buffered: set[Slot] = field(default_factory=set)
+    ahead: set[Operation] = field(default_factory=set)
+    behind: list[Operation] = field(default_factory=list)
+
+    def small_sends(self) -> list[Slot]:
+        """Those that NCCL might swallow into its buffers, with no receive to meet them."""
+        return [
+            slot
+            for slot, part in zip(self.slots, self.post.parts, strict=True)
+            if slot in self.unmatched and part.call == "send" and not part.channel.gloo and not slot.mismatched
+            if sum(part.signature.counts) * part.signature.itemsize <= LARGEST_BUFFERED
+        ]
+
+
+@dataclass(eq=False)
+class Slot:
+    """The nth call on a channel, as each member has posted it."""
+
+    channel: wire.Channel
+    index: int
+    seats: dict[int, tuple[Operation, wire.Part]] = field(default_factory=dict)
+    mismatched: bool = False
+    unread: int = 0
+
+    @property
+    def missing(self) -> list[int]:
+        return [member for seat, member in enumerate(self.channel.members) if seat not in self.seats]
+
+    @property
+    def parcels(self) -> tuple[wire.Parcel, ...]:
+        return tuple(self.seats[seat][1].parcel for seat in range(len(self.channel.members)))
+
+
+class Job:
+    def __init__(self, meeting: str, size: int, agent: int | None = None) -> None:
+        self.meeting, self.size, self.agent = meeting, size, agent
+        self.ranks: dict[int, Rank] = {}
+        self.absent: set[int] = set()  # their processes ended before they joined
+        self.open: dict[Operation, None] = {}  # oldest first
+        self.matched = 0
+        self.pairings: dict[object, Slot] = {}  # collectives that matched though the ranks stood at different places
+        self.buffered: dict[Lines, tuple[Operation, Slot]] = {}
+        self._slots: dict[tuple[wire.Channel, int], Slot] = {}
+        self._posted: collections.Counter[tuple[wire.Channel, int]] = collections.Counter()
+        self._variants: collections.Counter[object] = collections.Counter()
+
+    def post(self, rank: Rank, post: wire.Post, site: wire.Site) -> None:
+        operation = Operation(rank, post, site, tuple(frame[:2] for frame in site.frames))
+        rank.open[post.number], self.open[operation] = operation, None
+        rank.visited.setdefault(operation.lines, site)
+        operation.ahead = {rank.open[number] for number in post.after if number in rank.open}
+        for earlier in operation.ahead:
+            earlier.behind.append(operation)
+        for part in post.parts:
+            index = self._posted[part.channel, part.seat]
+            self._posted[part.channel, part.seat] += 1
+            slot = self._slots.get((part.channel, index)) or Slot(part.channel, index, unread=len(part.channel.members))
+            self._slots[part.channel, index] = slot
+            slot.mismatched = slot.mismatched or not all(agree(part, other) for _, other in slot.seats.values())
+            slot.seats[part.seat] = (operation, part)
+            operation.slots.append(slot)
+            operation.unmatched.add(slot)
+        self._advance([operation])
+
+    def buffer(self, operation: Operation, slot: Slot) -> None:
+        """Let a send end without its receive."""
+        self.buffered.setdefault(operation.lines, (operation, slot))
+        operation.unmatched.discard(slot)
+        operation.buffered.add(slot)
+        slot.unread -= 1
+        self._advance([operation])
+
+    def collected(self, rank: Rank, number: int) -> None:
+        for slot in rank.uncollected.pop(number, ()):
+            slot.unread -= 1
+            for operation, part in slot.seats.values() if not slot.unread else ():
+                if part.parcel.file:
+                    operation.rank.tell(wire.Free(part.parcel.file))
+
+    def abort(self, rank: Rank, reason: str) -> None:
+        for operation in rank.open.values():
+            rank.tell(wire.Abort(operation.post.number, reason))
+            del self.open[operation]
+        rank.open.clear()
+
+    def _advance(self, ready: list[Operation]) -> None:
+        while ready:
+            operation = ready.pop()
+            if operation.ahead or operation not in self.open:
+                continue
+            for slot in list(operation.unmatched):
+                members = [member for member, _ in slot.seats.values()]
+                full = len(slot.seats) == len(slot.channel.members)
+                if full and not slot.mismatched and not any(member.ahead for member in members):
+                    self._match(slot)
+                    ready += [member for member in members if member is not operation]
+            if not operation.unmatched:
+                self._finish(operation)
+                for later in operation.behind:
+                    later.ahead.discard(operation)
+                ready += operation.behind
+                operation.behind = []
+
+    def _match(self, slot: Slot) -> None:
+        del self._slots[slot.channel, slot.index]
+        operations = [operation for operation, _ in slot.seats.values()]
+        for operation in operations:
+            operation.unmatched.discard(slot)
+        self.matched += slot.channel.purpose != "connect"
+        if slot.channel.purpose == "collective" and len({(each.lines, each.post.labels) for each in operations}) > 1:
+            places = frozenset((each.rank.number, each.lines) for each in operations)
+            key = (places, frozenset((each.rank.number, each.post.labels) for each in operations))
+            if key not in self.pairings and len(self.pairings) < _MOST_PAIRINGS and self._variants[places] < 16:
+                self._variants[places] += 1
+                self.pairings[key] = slot
+
+    def _finish(self, operation: Operation) -> None:
+        rank, number = operation.rank, operation.post.number
+        del self.open[operation], rank.open[number]
+        parcels = tuple(() if slot in operation.buffered else slot.parcels for slot in operation.slots)
+        on_disk = [slot for slot, got in zip(operation.slots, parcels, strict=True) if any(each.file for each in got)]
+        if on_disk:
+            rank.uncollected[number] = on_disk
+        rank.tell(wire.Done(number, parcels))
+
+
+def agree(one: wire.Part, other: wire.Part) -> bool:
+    """Whether two ranks' calls make sense together. NCCL does not check: it hangs, or corrupts the data."""
+    mine, theirs = one.signature, other.signature
+    if (mine.operation, mine.root, mine.reduction) != (theirs.operation, theirs.root, theirs.reduction):
+        return False
+    as_bytes = "uint8" in (mine.dtype, theirs.dtype) and not mine.reduction  # a deliberate view of the same memory
+    if mine.dtype != theirs.dtype and not as_bytes:
+        return False
+    if mine.expects:
+        sent, received = mine.counts[other.seat] * mine.itemsize, mine.expects[other.seat] * mine.itemsize
+        return (sent, received) == (
+            theirs.expects[one.seat] * theirs.itemsize,
+            theirs.counts[one.seat] * theirs.itemsize,
+        )
+    return [count * mine.itemsize for count in mine.counts] == [count * theirs.itemsize for count in theirs.counts]

@@ -1,0 +1,76 @@
+"""Proves a hang. A rank that is not blocked might still post anything; what not even that can end, never ends."""
+
+from __future__ import annotations
+
+from drygpu.launch.arbiter.matching import Job, Operation, Rank, Slot
+
+# A rank that has destroyed a group will never post on it, but may be on its way to an error that explains more.
+_TIME_TO_FAIL = 0.8
+
+
+class Proof:
+    """`doomed`: the operations that can never end. `stuck`: the ranks that wait for one.
+
+    `buffering` supposes that NCCL swallows every small send. `lazy` supposes that a rank which waits only because
+    drygpu computes eagerly goes on, as a real host would.
+    """
+
+    def __init__(self, job: Job, now: float, *, buffering: bool = False, lazy: bool = False) -> None:
+        self._job, self._now, self._buffering, self._lazy = job, now, buffering, lazy
+        self._free = {rank for rank in job.ranks.values() if not rank.blocked or self._waits_as(rank, "eager")}
+        self.doomed = dict.fromkeys(job.open)
+        while self._release():
+            pass
+        self.stuck = [
+            rank
+            for rank in job.ranks.values()
+            if any(rank.open.get(wait.operation) in self.doomed for wait in rank.waits.values())
+        ]
+
+    def _release(self) -> bool:
+        before = len(self.doomed)
+        for operation in list(self.doomed):
+            swallowed = operation.small_sends() if self._buffering else ()
+            needed = (slot for slot in operation.unmatched if slot not in swallowed)
+            if self._can_start(operation) and all(map(self._can_match, needed)):
+                del self.doomed[operation]
+                if any(wait.operation == operation.post.number for wait in operation.rank.waits.values()):
+                    self._free.add(operation.rank)
+        return len(self.doomed) < before
+
+    def _can_start(self, operation: Operation) -> bool:
+        return not any(earlier in self.doomed for earlier in operation.ahead)
+
+    def _can_match(self, slot: Slot) -> bool:
+        if slot.mismatched or not all(self._can_start(operation) for operation, _ in slot.seats.values()):
+            return False
+        return all(self._can_post(member, slot) for member in slot.missing)
+
+    def _can_post(self, number: int, slot: Slot) -> bool:
+        rank = self._job.ranks.get(number)
+        if rank is None:
+            return number not in self._job.absent
+        if slot.channel.gloo and slot.channel.purpose != "connect" and (rank.dead or rank.left):
+            return True  # not so, but gloo raises an error of its own when the connection closes
+        if self._is_gone(rank, slot.channel.group):
+            return False
+        return rank in self._free or (slot.channel.gloo and self._waits_as(rank, "stream"))
+
+    def _is_gone(self, rank: Rank, group: str) -> bool:
+        leavings = (rank.left[name] for name in (group, None) if name in rank.left)
+        return rank.dead or any(not leave.failing and self._now - at > _TIME_TO_FAIL for at, leave in leavings)
+
+    def _waits_as(self, rank: Rank, how: str) -> bool:
+        return self._lazy and any(wait.how == how for wait in rank.waits.values())
+
+
+def settle(job: Job, now: float) -> Proof:
+    """The proof that is left after letting small sends go unreceived, wherever that frees a rank."""
+    while True:
+        proof = Proof(job, now)
+        if not proof.stuck or len(Proof(job, now, buffering=True).stuck) == len(proof.stuck):
+            return proof
+        sends = [(each, slot) for each in proof.doomed if not each.ahead for slot in each.small_sends()]
+        if not sends:
+            return proof
+        job.buffer(*sends[0])

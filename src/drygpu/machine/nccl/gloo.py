@@ -1,0 +1,126 @@
+"""gloo groups run on the real gloo. The arbiter hears of their calls, and GPU tensors go in as host aliases."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from drygpu.machine import core
+from drygpu.machine.nccl import link, pending, wire, work
+from drygpu.machine.nccl.watch import batches
+from drygpu.machine.nccl.collectives import Seat
+from drygpu.machine.nccl.sites import Stack
+
+# A program that sets a shorter timeout may mean to catch it, so its waits are left for gloo to end.
+SHORTEST_WATCHED = timedelta(seconds=30)
+
+
+class GlooWork:
+    def __init__(self, real: Any, operation: link.Operation, watched: bool) -> None:
+        self._real, self._operation, self._watched = real, operation, watched
+        self.call: pending.Pending | None = None
+
+    def wait(self, original: Callable[..., bool], timeout: timedelta | None) -> bool:
+        if self.call is not None:
+            self.call.wait()
+            return True
+        link.current().poll()
+        if timeout or not self._watched or self._operation.ended:
+            return original()
+        with link.current().blocked(self._operation, "host", values=False):
+            return original()
+
+    def is_completed(self, original: Callable[[], bool]) -> bool:
+        return original() if self._real is None else self._real.is_completed()
+
+
+class _OnGpu(pending.Pending):
+    """gloo's own threads write the result. All that is left is to keep kernels away until they have."""
+
+    real: Any
+    watched: bool
+
+    def ready(self) -> bool:
+        return self.real.is_completed() and self.operation.ended
+
+    def _block(self, how: link.How) -> None:
+        try:
+            GlooWork(None, self.operation, self.watched).wait(lambda: _plain_wait(self.real), None)
+        finally:
+            self.settle()
+
+
+_plain_wait = dist.Work.wait
+
+
+class GlooGroup:
+    def __init__(self, name: str, seat: Seat, timeout: timedelta) -> None:
+        self.name, self.seat = name, seat
+        self.watched = timeout >= SHORTEST_WATCHED
+
+    def run(self, call: str, arguments: dict[str, Any], kernel: Callable[[dict[str, Any]], Any]) -> Any:
+        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+        gpu = [tensor for tensor in tensors if tensor.is_cuda]
+        if gpu and call != "barrier":
+            return self._run_on_gpu(call, arguments, kernel, gpu)
+        result = kernel(tree_map_only(torch.Tensor, torch.Tensor.cpu, arguments) if gpu else arguments)
+        if operation := self._post(call, arguments):
+            work.adopt(dist.Work.unbox(_boxed_work(result)), GlooWork(None, operation, self.watched))
+        return result
+
+    def _run_on_gpu(
+        self, call: str, arguments: dict[str, Any], kernel: Callable[[dict[str, Any]], Any], gpu: list[torch.Tensor]
+    ) -> Any:
+        if call in ("send", "recv"):
+            raise RuntimeError("writev: Bad address (gloo cannot send or receive a CUDA tensor)")
+        dense = [tensor for tensor in gpu if not tensor.is_sparse]
+        pending.collect()
+        pending.need(dense)
+        hosts = {id(tensor): tensor.cpu() if tensor.is_sparse else core.host_view(tensor) for tensor in gpu}
+        batches.see_collective(call, [hosts[id(tensor)] for tensor in dense], self.seat.members, Stack())
+        result = kernel(tree_map_only(torch.Tensor, lambda tensor: hosts.get(id(tensor), tensor), arguments))
+        real, operation = dist.Work.unbox(_boxed_work(result)), self._post(call, arguments)
+        assert operation is not None
+        first = next(iter(arguments.values()))  # every operator's outputs come first
+        outputs = [leaf for leaf in tree_leaves(first) if leaf.is_cuda and not leaf.is_sparse]
+        behaviour = GlooWork(real, operation, self.watched)
+        behaviour.call = on_gpu = _OnGpu(
+            operation, outputs, lambda: None, group=self, device=gpu[0].device.index, awaited=True
+        )
+        on_gpu.real, on_gpu.watched = real, self.watched
+        if len(dense) < len(gpu):
+            on_gpu.wait()
+            for tensor, reduced in zip(gpu, real.result(), strict=True):
+                tensor.copy_(reduced.to(tensor.device))
+        boxed = work.finished(tree_leaves(first), behaviour).boxed()
+        return (first, boxed) if isinstance(result, tuple) else boxed
+
+    def _post(self, call: str, arguments: dict[str, Any]) -> link.Operation | None:
+        members, me = self.seat
+        if call == "send":
+            ends, seat = (members[me], members[arguments["dst"]]), 0
+        elif call == "recv" and "src" in arguments:
+            ends, seat = (members[arguments["src"]], members[me]), 1
+        elif call == "recv":
+            return None  # from anyone: the rank counts as running, so it is never accused
+        else:
+            ends, seat = members, me
+        if call in ("send", "recv"):
+            channel, signature = wire.Channel(self.name, ends, "transfer", arguments["tag"], True), "transfer"
+        else:
+            channel, signature = wire.Channel(self.name, ends, "collective", gloo=True), call
+        link.current().poll()
+        return link.current().post([wire.Part(channel, seat, call, wire.Signature(signature))], Stack())
+
+    def close(self, *, wait: bool) -> None:
+        for call in pending.of(self):
+            call.settle(abandon=True)
+
+
+def _boxed_work(result: Sequence[Any] | Any) -> Any:
+    return result[-1] if isinstance(result, tuple) else result

@@ -1,0 +1,200 @@
+"""An NCCL process group: its communicators, the order of its calls, and its batches."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from drygpu.machine import core
+from drygpu.machine.nccl import link, pending, refusals, wire, work
+from drygpu.machine.nccl.watch import batches, devices
+from drygpu.machine.nccl.collectives import Plan, Seat
+from drygpu.machine.nccl.sites import Stack
+
+_ZERO = wire.Parcel((0, 4), bytes(4))  # what a barrier reduces
+
+
+class NcclWork:
+    """wait() orders the stream after the call. It blocks the host only where NCCL's does."""
+
+    def __init__(self, call: pending.Pending | None = None, *, blocks: bool = False) -> None:
+        self.call = call  # None while its batch is open
+        self._blocks = blocks
+
+    def wait(self, original: Callable[..., bool], timeout: timedelta | None) -> bool:
+        if self.call is None:
+            return True
+        self.call.hold_stream()
+        if timeout and not link.current().wait_at_most(self.call.operation, timeout.total_seconds()):
+            milliseconds = round(timeout.total_seconds() * 1000)
+            raise dist.DistBackendError(f"Watchdog caught collective operation timeout: ran for {milliseconds} ms")
+        if self._blocks or self.call.operation.ended:
+            self.call.wait("host")
+        return True
+
+    def is_completed(self, original: Callable[[], bool]) -> bool:
+        if self.call is None or not link.current().wait_at_most(self.call.operation, 0.001):
+            return False
+        self.call.wait()
+        return True
+
+
+class Group:
+    def __init__(self, name: str, seat: Seat, bound: int | None) -> None:
+        self.name, self.seat = name, seat
+        self.closed = False
+        self._bound = bound
+        self._communicators: dict[int, int] = {}  # device: how many this rank had made before
+        self._pairs: set[int] = set()
+        self._used_device: int | None = None
+        self._last: dict[object, link.Operation] = {}  # on each of NCCL's own streams
+        self._batch: list[tuple[Plan, NcclWork]] | None = None
+        self._coalesced: list[NcclWork] = []
+        variables = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+        self._blocking_wait = any(os.environ.get(variable) == "1" for variable in variables)
+
+    def barrier_device(self, device_ids: Sequence[int]) -> int:
+        fallback = self.seat.members[self.seat.number] % max(core.device_count(), 1)
+        return next(index for index in (*device_ids, self._bound, self._used_device, fallback) if index is not None)
+
+    def submit(self, plan: Plan, device: int | None = None) -> Any:
+        device = plan.subject.device.index if device is None else device
+        if self.closed:
+            raise dist.DistBackendError("NCCL communicator was aborted: its process group has been destroyed.")
+        if self._bound not in (None, device):
+            text = f"Tensor found on device cuda:{device} but backend constrained to cuda:{self._bound}: "
+            error = dist.DistBackendError(
+                text + "Attempt to perform collective on tensor not on device passed to init_process_group"
+            )
+            refusals.refuse(error, "bound-device", plan.call, plan.subject, bound=self._bound, **self._facts())
+        if plan.peer is not None and not 0 <= plan.peer < self.seat.size:
+            raise dist.DistBackendError(f"NCCL error: invalid argument\nncclInvalidArgument: invalid peer {plan.peer}")
+        behaviour = NcclWork(blocks=self._blocking_wait or plan.call == "barrier")
+        if self._batch is not None and plan.peer is not None:
+            self._batch.append((plan, behaviour))
+        else:
+            behaviour.call = self._post([plan], device, batched=False)
+            if self._batch is not None:
+                self._coalesced.append(behaviour)
+        return work.finished(list(plan.outputs or plan.inputs), behaviour)
+
+    def start_batch(self) -> None:
+        self._batch, self._coalesced = [], []
+
+    def end_batch(self) -> Any:
+        batch, self._batch = self._batch or [], None
+        call = self._coalesced[-1].call if self._coalesced else None
+        if batch:
+            call = self._post([plan for plan, _ in batch], batch[0][0].subject.device.index, batched=True)
+        for _, behaviour in batch:
+            behaviour.call = call
+        outputs = [output for plan, _ in batch for output in plan.outputs]
+        return work.finished(outputs, NcclWork(call, blocks=self._blocking_wait))
+
+    def connect(self, device: int, call: str, subject: torch.Tensor | None = None) -> int:
+        """Make this device's communicator if need be. The nth that a rank makes meets the nth of each other rank."""
+        if device not in self._communicators:
+            channel = wire.Channel(self.name, self.seat.members, "connect")
+            self._meet(channel, self.seat.number, device, call, subject)
+            self._communicators[device] = len(self._communicators)
+        return self._communicators[device]
+
+    def _connect_pair(self, peer: int, device: int, plan: Plan) -> None:
+        if peer not in self._pairs and peer != self.seat.number:
+            seats = sorted((self.seat.number, peer))
+            channel = wire.Channel(self.name, tuple(self.seat.members[seat] for seat in seats), "connect", 1)
+            self._meet(channel, seats.index(self.seat.number), device, plan.call, plan.subject)
+            self._pairs.add(peer)
+
+    def _meet(self, channel: wire.Channel, seat: int, device: int, call: str, subject: torch.Tensor | None) -> None:
+        gpu = f"{link.settings.node}:{core.physical_index(device)}".encode()
+        facts = {**self._facts(), "index": device, "earlier": list(self._communicators), "call": call}
+        link.current().send(wire.Note("communicator", (self.name, device), facts))
+        gpus = meet(channel, seat, call, gpu, subject)
+        twins = [rank for rank, theirs in zip(channel.members, gpus, strict=True) if gpus.count(theirs) > 1]
+        if twins:
+            shared = gpus[channel.members.index(twins[0])]
+            twins = [rank for rank, theirs in zip(channel.members, gpus, strict=True) if theirs == shared]
+            error = dist.DistBackendError(
+                "NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details)\n"
+                "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
+                f"Duplicate GPU detected : rank {twins[1]} and rank {twins[0]} both on CUDA device "
+                f"{shared.decode().partition(':')[2]}. Multiple Ranks are using the same GPU."
+            )
+            refusals.refuse(error, "duplicate-gpu", call, subject, twins=twins, index=device, **self._facts())
+        devices.communicates_on(device)
+
+    def _facts(self) -> dict[str, Any]:
+        return {"current": torch.cuda.current_device(), "gpus": core.device_count(), **devices.facts()}
+
+    def _post(self, plans: Sequence[Plan], device: int, *, batched: bool) -> pending.Pending:
+        first = plans[0]
+        lane: object
+        if first.peer is None or batched or self._bound is not None:
+            lane = number = self.connect(device, first.call, None if first.call == "barrier" else first.subject)
+        else:
+            self._connect_pair(first.peer, device, first)
+            lane, number = ("pair", first.peer), 0
+        self._used_device = device
+        pending.collect()
+        pending.need([tensor for plan in plans for tensor in (*plan.inputs, *plan.outputs)])
+        stack = Stack()
+        with pending.on_host():
+            parts = [self._part(plan, number, stack) for plan in plans]
+        after = pending.holding_stream(device) + ([self._last[lane]] if lane in self._last else [])
+        self._last[lane] = operation = link.current().post(parts, stack, after)
+
+        def deliver() -> None:
+            for plan, sources in zip(plans, operation.parcels or (), strict=True):
+                plan.deliver(sources)
+
+        outputs = [output for plan in plans for output in plan.outputs]
+        call = pending.Pending(operation, outputs, deliver, group=self, device=device, awaited=not stack.from_python)
+        if not all(output.is_cuda for output in outputs):
+            call.wait("host")  # as any copy to the host does
+        return call
+
+    def _part(self, plan: Plan, communicator: int, stack: Stack) -> wire.Part:
+        members, me = self.seat
+        inputs = plan.host_inputs()
+        parcel = _ZERO if plan.call == "barrier" else link.current().outbox.pack(inputs)
+        if plan.peer is None:
+            channel, seat = wire.Channel(self.name, members, "collective", communicator), me
+            batches.see_collective(plan.call, inputs, members, stack)
+        else:
+            seat = int(plan.call == "recv")
+            ends = (members[plan.peer], members[me]) if seat else (members[me], members[plan.peer])
+            channel = wire.Channel(self.name, ends, "transfer")
+        return wire.Part(channel, seat, plan.call, plan.signature, parcel, _origin(plan.subject))
+
+    def close(self, *, wait: bool) -> None:
+        """Shutting a communicator down waits for what was enqueued on it. Aborting it does not."""
+        self.closed = True
+        for call in pending.of(self):
+            if wait or call.ready():
+                with contextlib.suppress(dist.DistBackendError):  # a peer crashed, which is reported there
+                    call.wait("host")
+            else:
+                call.settle(abandon=True)
+
+
+def meet(
+    channel: wire.Channel, seat: int, call: str, word: bytes = b"", subject: torch.Tensor | None = None
+) -> list[bytes]:
+    """Block until every member is here, and return the word that each brought."""
+    origin = None if subject is None else _origin(subject)
+    part = wire.Part(channel, seat, call, wire.Signature("connect"), wire.Parcel(data=word), origin)
+    operation = link.current().post([part], Stack())
+    link.current().wait(operation, "host")
+    return [parcel.data for parcel in (operation.parcels or [()])[0]]
+
+
+def _origin(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    site = core.origin(tensor)
+    return tuple(site) if site else None

@@ -1,0 +1,161 @@
+"""Which job and which groups this process belongs to, from init_process_group to its exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from drygpu import records
+from drygpu.machine import unsupported
+from drygpu.machine.nccl import gloo, group, link, wire
+from drygpu.machine.nccl.watch import devices, training
+from drygpu.machine.nccl.collectives import Seat
+from drygpu.machine.nccl.sites import Stack
+from drygpu.usercode import is_user_file
+
+Groups = tuple[group.Group | None, gloo.GlooGroup | None]
+
+_groups: weakref.WeakKeyDictionary[Any, Groups] = weakref.WeakKeyDictionary()
+_open: list[Any] = []
+_world: Seat | None = None
+_pid: int | None = None  # of the process that joined: a forked child inherits all of the above
+_exit_code: object = None
+
+
+def join(store: Any, rank: int, size: int) -> None:
+    global _world, _pid, _exit_code
+    if _pid is None:
+        _watch_exit()
+    if _pid != os.getpid():
+        _open.clear()
+    _world, _pid, _exit_code = Seat(tuple(range(size)), rank), os.getpid(), None
+    records.set_rank(rank)
+    started_all = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+    agent = os.getppid() if started_all and os.environ.get("RANK") == str(rank) else None
+    link.current().send(wire.Join(_meeting(store), rank, size, _pid, link.settings.node, agent))
+    devices.joined(Stack().site(values=False))
+    training.joined()
+    files = (vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys))
+    link.current().send(
+        wire.Note("files", None, [file for file in files if isinstance(file, str) and is_user_file(file)])
+    )
+
+
+def world() -> Seat:
+    """Below a default group of some other backend, such as MPI, a process joins when it first makes one of ours."""
+    if _world is None or _pid != os.getpid():
+        join(dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
+    assert _world is not None
+    return _world
+
+
+def meet(name: str, seat: Seat, call: str, *, on_gloo: bool = False) -> None:
+    if link.current().socket is not None:
+        group.meet(wire.Channel(name, seat.members, "connect", gloo=on_gloo), seat.number, call)
+
+
+def register(process_group: Any, name: str, seat: Seat, backends: dict[str, str], timeout: timedelta) -> None:
+    nccl = on_gloo = None
+    if backends.get("cuda", "").startswith("nccl"):
+        if link.current().socket is None and seat.size > 1:
+            unsupported.refuse("an NCCL group of several ranks without its launcher", "Start it with `drygpu run`.")
+        bound = process_group.bound_device_id
+        nccl = group.Group(name, seat, bound.index if bound is not None and bound.type == "cuda" else None)
+    if "gloo" in backends.values():
+        on_gloo = gloo.GlooGroup(name, seat, timeout)
+        if "cpu" not in backends:  # its GPU tensors reach gloo as host tensors
+            backend = process_group._get_backend(torch.device("cuda"))
+            process_group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    _groups[process_group] = (nccl, on_gloo)
+    _open.append(process_group)
+
+
+def groups_of(process_group: Any, *, on_gpu: bool = False) -> Groups:
+    """What stands behind a process group. Neither, for a backend that is none of drygpu's business."""
+    groups = _groups.get(process_group)
+    if groups is None and on_gpu and process_group.name() in ("nccl", "gloo"):
+        what = "GPU tensors in a process group that was destroyed, or that torch.distributed did not make"
+        unsupported.refuse(what, "Make the group with init_process_group or new_group.")
+    return groups or (None, None)
+
+
+def leave(process_group: Any, *, abort: bool = False) -> None:
+    global _world
+    if process_group is dist.group.WORLD:
+        _world = None
+    if _pid != os.getpid() or process_group not in _open:
+        return
+    _open.remove(process_group)
+    # In a `finally` block, waiting here would hide the exception behind a hang.
+    error = sys.exc_info()[1]
+    failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
+    if not failing and not abort:
+        training.leaving()
+    groups = [each for each in _groups[process_group] if each]
+    for each in groups:
+        each.close(wait=not failing and not abort)
+    name = groups[0].name if groups and _open else None
+    link.current().send(wire.Leave(name, Stack().site(), failing or abort))
+
+
+def _meeting(store: Any) -> str:
+    """What tells this job from others under the same launcher, found without talking to the store."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        place = f"port {store.port}"
+    elif isinstance(store, dist.FileStore):
+        place = os.path.realpath(store.path)
+    elif isinstance(store, dist.HashStore):
+        place = f"process {os.getpid()}"
+    else:
+        place = type(store).__name__
+    return f"{place}, restart {os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+
+
+def _watch_exit() -> None:
+    """The arbiter must tell a rank that left, which hangs the others, from one that crashed."""
+    plain_exit, plain_hard_exit = sys.exit, os._exit
+
+    @functools.wraps(plain_exit)
+    def exit(code: object = None, /) -> Any:
+        global _exit_code
+        _exit_code = code
+        raise SystemExit(code)
+
+    @functools.wraps(plain_hard_exit)
+    def _exit(status: int) -> Any:  # how multiprocessing ends a forked child
+        try:
+            _at_exit(clean=status == 0)
+        finally:
+            plain_hard_exit(status)
+
+    sys.exit, os._exit = exit, _exit
+    known = getattr(sys, "last_value", None)
+    # pytest leaves a failed test's exception in sys.last_value too, and then the process has failed as well.
+    atexit.register(lambda: _at_exit(clean=not _exit_code and getattr(sys, "last_value", None) is known))
+
+
+def _at_exit(*, clean: bool) -> None:
+    global _pid
+    connection = link.existing()
+    if _pid != os.getpid() or connection is None or connection.socket is None:
+        return
+    if clean and _open:
+        with contextlib.suppress(Exception):
+            training.leaving()
+        for process_group in reversed(_open):
+            for each in filter(None, _groups[process_group]):
+                each.close(wait=True)
+    _pid = 0
+    connection.send(wire.Exit(clean))
+    os.dup(connection.socket.fileno())  # so that the socket closes when the process dies, and no sooner

@@ -1,0 +1,133 @@
+"""The c10d:: operators. Every call of torch.distributed, from Python or from C++, comes through one of them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from drygpu.machine import unsupported
+from drygpu.machine.nccl import collectives, membership, refusals
+from drygpu.machine.nccl.collectives import Plan, Seat
+from drygpu.machine.nccl.reductions import Reduction
+
+# For each operator: the name that users know it by, and its plan, from the seat and the leading arguments.
+_OPERATORS: dict[str, tuple[str, Callable[..., Plan] | None]] = {
+    "allreduce_": ("all_reduce", lambda seat, tensors, op, *_: collectives.all_reduce(seat, tensors, Reduction.of(op))),
+    "allreduce_coalesced_": (
+        "all_reduce",
+        lambda seat, tensors, op, *_: collectives.all_reduce(seat, tensors, Reduction.of(op)),
+    ),
+    "reduce_": (
+        "reduce",
+        lambda seat, tensors, op, root, *_: collectives.reduce(seat, _one(tensors), Reduction.of(op), root),
+    ),
+    "broadcast_": ("broadcast", lambda seat, tensors, root, *_: collectives.broadcast(seat, _one(tensors), root)),
+    "allgather_": ("all_gather", lambda seat, lists, own, *_: collectives.all_gather(seat, _one(lists), _one(own))),
+    "_allgather_base_": ("all_gather", lambda seat, out, own, *_: collectives.all_gather_flat(seat, [out], [own])),
+    "allgather_into_tensor_coalesced_": (
+        "all_gather",
+        lambda seat, outputs, inputs, *_: collectives.all_gather_flat(seat, outputs, inputs),
+    ),
+    "allgather_coalesced_": ("all_gather_coalesced", None),
+    "gather_": (
+        "gather",
+        lambda seat, lists, own, root, *_: collectives.gather(seat, tree_leaves(lists), _one(own), root),
+    ),
+    "gather_into_tensor_": (
+        "gather",
+        lambda seat, output, own, root, *_: collectives.gather(seat, [output], own, root, flat=True),
+    ),
+    "scatter_": (
+        "scatter",
+        lambda seat, own, lists, root, *_: collectives.scatter(seat, _one(own), tree_leaves(lists), root),
+    ),
+    "reduce_scatter_": (
+        "reduce_scatter",
+        lambda seat, own, lists, op, *_: collectives.reduce_scatter(seat, _one(own), _one(lists), Reduction.of(op)),
+    ),
+    "_reduce_scatter_base_": (
+        "reduce_scatter",
+        lambda seat, own, whole, op, *_: collectives.reduce_scatter_flat(seat, [own], [whole], Reduction.of(op)),
+    ),
+    "reduce_scatter_tensor_coalesced_": (
+        "reduce_scatter",
+        lambda seat, outputs, inputs, op, *_: collectives.reduce_scatter_flat(seat, outputs, inputs, Reduction.of(op)),
+    ),
+    "alltoall_": ("all_to_all", lambda seat, outputs, inputs, *_: collectives.all_to_all(seat, outputs, inputs)),
+    "alltoall_base_": ("all_to_all", lambda seat, *given: collectives.all_to_all_flat(seat, *given[:4])),
+    "barrier": ("barrier", lambda seat, tensor, *_: collectives.barrier(tensor)),
+    "send": ("send", lambda seat, tensors, peer, *_: collectives.send(_one(tensors), peer)),
+    "recv_": ("recv", lambda seat, tensors, peer, *_: collectives.recv(_one(tensors), peer)),
+    "recv_any_source_": ("recv", None),
+}
+_MISSING = {"allgather_coalesced_": "allgather_coalesced", "recv_any_source_": "recvAnysource"}
+_KEYS = ("CPU", "CUDA", "SparseCPU", "SparseCUDA")
+
+_library: Any = None
+
+
+def install() -> None:
+    global _library
+    _library = torch.library.Library("c10d", "IMPL")
+    names = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of any kernel that replaces another
+        for name in names:
+            keys = [key for key in _KEYS if torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", key)]
+            if "CUDA" in keys and name != "check_for_nan":
+                operator = _Operator(name, keys)
+                for key in keys:
+                    _library.impl(name, operator.kernel(key), key, with_keyset=True)
+
+
+class _Operator:
+    def __init__(self, name: str, keys: list[str]) -> None:
+        self._name = name
+        self._call, self._plan = _OPERATORS.get(name, (name, None))
+        overload = getattr(torch.ops.c10d, name).default
+        self._parameters = [argument.name for argument in overload._schema.arguments]
+        self._returns_outputs = len(overload._schema.returns) == 2
+        self._originals = {key: torch.library.get_kernel(overload, key) for key in keys}
+
+    def kernel(self, key: str) -> Callable[..., Any]:
+        def run(keyset: Any, *given: Any) -> Any:
+            arguments = dict(zip(self._parameters, given, strict=False))
+            process_group = dist.ProcessGroup.unbox(arguments["process_group"])
+            on_gpu = key.endswith("CUDA")
+            nccl, gloo = membership.groups_of(process_group, on_gpu=on_gpu)
+            if nccl and on_gpu:
+                return self._on_nccl(nccl, arguments)
+            if gloo:
+                original = self._originals[key.replace("CUDA", "CPU")]
+                return gloo.run(self._call, arguments, lambda host: original.call_boxed(keyset, *host.values()))
+            if nccl:
+                tensor = next(leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor))
+                refusals.record("cpu", self._call, "No backend type associated with device type cpu", tensor)
+            return self._originals[key].call_boxed(keyset, *given)
+
+        return run
+
+    def _on_nccl(self, group: Any, arguments: dict[str, Any]) -> Any:
+        if self._name in _MISSING:
+            error = NotImplementedError(f"ProcessGroupNCCL does not support {_MISSING[self._name]}")
+            refusals.refuse(error, "missing", self._call)
+        if self._plan is None:
+            unsupported.refuse(f"the collective c10d::{self._name}, which is new to it")
+        seat: Seat = group.seat
+        given = [value for name, value in arguments.items() if name != "process_group"]
+        device = group.barrier_device(arguments["device_ids"]) if self._name == "barrier" else None
+        boxed = group.submit(self._plan(seat, *given), device).boxed()
+        return (given[0], boxed) if self._returns_outputs else boxed
+
+
+def _one(items: list[Any]) -> Any:
+    if len(items) != 1:
+        raise ValueError(
+            "Expecting one tensor only but got multiple. You are probably using multiple devices under one thread."
+        )
+    return items[0]

@@ -1,0 +1,160 @@
+"""Results that are not there yet. As with NCCL, a call only enqueues: the rank blocks when it first needs the data."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from drygpu.machine import core
+from drygpu.machine.nccl import link, wire
+
+_BACKLOG = 32
+
+_lock = threading.RLock()
+_pending: list[Pending] = []  # oldest first
+
+
+def install() -> None:
+    core.on_deferred_use(_before_use)
+    core.on_synchronize(_before_synchronize)
+    os.register_at_fork(after_in_child=_pending.clear)
+
+
+class Pending:
+    """One operation, from its posting until `deliver` has written its outputs.
+
+    `awaited`: the program has ordered its stream after it, so a real GPU would stand still while it does.
+    """
+
+    def __init__(
+        self,
+        operation: link.Operation,
+        outputs: Sequence[torch.Tensor],
+        deliver: Callable[[], None],
+        *,
+        group: object,
+        device: int,
+        awaited: bool,
+    ) -> None:
+        self.operation, self.group, self.device, self.awaited = operation, group, device, awaited
+        self.streams: set[tuple[int, int]] = set()  # those that wait for it
+        self.settled = False
+        self._deliver: Callable[[], None] | None = deliver
+        self._outputs = [output for output in outputs if output.numel()]
+        self._extents = [_extent(output) for output in self._outputs]
+        with _lock:
+            _pending.append(self)
+            for output, (storage, _, _) in zip(self._outputs, self._extents, strict=True):
+                core.defer(output, storage)
+
+    def hold_stream(self) -> None:
+        self.awaited = True
+        self.streams.add(stream_of(self.device))
+
+    def wait(self, how: link.How | None = None) -> None:
+        if self.settled:
+            return
+        try:
+            self._block(how or ("stream" if self.awaited else "eager"))
+        finally:
+            if self.operation.ended:
+                self.settle()
+
+    def _block(self, how: link.How) -> None:
+        link.current().wait(self.operation, how)
+
+    def ready(self) -> bool:
+        return self.operation.parcels is not None
+
+    def writes(self, storage: int, start: int = 0, stop: int = 1 << 63) -> bool:
+        return any(mine == storage and first < stop and start < last for mine, first, last in self._extents)
+
+    def settle(self, *, abandon: bool = False) -> None:
+        with _lock:
+            if self.settled:
+                return
+            # FSDP frees memory under a prefetch that it turned out not to need.
+            intact = all(_extent(out) == was for out, was in zip(self._outputs, self._extents, strict=True))
+            if self._deliver and intact and not abandon and self.operation.error is None:
+                with on_host():
+                    self._deliver()
+            self.settled = True
+            _pending.remove(self)
+            for output, (storage, _, _) in zip(self._outputs, self._extents, strict=True):
+                if not any(other.writes(storage) for other in _pending):
+                    core.undefer(output)
+            self._outputs, self._extents, self._deliver = [], [], None
+        if any(parcel.file for parcels in self.operation.parcels or () for parcel in parcels):
+            link.current().send(wire.Collected(self.operation.number))
+        if self.operation.parcels:
+            self.operation.parcels = ()
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """drygpu's own arithmetic is not the program's: no mode, autograd or autocast may see it."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
+        yield
+
+
+def stream_of(device: int) -> tuple[int, int]:
+    return device, torch.cuda.current_stream(device).stream_id
+
+
+def holding_stream(device: int) -> list[link.Operation]:
+    """The operations that the current stream waits for, and so anything that is enqueued on it now."""
+    held = [each for each in list(_pending) if each.streams and not each.operation.ended]
+    stream = stream_of(device) if held else None
+    return [each.operation for each in held if stream in each.streams]
+
+
+def need(tensors: Sequence[torch.Tensor]) -> None:
+    """Wait for whatever will write to these tensors. Other slices of the same buffer do not count."""
+    if _pending:
+        extents = [_extent(tensor) for tensor in tensors if tensor.numel()]
+        for each in list(_pending):
+            if any(each.writes(*extent) for extent in extents):
+                each.wait()
+
+
+def is_unwritten(tensor: torch.Tensor) -> bool:
+    return any(each.writes(tensor.untyped_storage()._cdata) for each in list(_pending))
+
+
+def collect() -> None:
+    """Deliver what has arrived, and slow down a rank that runs far ahead of the others."""
+    if len(_pending) > _BACKLOG:
+        link.current().wait_at_most(_pending[0].operation, 0.01)
+    link.current().poll()
+    for each in list(_pending):
+        if each.ready():
+            each.wait()
+
+
+def of(group: Any = None) -> list[Pending]:
+    return [each for each in list(_pending) if group is None or each.group is group]
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int, int]:
+    storage = tensor.untyped_storage()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.storage_offset() * tensor.element_size()
+    return storage._cdata, start, min(start + span * tensor.element_size(), storage.nbytes())
+
+
+def _before_use(storage: int) -> None:
+    for each in list(_pending):
+        if each.writes(storage):
+            each.wait()
+
+
+def _before_synchronize(device: int) -> None:
+    """One stream or event may be all that is synchronized, so only what holds the current stream is sure to block."""
+    for each in list(_pending):
+        if each.streams and stream_of(device) in each.streams:
+            each.wait("host")

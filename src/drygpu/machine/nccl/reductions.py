@@ -1,0 +1,56 @@
+"""NCCL's reductions. Every rank adds in the order of the seats, so all get the same bits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from drygpu.machine.nccl import parcels
+from drygpu.machine.nccl.wire import Parcel
+
+_CHUNK = 1 << 17  # elements: stays in the cache, and keeps the scratch memory small
+_COMBINE = {"PRODUCT": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum}
+
+
+class Reduction(NamedTuple):
+    name: str
+    factor: Any = None  # of PREMUL_SUM: each rank scales its own input
+
+    @classmethod
+    def of(cls, boxed: Any) -> Reduction:
+        operation = dist.ReduceOp.unbox(boxed)
+        name = operation.op.name
+        return cls(name, operation.__getstate__()[1] if name == "PREMUL_SUM" else None)
+
+    def scaled(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.factor is None:
+            return tensor
+        return tensor * (self.factor.item() if isinstance(self.factor, torch.Tensor) else self.factor)
+
+    def run(self, sources: Sequence[Parcel], into: torch.Tensor, index: int = 0, skip: int = 0) -> None:
+        result = into if into.is_contiguous() else torch.empty(into.shape, dtype=into.dtype, device="cpu")
+        flat = (torch.view_as_real(result) if result.is_complex() else result).view(-1)
+        scratch = torch.empty(min(len(flat), _CHUNK), dtype=flat.dtype, device="cpu")
+        for start in range(0, len(flat), _CHUNK):
+            chunk = flat[start : start + _CHUNK]
+            self._run_chunk(sources, chunk, scratch[: len(chunk)], index, skip + start * flat.element_size())
+        if result is not into:
+            into.copy_(result)
+
+    def _run_chunk(
+        self, sources: Sequence[Parcel], chunk: torch.Tensor, scratch: torch.Tensor, index: int, skip: int
+    ) -> None:
+        parcels.unpack(sources[0], chunk, index, skip)
+        # Narrow floats are summed in float32: the CPU has no float8 arithmetic, and AVG must not overflow on the way.
+        total = chunk.float() if chunk.is_floating_point() and chunk.element_size() < 4 else chunk
+        combine = _COMBINE.get(self.name, torch.add)
+        for source in sources[1:]:
+            parcels.unpack(source, scratch, index, skip)
+            combine(total, scratch.to(total.dtype), out=total)
+        if self.name == "AVG":
+            total.div_(len(sources), rounding_mode=None if total.is_floating_point() else "trunc")
+        if total is not chunk:
+            chunk.copy_(total)

@@ -1,0 +1,123 @@
+"""Where in the user's program a call is made, and the values there that may explain why ranks part."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from drygpu.machine.nccl.wire import Frame, Site
+from drygpu.usercode import is_user_file
+
+_OWN = os.path.dirname(os.path.dirname(__file__))
+_PLUMBING = ("distributed_c10d.py", "c10d_logger.py", "_ops.py", "contextlib.py", "eval_frame.py", "threading.py")
+_WRAPPERS = {"_call_impl", "_wrapped_call_impl", "inner", "wrapper", "wrapped", "decorate_context", "decorate_autocast"}
+_MOST_VALUES = 200
+
+
+class Stack:
+    """This thread's frames. An autograd thread works for the thread that called backward, so it gets those too."""
+
+    def __init__(self) -> None:
+        # Without drygpu's own frames: one that held this object would be a cycle, and keep the program's tensors alive.
+        frames = [frame for frame in outward(sys._getframe(1)) if not frame.f_code.co_filename.startswith(_OWN)]
+        if not is_python_thread():
+            callers = sys._current_frames().values()
+            frames += outward(next((top for top in callers if top.f_code.co_name == "_engine_run_backward"), None))
+        self._frames = frames
+        self.user = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]  # innermost first
+        self._below = frames[: frames.index(self.user[0])] if self.user else frames
+
+    @property
+    def lines(self) -> tuple[tuple[str, int], ...]:
+        return tuple((frame.f_code.co_filename, frame.f_lineno) for frame in self.user)
+
+    @property
+    def via(self) -> str:
+        """The outermost library function below the user's line. Empty if that line calls torch.distributed itself."""
+        for frame in reversed(self._below):
+            code = frame.f_code
+            if not code.co_filename.endswith(_PLUMBING) and code.co_name not in _WRAPPERS:
+                return getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+        return ""
+
+    @property
+    def from_python(self) -> bool:
+        """Whether the Work goes to Python, where its wait() can be seen, and not to torch's C++."""
+        return bool(self._frames) and self._frames[0].f_code.co_filename.endswith("distributed_c10d.py")
+
+    def passes_through(self, path: str) -> bool:
+        return any(path in frame.f_code.co_filename for frame in self._frames)
+
+    def site(self, *, values: bool = True) -> Site:
+        frames = (
+            Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, _values(frame) if values else {})
+            for frame in reversed(self.user)
+        )
+        below = (frame.f_code for frame in reversed(self._below))
+        entry = next((code.co_name for code in below if code.co_filename.endswith("distributed_c10d.py")), "")
+        return Site(tuple(frames), self.via, entry)
+
+    def labels(self) -> tuple[tuple[str, str], ...]:
+        """The short strings in the nearest frames: in a loop over a dict, one of them is the key."""
+        found: dict[str, str] = {}
+        for frame in reversed(self.user[:3]):
+            with _variables(frame) as variables:
+                found |= {name: text for name, text in variables.items() if type(text) is str and len(text) < 100}
+        return tuple((name, text) for name, text in found.items() if not name.startswith("__"))
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_python_thread() -> bool:
+    thread = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
+    return thread is not None and not isinstance(thread, threading._DummyThread)
+
+
+@contextlib.contextmanager
+def _variables(frame: FrameType) -> Iterator[dict[str, Any]]:
+    variables = frame.f_locals
+    # Before Python 3.13 that left a copy on the frame, which would keep the program's tensors alive.
+    ours = type(variables) is dict and variables is not frame.f_globals and sys.getrefcount(variables) <= 3
+    try:
+        yield dict(variables)
+    finally:
+        if ours and frame.f_trace is None and frame.f_code.co_flags & 1:
+            variables.clear()
+
+
+def _values(frame: FrameType) -> dict[str, str]:
+    found: dict[str, str] = {}
+    with _variables(frame) as variables:
+        for name, value in list(variables.items())[-_MOST_VALUES:]:
+            _describe(name, value, found)
+            if name in ("self", "args", "cfg", "config"):
+                with contextlib.suppress(Exception):
+                    for attribute, member in list(vars(value).items())[:_MOST_VALUES]:
+                        _describe(f"{name}.{attribute}", member, found)
+    return found
+
+
+def _describe(name: str, value: Any, found: dict[str, str]) -> None:
+    """None of the user's code may run here, so only types whose len() is known to be harmless are measured."""
+    kind = type(value)
+    if name.startswith("__"):
+        return
+    if value is None or kind in (bool, float) or (kind is int and value.bit_length() < 64):
+        found[name] = f"{value:.6g}" if kind is float else str(value)
+    elif kind in (list, tuple, dict, set) or (kind is range and value.stop < sys.maxsize):
+        found[f"len({name})"] = str(len(value))
+    elif kind is torch.Tensor and not value.is_nested:
+        with torch._C.DisableTorchFunction():
+            if value.dim():
+                found[f"len({name})"] = str(value.shape[0])

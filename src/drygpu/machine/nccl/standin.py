@@ -1,0 +1,101 @@
+"""The object that torch registers as a group's NCCL backend. It answers questions, and carries no data."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import types
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import ProcessGroupGloo
+
+from drygpu.machine import unsupported
+
+TIMEOUT = timedelta(minutes=10)
+_CALLS = "allgather allreduce allreduce_coalesced alltoall alltoall_base barrier broadcast gather recv reduce"
+_CALLS += " reduce_scatter scatter send _allgather_base _reduce_scatter_base all_gather_single reduce_scatter_single"
+_CALLS += " all_to_all_single gather_single gather_into_tensor all_gather_single_coalesced allgather_coalesced"
+_CALLS += " reduce_scatter_single_coalesced recv_anysource allreduce_sparse"
+
+_unclaimed: list[ProcessGroupNCCL] = []
+_claimed: weakref.WeakKeyDictionary[Any, list[ProcessGroupNCCL]] = weakref.WeakKeyDictionary()
+
+
+class ProcessGroupNCCL(ProcessGroupGloo):
+    """torch wants a C++ backend, and 2.13 cannot derive one in Python. So this is a gloo group of one, never used."""
+
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
+    NCCLConfig = types.SimpleNamespace
+    supports_coalescing = supports_splitting = True
+    options: Any = None
+
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.backend = "nccl"
+            self.is_high_priority_stream = is_high_priority_stream
+            self.config = types.SimpleNamespace()
+            self.global_ranks_in_group: list[int] = []
+            self.group_name = ""
+            self.split_from: Any = None
+            self._timeout = TIMEOUT
+
+        def __deepcopy__(self, memo: object) -> Any:
+            return copy.copy(self)
+
+    def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
+        settings = ProcessGroupGloo._Options()
+        settings._devices, settings._threads = [_device()], 1
+        super().__init__(dist.HashStore(), 0, 1, settings)
+        self._rank, self._size = rank, size
+        self.options = options if isinstance(options, self.Options) else self.Options()
+        self.process_group: Any = lambda: None  # a weak reference, once torch has made the group
+        _unclaimed.append(self)
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    def name(self) -> str:
+        return "nccl"
+
+    _get_backend_name = name
+
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        self.options._timeout = timeout
+
+    def _is_initialized(self) -> bool:
+        return True
+
+    def _ignore(self, *_: object) -> None:
+        """Communicators are made by `group.Group`, and a hang is proved and needs no timeout."""
+
+    perform_nocolor_split = eager_connect_single_device = _set_sequence_number_for_group = _ignore
+    _add_ephemeral_timeout = _group_start = _group_end = _ignore
+
+    def _forward(self, call: str, *arguments: Any, **named: Any) -> Any:
+        if (process_group := self.process_group()) is None:
+            unsupported.refuse(
+                "a ProcessGroupNCCL made by hand", "Make the group with init_process_group or new_group."
+            )
+        return getattr(process_group, call)(*arguments, **named)
+
+
+for _call in _CALLS.split():
+    setattr(ProcessGroupNCCL, _call, functools.partialmethod(ProcessGroupNCCL._forward, _call))
+
+
+def claim(process_group: Any) -> None:
+    """Tie the newest stand-ins to their group. C++ holds only their C++ half, and the rest must live as long."""
+    _claimed[process_group] = list(_unclaimed)
+    while _unclaimed:
+        _unclaimed.pop().process_group = weakref.ref(process_group)
+
+
+@functools.cache
+def _device() -> Any:
+    return ProcessGroupGloo.create_device(hostname="127.0.0.1")

@@ -1,0 +1,194 @@
+"""What ranks and the arbiter say to each other. Both ends are this run's own, on a socket in its private folder."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import socket
+from typing import Any, Literal, NamedTuple
+
+_HEADER = 4
+
+
+def address(folder: str | os.PathLike[str]) -> str:
+    return os.path.join(folder, "arbiter")
+
+
+# ---- Places in the program
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    values: dict[str, str]  # numbers, flags and lengths (`len(loader)`), as text
+
+
+class Site(NamedTuple):
+    frames: tuple[Frame, ...] = ()  # the user's, outermost first
+    via: str = ""  # the library function that made the call on the user's behalf
+    entry: str = ""  # the function of torch.distributed that was called
+
+
+# ---- Calls
+
+
+class Channel(NamedTuple):
+    """A queue of calls that pair up in order. Each member has a seat; a send is seat 0 and its receive seat 1."""
+
+    group: str
+    members: tuple[int, ...]  # global ranks
+    purpose: Literal["connect", "collective", "transfer"]
+    number: int = 0  # which communicator of the group, or gloo's tag
+    gloo: bool = False
+
+
+class Signature(NamedTuple):
+    """What the members of a call must agree on."""
+
+    operation: str
+    dtype: str = ""
+    counts: tuple[int, ...] = ()
+    itemsize: int = 1
+    root: int | None = None  # a global rank
+    reduction: str = ""
+    expects: tuple[int, ...] = ()  # for all_to_all, where `counts` is what goes to each member
+
+
+class Parcel(NamedTuple):
+    """The tensors that a rank put into a call, end to end: the bytes themselves, or the file that holds them."""
+
+    offsets: tuple[int, ...] = ()
+    data: bytes = b""
+    file: str | None = None
+
+
+class Part(NamedTuple):
+    channel: Channel
+    seat: int
+    call: str  # as the user knows it: a barrier's signature says all_reduce
+    signature: Signature
+    parcel: Parcel = Parcel()
+    origin: tuple[Any, ...] | None = None  # where the tensor was allocated
+
+
+# ---- From a rank
+
+
+class Join(NamedTuple):
+    """This process starts a default process group. Ranks with the same `meeting` and `size` belong together."""
+
+    meeting: str
+    rank: int
+    size: int
+    pid: int
+    node: int
+    agent: int | None = None  # the pid of torchrun, if it started every rank of the job
+
+
+class Define(NamedTuple):
+    number: int
+    site: Site
+
+
+class Post(NamedTuple):
+    """A call, or a batch of them. It cannot start before the operations in `after` have ended."""
+
+    number: int
+    parts: tuple[Part, ...]
+    after: tuple[int, ...] = ()
+    site: int = 0
+    labels: tuple[tuple[str, str], ...] = ()  # the strings in the caller's variables
+    handling: str | None = None  # the exception in flight
+
+
+class Wait(NamedTuple):
+    """A thread cannot go on until an operation ends. A real host would wait only where `how` is "host".
+
+    "stream": the GPU would wait, and the host go on. "eager": neither would, but drygpu needs the memory now.
+    """
+
+    thread: int
+    operation: int
+    how: Literal["host", "stream", "eager"] = "host"
+    site: Site = Site()
+    alone: bool = True  # no other thread of the rank could post anything
+
+
+class Resume(NamedTuple):
+    thread: int
+
+
+class Collected(NamedTuple):
+    """The rank has read what an operation brought."""
+
+    operation: int
+
+
+class Leave(NamedTuple):
+    """A group is destroyed: `group`, or all of them."""
+
+    group: str | None
+    site: Site = Site()
+    failing: bool = False
+
+
+class Exit(NamedTuple):
+    clean: bool
+
+
+class Note(NamedTuple):
+    """Something that a watcher saw. The arbiter keeps the latest for each topic and key, to compare the ranks."""
+
+    topic: str
+    key: Any
+    value: Any
+
+
+# ---- From the arbiter
+
+
+class Done(NamedTuple):
+    operation: int
+    parcels: tuple[tuple[Parcel, ...], ...]  # for each part, for each seat
+
+
+class Free(NamedTuple):
+    """Everyone has read this file."""
+
+    file: str
+
+
+class Abort(NamedTuple):
+    operation: int
+    reason: str
+
+
+def encode(message: tuple[Any, ...]) -> bytes:
+    body = pickle.dumps(message, protocol=5)
+    return len(body).to_bytes(_HEADER, "little") + body
+
+
+class Reader:
+    """Turns a socket's bytes back into messages."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._buffer = bytearray()
+
+    def available(self) -> list[Any] | None:
+        """The messages that have arrived, without blocking. None once the other end is gone."""
+        try:
+            received = self._connection.recv(1 << 17, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return []
+        except OSError:
+            return None
+        if not received:
+            return None
+        self._buffer += received
+        messages = []
+        while len(self._buffer) >= (end := _HEADER + int.from_bytes(self._buffer[:_HEADER], "little")):
+            messages.append(pickle.loads(self._buffer[_HEADER:end]))
+            del self._buffer[:end]
+        return messages

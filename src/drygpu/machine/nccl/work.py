@@ -1,0 +1,65 @@
+"""The Work that a call returns.
+
+torch's C++ holds on to these (DDP, functional collectives), which a Python subclass would not survive. So each is
+a plain Work over a finished future, as NCCL's future is finished at once, and only Python's methods are replaced.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import _create_work_from_future
+
+
+class Behaviour(Protocol):
+    """Each method gets the Work's own method, bound, to fall back on."""
+
+    def wait(self, original: Callable[..., bool], timeout: timedelta | None) -> bool: ...
+
+    def is_completed(self, original: Callable[[], bool]) -> bool: ...
+
+
+_behaviours: weakref.WeakKeyDictionary[Any, Behaviour] = weakref.WeakKeyDictionary()
+_latest = threading.local()
+
+
+def finished(result: list[torch.Tensor], behaviour: Behaviour) -> Any:
+    future: Any = torch.futures.Future()
+    future.set_result(result)
+    return adopt(_create_work_from_future(future), behaviour)
+
+
+def adopt(work: Any, behaviour: Behaviour) -> Any:
+    _behaviours[work] = behaviour
+    _latest.work = work  # the dispatcher returns the same Python object only if that is still alive
+    return work
+
+
+def install() -> None:
+    plain_wait, plain_is_completed = dist.Work.wait, dist.Work.is_completed
+
+    def behaviour_of(work: Any) -> Behaviour | None:
+        if getattr(_latest, "work", None) is work:
+            del _latest.work
+        return _behaviours.get(work) if type(work) is dist.Work else None
+
+    @functools.wraps(plain_wait)
+    def wait(self: Any, timeout: timedelta = timedelta(0)) -> bool:
+        if behaviour := behaviour_of(self):
+            return behaviour.wait(functools.partial(plain_wait, self, timeout), timeout or None)
+        return plain_wait(self, timeout)
+
+    @functools.wraps(plain_is_completed)
+    def is_completed(self: Any) -> bool:
+        if behaviour := behaviour_of(self):
+            return behaviour.is_completed(functools.partial(plain_is_completed, self))
+        return plain_is_completed(self)
+
+    dist.Work.wait, dist.Work.is_completed = wait, is_completed
