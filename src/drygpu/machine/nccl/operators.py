@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from drygpu.machine import unsupported
+from drygpu.machine import core, unsupported
 from drygpu.machine.nccl import collectives, membership, refusals
 from drygpu.machine.nccl.collectives import Plan, Seat
 from drygpu.machine.nccl.reductions import Reduction
@@ -95,22 +95,30 @@ class _Operator:
         self._originals = {key: torch.library.get_kernel(overload, key) for key in keys}
 
     def kernel(self, key: str) -> Callable[..., Any]:
-        def run(keyset: Any, *given: Any) -> Any:
-            arguments = dict(zip(self._parameters, given, strict=False))
-            process_group = dist.ProcessGroup.unbox(arguments["process_group"])
-            on_gpu = key.endswith("CUDA")
-            nccl, gloo = membership.groups_of(process_group, on_gpu=on_gpu)
-            if nccl and on_gpu:
-                return self._on_nccl(nccl, arguments)
-            if gloo:
-                original = self._originals[key.replace("CUDA", "CPU")]
-                return gloo.run(self._call, arguments, lambda host: original.call_boxed(keyset, *host.values()))
-            if nccl:
-                tensor = next(leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor))
-                refusals.record("cpu", self._call, "No backend type associated with device type cpu", tensor)
-            return self._originals[key].call_boxed(keyset, *given)
+        @core.untraced
+        def c10d_operator(keyset: Any, *given: Any) -> Any:
+            try:
+                with torch._C.DisableTorchFunction():
+                    return self._run(key, keyset, given)
+            except (RuntimeError, TypeError, ValueError) as refusal:
+                refusal.__traceback__ = None  # it is torch's error, and drygpu's insides would only bury it
+                raise
 
-        return run
+        return c10d_operator
+
+    def _run(self, key: str, keyset: Any, given: tuple[Any, ...]) -> Any:
+        arguments = dict(zip(self._parameters, given, strict=False))
+        on_gpu = key.endswith("CUDA")
+        nccl, gloo = membership.groups_of(dist.ProcessGroup.unbox(arguments["process_group"]), on_gpu=on_gpu)
+        if nccl and on_gpu:
+            return self._on_nccl(nccl, arguments)
+        if gloo:
+            original = self._originals[key.replace("CUDA", "CPU")]
+            return gloo.run(self._call, arguments, lambda host: original.call_boxed(keyset, *host.values()))
+        if nccl:
+            tensor = next(leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor))
+            refusals.record("cpu", self._call, "No backend type associated with device type cpu", tensor)
+        return self._originals[key].call_boxed(keyset, *given)
 
     def _on_nccl(self, group: Any, arguments: dict[str, Any]) -> Any:
         if self._name in _MISSING:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from drygpu.machine import unsupported
 from drygpu.machine.nccl import parcels
+from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.nccl.wire import Parcel
 
 _CHUNK = 1 << 17  # elements: stays in the cache, and keeps the scratch memory small
@@ -21,9 +23,8 @@ class Reduction(NamedTuple):
 
     @classmethod
     def of(cls, boxed: Any) -> Reduction:
-        operation = dist.ReduceOp.unbox(boxed)
-        name = operation.op.name
-        return cls(name, operation.__getstate__()[1] if name == "PREMUL_SUM" else None)
+        name = dist.ReduceOp.RedOpType(boxed.op()).name
+        return cls(name, _unboxed(boxed).__getstate__()[1] if name == "PREMUL_SUM" else None)
 
     def scaled(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.factor is None:
@@ -54,3 +55,14 @@ class Reduction(NamedTuple):
             total.div_(len(sources), rounding_mode=None if total.is_floating_point() else "trunc")
         if total is not chunk:
             chunk.copy_(total)
+
+
+def _unboxed(boxed: Any) -> Any:
+    if hasattr(dist.ReduceOp, "unbox"):
+        return dist.ReduceOp.unbox(boxed)
+    # Older torch has no way back from the dispatcher's form, but the caller still holds its options.
+    options = (value for value in Stack().callers_variables() if type(value).__name__.endswith("Options"))
+    found = [each.reduceOp for each in options if hasattr(each, "reduceOp")]
+    if len(found) != 1:
+        unsupported.refuse("PREMUL_SUM from C++ on this version of torch", "Use SUM, and scale the tensor first.")
+    return found[0]

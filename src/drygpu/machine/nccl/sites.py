@@ -64,6 +64,10 @@ class Stack:
         entry = next((code.co_name for code in below if code.co_filename.endswith("distributed_c10d.py")), "")
         return Site(tuple(frames), self.via, entry)
 
+    def callers_variables(self) -> list[Any]:
+        with _variables(self._frames[0]) as variables:
+            return list(variables.values())
+
     def labels(self) -> tuple[tuple[str, str], ...]:
         """The short strings in the nearest frames: in a loop over a dict, one of them is the key."""
         found: dict[str, str] = {}
