@@ -161,10 +161,17 @@ class Link:
         return not threads.others_could_post(waiting, self._posters, for_backward=any(waiting.values()))
 
 
+class _UntilDeath(socket.socket):
+    """The arbiter takes the socket's closing for the process's death, so the interpreter's shutdown must leave it."""
+
+    def __del__(self) -> None:
+        self.detach()
+
+
 def _connect(folder: str | None) -> socket.socket | None:
     if folder is None:
         return None
-    connection = socket.socket(socket.AF_UNIX)
+    connection = _UntilDeath(socket.AF_UNIX)
     try:
         connection.connect(wire.address(folder))
     except OSError:

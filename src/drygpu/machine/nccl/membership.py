@@ -158,4 +158,3 @@ def _at_exit(*, clean: bool) -> None:
                 each.close(wait=True)
     _pid = 0
     connection.send(wire.Exit(clean))
-    os.dup(connection.socket.fileno())  # so that the socket closes when the process dies, and no sooner
