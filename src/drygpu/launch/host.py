@@ -41,7 +41,7 @@ class Host:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._hang: list[Finding] = []
-        self._told: set[Finding] = set()
+        self._told: set[object] = set()
         self._step: object | None = None
         self._hung_step: object | None = None
         self._ranks = self._collectives = 0
@@ -66,9 +66,7 @@ class Host:
     def take_findings(self) -> list[Finding]:
         """What else the arbiter has found since the last call."""
         with self._lock:
-            new = [finding for finding in self.session.arbiter.findings() if finding not in self._told]
-            self._told.update(new)
-        return new
+            return self._untold()
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -96,13 +94,19 @@ class Host:
             else:
                 os.environ[name] = value
 
+    def _untold(self) -> list[Finding]:
+        found = {(each.kind, each.cause or each.message): each for each in self.session.arbiter.findings()}
+        new = [finding for key, finding in found.items() if key not in self._told]
+        self._told.update(found)
+        return new
+
     def _watch(self) -> None:
         arbiter = self.session.arbiter
         while not self._closed.wait(_TICK):
             if arbiter.hung.is_set():
                 self.has_hung, self._hung_step = True, self._step
                 with self._lock:
-                    self._hang += [finding for finding in arbiter.findings() if finding not in self._told]
+                    self._hang += self._untold()
                     stacks.request(self.session.folder, self._involved())  # makes the ranks flush their output
                     processes.kill(self._involved, wait_for_trackers=False)
                     self._ranks, self._collectives = self.ranks, self.collectives
