@@ -9,20 +9,9 @@ import shutil
 import tempfile
 import time
 
+from drygpu.launch.arbiter import Arbiter
 from drygpu.launch.warden import Warden
 from drygpu.settings import Settings, SetupError
-
-try:
-    from drygpu.launch.arbiter import Arbiter
-except ModuleNotFoundError:  # TEMPORARY, until the arbiter lands
-    import threading
-
-    class Arbiter(contextlib.nullcontext):  # type: ignore
-        hung, ranks, collectives, findings, waiting = threading.Event(), 0, 0, list, str
-
-        def __enter__(self):  # type: ignore
-            return self
-
 
 _LONGEST_PARENT = 60  # the folder holds Unix sockets, whose whole path must fit in about 100 bytes
 
