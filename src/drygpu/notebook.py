@@ -78,7 +78,7 @@ class _Script(_Watcher):
     def __init__(self, shape: Settings) -> None:
         self._finishing = threading.Lock()
         self._finished = False
-        super().__init__(shape, Host(shape, after_hang=self._finish))
+        super().__init__(shape, Host(shape, on_hang=self._finish))
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid:
@@ -92,9 +92,12 @@ class _Script(_Watcher):
         with self._finishing:
             if not self._finished:
                 self._finished = True
+                hung = self._host.session.arbiter.hung.is_set()
                 self._report()
+                if hung:  # or the script would print a traceback on seeing its ranks die
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
                 self._host.close()
-                if self._host.has_hung:
+                if hung:
                     os._exit(status.HUNG)
 
     def _report(self) -> None:

@@ -26,9 +26,9 @@ class Hung(BaseException):
 
 
 class Host:
-    """Gives this process's children the devices, and ends them when they hang."""
+    """Gives this process's children the devices, and ends them when they hang, unless `on_hang` takes that over."""
 
-    def __init__(self, shape: Settings, after_hang: Callable[[], None] | None = None) -> None:
+    def __init__(self, shape: Settings, on_hang: Callable[[], None] | None = None) -> None:
         if int(os.environ.get("WORLD_SIZE") or 1) > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
             raise SetupError("ranks that torchrun started must share one run. Put `drygpu run` before torchrun.")
         self.session = Session(shape)
@@ -37,7 +37,6 @@ class Host:
         variables = environment.for_children(self.settings)
         self._environment_before = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
-        self.has_hung = False
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._hang: list[Finding] = []
@@ -46,7 +45,7 @@ class Host:
         self._hung_step: object | None = None
         self._ranks = self._collectives = 0
         self._closed = threading.Event()
-        self._after_hang = after_hang or self._interrupt
+        self._on_hang = on_hang or self._recover
         threading.Thread(target=self._watch, name="drygpu-watchdog", daemon=True).start()
 
     @property
@@ -101,18 +100,24 @@ class Host:
         return new
 
     def _watch(self) -> None:
-        arbiter = self.session.arbiter
         while not self._closed.wait(_TICK):
-            if arbiter.hung.is_set():
-                self.has_hung, self._hung_step = True, self._step
-                with self._lock:
-                    self._hang += self._untold()
-                    stacks.request(self.session.folder, self._involved())  # makes the ranks flush their output
-                    processes.kill(self._involved, wait_for_trackers=False)
-                    self._ranks, self._collectives = self.ranks, self.collectives
-                    arbiter.reset()
-                    self._told.clear()
-                self._after_hang()
+            if self.session.arbiter.hung.is_set():
+                stacks.request(self.session.folder, self._involved())  # makes the ranks flush their output
+                self._on_hang()
+
+    def _recover(self) -> None:
+        arbiter = self.session.arbiter
+        with self._lock:
+            self._hung_step = self._step
+            self._hang += self._untold()
+            processes.kill(self._involved, wait_for_trackers=False)
+            self._ranks, self._collectives = self.ranks, self.collectives
+            arbiter.reset()
+            self._told.clear()
+        self._closed.wait(_TIME_TO_NOTICE)
+        main = threading.main_thread().ident
+        if main and self._step is not None and self._step is self._hung_step:
+            signal.pthread_kill(main, _INTERRUPT)
 
     def _involved(self) -> list[psutil.Process]:
         """The ranks and the launchers between them and this process. A fixture's server is none of these."""
@@ -124,12 +129,6 @@ class Host:
             with contextlib.suppress(psutil.Error):
                 involved |= {parent.pid for parent in others[pid].parents()} & others.keys()
         return processes.with_descendants(involved)
-
-    def _interrupt(self) -> None:
-        self._closed.wait(_TIME_TO_NOTICE)
-        main = threading.main_thread().ident
-        if main and self._step is not None and self._step is self._hung_step:
-            signal.pthread_kill(main, _INTERRUPT)
 
     def _raise_hung(self, *_: object) -> None:
         if self._step is not None and self._step is self._hung_step:
