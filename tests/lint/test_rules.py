@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+from drygpu.lint.flow.signs import SMALL_FILE
 from drygpu.lint.rule import ON_RANKS, PRELUDE, Clean, Faulty, all_rules
 
 
@@ -48,3 +49,9 @@ def test_a_fix_mends_the_finding_and_keeps_the_comment(rule, example, write, che
 def test_a_rule_has_both_sorts_of_example_and_a_file_named_after_it(rule):
     assert {type(example) for example in rule.examples} == {Faulty, Clean}
     assert rule.__module__.endswith("." + rule.kind.replace("-", "_"))
+
+
+@pytest.mark.parametrize(("rule", "example"), examples(Faulty))
+def test_a_faulty_example_is_also_found_in_a_large_file(rule, example, write, check):
+    write("train.py", program(example) + "\n" * SMALL_FILE)
+    assert [kind for kind, _, _ in check("train.py").found] == [rule.kind]

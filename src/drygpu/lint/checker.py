@@ -54,7 +54,7 @@ def check(
             else:
                 result.files += 1
                 result.lines += source.text.count("\n")
-            project.tidy()
+                project.done_with(source)
             if number % _FILES_PER_COLLECTION == 0:
                 gc.collect(0)
     result.problems = [found[key] for key in sorted(found)]

@@ -39,7 +39,7 @@ def repaired(source: Source, repairs: Iterable[Repair]) -> bytes:
                 changes.update(wanted)  # type: ignore[arg-type]
         fixed = module.visit(_Editor(changes, nodes))
         content = source.notebook.with_code(fixed.code) if source.notebook else fixed.bytes
-        Source(source.path, content)
+        Source(source.path, content).check_syntax()
     except (cst.ParserSyntaxError, cst.CSTValidationError, Unreadable, RecursionError, ValueError) as error:
         raise CannotFix(f"it cannot be edited safely ({type(error).__name__})") from error
     return content

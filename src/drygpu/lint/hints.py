@@ -6,7 +6,7 @@ import ast
 import re
 
 from drygpu.lint.flow.distributed import POINT_TO_POINT
-from drygpu.lint.flow.events import Assignment, Collective, Divergence, Mismatch
+from drygpu.lint.flow.events import Assignment, Call, Collective, Divergence, Mismatch
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.joins import EITHER
 from drygpu.lint.flow.values import CPU, GUESS, SURE, UNKNOWN, Const, Device, Module, Origin, Tensor, Value, leaves
@@ -91,6 +91,11 @@ def is_trainable(assignment: Assignment) -> bool:
     return is_new and made.node.lineno >= getattr(assignment.site.enclosing(ast.FunctionDef), "lineno", 0)  # type: ignore[union-attr]
 
 
+def holds_tensors(call: Call) -> bool:
+    """Whether the receiver of `load_state_dict` may be a model or an optimizer, by its name."""
+    return not re.search("sched|scaler|sampler|loader|meter|logger", call.subject.code, re.IGNORECASE)
+
+
 def handles_both_cases(site: Site) -> bool:
     """Whether the code chooses between a wrapped and a plain model here, so that this line gets the plain one."""
     choices = site.conditions()
@@ -121,7 +126,12 @@ def one_sided(divergence: Divergence) -> tuple[Collective, int] | None:
     for side, (own, other) in enumerate((paths, reversed(paths))):
         needed = next((collective for collective in own if collective.everyone), None)
         if needed and all(collective.name in POINT_TO_POINT for collective in other):
-            return needed, side
+            node = divergence.site.node
+            opposite = "\n".join(map(ast.unparse, node.body if side else node.orelse))
+            # With `a and b`, it may be the part that all ranks agree on which sends them to the other side.
+            is_mixed = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And) == bool(side)
+            if f"{needed.name}(" not in opposite and not (is_mixed and divergence.condition.varies == "rank"):
+                return needed, side
     return None
 
 

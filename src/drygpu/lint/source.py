@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import io
+import symtable
 import tokenize
 import warnings
 from collections.abc import Iterator
@@ -41,7 +42,6 @@ class Source:
             self.text = _decode(path, content)
         if len(self.text) > MAX_CODE_BYTES:
             raise Unreadable(path, f"it has more than {MAX_CODE_BYTES >> 20} MiB of code")
-        self.tree = self._parse()
 
     @classmethod
     def read(cls, path: Path) -> Source:
@@ -55,7 +55,18 @@ class Source:
         except OSError as error:
             raise Unreadable(path, error.strerror or str(error)) from error
 
-    def _parse(self) -> ast.Module:
+    def check_syntax(self) -> None:
+        """Raise Unreadable unless it parses. Building only a symbol table is twice as fast as building the tree."""
+        if "tree" not in vars(self):
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    symtable.symtable(self.text, "", "exec")
+            except (SyntaxError, ValueError, RecursionError, MemoryError):
+                _ = self.tree
+
+    @cached_property
+    def tree(self) -> ast.Module:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # odd escapes in the user's strings are not ours to report
@@ -68,6 +79,13 @@ class Source:
             raise Unreadable(self.path, str(error)) from error
         except (RecursionError, MemoryError) as error:
             raise Unreadable(self.path, "it is nested too deeply") from error
+
+    def release(self) -> None:
+        """Free most of the tree now. Cycles among a walk's values would keep it until the collector has scanned it."""
+        blocks = [vars(self).pop("tree").body] if "tree" in vars(self) else []
+        for block in blocks:
+            blocks += [node.body for node in block if isinstance(node, (ast.ClassDef, ast.FunctionDef))]
+            block.clear()
 
     @cached_property
     def lines(self) -> list[str]:

@@ -9,6 +9,7 @@ from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.joins import EITHER, MAX_ITEMS, join_all
 from drygpu.lint.flow.values import (
+    GUESS,
     NONE,
     PLACED,
     SURE,
@@ -75,6 +76,8 @@ def element(row: Row) -> Value:
 def unpack(it: Interpreter, value: Value, count: int) -> list[Value]:
     if isinstance(value, Tensor) and value.origin and value.origin.how == "loader" and value.evidence < SURE:
         return [value.but(evidence=SURE if count > 1 else PLACED) for _ in range(count)]
+    if isinstance(value, Tensor) and value.evidence == PLACED:  # of a module's several results, any may be a size
+        return [value.but(dims=0, evidence=GUESS if number else PLACED) for number in range(count)]
     row = items_of(it, value)
     return list(row.items) if row.exact and len(row.items) == count else [element(row)] * count
 

@@ -281,6 +281,8 @@ def _isinstance(it: Interpreter, value: Value, classes: Value, call: Call) -> Va
     names = [option.name if isinstance(option, External) else option for option in options]
     if isinstance(value, Tensor) and "torch.Tensor" in names:
         return TRUE if value.evidence == SURE else UNKNOWN
+    if isinstance(value, Tensor) and names == ["numpy.ndarray"]:
+        return FALSE
     if isinstance(value, Tensor) and value.evidence == SURE and set(names) <= {"list", "tuple", "dict", "int", "float"}:
         return FALSE
     if isinstance(value, Module) and not value.opaque and value.type != "either":

@@ -116,6 +116,10 @@ def relocate(it: Interpreter, module: Module, device: Device | None, site: Site 
         it.store(part.state, "device", device)
         if site:
             it.store(part.state, "moved", site)
+        row = part.state.get("row")
+        if row and any(isinstance(item, Tensor) for item in row.items):  # a ParameterList
+            items = tuple(Tensor(device, 1, Origin("layer", part.site), role="parameter") for _ in row.items)
+            it.store(part.state, "row", Row(items, row.exact))
         own_way = part.cls is not None and any(name in part.cls.members for name in _MOVE_OVERRIDES)
         for name, value in tuple(part.attributes.items()):
             if isinstance(value, Tensor) and value.role:

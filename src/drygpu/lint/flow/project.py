@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from drygpu.lint.flow import signs
 from drygpu.lint.flow.values import UNKNOWN, Import, Scope, Value, external
 from drygpu.lint.source import Source, Unreadable
 
@@ -35,19 +36,18 @@ class Project:
         self._is_file = functools.cache(os.path.isfile)
         self._is_folder = functools.cache(os.path.isdir)
         self._roots = functools.cache(self._find_roots)
+        self._helpers = functools.cache(self._find_helpers)
         # The classes and functions that have been seen at work in a program, by file and line.
         self.exercised: set[tuple[Path, int]] = set()
 
     def source(self, path: Path) -> Source:
-        key = str(path)
-        source = self._sources.pop(key, None)
-        if source is None:
-            source = Source(path, self._contents[path]) if path in self._contents else Source.read(path)
-        self._sources[key] = source
-        return source
+        known = self._sources.get(str(path))
+        return known or (Source(path, self._contents[path]) if path in self._contents else Source.read(path))
 
-    def tidy(self) -> None:
-        """Forget the files that were used longest ago. Call it between walks."""
+    def done_with(self, source: Source) -> None:
+        """Forget a file that has been walked, unless others import it, and the imports that were used longest ago."""
+        if self._sources.get(str(source.path)) is not source:
+            source.release()
         for key in list(self._sources)[:-_KEPT_FILES]:
             del self._sources[key]
             self._scopes.pop(key, None)
@@ -103,6 +103,20 @@ class Project:
                 return Namespace(stem)
         return None
 
+    def cpu_helpers(self, importer: Source, level: int, module: str) -> frozenset[str]:
+        found = self._module(Import(importer, module, level))
+        return self._helpers(found.stem) if found else frozenset()
+
+    def _find_helpers(self, stem: str) -> frozenset[str]:
+        try:
+            path = self._path(stem)
+            return signs.cpu_helpers(Source.read(Path(path)).text) if path else frozenset()
+        except Unreadable:
+            return frozenset()
+
+    def _path(self, stem: str) -> str | None:
+        return next(filter(self._is_file, (os.path.join(stem, "__init__.py"), stem + ".py")), None)
+
     def _exists(self, stem: str) -> bool:
         return self._is_file(stem + ".py") or self._is_folder(stem)
 
@@ -116,7 +130,7 @@ class Project:
         return list(dict.fromkeys(map(str, roots)))
 
     def _scope(self, stem: str) -> Scope | None:
-        path = next(filter(self._is_file, (os.path.join(stem, "__init__.py"), stem + ".py")), None)
+        path = self._path(stem)
         if path is None:
             return None
         if path in self._sources:
@@ -126,7 +140,8 @@ class Project:
             self._depth += 1
             try:
                 with contextlib.suppress(Unreadable):  # it is reported if it is among the files to check
-                    scope = self._scopes[path] = Scope(self.source(Path(path)))
+                    source = self._sources[path] = self.source(Path(path))
+                    scope = self._scopes[path] = Scope(source)
                     self._run_module(self, scope)
             finally:
                 self._depth -= 1

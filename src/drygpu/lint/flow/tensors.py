@@ -61,7 +61,9 @@ REDUCING = _words("sum mean max min amax amin argmax argmin prod std var norm an
 _UNCHANGED = _words("contiguous clone detach requires_grad normal uniform zero fill copy pin_memory share_memory")
 _SPLITTING = _words("chunk split unbind tensor_split")
 _INDICES = _words("one_hot argmax argmin argsort nonzero multinomial searchsorted bucketize")
-_SAME_DTYPE = _UNCHANGED | _SPLITTING | (RESHAPING - {"view", "topk", "sort"} - _INDICES) | _words("unsqueeze squeeze cat stack")
+_SAME_DTYPE = (
+    _UNCHANGED | _SPLITTING | (RESHAPING - {"view", "topk", "sort"} - _INDICES) | _words("unsqueeze squeeze cat stack")
+)
 _CASTS = {"float": "float32", "double": "float64", "half": "float16", "long": "int64", "int": "int32"}
 _CASTS |= {"short": "int16", "byte": "uint8", "char": "int8", "bool": "bool", "bfloat16": "bfloat16"}
 INTEGERS = _words("int8 uint8 int16 int32 int64")
@@ -286,6 +288,8 @@ def index(it: Interpreter, tensor: Tensor, key: Value, node: ast.Subscript) -> V
         result.mark = None
     if len(parts) > 1:
         result.evidence = SURE
+    elif tensor.evidence == PLACED and picks and constant(key) != 0 and tensor.origin and tensor.origin.how == "layer":
+        result.evidence = GUESS
     for position in tensors_in(key):
         # A CPU index may pick from any tensor, and one with no dimensions is just a number.
         if position.evidence > GUESS and position.device and position.device.is_gpu and tensor.device:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from drygpu.lint.flow import calls, modules, statements
+from drygpu.lint.flow import calls, modules, signs, statements
 from drygpu.lint.flow.devices import FIRST
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.expressions import EXPRESSIONS
@@ -33,7 +34,7 @@ from drygpu.lint.flow.values import (
 )
 from drygpu.lint.source import Site, Source
 
-_RELEVANT = ("torch", "cuda", ".to(", ".module", "accelerat", "lightning")
+_RELEVANT = ("torch", "cuda", ".to(", ".module", "accelerat", "lightning", "__main__")
 _PROGRAM = (".backward(", "Parallel(", "DDP(", "init_process_group(", "DataLoader(", ".cuda(")
 _STEP = re.compile(r"forward$|(training|validation|test|predict)_step$")
 _BEFORE_THE_MOVE = re.compile(r"init|reset|load|build|setup|configure|create|make|convert|tie|resize")
@@ -70,8 +71,15 @@ def is_program(text: str) -> bool:
 
 
 def walk_file(project: Project, source: Source, listen: Callable[[Interpreter], Listener]) -> None:
-    if any(word in source.text for word in _RELEVANT) or "__main__" in source.text:
-        _FileWalker(project, source, listen).walk()
+    lines: list[int] | None = []
+    if is_program(source.text):
+        lines = None
+    elif any(word in source.text for word in _RELEVANT):
+        lines = signs.lines_with_signs(source.text, lambda level, module: project.cpu_helpers(source, level, module))
+    if lines == []:
+        source.check_syntax()
+    else:
+        _FileWalker(project, source, listen, lines).walk()
 
 
 def _import(project: Project, scope: Scope) -> None:
@@ -80,8 +88,10 @@ def _import(project: Project, scope: Scope) -> None:
 
 
 class _FileWalker:
-    def __init__(self, project: Project, source: Source, listen: Callable[[Interpreter], Listener]) -> None:
-        self.project, self.source, self.listen = project, source, listen
+    def __init__(
+        self, project: Project, source: Source, listen: Callable[[Interpreter], Listener], signs: list[int] | None
+    ) -> None:
+        self.project, self.source, self.listen, self.signs = project, source, listen, signs
         self.scope = Scope(source)
         self.scope.names["__name__"] = Const("__main__")
         self.is_program = is_program(source.text)
@@ -93,11 +103,17 @@ class _FileWalker:
         # Imported modules are shared between files, so what this one does to them is undone.
         self.top.attempt(self._walk_all)
 
+    def _has_sign(self, node: Any) -> bool:
+        if self.signs is None:
+            return True
+        following = bisect.bisect_left(self.signs, node.lineno)
+        return following < len(self.signs) and self.signs[following] <= node.end_lineno
+
     def _walk_all(self) -> None:
         self.top.execute(self.source.tree.body)
         self.top.listener.tell("finish", None)
         self._note_visits(self.top)
-        definitions = list(_definitions(self.source.tree.body))
+        definitions = list(filter(self._has_sign, _definitions(self.source.tree.body)))
         for node in definitions:  # in a script, a later function tends to call the earlier ones
             if isinstance(node, ast.ClassDef) and not self.is_program:
                 self._class(node)
@@ -123,7 +139,7 @@ class _FileWalker:
         self.visits.update(it.visits)
 
     def _function(self, function: Function) -> None:
-        if function.node not in self.visits:
+        if function.node not in self.visits and self._has_sign(function.node):
             deep = self.is_program and is_program(function.site.lines)
             self._run(lambda it: self._enter(it, function, []), deep=deep)
         self._nested(function)
@@ -131,9 +147,7 @@ class _FileWalker:
     def _nested(self, function: Function) -> None:
         """Functions and classes inside a function, which were not reached. Its variables are not known to them."""
         node = function.node
-        if isinstance(node, ast.Lambda) or not re.search(
-            r"\n\s+(def|class) ", function.site.lines.partition("def ")[2]
-        ):
+        if isinstance(node, ast.Lambda) or not self._has_sign(node) or not any(_definitions(node.body)):
             return
         outer, self.scope = self.scope, Scope(self.source, self.scope)
         for name in ast.walk(node):
@@ -163,8 +177,13 @@ class _FileWalker:
     def _instance(self, it: Walk, cls: Class, methods: list[Function]) -> None:
         """Make an instance from unknown arguments, put it on a GPU if it is a module, and call its methods."""
         site = Site(self.source, cls.node)
-        alone = is_module_class(it, cls) and (self.source.path, cls.node.lineno) not in self.project.exercised
+        alone = (self.source.path, cls.node.lineno) not in self.project.exercised and is_module_class(it, cls)
         pending = [method for method in methods if alone or method.node not in self.visits]
+        if not (alone and any(method.name == "__init__" and self._has_sign(method.node) for method in methods)):
+            inherits = alone and self.signs is not None and cls.node.lineno in self.signs
+            pending = [method for method in pending if inherits or self._has_sign(method.node)]
+        if self.signs is not None:
+            pending = [method for method in pending if method.name != "_init_weights"]
         if not pending:
             return
         it.alone = alone

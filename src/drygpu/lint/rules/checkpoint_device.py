@@ -5,7 +5,7 @@ from __future__ import annotations
 from drygpu.lint.edits import add_argument
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.values import Object
-from drygpu.lint.hints import is_distributed
+from drygpu.lint.hints import holds_tensors, is_distributed
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -36,7 +36,7 @@ class CheckpointDevice(Rule):
         self._loads: list[Site] = []
 
     def on_call(self, call: Call) -> None:
-        checkpoint = call.get(0, "state_dict")
+        checkpoint = call.get(0, "state_dict") if holds_tensors(call) else None
         if isinstance(checkpoint, Object) and checkpoint.type == "checkpoint" and not checkpoint.state["mapped"]:
             is_own = checkpoint.state["saved"] is not None or "torch.save(" in checkpoint.site.source.text
             if not (is_own or is_distributed(self.it) or "saved" in self.it.world or "assign" in call.kwargs):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from drygpu.lint.edits import Edit, replace
 from drygpu.lint.flow.events import Placement
@@ -91,6 +92,8 @@ class HardcodedDevice(Rule):
             why, severity = f"but the module is on {module.device}", "error"
         elif source == "literal" and it.world.get("cpu_fallback") and not it.alone:
             why, severity = "but the rest of the program falls back to the CPU where there is no GPU", "warning"
+        elif placement.bare and re.search(r"(set|current)_device\(", placement.site.source.text):
+            return  # the program looks after the current device
         elif it.alone and source != "attribute" and not _moved_there_too(placement):
             why, severity = "wherever the module and its input are", "warning"
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from drygpu.lint.edits import add_argument
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.values import CPU, Object, Tensor, constant, is_a, leaves
-from drygpu.lint.hints import is_distributed, is_guarded_by, sees_one_gpu
+from drygpu.lint.hints import holds_tensors, is_distributed, is_guarded_by, sees_one_gpu
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -37,7 +37,7 @@ class LoadWithoutMapLocation(Rule):
     )
 
     def on_call(self, call: Call) -> None:
-        checkpoint = call.get(0, "state_dict")
+        checkpoint = call.get(0, "state_dict") if holds_tensors(call) else None
         if not (isinstance(checkpoint, Object) and checkpoint.type == "checkpoint") or checkpoint.state["mapped"]:
             return
         site, saved = checkpoint.site, checkpoint.state["saved"]

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ast
+import re
+
 from drygpu.lint.edits import replace
 from drygpu.lint.flow.events import Lookup
 from drygpu.lint.flow.modules import APEX, DDP, DP
 from drygpu.lint.flow.names import member
 from drygpu.lint.hints import handles_both_cases
 from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
 
 _OWN = frozenset(
     """add_module apply buffers children compile device_ids device dim eval extra_repr find_unused_parameters forward
@@ -55,6 +59,8 @@ class WrapperAttribute(Rule):
             return
         if (name in _OWN and (name, wrapper.type) != ("device", DP)) or handles_both_cases(site):
             return
+        if _flags(wrapper.site) and any(_flags(place) for place in (site, *self.it.callers())):
+            return  # each depends on a setting, and the two settings may exclude each other
         subject = site.node.value
         always_wrapped = not wrapper.site.conditions() and not self.it.frame.function
         self.report(
@@ -65,3 +71,9 @@ class WrapperAttribute(Rule):
             related={"the model is wrapped here": wrapper.site},
             edits=(replace(site.at(subject), "{model}.module", model=subject),) if always_wrapped else (),
         )
+
+
+def _flags(site: Site) -> bool:
+    """Whether the node is under a test of a setting, as opposed to one of the rank, the machine or the progress."""
+    tests = (ast.unparse(choice.node.test) for choice in site.conditions())
+    return any(not re.search(r"__main__|rank|main|master|%|best|is_available|device_count", test) for test in tests)
