@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import types
 import weakref
@@ -10,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import ProcessGroupGloo
+from torch._C._distributed_c10d import Backend, ProcessGroupGloo
 
 from drygpu.machine import unsupported
 
@@ -20,21 +19,25 @@ _CALLS += " reduce_scatter scatter send _allgather_base _reduce_scatter_base all
 _CALLS += " all_to_all_single gather_single gather_into_tensor all_gather_single_coalesced allgather_coalesced"
 _CALLS += " reduce_scatter_single_coalesced recv_anysource allreduce_sparse"
 
+# torch wants a C++ backend, and 2.13 cannot derive one in Python. There a gloo group of one, never used, stands in.
+_DERIVABLE = "rank" in (Backend.__init__.__doc__ or "")
+_Base: Any = Backend if _DERIVABLE else ProcessGroupGloo
+_BaseOptions: Any = Backend.Options if _DERIVABLE else object
+
 _unclaimed: list[ProcessGroupNCCL] = []
 _claimed: weakref.WeakKeyDictionary[Any, list[ProcessGroupNCCL]] = weakref.WeakKeyDictionary()
 
 
-class ProcessGroupNCCL(ProcessGroupGloo):
-    """torch wants a C++ backend, and 2.13 cannot derive one in Python. So this is a gloo group of one, never used."""
-
+class ProcessGroupNCCL(_Base):
     NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
     NCCLConfig = types.SimpleNamespace
     supports_coalescing = supports_splitting = True
     options: Any = None
 
-    class Options:
+    class Options(_BaseOptions):
         def __init__(self, is_high_priority_stream: bool = False) -> None:
-            self.backend = "nccl"
+            if _DERIVABLE:
+                super().__init__("nccl")
             self.is_high_priority_stream = is_high_priority_stream
             self.config = types.SimpleNamespace()
             self.global_ranks_in_group: list[int] = []
@@ -43,12 +46,17 @@ class ProcessGroupNCCL(ProcessGroupGloo):
             self._timeout = TIMEOUT
 
         def __deepcopy__(self, memo: object) -> Any:
-            return copy.copy(self)
+            twin = type(self)()
+            vars(twin).update(vars(self))
+            return twin
 
     def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
-        settings = ProcessGroupGloo._Options()
-        settings._devices, settings._threads = [_device()], 1
-        super().__init__(dist.HashStore(), 0, 1, settings)
+        if _DERIVABLE:
+            super().__init__(rank, size)
+        else:
+            settings = ProcessGroupGloo._Options()
+            settings._devices, settings._threads = [_device()], 1
+            super().__init__(dist.HashStore(), 0, 1, settings)
         self._rank, self._size = rank, size
         self.options = options if isinstance(options, self.Options) else self.Options()
         self.process_group: Any = lambda: None  # a weak reference, once torch has made the group
@@ -63,10 +71,12 @@ class ProcessGroupNCCL(ProcessGroupGloo):
     def name(self) -> str:
         return "nccl"
 
-    _get_backend_name = name
+    _get_backend_name = getBackendName = name
 
     def _set_default_timeout(self, timeout: timedelta) -> None:
         self.options._timeout = timeout
+
+    set_timeout = _set_default_timeout
 
     def _is_initialized(self) -> bool:
         return True
