@@ -135,6 +135,7 @@ def test_demo(here, name, kind):
     assert done.returncode == 0
     assert f"error[{kind}]" in done.stderr
     assert "The fix:" in done.stdout
+    assert done.stderr.count("Traceback") == (0 if name == "hang" else 1 + (name == "replicas"))
     assert done.stderr.splitlines()[-1].startswith("drygpu: passed: exercised GPU")
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from drygpu import records
+from drygpu import machine, records
 from drygpu.findings import Finding, Location
 from drygpu.launch import processes
 from drygpu.launch.session import Session
@@ -27,6 +27,7 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
+_MACHINE = os.path.dirname(machine.__file__) + os.sep
 _PATIENCE = 1.0
 _CRASH_FIX = (
     "Look for a fault in compiled code that this line calls. If the program runs on the CPU without drygpu, "
@@ -146,7 +147,8 @@ def _section(who: str, threads: Sequence[Stack]) -> str:
     lines = []
     for index, stack in enumerate(threads):
         lines.append(f"{who}, {'another thread' if index else 'innermost call last'}:")
-        shown = [frame for depth, frame in enumerate(stack) if depth == 0 or is_user_file(frame.file)]
+        visible = (frame for frame in stack if not frame.file.startswith(_MACHINE))
+        shown = [frame for depth, frame in enumerate(visible) if depth == 0 or is_user_file(frame.file)]
         lines += [f"  {_short(frame.file)}:{frame.line} in {frame.note}" for frame in reversed(shown)]
     return "\n".join(lines)
 

@@ -5,6 +5,7 @@ faulthandler writes from C, so this works while the GIL is held and after a segm
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import faulthandler
 import os
@@ -18,6 +19,14 @@ REQUEST = signal.SIGURG
 SUFFIX = ".stack"
 
 _descriptor: int | None = None
+
+
+def stop_at_exit() -> None:
+    """Dumping the threads of an interpreter that is being torn down crashes it.
+
+    Call this early. Exit handlers run in reverse, so a stall in one that is registered later can still be seen.
+    """
+    atexit.register(faulthandler.unregister, REQUEST)
 
 
 def install(settings: Settings) -> None:

@@ -23,8 +23,9 @@ last_words: list[Callable[[str], None]] = []
 
 def before_torch(text: str) -> None:
     with _or_exit(text) as settings:
-        from drygpu.machine import install
+        from drygpu.machine import install, stackdump
 
+        stackdump.stop_at_exit()
         install.before_torch(settings)
 
 
@@ -35,8 +36,9 @@ def after_torch(text: str) -> None:
 
 def now(settings: Settings) -> None:
     """Both steps and the import between them, for a caller who is there to get the SetupError."""
-    from drygpu.machine import install
+    from drygpu.machine import install, stackdump
 
+    stackdump.stop_at_exit()
     if "torch" not in sys.modules:
         install.before_torch(settings)
     import torch  # noqa: F401
