@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--change-keys", action="store_true", help="also make fixes that change checkpoint keys")
     parser.add_argument("--select", action="append", metavar="KINDS", help="report only these kinds: a,b")
     parser.add_argument("--ignore", action="append", metavar="KINDS", default=[], help="do not report these kinds")
+    parser.add_argument("--jobs", type=int, metavar="N", help="processes for a large project; default: up to 8")
     parser.epilog = (
         "examples:\n  drygpu check .\n  drygpu check --diff train.py\n  drygpu check --format sarif src > drygpu.sarif\n\n"
         "exit status: 0 clean, 1 findings or a file that could not be checked, 2 wrong call"
@@ -59,9 +60,11 @@ def _check(options: argparse.Namespace) -> int:
         raise _WrongCall(f"--diff prints a patch, so it cannot be combined with --format {options.format}.")
     if options.change_keys and not (options.fix or options.diff):
         raise _WrongCall("--change-keys needs --fix or --diff.")
+    if options.jobs is not None and options.jobs < 1:
+        raise _WrongCall(f"--jobs must be at least 1, not {options.jobs}.")
     config_of = _configuration(options)
     paths, unreadable = _find(options.paths, config_of)
-    result = check(paths, config_of)
+    result = check(paths, config_of, jobs=options.jobs)
     notes = [] if paths or unreadable else ["no Python files or notebooks were found, so nothing was checked"]
     if options.fix or options.diff:
         result = _fix(result, paths, config_of, options, notes)
@@ -117,7 +120,7 @@ def _fix(
     contents: dict[Path, bytes] = {}
 
     def give_up(path: Path, error: Exception) -> None:
-        notes.append(f"{_short(str(path))} was not fixed: {error}")
+        notes.append(f"{_short(str(path))} was not fixed: {getattr(error, 'reason', error)}")
         allowed.discard(path)
         contents.pop(path, None)
 
@@ -133,7 +136,7 @@ def _fix(
         contents = {path: content for path, content in contents.items() if content != originals[path]}
         if contents == before:
             break
-        result = check(paths, config_of, contents)
+        result = check(paths, config_of, contents, jobs=options.jobs)
     planned = len(contents)
     for path, content in list(contents.items()):
         try:
@@ -146,7 +149,7 @@ def _fix(
             give_up(path, error)
     if options.diff:
         return first
-    return result if len(contents) == planned else check(paths, config_of)
+    return result if len(contents) == planned else check(paths, config_of, jobs=options.jobs)
 
 
 def _repairs(result: Result, allowed: set[Path], change_keys: bool) -> dict[Path, list[Repair]]:

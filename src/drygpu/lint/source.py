@@ -23,7 +23,7 @@ class Unreadable(Exception):
     """A file cannot be checked."""
 
     def __init__(self, path: Path, reason: str, line: int = 1) -> None:
-        super().__init__(reason)
+        super().__init__(path, reason, line)
         self.path, self.reason, self.line = path, reason, line
 
 

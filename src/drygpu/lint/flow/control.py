@@ -19,10 +19,11 @@ from drygpu.lint.flow.values import (
     Device,
     Object,
     Row,
+    Tensor,
     Unknown,
     Value,
-    Varies,
     clock,
+    constant,
     tensors_in,
     unknown,
 )
@@ -37,17 +38,26 @@ def branch(it: Interpreter, node: ast.If) -> Exit:
         note_fallback(it, test, it.site(node))
         return it.execute(node.body if holds else node.orelse)
     since, start = next(clock), len(it.collectives)
+    for name, before in it.frame.carried.items():  # the test may be there to skip the first pass
+        if it.frame.scope.names.get(name) is before:
+            bind(it, name, UNKNOWN)
+    breaks = it.frame.breaks
     first = it.attempt(lambda: it.execute(node.body))
-    middle = len(it.collectives)
+    middle, may_break = len(it.collectives), it.frame.breaks > breaks
     second = it.attempt(lambda: it.execute(node.orelse)) if node.orelse else (None, {})
+    flags = _flags(it, first[1] | second[1]) if test.varies else []
     exit = _rejoin(it, first, second, since)
     if exit is None:
         _keep_default(it, node.test, first)
+        _keep_periodic_eval(it, node, first[1])
     if test.varies:
-        _taint(it, first[1] | second[1], test.varies)
+        for name in flags:
+            if isinstance(it.frame.scope.names.get(name), Unknown):
+                bind(it, name, unknown(test.varies))
+        exits = first[0] or ("break" if may_break and not node.orelse else None), second[0]
         sides = it.collectives[start:middle], it.collectives[middle:]
-        divergence = Divergence(it.site(node), test, sides, (first[0], second[0]), len(it.collectives))
-        if first[0] == second[0] or "raise" in divergence.exits:
+        divergence = Divergence(it.site(node), test, sides, exits, len(it.collectives))
+        if exits[0] == exits[1] or "raise" in divergence.exits:
             it.listener.tell("divergence", divergence)
         else:
             it.frame.divergences.append(divergence)
@@ -77,12 +87,18 @@ def _keep_default(it: Interpreter, test: ast.expr, taken: tuple[Exit, Changes]) 
             bind(it, test.left.id, value)  # type: ignore[arg-type]
 
 
-def _taint(it: Interpreter, changes: Changes, varies: Varies) -> None:
-    """A flag that only some ranks set differs between ranks."""
-    for (_, key), (slots, value) in changes.items():
-        if isinstance(value, (Const, Unknown)) and slots is it.frame.scope.names and isinstance(slots[key], Unknown):
-            if value.varies or isinstance(getattr(value, "value", None), bool):
-                it.store(slots, key, unknown(varies))
+def _keep_periodic_eval(it: Interpreter, node: ast.If, changes: Changes) -> None:
+    """`if step % 100 == 0:` is sure to be taken some time, and the mode that it leaves a model in lasts."""
+    tested = getattr(node.test, "left", None)
+    if isinstance(tested, ast.BinOp) and isinstance(tested.op, ast.Mod) and not node.orelse:
+        it.apply({place: change for place, change in changes.items() if place[1] == "eval"})
+
+
+def _flags(it: Interpreter, changes: Changes) -> list[str]:
+    """The yes-or-no variables that a branch sets. If only some ranks take it, they differ between ranks."""
+    names = it.frame.scope.names
+    changed = ((name, value) for (_, name), (slots, value) in changes.items() if slots is names)
+    return [name for name, value in changed if bool in (type(constant(value)), type(constant(names.get(name))))]
 
 
 def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
@@ -94,6 +110,7 @@ def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
     start, waiting = len(it.collectives), len(it.frame.divergences)
     it.loops.append(it.site(node))
     it.frame.loops += not unrolled
+    breaks, carried = it.frame.breaks, it.frame.carried
     try:
         if unrolled:
             for value in row.items:
@@ -103,6 +120,7 @@ def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
             _repeat(it, node, row)
     finally:
         it.frame.loops -= not unrolled
+        it.frame.breaks, it.frame.carried = breaks, carried
         it.loops.pop()
     for divergence in it.frame.divergences[waiting:]:
         leaves_loop = "break" in divergence.exits or "return" in divergence.exits
@@ -111,14 +129,15 @@ def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
             divergence.skipped = it.collectives[divergence.position :]
             it.frame.divergences.remove(divergence)
             it.listener.tell("divergence", divergence)
-    it.listener.tell("loop_end", it.site(node))
     return None if not node.orelse else _maybe(it, node.orelse)
 
 
 def _repeat(it: Interpreter, node: Any, row: Row) -> None:
     """The body stands for every pass. It is taken to run at least once, or there would be nothing to check."""
     names = it.frame.scope.names
-    changing = [name for name in _assigned(node.body) if isinstance(names.get(name), Const)]
+    assigned = set(_assigned(node.body))
+    changing = [name for name in assigned if isinstance(names.get(name), Const)]
+    it.frame.carried = {name: names[name] for name in assigned if isinstance(names.get(name), Tensor)}
     for name in changing:
         bind(it, name, UNKNOWN)
     _, changes = it.attempt(lambda: _iterate(it, node, containers.element(row)))

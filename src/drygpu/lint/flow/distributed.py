@@ -91,17 +91,29 @@ def on_default_group(collective: Collective) -> bool:
 
 def spawn(it: Interpreter, call: Call) -> Value:
     """`torch.multiprocessing.spawn`. The index that it passes counts within one machine."""
-    given = call.get(1, "args")
+    return _child(it, call.get(0, "fn"), [Rank("local")], call.get(1, "args"), call, forked=False)
+
+
+def process(it: Interpreter, call: Call) -> Value:
+    forks = "set_start_method" not in call.site.source.text
+    return _child(it, call.get(None, "target"), [], call.get(None, "args"), call, forked=forks)
+
+
+def _child(
+    it: Interpreter, target: Value | None, first: list[Value], given: Value | None, call: Call, forked: bool
+) -> Value:
     exact = given is None or (isinstance(given, Sequence) and given.row.exact)
     arguments = list(given.row.items) if isinstance(given, Sequence) and exact else []
-    worker = Call("", call.site, [Rank("local"), *arguments], open=not exact)
+    worker = Call("", call.site, [*first, *arguments], open=not exact or "kwargs" in call.kwargs)
 
     def child() -> Value:
         it.store(it.world, "current_device", FIRST if it.deep else None)
-        return it.call(call.get(0, "fn") or UNKNOWN, worker)
+        if forked and it.world.get("uses_gpu") is True:
+            it.store(it.world, "forked_after_cuda", call.site)
+        return it.call(target or UNKNOWN, worker)
 
     it.attempt(child)
-    return NONE
+    return UNKNOWN
 
 
 def _agree(it: Interpreter, call: Call) -> None:

@@ -256,8 +256,9 @@ def _comprehension(it: Interpreter, node: ast.ListComp | ast.SetComp | ast.Gener
             it.evaluate(node.key)
             return Mapping({...: it.evaluate(node.value)})
         result = it.evaluate(node.elt)
+        takes_all = all(last_name(test) == "requires_grad" for test in clause.ifs)
         picks_parameters = is_a(source, "parameters") and isinstance(node.elt, ast.Name)
-        return source if picks_parameters and not clause.ifs else Sequence((result,), exact=False)
+        return source if picks_parameters and takes_all else Sequence((result,), exact=False)
     finally:
         it.frame.scope = outer
 

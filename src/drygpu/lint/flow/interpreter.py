@@ -44,6 +44,8 @@ class Frame:
     returned: list[Value] = field(default_factory=list)
     yielded: list[Value] = field(default_factory=list)
     loops: int = 0
+    breaks: int = 0  # how many have been met in the innermost loop
+    carried: dict[str, Value] = field(default_factory=dict)  # tensors from before a loop that its passes replace
     divergences: list[Divergence] = field(default_factory=list)  # waiting for their loop or function to end
 
 

@@ -87,8 +87,10 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
             if "BatchNorm" in part.type:
                 it.store(part.state, "synchronised", call.site)
         return converted
-    if name in ("weight_norm", "spectral_norm"):
+    if name in ("weight_norm", "spectral_norm", "Variable"):
         return call.get(0, "module") or UNKNOWN
+    if name == "Process":
+        return distributed.process(it, call)
     if name in ("spawn", "start_processes") and package.startswith("torch.multiprocessing"):
         return distributed.spawn(it, call)
     if not package.startswith(("torch.nn.utils", "torch.nn.init")):
@@ -213,6 +215,8 @@ def _other(it: Interpreter, name: str, call: Call) -> Value:
         return distributed.environment_variable(call.get(0, "key"), call)
     if name == "os.path.join":
         return unknown(next(filter(None, (part.varies for part in call.args)), None))
+    if name == "multiprocessing.Process":
+        return distributed.process(it, call)
     if name == "typing.cast":
         return call.get(1) or UNKNOWN
     if name in ("copy.deepcopy", "copy.copy") and isinstance(original := call.get(0), Module):
@@ -251,6 +255,8 @@ def _builtin(it: Interpreter, name: str, call: Call) -> Value:
         return unknown(next(filter(None, (value.varies for value in call.args)), None))
     if name == "divmod" and isinstance(first, Rank):
         return Sequence((unknown("rank"), Rank("local")))
+    if name == "filter" and is_a(second, "parameters"):
+        return second
     if name == "range":
         return Sequence((UNKNOWN,), exact=False)
     if name == "super" and it.frame.function and it.frame.function.owner:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import dataclasses
 import re
 
 from drygpu.lint.flow.events import Assignment, Call, Lookup
@@ -33,6 +34,7 @@ from drygpu.lint.flow.values import (
     Tensor,
     Value,
     external,
+    leaves,
     map_tensors,
     tensors_in,
     unknown,
@@ -159,13 +161,17 @@ def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site:
     previous = owner.attributes.get(name)
     if isinstance(owner, Module):
         if isinstance(value, Function):
-            value = Function(value.node, value.scope, value.decorators, value.owner, value.receiver, site)
+            value = dataclasses.replace(value, stored=site)
         elif isinstance(value, Tensor) and isinstance(previous, Tensor) and previous.role:
-            value = value.but(role=previous.role)
+            value = value.but(role=previous.role, origin=Origin("weight", site, None, owner))
         elif isinstance(value, Tensor):
-            value = value if value.role else held(value, Holder(owner, name, site))
+            own = value.but(role=value.role, origin=Origin("weight", site, None, owner))
+            value = own if value.role else held(value, Holder(owner, name, site))
         elif isinstance(value, (Sequence, Mapping)):
             owner.containers = {**owner.containers, name: site}
+            for leaf in leaves(value):
+                if isinstance(leaf, Function) and leaf.scope.parent or getattr(leaf, "receiver", None):
+                    leaf.stored = site  # type: ignore[attr-defined]
     it.store(owner.attributes, name, value)
     if isinstance(owner, Module):
         it.listener.tell("assignment", Assignment(site, owner, name, value, previous))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ from drygpu.lint.flow import signs
 from drygpu.lint.flow.values import UNKNOWN, Import, Scope, Value, external
 from drygpu.lint.source import Source, Unreadable
 
-_KEPT_FILES = 128  # syntax trees take about a kilobyte a line, so a large project's cannot all stay
+_KEPT_CHARACTERS = 10 << 20  # a syntax tree is some 25 times its text, so a large project's cannot all stay
 _MAX_IMPORT_DEPTH = 8
 _NEVER_FOLLOWED = frozenset({"torch", "numpy", *sys.stdlib_module_names})
 
@@ -33,6 +34,7 @@ class Project:
         self._sources: dict[str, Source] = {}
         self._scopes: dict[str, Scope | None] = {}
         self._depth = 0
+        self._characters = 0
         self._is_file = functools.cache(os.path.isfile)
         self._is_folder = functools.cache(os.path.isdir)
         self._roots = functools.cache(self._find_roots)
@@ -45,12 +47,16 @@ class Project:
         return known or (Source(path, self._contents[path]) if path in self._contents else Source.read(path))
 
     def done_with(self, source: Source) -> None:
-        """Forget a file that has been walked, unless others import it, and the imports that were used longest ago."""
+        """Forget a file that has been walked, unless others import it. Call it between walks."""
         if self._sources.get(str(source.path)) is not source:
             source.release()
-        for key in list(self._sources)[:-_KEPT_FILES]:
-            del self._sources[key]
-            self._scopes.pop(key, None)
+        self._characters += len(source.text) // 8  # for the values that the walk has left behind
+        if self._characters > _KEPT_CHARACTERS:
+            # All at once, because the imported files refer to each other.
+            for imported in self._sources.values():
+                imported.release()
+            self._sources, self._scopes, self._characters = {}, {}, 0
+            gc.collect()
 
     def resolve(self, name: Import) -> Value:
         if name.resolved is None:
@@ -133,14 +139,13 @@ class Project:
         path = self._path(stem)
         if path is None:
             return None
-        if path in self._sources:
-            self._sources[path] = self._sources.pop(path)
         if path not in self._scopes and self._depth <= _MAX_IMPORT_DEPTH:
             self._scopes[path] = None
             self._depth += 1
             try:
                 with contextlib.suppress(Unreadable):  # it is reported if it is among the files to check
                     source = self._sources[path] = self.source(Path(path))
+                    self._characters += len(source.text)
                     scope = self._scopes[path] = Scope(source)
                     self._run_module(self, scope)
             finally:

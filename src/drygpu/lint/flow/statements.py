@@ -59,7 +59,21 @@ def _assign_attribute(it: Interpreter, target: ast.Attribute, value: Value) -> N
     elif isinstance(owner, Tensor) and target.attr == "data":
         owner.device = value.device if isinstance(value, Tensor) else None
     elif isinstance(value, Module):
-        modules.escape(it, [value])
+        _assign_deep_inside(it, target, value)
+
+
+def _assign_deep_inside(it: Interpreter, target: ast.Attribute | ast.Subscript, layer: Module) -> None:
+    """`model.classifier[6] = layer`, where the insides of `model` are not known."""
+    root = target.value
+    while isinstance(root, (ast.Attribute, ast.Subscript)):
+        root = root.value
+        owner = it.evaluate(root) if isinstance(root, (ast.Name, ast.Attribute)) else UNKNOWN
+        model = modules.as_module(it, owner, layer.site) if owner is not UNKNOWN else None
+        if model and model.opaque:
+            refine(it, root, model)
+            set_attribute(it, model, ast.unparse(target), layer, it.site(target))
+            return
+    modules.escape(it, [layer])
 
 
 def _assign_item(it: Interpreter, target: ast.Subscript, value: Value) -> None:
@@ -77,6 +91,8 @@ def _assign_item(it: Interpreter, target: ast.Subscript, value: Value) -> None:
             refine(it, target.value, UNKNOWN)
         elif isinstance(value, Tensor):
             container.graph |= value.graph
+    elif isinstance(value, Module):
+        _assign_deep_inside(it, target, value)
     elif isinstance(container, External) and constant(key) == "CUDA_VISIBLE_DEVICES":
         it.store(it.world, "visible_devices", (constant(value), it.site(target)))
 
@@ -106,15 +122,19 @@ def _augmented(it: Interpreter, node: ast.AugAssign) -> Exit:
 def _expression(it: Interpreter, node: ast.Expr) -> Exit:
     if type(node.value) is ast.Constant:
         return None
-    value = it.evaluate(node.value)
-    if type(node.value) is not ast.Call:
-        return None
-    name = last_name(node.value)
-    if name in ("to", "cuda", "cpu") and isinstance(value, Tensor) and isinstance(node.value.func, ast.Attribute):
-        # Right for a module. For a tensor it is a bug, whose consequences need no findings of their own.
-        it.listener.tell("discarded", (value, it.site(node)))
-        refine(it, node.value.func.value, value)
+    for part in node.value.elts if type(node.value) is ast.Tuple else [node.value]:
+        value = it.evaluate(part)
+        name = last_name(part) if type(part) is ast.Call else ""
+        if name in ("to", "cuda", "cpu") and isinstance(value, Tensor) and isinstance(part.func, ast.Attribute):  # type: ignore[attr-defined]
+            # Right for a module. For a tensor it is a bug, whose consequences need no findings of their own.
+            it.listener.tell("discarded", (value, it.site(part)))
+            refine(it, part.func.value, value)  # type: ignore[attr-defined]
     return "raise" if name in _EXITS else None
+
+
+def _break(it: Interpreter, node: ast.Break) -> Exit:
+    it.frame.breaks += 1
+    return "break"
 
 
 def _return(it: Interpreter, node: ast.Return) -> Exit:
@@ -186,7 +206,7 @@ STATEMENTS: dict[type, Callable[[Interpreter, Any], Exit]] = {
     ast.Assert: _assertion,
     ast.Assign: _assignment,
     ast.AugAssign: _augmented,
-    ast.Break: lambda it, node: "break",
+    ast.Break: _break,
     ast.ClassDef: _class,
     ast.Continue: lambda it, node: "continue",
     ast.Delete: _deletion,

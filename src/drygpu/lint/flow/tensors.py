@@ -220,7 +220,8 @@ def method(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
     if name == "get_device":
         return tensor.device or UNKNOWN
     if name in ("items", "values", "get", "pop") and tensor.evidence < SURE:  # a batch
-        part = tensor.but(dims=0, dtype=None)
+        from_loader = tensor.origin is not None and tensor.origin.how == "loader"
+        part = tensor.but(dims=0, dtype=None, evidence=SURE if from_loader else tensor.evidence)
         if name in ("get", "pop"):
             return part
         return Sequence((Sequence((UNKNOWN, part)) if name == "items" else part,), exact=False)
@@ -278,6 +279,9 @@ def move(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Tensor:
 
 def index(it: Interpreter, tensor: Tensor, key: Value, node: ast.Subscript) -> Value:
     site = it.site(node)
+    is_batch = tensor.evidence == PLACED and tensor.origin is not None and tensor.origin.how == "loader"
+    if is_batch and not isinstance(node.slice, ast.Slice):
+        return tensor.but(evidence=SURE, site=site)
     if isinstance(constant(key), str):
         return tensor.but(dims=0, dtype=None, evidence=GUESS if tensor.evidence == GUESS else PLACED, site=site)
     parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]

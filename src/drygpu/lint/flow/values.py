@@ -181,10 +181,10 @@ HOME = Device("some", label="the module's device")  # of a module that is checke
 class Origin(NamedTuple):
     """Why a tensor is on its device."""
 
-    how: Literal["factory", "loader", "move", "layer"]
+    how: Literal["factory", "loader", "move", "layer", "weight"]
     site: Site
     holder: Holder | None = None
-    receiver: Value | None = None  # the `self` of the method that made it
+    receiver: Value | None = None  # the `self` of the method that made it, or the module whose weight it is
 
 
 class Holder(NamedTuple):

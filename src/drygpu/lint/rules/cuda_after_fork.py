@@ -1,13 +1,14 @@
-"""A DataLoader's forked workers cannot use CUDA once the parent has."""
+"""Forked processes, such as a DataLoader's workers, cannot use CUDA once the parent has."""
 
 from __future__ import annotations
 
 import re
 
-from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.events import Call, Placement
 from drygpu.lint.flow.library import LOADER
 from drygpu.lint.flow.values import Object, constant, tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
 
 
 class CudaAfterFork(Rule):
@@ -31,6 +32,17 @@ class CudaAfterFork(Rule):
             """
         ),
     )
+
+    def on_placement(self, placement: Placement) -> None:
+        fork = self.it.world.get("forked_after_cuda")
+        if isinstance(fork, Site):
+            self.report(
+                placement.site,
+                f"{placement.site.brief} runs in a process that was forked after its parent had used CUDA.",
+                'Start the process from multiprocessing.get_context("spawn").',
+                crash=placement.site,
+                related={"the process is made here": fork},
+            )
 
     def on_call(self, call: Call) -> None:
         workers = constant(call.kwargs.get("num_workers"))

@@ -39,7 +39,7 @@ class DeviceMismatch(Rule):
         stray, origin = mismatch.stray, stray_origin(mismatch)
         if not (isinstance(stray, Tensor) and origin) or origin.holder:
             return
-        if stray.device == CPU and origin.how in ("factory", "loader"):
+        if stray.device == CPU and origin.how in ("factory", "loader", "weight"):
             return
         placed_in_forward = getattr(origin.site.enclosing(ast.FunctionDef), "name", "") == "forward"
         if (

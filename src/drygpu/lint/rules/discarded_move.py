@@ -44,7 +44,7 @@ class DiscardedMove(Rule):
 
     def on_discarded(self, event: tuple[Tensor, Site]) -> None:
         tensor, site = event
-        subject = site.at(site.node.value.func.value)
+        subject = site.at(site.node.func.value)
         later = _later_uses(subject)
         if tensor.evidence < SURE and not any(_is_tensor_use(use, subject) for use in later):
             return
@@ -55,17 +55,15 @@ class DiscardedMove(Rule):
         reassignable = isinstance(subject.node, (ast.Name, ast.Attribute)) and bool(later) and not tensor.role
         if isinstance(subject.node, ast.Name) and self.it.frame.function and is_global(self.it, subject.node.id):
             reassignable = False  # assigning would make it a local variable
-        edit = replace(site, "{name} = {move}", name=subject.node, move=site.node.value)
+        if isinstance(subject.node, ast.Attribute) and "Parameter" in site.source.text:
+            reassignable = False  # a module refuses a plain tensor in a parameter's place
+        statement = site.statement()
+        edit = replace(statement, "{name} = {move}", name=subject.node, move=site.node)
         self.report(
             site,
             f"The result of {site.brief} is thrown away, and {subject.brief} stays where it was.",
             f"Keep the result: {subject.brief} = {site.brief}.",
-            edits=(edit,)
-            if reassignable
-            and "Parameter" not in site.source.text
-            or reassignable
-            and isinstance(subject.node, ast.Name)
-            else (),
+            edits=(edit,) if reassignable and statement.node.value is site.node else (),
         )
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from drygpu.lint.flow.events import Assignment, Forward
+from drygpu.lint.flow.events import Assignment, Forward, Mismatch
 from drygpu.lint.flow.modules import DDP
 from drygpu.lint.flow.values import CPU, Module
+from drygpu.lint.hints import stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -51,6 +52,17 @@ class LayerReplaced(Rule):
             self._late.append((event, moved))
             for part in layer.tree():
                 part.state["replaced"] = event.site
+
+    def on_mismatch(self, mismatch: Mismatch) -> None:
+        origin = stray_origin(mismatch)
+        owner = origin.receiver if origin and origin.how == "weight" and mismatch.stray.device == CPU else None
+        if origin and isinstance(owner, Module) and owner.device and owner.device.is_gpu:
+            self.report(
+                origin.site,
+                f"{origin.site.brief} is set after the module was moved: it {mismatch.summary}.",
+                "Make the new tensor on the module's device.",
+                crash=mismatch.site,
+            )
 
     def on_forward(self, event: Forward) -> None:
         if event.outermost and self._late:

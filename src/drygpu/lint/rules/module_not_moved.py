@@ -7,7 +7,7 @@ import ast
 from drygpu.lint.flow.events import Forward, Mismatch
 from drygpu.lint.flow.modules import DDP, DP
 from drygpu.lint.flow.values import CPU, Module
-from drygpu.lint.hints import holder_of, is_distributed
+from drygpu.lint.hints import holder_of, is_distributed, stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -48,7 +48,9 @@ class ModuleNotMoved(Rule):
     )
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        layer = mismatch.stray
+        layer, origin = mismatch.stray, stray_origin(mismatch)
+        if origin and origin.how == "weight" and isinstance(origin.receiver, Module) and origin.receiver.device == CPU:
+            layer = origin.receiver
         if not isinstance(layer, Module) or "replaced" in layer.state:
             return
         if any(

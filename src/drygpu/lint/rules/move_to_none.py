@@ -6,6 +6,7 @@ import ast
 import re
 
 from drygpu.lint.edits import replace
+from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.values import Function
 from drygpu.lint.hints import is_guarded_by
 from drygpu.lint.rule import Clean, Faulty, Rule
@@ -14,6 +15,7 @@ from drygpu.lint.source import Site, last_name
 
 class MoveToNone(Rule):
     kind = "move-to-none"
+    calls = (".to",)
     examples = (
         Faulty(
             """
@@ -69,9 +71,17 @@ class MoveToNone(Rule):
             if tested and name in _optional(signature):
                 self._check(function.site, name)
 
+    def on_call(self, call: Call) -> None:
+        """An option such as `args.device`, which the fallback itself shows to be optional."""
+        node, function = call.node_of(0, "device"), self.it.frame.function
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            name, text = f"{node.value.id}.{node.attr}", function.site.lines if function else call.site.source.text
+            if f"{name} or " in text or f"{name} is " in text or f"{name} else " in text:
+                self._check(function.site if function else call.site.at(call.site.source.tree), name)
+
     def _check(self, function: Site, name: str) -> None:
         nodes = list(ast.walk(function.node))
-        if any(isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store) for node in nodes):
+        if any(isinstance(getattr(node, "ctx", None), ast.Store) and ast.unparse(node) == name for node in nodes):
             return
         resolved = next((node for node in nodes if _resolves(function.at(node), name)), None)
         if resolved is None:
@@ -81,7 +91,7 @@ class MoveToNone(Rule):
             if not (isinstance(call, ast.Call) and last_name(call) == "to"):
                 continue
             given = [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "device")]
-            if given and last_name(given[0]) == name and isinstance(given[0], ast.Name):
+            if given and ast.unparse(given[0]) == name:
                 site = function.at(call)
                 if not is_guarded_by(site, rf"(?<![.\w]){name}\b"):
                     self.report(
@@ -120,7 +130,7 @@ def _resolves(site: Site, name: str) -> bool:
         gives_none = any(getattr(side, "value", 0) is None for side in (value.body, value.orelse))
         return bool(re.fullmatch(asks, ast.unparse(value.test))) and not gives_none
     if isinstance(value, ast.Call) and re.search("(resolve|pick|choose|select|default|get)_?device", last_name(value)):
-        return name in map(last_name, value.args)
+        return name in map(ast.unparse, value.args)
     is_fallback = name not in ast.unparse(value) and getattr(value, "value", 0) is not None
     return is_fallback and any(re.fullmatch(asks, ast.unparse(outer.node.test)) for outer in site.conditions()[:1])
 
