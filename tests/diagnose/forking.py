@@ -28,6 +28,7 @@ def run(folder, script, gpus, memory):
     records.start(settings)
     if memory:
         torch.cuda.set_per_process_memory_fraction(memory * 2**20 / torch.cuda.get_device_properties(0).total_memory)
+    sys.dont_write_bytecode = True
     sys.argv, sys.path[0] = [script], os.path.dirname(script)
     try:
         runpy.run_path(script, run_name="__main__")

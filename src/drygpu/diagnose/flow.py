@@ -150,11 +150,11 @@ class Flow:
     def _runs_directly(self, module: Value, definition: ast.ClassDef | None) -> bool:
         """Whether calling `module` hands its arguments to that class's forward, through wrappers at most."""
         inner = module.members.get("module") or module.members.get("_orig_mod") or module.members.get("0")
-        return bool(definition) and (
-            module.is_a(definition.name) or bool(inner and self._runs_directly(inner, definition))
-        )  # type: ignore[union-attr]
+        if definition is None:
+            return False
+        return module.is_a(definition.name) or bool(inner and self._runs_directly(inner, definition))
 
-    def callees(self, call: ast.Call) -> list[source.Function]:
+    def callees(self, call: ast.Call) -> list[ast.FunctionDef]:
         """The user's functions that a call may run."""
         name, target, holder = source.called(call), self.value(call.func), self.value(source.receiver(call))
         if target and target.sort in ("module", "object") and target.type != "type":
@@ -177,7 +177,7 @@ class Flow:
             return [methods[base] for base in bases if base in methods][:1]
         if isinstance(call.func, ast.Name):
             found = [node for node in found if not isinstance(source.parent(node), ast.ClassDef)]
-        return [node for node in found if source.file_of(node) == source.file_of(call)] or [*found]
+        return [node for node in found if source.file_of(node) == source.file_of(call)] or found
 
     def results(self, call: ast.Call) -> list[ast.expr]:
         """What the user's function behind a call returns or yields, last first."""

@@ -11,6 +11,9 @@ def explain(failure: Failure) -> Finding | None:
         return None
     loss = failure.instance("BCELoss")
     made = next(iter(loss.history.get("made", ())), None) if loss else None
-    message = "Autocast on a GPU refuses binary cross entropy on probabilities, whose gradient does not fit in half precision."
+    message = (
+        "Autocast on a GPU refuses binary cross entropy on probabilities, "
+        "whose gradient does not fit in half precision."
+    )
     fix = "Drop the sigmoid and use `BCEWithLogitsLoss`, or compute the loss in float32 outside the autocast block."
     return failure.finding("autocast-refusal", message, located(made) or failure.crash, fix)

@@ -1,4 +1,4 @@
-"""A kernel met a value that is out of range. A GPU says only that; here the call, the value and its source are named."""
+"""A kernel met a value that is out of range. A GPU says only that; this names the call, value and source."""
 
 from __future__ import annotations
 
@@ -171,7 +171,7 @@ def _first_use(flow: Flow, marker: ast.AST, nodes: list[ast.AST]) -> ast.AST:
 def _root(flow: Flow, nodes: list[ast.AST]) -> Location | None:
     """The nearest line that computes the values, as opposed to passing, reshaping or moving them."""
     arithmetic = next((node for node in nodes[:12] if isinstance(node, ast.BinOp)), None)
-    return arithmetic and source.where(arithmetic)
+    return source.where(arithmetic) if arithmetic else None
 
 
 def _sizing(failure: Failure, table: Value | None) -> Location | None:

@@ -30,6 +30,5 @@ def explain(failure: Failure) -> Finding | None:
         "." if found == "cpu" else f", or put {found.partition(':')[2]} first in `device_ids`."
     )
     made = located(wrapper.history["made"][0], "the model is wrapped here") if wrapper and wrapped else None
-    return failure.finding(
-        "wrong-first-device", message, verdict and verdict.cause, fix, [made], wrapper and tree.draw(wrapper)
-    )
+    cause, detail = verdict.cause if verdict else None, tree.draw(wrapper) if wrapper else None
+    return failure.finding("wrong-first-device", message, cause, fix, [made], detail)

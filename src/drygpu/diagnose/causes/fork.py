@@ -14,7 +14,10 @@ def explain(failure: Failure) -> Finding | None:
     if failure.library_frame("_utils/worker.py"):
         return _in_loader(failure)
     message = "This process was forked after its parent had started CUDA, so it cannot use a GPU."
-    fix = 'Start it with `multiprocessing.get_context("spawn")`, or keep the parent away from CUDA (even `is_available()`) until then.'
+    fix = (
+        'Start it with `multiprocessing.get_context("spawn")`, '
+        "or keep the parent away from CUDA (even `is_available()`) until then."
+    )
     chosen = [node for node in failure.sources.nodes("fork") if source.literal(node) == "fork"]
     starts = failure.sources.calls("Process", "Pool", "ProcessPoolExecutor", "fork", "start_processes")
     return failure.finding("cuda-after-fork", message, next(map(source.where, chosen + starts), None), fix)
@@ -22,7 +25,10 @@ def explain(failure: Failure) -> Finding | None:
 
 def _in_loader(failure: Failure) -> Finding:
     message = "A loader's workers are forked after CUDA has started, so they cannot use a GPU, and the dataset does."
-    fix = 'Keep the dataset on the CPU and move each batch in the training loop, or pass `multiprocessing_context="spawn"`.'
+    fix = (
+        "Keep the dataset on the CPU and move each batch in the training loop, "
+        'or pass `multiprocessing_context="spawn"`.'
+    )
     loaders = [value for value in failure.objects if value.is_a("DataLoader") and value.scalar("num_workers")]
     built = next((site for loader in loaders for site in loader.history.get("made", ())), None)
     built = built or next(

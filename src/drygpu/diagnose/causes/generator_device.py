@@ -10,7 +10,8 @@ from drygpu.diagnose.flow import Flow
 from drygpu.findings import Finding
 
 _WORDS = re.compile(
-    r"Expected a '(\w+)' device type for generator but found '(\w+)'|Cannot generate a (\w+) tensor from a generator of type (\w+)"
+    r"Expected a '(\w+)' device type for generator but found '(\w+)'"
+    r"|Cannot generate a (\w+) tensor from a generator of type (\w+)"
 )
 
 
@@ -26,7 +27,10 @@ def explain(failure: Failure) -> Finding | None:
     defaults = failure.sources.calls("set_default_device", "set_default_tensor_type")
     if made is None and defaults and wanted == "cuda":
         message += " The default device is a GPU, while samplers and other library code bring CPU generators."
-        fix = 'Drop the GPU default and move tensors explicitly, or pass `generator=torch.Generator("cuda")` to the loader.'
+        fix = (
+            "Drop the GPU default and move tensors explicitly, "
+            'or pass `generator=torch.Generator("cuda")` to the loader.'
+        )
         return failure.finding("generator-device", message, source.where(defaults[0]), fix)
     if made is None:
         made = next((node for node in flow.upstream(given) if source.called(node) in makers), None)
@@ -35,4 +39,4 @@ def explain(failure: Failure) -> Finding | None:
     fix = (
         "Make it on the tensor's device, `torch.Generator(device=...)`, or draw on its own device and move the result."
     )
-    return failure.finding("generator-device", message, made and source.where(made), fix)
+    return failure.finding("generator-device", message, source.where(made) if made else None, fix)

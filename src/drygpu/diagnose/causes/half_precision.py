@@ -48,7 +48,10 @@ def explain(failure: Failure) -> Finding | None:
         cause, why, fix = _single_weights(failure, weight, half)
     else:
         cause, why = _single_made(Flow(failure), single), "It gets that dtype here."
-        fix = "Give it the dtype of what it meets (`dtype=x.dtype`), or keep the model in float32 and use `torch.autocast`."
+        fix = (
+            "Give it the dtype of what it meets (`dtype=x.dtype`), "
+            "or keep the model in float32 and use `torch.autocast`."
+        )
     related = [located(cast, "the model is cast here"), located(half.origin, f"the {half.dtype} tensor is made here")]
     return failure.finding(_KIND, f"{message} {why}", cause, fix, related[:1] if cast else related)
 

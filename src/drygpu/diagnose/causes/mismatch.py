@@ -58,7 +58,7 @@ def explain(failure: Failure) -> Finding | None:
     partner = max((each for each in candidates if each.device == other), key=lambda each: len(each.shape), default=None)
     if verdict.weight <= NEUTRAL and tensor and partner and family.registrar(_kept_alias(failure, partner)):
         verdict = _at_the_layer(failure, verdict, tensor)
-    subject = verdict.subject or (tensor and stray.name_of(failure, tensor))
+    subject = verdict.subject or (stray.name_of(failure, tensor) if tensor else None)
     partner_name = partner and stray.name_of(failure, partner)
     met = f"`{partner_name}` on {other}" if partner_name else f"a tensor on {other}"
     return stray.finding(failure, verdict, f"{_quoted(subject)} is on {device} but meets {met}.")

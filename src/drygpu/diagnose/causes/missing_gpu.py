@@ -16,7 +16,8 @@ _ORDINAL = re.compile(
     re.I,
 )
 _NO_GPU = re.compile(
-    r"Found no NVIDIA driver|No CUDA GPUs are available|not compiled with CUDA|no GPUs found|torch\.cuda\.\w+Tensor not available"
+    r"Found no NVIDIA driver|No CUDA GPUs are available|not compiled with CUDA"
+    r"|no GPUs found|torch\.cuda\.\w+Tensor not available"
 )
 
 

@@ -39,10 +39,9 @@ def explain(failure: Failure) -> Finding | None:
     ]
     tensor = next((each for each in held if each.device == "cpu"), None)
     verdict = stray.explain(failure, tensor, "cuda") if tensor else Trace(Flow(failure), "cpu").unseen()
-    name = tensor and stray.name_of(failure, tensor)
-    return verdict and stray.finding(
-        failure, verdict, f"{f'`{name}`' if name else 'A tensor'} is on cpu, but this call works only on GPUs."
-    )
+    name = stray.name_of(failure, tensor) if tensor else None
+    situation = f"{f'`{name}`' if name else 'A tensor'} is on cpu, but this call works only on GPUs."
+    return stray.finding(failure, verdict, situation) if verdict else None
 
 
 def _wrapped_too_early(failure: Failure, module: Value) -> Finding | None:

@@ -132,7 +132,10 @@ def _carried(flow: Flow) -> tuple[Location, str, str] | None:
                     best = nodes, node, statement
     if best is None:
         return None
-    why = f"`{source.text(best[1])}` is carried from step to step with its autograd graph, so no step's activations are freed."
+    why = (
+        f"`{source.text(best[1])}` is carried from step to step with its autograd graph, "
+        "so no step's activations are freed."
+    )
     return source.where(best[2]), why, "Carry `.item()` or `.detach()` of the value."
 
 
@@ -179,7 +182,8 @@ def _evaluation_with_graph(flow: Flow) -> Location | None:
 
 def _table(rows: list[dict]) -> str | None:
     lines = [
-        f"{_size(row['bytes']):>10}  {row['blocks']:>5} {'tensor ' if row['blocks'] == 1 else 'tensors'}  {_place(row['site'])}"
+        f"{_size(row['bytes']):>10}  {row['blocks']:>5} "
+        f"{'tensor ' if row['blocks'] == 1 else 'tensors'}  {_place(row['site'])}"
         for row in rows[:6]
     ]
     return "\n".join(["Live GPU memory, by the line that allocated it:", *lines]) if lines else None

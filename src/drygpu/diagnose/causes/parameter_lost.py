@@ -49,4 +49,7 @@ def explain(failure: Failure) -> Finding | None:
 
 
 def describe(module: str, attribute: str) -> str:
-    return f"`self.{attribute}` of {module} is a moved copy of an nn.Parameter, not a parameter, so it is neither trained nor saved."
+    return (
+        f"`self.{attribute}` of {module} is a moved copy of an nn.Parameter, "
+        "not a parameter, so it is neither trained nor saved."
+    )

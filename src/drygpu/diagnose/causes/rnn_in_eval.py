@@ -21,8 +21,14 @@ def explain(failure: Failure) -> Finding | None:
     site = max(switches, key=lambda switch: switch["clock"])["site"] if switches else None
     if site is None and len(calls := failure.sources.calls("eval")) == 1:
         site = [source.file_of(calls[0]), calls[0].lineno]
-    message = f"The {(resting or layers)[0].type if layers else 'RNN'} ran in eval mode, in which cuDNN cannot compute its gradient."
-    fix = "Call `.train()` before the forward pass. For gradients in eval mode, use `torch.backends.cudnn.flags(enabled=False)`."
+    message = (
+        f"The {(resting or layers)[0].type if layers else 'RNN'} ran in eval mode, "
+        "in which cuDNN cannot compute its gradient."
+    )
+    fix = (
+        "Call `.train()` before the forward pass. For gradients in eval mode, "
+        "use `torch.backends.cudnn.flags(enabled=False)`."
+    )
     return failure.finding(
         "rnn-backward-in-eval", message + (" It is left in that mode here." if site else ""), located(site), fix
     )

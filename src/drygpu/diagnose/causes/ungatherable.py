@@ -13,7 +13,8 @@ from drygpu.findings import Finding, Location
 
 _KIND = "ungatherable-output"
 _NOT_SCALAR = re.compile(
-    r"only for scalar outputs|cannot be converted to Scalar|only one element tensors|more than one value is ambig|passed to Tensor.__format__"
+    r"only for scalar outputs|cannot be converted to Scalar|only one element tensors"
+    r"|more than one value is ambig|passed to Tensor.__format__"
 )
 # Calls whose result's shape depends on the values of a replica's own share of the batch.
 _DATA_DEPENDENT = ("pad_packed_sequence", "pad_sequence", "max", "nonzero", "unique", "masked_select", "item")
@@ -30,7 +31,10 @@ def explain(failure: Failure) -> Finding | None:
     returned = source.where(returns[0]) if returns else None
     if not parts or not all(part.is_tensor for part in parts):
         what = f"a{'n' * (parts[0].type[0] in 'aeiouAEIOU')} {parts[0].type}" if parts else "something"
-        message = f"DataParallel can gather only tensors, in tuples, lists and dicts of the same form, and forward returns {what}."
+        message = (
+            "DataParallel can gather only tensors, in tuples, "
+            f"lists and dicts of the same form, and forward returns {what}."
+        )
         return failure.finding(
             _KIND,
             message,
@@ -56,7 +60,10 @@ def explain(failure: Failure) -> Finding | None:
         None,
     )
     if varying is not None:
-        fix = "Pad to a length that all replicas share, such as the input's own (`total_length=` for `pad_packed_sequence`)."
+        fix = (
+            "Pad to a length that all replicas share, "
+            "such as the input's own (`total_length=` for `pad_packed_sequence`)."
+        )
         return failure.finding(
             _KIND, f"{message} The shape depends on each replica's share of the data.", source.where(varying), fix
         )

@@ -41,7 +41,10 @@ def explain(failure: Failure) -> Finding | None:
         return None
     missing, unexpected = keys(failure.message, "Missing"), keys(failure.message, "Unexpected")
     if key := prefixed(missing, unexpected):
-        message = f"The model is wrapped, so it wants keys such as `{key}`, and the checkpoint has them without `{prefix_of(key)}`."
+        message = (
+            f"The model is wrapped, so it wants keys such as `{key}`, "
+            f"and the checkpoint has them without `{prefix_of(key)}`."
+        )
         fix = "Load the checkpoint before wrapping the model, or into the model inside the wrapper."
         return failure.finding("wrapper-prefix", message, failure.crash, fix)
     if not (key := prefixed(unexpected, missing)):

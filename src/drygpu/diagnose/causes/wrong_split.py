@@ -28,7 +28,10 @@ def explain(failure: Failure) -> Finding | None:
     if not wrapper or not split or split["parts"] < 2:
         return None
     if inside and failure.type == "TypeError" and "required positional argument" in failure.headline:
-        message = "The batch has fewer rows than there are GPUs, yet keyword arguments are copied to all, so a replica gets no input."
+        message = (
+            "The batch has fewer rows than there are GPUs, "
+            "yet keyword arguments are copied to all, so a replica gets no input."
+        )
         return failure.finding(
             _KIND, message, located(split["site"]), "Pass the arguments by position, or drop the short last batch."
         )
@@ -96,11 +99,17 @@ def _whole_batch(failure: Failure, wrapper: Value, split: dict[str, Any]) -> Fin
     called, wrapped, numbers = located(split["site"]), _wrapped(wrapper), _numbers(failure)
     if batch not in numbers or not _cut(batch, parts) & numbers:
         return None
-    message = f"Each replica gets {max(_cut(batch, parts))} of the batch's {batch} rows, but something in it is sized for all {batch}."
+    message = (
+        f"Each replica gets {max(_cut(batch, parts))} of the batch's {batch} rows, "
+        f"but something in it is sized for all {batch}."
+    )
     if sized := _sized_for_batch(failure, batch):
         fix = "Take the batch size from the replica's own input, as in `x.size(0)`."
         return failure.finding(_KIND, message, sized, fix, [located(split["site"], "the batch is split here")])
-    fix = "Take sizes from the replica's own input, and pass per-sample values as tensors: DataParallel copies lists whole."
+    fix = (
+        "Take sizes from the replica's own input, "
+        "and pass per-sample values as tensors: DataParallel copies lists whole."
+    )
     copied = any(shape is None for _, shape in split["arguments"])
     square = any(shape.count(batch) > 1 for shape in shapes.values())
     return failure.finding(_KIND, message, called if copied or square else failure.crash, fix, [wrapped])

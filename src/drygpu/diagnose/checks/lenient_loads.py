@@ -17,7 +17,10 @@ def check(records: Sequence[Record]) -> Iterator[Finding]:
         key = prefixed(record["unexpected"], record["missing"]) or prefixed(record["missing"], record["unexpected"])
         # A program that keeps the result of the call looks at the keys itself, and may try again.
         if key and isinstance(Sources(record["sources"]).at(record["site"]), ast.Expr):
-            message = f"The keys of the checkpoint and of {record['module']} differ by a wrapper's `{prefix_of(key)}` prefix, so `strict=False` skips those weights."
+            message = (
+                f"The keys of the checkpoint and of {record['module']} differ by a wrapper's "
+                f"`{prefix_of(key)}` prefix, so `strict=False` skips those weights."
+            )
             yield warning(
                 record,
                 "wrapper-prefix",

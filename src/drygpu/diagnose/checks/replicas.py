@@ -1,4 +1,4 @@
-"""Code that runs in DataParallel's replicas as if they were the model: it lists their parameters or keeps state in them."""
+"""Code that treats a DataParallel replica as the model: it lists its parameters, or keeps state in it."""
 
 from __future__ import annotations
 
@@ -83,8 +83,8 @@ def _is_set_before(node: ast.AST, name: str) -> bool:
     stores = (
         each
         for each in source.within(source.scope_of(node))
-        if getattr(each, "attr", "") == name and isinstance(each.ctx, ast.Store)
-    )  # type: ignore[attr-defined]
+        if isinstance(each, ast.Attribute) and each.attr == name and isinstance(each.ctx, ast.Store)
+    )
     return any(source.start(source.statement_of(each)) < source.start(statement) for each in stores)
 
 

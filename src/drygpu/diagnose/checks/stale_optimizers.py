@@ -16,7 +16,10 @@ def check(records: Sequence[Record]) -> Iterator[Finding]:
     for record in each(records, "stale-optimizer"):
         built = next(iter(record["built"]), None)
         if record["replaced"]:
-            message = f"`{record['attribute']}` of {record['module']} is replaced after the optimizer was built. The new one gets gradients and is never updated."
+            message = (
+                f"`{record['attribute']}` of {record['module']} is replaced after the optimizer was built. "
+                "The new one gets gradients and is never updated."
+            )
             yield warning(
                 record,
                 "stale-optimizer",
@@ -26,5 +29,8 @@ def check(records: Sequence[Record]) -> Iterator[Finding]:
                 located(built, "the optimizer is built here"),
             )
         else:
-            message = f"This optimizer holds the parameters of an earlier {record['module']}. The one being trained is never updated."
+            message = (
+                f"This optimizer holds the parameters of an earlier {record['module']}. "
+                "The one being trained is never updated."
+            )
             yield warning(record, "stale-optimizer", message, built, _FIX)

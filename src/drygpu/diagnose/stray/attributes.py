@@ -48,7 +48,7 @@ def _library_module(flow: Flow, tensor: Value, owner: Value) -> Verdict | None:
         return hidden
     built = family.construction(top, failure)
     why, fix = "It is built there and never moved.", "Move it with `.to(device)`."
-    return built and Verdict("module-not-moved", built, why, fix, SUSPECT, family.dotted(top, failure))
+    return Verdict("module-not-moved", built, why, fix, SUSPECT, family.dotted(top, failure)) if built else None
 
 
 def _was_there_from_the_start(flow: Flow, hold: Hold, tensor: Value, moved_at: int) -> bool:
@@ -80,5 +80,11 @@ def _fix(hold: Hold, tensor: Value) -> str:
     if "Copy" in (tensor.facts.get("grad_fn") or ""):
         return "Assign the nn.Parameter itself, without `.cuda()` or `.to()`, and move the module."
     if hold.via:
-        return f"Register each tensor of `self.{hold.attribute}` as a buffer, or move it to the input's device where it is used."
-    return f'Register it: `self.register_buffer("{hold.attribute}", ...)`, with `persistent=False` to keep it out of checkpoints.'
+        return (
+            f"Register each tensor of `self.{hold.attribute}` as a buffer, "
+            "or move it to the input's device where it is used."
+        )
+    return (
+        f'Register it: `self.register_buffer("{hold.attribute}", ...)`, '
+        "with `persistent=False` to keep it out of checkpoints."
+    )

@@ -51,16 +51,25 @@ def _original_in_replica(failure: Failure, tensor: Value) -> Verdict | None:
     subject = family.dotted(tensor, failure)
     if hold is None:
         crossing = next((frame for frame in failure.user_frames if frame.locals.get("self") not in reached), None)
-        why = "This line reaches the original model from inside a DataParallel replica, and only the replica's own is on its GPU."
+        why = (
+            "This line reaches the original model from inside a DataParallel replica, "
+            "and only the replica's own is on its GPU."
+        )
         fix = "Reach the layer through `self`, so that each replica uses its own copy."
-        return Verdict("replica-uses-original", crossing and crossing.location(), why, fix, DEFECT, subject)
+        return Verdict("replica-uses-original", crossing.location() if crossing else None, why, fix, DEFECT, subject)
     cause = family.assignment(hold.module, hold.attribute, failure)
     if hold.attribute.endswith("_hooks"):
         cause = next(
             map(source.where, failure.sources.calls("register_forward_hook", "register_forward_pre_hook")), None
         )
-    why = f"DataParallel copies `self.{hold.attribute}` as it is, so in every replica it still leads to the original module."
-    fix = f"Look the layer or method up on `self` inside forward (store its name, or a flag) instead of keeping it in `self.{hold.attribute}`."
+    why = (
+        f"DataParallel copies `self.{hold.attribute}` as it is, "
+        "so in every replica it still leads to the original module."
+    )
+    fix = (
+        "Look the layer or method up on `self` inside forward (store its name, "
+        f"or a flag) instead of keeping it in `self.{hold.attribute}`."
+    )
     return Verdict("replica-uses-original", cause, why, fix, DEFECT, subject)
 
 

@@ -137,7 +137,10 @@ class Trace:
         if not drawn or known is None or self._is_dataset_on_gpu_but_for_this(value):
             return None
         why = f"It comes from `{source.text(value)}` on the CPU, and nothing moves it."
-        fix = f"Move each batch as it arrives: `{source.text(binding.target)} = {source.text(binding.target)}.to(device)`."
+        fix = (
+            "Move each batch as it arrives: "
+            f"`{source.text(binding.target)} = {source.text(binding.target)}.to(device)`."
+        )
         return Verdict("input-not-moved", source.where(binding.target), why, fix, OMISSION)
 
     def _is_dataset_on_gpu_but_for_this(self, items: ast.expr) -> bool:

@@ -105,7 +105,7 @@ def _describe(thing: Any) -> dict[str, Any]:
         return tensors.describe(thing)
     if kind in _SCALARS or kind in (torch.device, torch.dtype):
         value = thing if kind in _SCALARS else str(thing)
-        too_big = kind is int and abs(value) > 1 << 64
+        too_big = kind is int and abs(thing) > 1 << 64
         return facts | {"sort": "scalar", "value": value[:200] if kind is str else 1 << 64 if too_big else value}
     if issubclass(kind, (*_SEQUENCES, dict)):
         return facts | {"sort": "container"} | _load(thing)

@@ -1,0 +1,127 @@
+"""Whole programs. In bugs/, `# kind:` is the expected kind and `# cause` marks each line that is a fair answer.
+
+The marks are model-labelled. `# after:` names the public report that a bug was written after.
+"""
+
+import copy
+import re
+from pathlib import Path
+
+import pytest
+
+from drygpu.diagnose import diagnose
+from drygpu.findings import kinds
+
+HERE = Path(__file__).parent
+BUGS = sorted([*HERE.glob("bugs/*.py"), *HERE.glob("bugs/*/main.py")])
+HEALTHY = sorted(HERE.glob("healthy/*.py"))
+ORDINARY = sorted(HERE.glob("ordinary/*.py"))
+
+
+def name(script):
+    return script.parent.name if script.stem == "main" else script.stem
+
+
+def marked(script):
+    files = script.parent.glob("*.py") if script.stem == "main" else [script]
+    lines = ((file, *numbered) for file in files for numbered in enumerate(file.read_text().splitlines(), start=1))
+    return {(str(file), number) for file, number, line in lines if line.endswith("# cause")}
+
+
+@pytest.fixture(scope="module")
+def outcomes(run_all):
+    return run_all(BUGS + HEALTHY + ORDINARY)
+
+
+@pytest.fixture(autouse=True)
+def no_rule_breaks(caplog):
+    """`diagnose` survives a rule that raises. A test should not."""
+    caplog.set_level("DEBUG", logger="drygpu.diagnose")
+    yield
+    assert not [record.exc_info for record in caplog.get_records("call")]
+
+
+@pytest.mark.parametrize("script", BUGS, ids=name)
+def test_the_cause_is_named(outcomes, script):
+    (finding,) = outcomes[script].findings
+    assert finding.kind == re.search(r"^# kind: (\S+)", script.read_text(), re.M)[1]
+    assert finding.kind in kinds()
+    assert (finding.cause.file, finding.cause.line) in marked(script)
+    assert finding.fix
+    assert (finding.severity == "error") == ("Traceback" in outcomes[script].output or outcomes[script].status != 0)
+
+
+@pytest.mark.parametrize("script", HEALTHY, ids=name)
+def test_a_healthy_program_has_no_finding(outcomes, script):
+    assert outcomes[script].status == 0, outcomes[script].output
+    assert outcomes[script].findings == []
+
+
+@pytest.mark.parametrize("script", ORDINARY, ids=name)
+def test_a_bug_that_is_not_about_devices_has_no_finding(outcomes, script):
+    assert outcomes[script].status == 1
+    assert outcomes[script].findings == []
+
+
+def test_without_source_no_rule_breaks_and_history_still_answers(outcomes):
+    answers = {}
+    for script in BUGS:
+        records = [{**record, "sources": {}} for record in outcomes[script].records]
+        answers[name(script)] = diagnose(records)
+    (finding,) = answers["heads_in_plain_dict"]
+    assert (finding.kind, finding.cause) == ("unregistered-module", _found(outcomes, "heads_in_plain_dict").cause)
+
+
+def test_without_columns_the_same_lines_are_blamed(outcomes):
+    """Python 3.10 gives a line, and no expression on it."""
+    missed = []
+    for script in BUGS:
+        records = copy.deepcopy(outcomes[script].records)
+        for record in records:
+            for frame in (frame for error in record.get("errors", ()) for frame in error["frames"]):
+                frame["span"] = None
+            for facts in record.get("objects", ()):
+                facts["origin"] = facts.get("origin") and facts["origin"][:2]
+        causes = [(finding.cause.file, finding.cause.line) for finding in diagnose(records) if finding.cause]
+        if not marked(script).intersection(causes):
+            missed.append(name(script))
+    assert missed == []
+
+
+def _found(outcomes, wanted):
+    return next(outcomes[script].findings[0] for script in BUGS if name(script) == wanted)
+
+
+@pytest.mark.parametrize(
+    ("bug", "words"),
+    [
+        ("heads_in_plain_dict", "`self.heads['age']` is on cpu but meets `x` on cuda:0. A plain dict hides it"),
+        ("void_label_not_ignored", "The label 255 reaches `aten::nll_loss2d_forward`, which has 3 classes (0 to 2)."),
+        ("narrowed_then_second_gpu", "The program asks for cuda:1, but this process sees only cuda:0."),
+        ("hidden_state_split_by_layer", "Argument 2 has shape [2, 8, 6]"),
+    ],
+)
+def test_the_message_says_what_is_where(outcomes, bug, words):
+    assert words in _found(outcomes, bug).message
+
+
+def test_out_of_memory_lists_the_lines_that_hold_the_most(outcomes):
+    finding = _found(outcomes, "features_cached_on_the_gpu")
+    assert finding.detail.splitlines()[1].endswith(f"features_cached_on_the_gpu.py:{finding.cause.line}")
+
+
+def test_a_split_model_is_drawn_with_like_parts_folded(outcomes):
+    assert _found(outcomes, "one_block_of_many_replaced").detail.splitlines() == [
+        "model: Sequential",
+        "|- 0 to 4 (5 alike): Sequential  cuda:0",
+        "|- 5: Sequential",
+        "|  |- 0: Linear                  cpu",
+        "|  `- 1: LayerNorm               cuda:0",
+        "`- 6, 7: Sequential              cuda:0",
+    ]
+
+
+def test_odd_objects_do_not_spoil_the_snapshot(outcomes):
+    records = outcomes[HERE / "healthy" / "snapshot_runs_none_of_the_programs_code.py"].records
+    (failure,) = [record for record in records if record["type"] == "failure"]
+    assert {"Touchy", "Lazy", "LazyLinear"} <= {facts["type"] for facts in failure["objects"]}
