@@ -41,6 +41,8 @@ from drygpu.diagnose.source import Sources
 from drygpu.findings import Finding, Location
 from drygpu.records import Record
 
+_NO_COLUMNS = (None, None, None)
+
 
 def located(site: Sequence[Any] | None, note: str | None = None) -> Location | None:
     return Location(site[0], site[1], note) if site else None
@@ -91,7 +93,8 @@ class Value:
     @property
     def origin(self) -> list[Any] | None:
         """The site of the user's expression that allocated this tensor's memory."""
-        return self.facts.get("origin")
+        site = self.facts.get("origin")
+        return [*site, *_NO_COLUMNS] if site and len(site) == 2 else site
 
     @property
     def history(self) -> dict[str, Any]:
@@ -142,7 +145,7 @@ class Frame:
 
     @property
     def site(self) -> list[Any]:
-        return [self.file, *self.span] if self.span else [self.file, self.line]
+        return [self.file, *self.span] if self.span else [self.file, self.line, *_NO_COLUMNS]
 
     def location(self, note: str | None = None) -> Location:
         return Location(self.file, self.line, note)

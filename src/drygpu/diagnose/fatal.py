@@ -12,10 +12,15 @@ from drygpu.records import Record
 
 def chains(records: Sequence[Record]) -> Iterator[list[Failure]]:
     """For each fatal error, the errors that may explain it, the most original first."""
-    failures = [record for record in records if record["type"] == "failure"]
+    failures = [record for record in records if record["type"] == "failure" and _is_whole(record)]
     for record in failures:
         if record["fatal"] or _handler_gave_up(record, records):
             yield _chain(record, failures, records, None)
+
+
+def _is_whole(record: Record) -> bool:
+    errors = record.get("errors")
+    return "fatal" in record and isinstance(errors, list) and bool(errors) and isinstance(errors[0], dict)
 
 
 def _chain(record: Record, failures: list[Record], run: Sequence[Record], outer: Failure | None) -> list[Failure]:

@@ -37,7 +37,7 @@ class Sources:
         ]
 
     def at(self, site: Sequence[Any] | None) -> ast.AST | None:
-        """The expression at a site. Where the site has no columns or fits no expression, its statement."""
+        """The statement on a line, or the expression at a span. If the columns are unknown, the line's main one."""
         if not site or not (tree := self.tree(site[0])):
             return None
         line, statement = site[1], None
@@ -46,6 +46,8 @@ class Sources:
                 return node
             if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or node.lineno):
                 statement = node
+        if len(site) == 5 and site[2] is None:
+            return getattr(statement, "value", None) or statement
         return statement
 
 

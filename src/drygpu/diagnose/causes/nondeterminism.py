@@ -36,7 +36,7 @@ def explain(failure: Failure) -> Finding | None:
 
 
 def _forward_call(failure: Failure, kernel: str) -> Location | None:
-    """The call whose gradient this is. Of several that fit, the one on a line that made one of the kernel's operands."""
+    """The call whose gradient this is. Of several that fit, the one whose line made an operand of the kernel."""
     name = re.sub(r"backward.*|_", "", kernel)
     words = next((words for start, words in _SPELLINGS.items() if name.startswith(start)), (name,))
     calls = [node for node in failure.sources.nodes() if isinstance(node, ast.Call)]

@@ -98,24 +98,24 @@ def _source_of_plain(flow: Flow, returns: list[ast.AST], parts: list[Value]) -> 
 
 
 def _vector(failure: Failure) -> Finding | None:
-    wrappers = [value for value in failure.objects if value.is_a("DataParallel")]
-    splits = [
-        split
-        for wrapper in wrappers
-        if (split := wrapper.history.get("events", {}).get("split")) and split["parts"] > 1
-    ]
-    if not splits or family.replica_device(failure):
+    if family.replica_device(failure):
         return None
+    splits = (value.history.get("events", {}).get("split") for value in failure.objects)
+    calls = [(split["site"], [split["parts"]]) for split in splits if split]
     flow = Flow(failure)
     values = [value for node in flow.upstream(flow.crash) if (value := flow.value(node))]
     values += [value for frame in failure.frames[::-1][:3] if not frame.user for value in frame.locals.values()]
-    for tensor in (tensor for value in values if value.sort != "object" for tensor in value.tensors(1)):
-        for split in splits:
-            if tensor.shape == [split["parts"]] and tensor.origin and tensor.origin[:2] == split["site"]:
-                message = (
-                    f"Each replica returns a scalar, and DataParallel gathers them into a vector of {split['parts']}."
-                )
-                return failure.finding(
-                    _KIND, message, located(split["site"]), "Take `.mean()` of the result before using it as a scalar."
-                )
+    vectors = [
+        tensor for value in values if value.sort != "object" for tensor in value.tensors(1) if len(tensor.shape) == 1
+    ]
+    for tensor in (each for each in vectors if 1 < each.shape[0] <= failure.record["gpus"]):
+        # It may be computed from the gathered vector, as `loss / steps` is.
+        lines = [source.where(node) for node in flow.upstream(failure.sources.at(tensor.origin))]
+        cause = next((located(site) for site, shape in calls if shape == tensor.shape and located(site) in lines), None)
+        if cause or tensor.facts.get("grad_fn") == "GatherBackward":
+            message = (
+                f"Each replica returns a scalar, and DataParallel gathers them into a vector of {tensor.shape[0]}."
+            )
+            fix = "Take `.mean()` of the result before using it as a scalar."
+            return failure.finding(_KIND, message, cause or located(tensor.origin), fix)
     return None

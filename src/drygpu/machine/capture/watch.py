@@ -41,6 +41,8 @@ def watch(
                 after(sys._getframe(1), result, *arguments, **keywords)
         return result
 
+    # torch.compile tells the methods of nn.Module apart by their code, so each wrapper needs its own.
+    watched.__code__ = watched.__code__.replace()  # type: ignore[attr-defined]
     never_compile(watched, or_its_calls=False)
     for watcher in (before, after):
         if watcher is not None:
