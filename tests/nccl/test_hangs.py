@@ -1,0 +1,337 @@
+"""Each way to hang, and the line that is blamed for it."""
+
+import pytest
+
+SOME, UNEVEN, MISMATCH = "collective-on-some-ranks", "uneven-steps", "collective-mismatch"
+ORDER, DEADLOCK = "collective-order", "send-recv-deadlock"
+
+HANGS = {
+    "logging helper returns early": (SOME, 3, """
+        HELPERS
+        def is_main():
+            return dist.get_rank() == 0
+        def mean(value):
+            dist.all_reduce(value)
+            return value.sum().item()
+        def log(value):
+            if not is_main():  # cause
+                return
+            print(mean(value))
+        for step in range(3):
+            if step % 2 == 0:
+                log(ones())
+        dist.destroy_process_group()
+    """),
+    "a reduction on rank 0 takes the others' barrier": (SOME, 2, """
+        loss = torch.rand((), device=device)
+        dist.barrier()
+        if rank == 0:  # cause
+            dist.all_reduce(loss)
+            print(loss.item())
+        dist.barrier()
+    """),
+    "a barrier inside the saving branch": (SOME, 4, """
+        HELPERS
+        model, optimizer = trainer()
+        for epoch in range(2):
+            update(model(batch()).sum(), optimizer)
+            if rank == 0:  # cause
+                dist.barrier()
+    """),
+    "a flag on an object": (SOME, 2, """
+        HELPERS
+        class Loop:
+            def __init__(self):
+                self.leader = dist.get_rank() == 0
+            def finish(self):
+                if self.leader:  # cause
+                    dist.all_gather_object([None] * world, {"done": True})
+        dist.all_reduce(ones())
+        Loop().finish()
+    """),
+    "the inner branch of two": (SOME, 4, """
+        HELPERS
+        WORKERS = [1, 2, 3]
+        group = dist.new_group(WORKERS)
+        if rank in WORKERS:
+            dist.all_reduce(ones(), group=group)
+            if rank != 3:  # cause
+                dist.all_reduce(ones(), group=group)
+        dist.barrier()
+    """),
+    "a new best score on one rank": (SOME, 2, """
+        HELPERS
+        best = 1.0
+        for epoch in range(3):
+            dist.all_reduce(ones())
+            score = torch.tensor([0.9, 0.8 + rank, 0.7 + rank])[epoch].item()
+            if score < best:  # cause
+                best = score
+                dist.barrier()
+    """),
+    "a file that one rank finds": (SOME, 2, """
+        HELPERS
+        open("cache0", "w").close()
+        def load(path):
+            if os.path.exists(path):  # cause
+                return
+            dist.broadcast(ones(), src=0)
+        load(f"cache{rank}")
+        dist.all_reduce(ones(5))
+    """),
+    "an error swallowed on one rank": (SOME, 2, """
+        HELPERS
+        model, optimizer = trainer()
+        def fetch(step):
+            if (step, rank) == (2, 1):
+                raise ValueError("corrupt sample")
+            return batch()
+        for step in range(4):
+            try:
+                update(model(fetch(step)).sum(), optimizer)
+            except ValueError:  # cause
+                continue
+        dist.barrier()
+    """),
+    "one rank exits": (SOME, 3, """
+        HELPERS
+        dist.barrier()
+        if rank == 2:  # cause
+            sys.exit(0)
+        dist.all_reduce(total := ones())
+        print(total)
+    """),
+    "continue on a bad loss": (UNEVEN, 2, """
+        HELPERS
+        model, optimizer = trainer()
+        data = torch.randn(16, 3)
+        data[5] = float("nan")
+        loader = DataLoader(TensorDataset(data), 2, sampler=DistributedSampler(data, shuffle=False))
+        for (x,) in loader:
+            loss = model(x.to(device)).sum()
+            if not torch.isfinite(loss):  # cause
+                continue
+            update(loss, optimizer)
+        dist.barrier()
+    """),
+    "break on a local loss, beside one on the step": (UNEVEN, 3, """
+        HELPERS
+        model, optimizer = trainer()
+        LIMIT = 100
+        for step in range(8):
+            if step > LIMIT:
+                break
+            loss = model(batch()).sum() * 0 + (rank + 1) / (step + 1)
+            update(loss, optimizer)
+            if loss.item() < 0.3:  # cause
+                break
+        dist.destroy_process_group()
+    """),
+    "a strided shard, beside an agreed early stop": (UNEVEN, 3, """
+        HELPERS
+        model, optimizer = trainer()
+        def shard(items):
+            return items[rank::world]  # cause
+        def epoch(batches):
+            for x in batches:
+                update(loss := model(x.to(device)).sum(), optimizer)
+            return loss.detach()
+        mine = shard([torch.randn(4, 3) for _ in range(7)])
+        for _ in range(2):
+            loss = epoch(mine)
+            dist.all_reduce(loss)
+            if loss.item() > 1e9:
+                break
+    """),
+    "a subset for each rank": (UNEVEN, 2, """
+        HELPERS
+        model, optimizer = trainer()
+        data = TensorDataset(torch.randn(9, 3))
+        mine = torch.utils.data.Subset(data, range(rank, len(data), world))  # cause
+        loader = DataLoader(mine, batch_size=2)
+        for epoch in range(2):
+            for step, (x,) in enumerate(loader):
+                update(model(x.to(device)).sum(), optimizer)
+        dist.destroy_process_group()
+    """),
+    "a count from the rank": (UNEVEN, 2, """
+        HELPERS
+        steps = 3 + rank  # cause
+        for _ in range(steps):
+            dist.all_reduce(ones())
+    """),
+    "generation ends at different lengths": (UNEVEN, 2, """
+        HELPERS
+        left = torch.tensor(2 + rank, device=device)
+        while left.item() > 0:  # cause
+            dist.all_reduce(ones())
+            left -= 1
+        dist.barrier()
+    """),
+    "predictions of different lengths": (MISMATCH, 3, """
+        def gather(tensor):
+            pieces = [torch.empty_like(tensor) for _ in range(world)]
+            dist.all_gather(pieces, tensor)
+            return torch.cat(pieces)
+        predictions = torch.randn(10).tensor_split(world)[rank].to(device)  # cause
+        print(gather(predictions))
+    """),
+    "a receiver's buffer of another dtype": (MISMATCH, 2, """
+        if rank == 0:
+            dist.broadcast(torch.arange(4, device=device), src=0)
+        else:
+            buffer = torch.empty(4, device=device)  # cause
+            dist.broadcast(buffer, src=0)
+    """),
+    "a receive of the wrong size": (MISMATCH, 2, """
+        if rank == 0:
+            dist.send(torch.ones(8, device=device), 1)
+        else:
+            buffer = torch.empty(4, device=device)  # cause
+            dist.recv(buffer, 0)
+    """),
+    "every rank its own root": (MISMATCH, 2, """
+        dist.broadcast(torch.ones(2, device=device), src=rank)  # cause
+    """),
+    "splits that do not agree": (MISMATCH, 2, """
+        sent = torch.ones(4, device=device)  # cause
+        sizes = [[1, 3], [2, 2]][rank]
+        dist.all_to_all_single(torch.empty(4, device=device), sent, sizes, sizes)
+    """),
+    "another operation in each arm": (SOME, 2, """
+        HELPERS
+        if rank == 0:  # cause
+            dist.reduce(ones(), dst=0)
+        else:
+            dist.all_reduce(ones())
+    """),
+    "two groups in opposite orders": (ORDER, 2, """
+        HELPERS
+        first, second = dist.new_group(), dist.new_group()
+        for group in (first, second):
+            dist.barrier(group)
+        if rank == 0:  # cause
+            dist.all_reduce(ones(), group=first)
+            dist.all_reduce(ones(), group=second)
+        else:
+            dist.all_reduce(ones(), group=second)
+            dist.all_reduce(ones(), group=first)
+    """),
+    "a dict in another order": (ORDER, 2, """
+        metrics = {"loss": torch.ones(1, device=device), "counts": torch.ones(5, device=device)}
+        names = list(metrics)[:: 1 - 2 * rank]
+        for name in names:  # cause
+            dist.all_reduce(metrics[name])
+    """),
+    "a ring that receives first": (DEADLOCK, 4, """
+        HELPERS
+        def shift(tensor):
+            received = torch.empty_like(tensor)
+            dist.recv(received, (rank - 1) % world)  # cause
+            dist.send(tensor, (rank + 1) % world)
+            return received
+        print(shift(ones()))
+    """),
+    "irecv before isend, unbatched": (DEADLOCK, 2, """
+        HELPERS
+        works = [dist.irecv(got := ones(), 1 - rank)]  # cause
+        works.append(dist.isend(ones(), 1 - rank))
+        for work in works:
+            work.wait()
+        print(got)
+    """),
+    "large sends before the receives": (DEADLOCK, 2, """
+        HELPERS
+        dist.send(ones(2 << 20), 1 - rank)  # cause
+        dist.recv(ones(2 << 20), 1 - rank)
+    """),
+    "new_group on its members only": (SOME, 4, """
+        HELPERS
+        def make(members):
+            if rank not in members:  # cause
+                return None
+            return dist.new_group(members)
+        trio, pair = make([0, 1, 2]), make([2, 3])
+        if pair:
+            dist.all_reduce(ones(), group=pair)
+        dist.barrier()
+    """),
+    "new_group on its members only, with device_id": (SOME, 3, """
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", os.environ["STORE"], rank=rank, world_size=world, device_id=device)
+        if rank < 2:  # cause
+            dist.new_group([0, 1])
+        dist.barrier()
+    """),
+    "one rank in a gloo barrier": (SOME, 2, """
+        control = dist.new_group(backend="gloo")
+        dist.barrier()
+        if rank == 1:  # cause
+            dist.barrier(control)
+        dist.barrier()
+    """),
+    "objects after a barrier, without set_device": ("missing-set-device", 2, """
+        dist.init_process_group("nccl", os.environ["STORE"], rank=rank, world_size=world)  # cause
+        dist.barrier()
+        dist.broadcast_object_list([{"seed": 1}], src=0)
+    """),
+    "with a heartbeat thread": (SOME, 2, """
+        import threading
+        def beat():
+            while True:
+                time.sleep(0.1)
+        threading.Thread(target=beat, daemon=True).start()
+        group = dist.new_group()
+        if rank == 0:  # cause
+            dist.barrier(group)
+        dist.barrier()
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", HANGS)
+def test_a_hang_is_proved_and_its_cause_named(expect, name):
+    kind, ranks, source = HANGS[name]
+    assert expect("hung", kind, source, ranks).findings[0].severity == "error"
+
+
+def test_the_table_has_a_row_for_each_group_of_like_ranks(cluster):
+    outcome = cluster(
+        """
+        dist.barrier()
+        if rank == 0:
+            dist.broadcast(torch.ones(3, device=device), src=0)
+        dist.barrier()
+        """,
+        ranks=4,
+    )
+    header, *rows = outcome.findings[0].detail.splitlines()
+    assert [" ".join(row.split()[:5]) for row in rows] == [
+        "0 waits in broadcast float32[3]",
+        f"1-3 waits in barrier {rows[1].split()[4]}",
+    ]
+    assert rows[1].endswith("train.py:12")
+
+
+def test_a_cycle_that_only_eager_execution_makes_is_a_warning(cluster):
+    outcome = cluster("""
+        control = dist.new_group(backend="gloo")
+        dist.barrier()
+        total = torch.ones(2, device=device)
+        if rank == 0:
+            dist.all_reduce(total)
+            total *= 2
+        dist.barrier(control)
+        if rank == 1:
+            dist.all_reduce(total)
+    """)
+    assert outcome.state == "hung"
+    assert [(finding.severity, "may hang" in finding.message) for finding in outcome.findings] == [("warning", True)]
+
+
+def test_gloo_raises_where_nccl_would_hang_and_gets_the_same_cause(expect):
+    expect("failed", UNEVEN, """
+        dist.init_process_group("gloo", os.environ["STORE"], rank=rank, world_size=world)
+        for _ in range(2 + rank):  # cause
+            dist.all_reduce(torch.ones(2))
+    """)  # fmt: skip

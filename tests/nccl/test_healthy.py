@@ -1,0 +1,180 @@
+"""Near misses. None of these may be accused of anything."""
+
+import pytest
+
+HEALTHY = {
+    "one collective from both arms": """
+        HELPERS
+        for root in range(world):
+            if rank == root:
+                dist.broadcast(torch.rand(3, device=device), src=root)
+            else:
+                dist.broadcast(torch.rand(3, device=device) * 0, src=root)
+    """,
+    "one collective either side of a return": """
+        def share(value):
+            if rank == 0:
+                dist.all_reduce(value)
+                return value
+            other = torch.rand_like(value)
+            dist.all_reduce(other)
+        share(torch.rand(3, device=device))
+    """,
+    "rank 0 goes first, and logs alone": """
+        if rank != 0:
+            dist.barrier()
+        print("preparing")
+        if rank == 0:
+            dist.barrier()
+            print("done")
+    """,
+    "a slow rank": """
+        HELPERS
+        dist.barrier()
+        if rank == 0:
+            time.sleep(2.5)
+        dist.all_reduce(total := ones())
+        assert total.tolist() == [world] * 2
+    """,
+    "a rank that has finished while the others go on": """
+        HELPERS
+        pair = dist.new_group([0, 1])
+        dist.barrier()
+        if rank < 2:
+            time.sleep(2 * rank)
+            dist.all_reduce(ones(), group=pair)
+        dist.destroy_process_group()
+    """,
+    "a thread makes the call that the others wait for": """
+        import threading
+        control = dist.new_group(backend="gloo")
+        def later():
+            time.sleep(2)
+            dist.barrier(control)
+        if rank == 0:
+            (thread := threading.Thread(target=later)).start()
+        else:
+            dist.barrier(control)
+        dist.barrier()
+    """,
+    "a rank waits on a file after posting": """
+        HELPERS
+        dist.barrier()
+        work = dist.all_reduce(total := ones(9000), async_op=True)
+        while rank == 0 and not os.path.exists("done"):
+            time.sleep(0.01)
+        work.wait()
+        assert total[0].item() == world
+        open("done", "w").close()
+    """,
+    "asynchronous calls on two groups in any order": """
+        HELPERS
+        groups = [dist.new_group(), dist.new_group()]
+        for group in groups:
+            dist.barrier(group)
+        for work in [dist.all_reduce(ones(), group=group, async_op=True) for group in groups[:: -1 if rank else 1]]:
+            work.wait()
+    """,
+    "a flag for who still has data": """
+        for _ in range(2 + rank):
+            dist.all_reduce(flag := torch.ones(1, device=device))
+            if flag.item() < world:
+                break
+        else:
+            dist.all_reduce(torch.zeros(1, device=device))
+    """,
+    "a pipeline, and a ring by parity": """
+        HELPERS
+        for _ in range(3):
+            if rank > 0:
+                dist.recv(ones(), rank - 1)
+            if rank < world - 1:
+                dist.send(ones(), rank + 1)
+        for call in (dist.send, dist.recv)[:: 1 if rank == 0 else -1]:
+            call(ones(), (rank + (1 if call is dist.send else -1)) % world)
+    """,
+    "each rank its own files": """
+        for name in [f"part{number}" for number in range(rank, 6, world)]:
+            dist.all_reduce(torch.tensor(len(name), device=device))
+    """,
+    "accumulation, evaluation and an averaged copy on rank 0": """
+        HELPERS
+        model, optimizer = trainer()
+        for _ in range(5):
+            with model.no_sync():
+                model(batch()).sum().backward()
+            update(model(batch()).square().mean(), optimizer)
+            if rank == 0:
+                model.module(batch())
+        if rank == 0:
+            model.module.load_state_dict(nn.Linear(3, 1).state_dict())
+        dist.destroy_process_group()
+    """,
+    "the inner module, with gradients averaged by hand": """
+        HELPERS
+        model, optimizer = trainer()
+        for _ in range(4):
+            optimizer.zero_grad()
+            model.module(batch()).sum().backward()
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
+            optimizer.step()
+    """,
+    "local SGD": """
+        HELPERS
+        model, optimizer = trainer()
+        for step in range(1, 12):
+            with model.no_sync():
+                update(model(batch()).square().mean(), optimizer)
+            for parameter in model.parameters() if step % 4 == 0 else ():
+                dist.all_reduce(parameter.data, dist.ReduceOp.AVG)
+    """,
+    "set_epoch, and a validation sampler without it": """
+        HELPERS
+        model, optimizer = trainer()
+        data = torch.arange(72.0).view(24, 3) / 72
+        train, held_out = (DataLoader(data, 4, sampler=DistributedSampler(data)) for _ in range(2))
+        next(iter(train))
+        for epoch in range(3):
+            train.sampler.set_epoch(epoch)
+            for x in train:
+                update(model(x.to(device)).square().mean(), optimizer)
+            with torch.no_grad():
+                for x in held_out:
+                    model(x.to(device))
+    """,
+    "one grid, and each rank its own labels": """
+        HELPERS
+        model, optimizer = trainer()
+        grid = torch.eye(3, device=device)
+        for _ in range(3):
+            update((model(grid) - torch.randn(3, 1).to(device)).square().mean(), optimizer)
+    """,
+    "no set_device, and every device named": """
+        dist.init_process_group("nccl", os.environ["STORE"], rank=rank, world_size=world)
+        dist.barrier()
+        dist.all_reduce(torch.ones(2, device=device))
+        dist.barrier()
+    """,
+    "a timeout that the program catches": """
+        from datetime import timedelta
+        impatient = dist.new_group(backend="gloo", timeout=timedelta(seconds=2))
+        dist.barrier()
+        if rank == 0:
+            try:
+                dist.barrier(impatient)
+            except RuntimeError:
+                pass
+        dist.barrier()
+    """,
+    "groups of members only, with local synchronisation": """
+        if rank < 2:
+            dist.barrier(dist.new_group([0, 1], use_local_synchronization=True))
+        dist.barrier()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_program_is_left_alone(expect, name):
+    expect("passed", None, HEALTHY[name], ranks=3)

@@ -1,0 +1,108 @@
+"""What NCCL refuses and gloo would take, and the line that is blamed."""
+
+import pytest
+
+REFUSAL, DUPLICATE, UNSET = "nccl-refusal", "duplicate-gpu", "missing-set-device"
+INIT = 'dist.init_process_group("nccl", os.environ["STORE"], rank=rank, world_size=world'
+
+ERRORS = {
+    "a counter on the CPU": (REFUSAL, "No backend type associated with device type cpu", """
+        total = torch.zeros(2)  # cause
+        total[0] += 1
+        dist.all_reduce(total)
+    """),
+    "a transposed view": (REFUSAL, "ValueError: Tensors must be contiguous", """
+        def share(tensor):
+            dist.broadcast(tensor, src=0)
+        weights = torch.randn(3, 4, device=device)
+        flipped = weights.t()  # cause
+        share(flipped)
+    """),
+    "a column": (REFUSAL, "ValueError: Tensors must be contiguous", """
+        hidden = torch.randn(3, 4, device=device)
+        first = hidden[:, 0]  # cause
+        dist.all_gather([torch.empty_like(first) for _ in range(world)], first)
+    """),
+    "short integers": (REFUSAL, "TypeError: Input tensor data type is not supported for NCCL process group: Short", """
+        codes = torch.arange(4).short()  # cause
+        codes = codes.to(device)
+        dist.broadcast(codes, src=0)
+    """),
+    "a bitwise reduction": (REFUSAL, "ValueError: Cannot use ReduceOp.BOR with NCCL", """
+        def combine(tensor, op):
+            dist.all_reduce(tensor, op=op)
+        combine(torch.ones(1, dtype=torch.int32, device=device), dist.ReduceOp.BOR)  # cause
+    """),
+    "a buffer of another dtype": (REFUSAL, "TypeError: output tensor must have the same type", """
+        everyone = torch.empty(2 * world, device=device)  # cause
+        dist.all_gather_into_tensor(everyone, torch.arange(2, device=device))
+    """),
+    "a receive from anyone": (REFUSAL, "does not support recvAnysource", """
+        dist.recv(torch.ones(1, device=device))  # cause
+    """),
+    "sparse gradients": (REFUSAL, "sparse tensors", """
+        table = nn.Embedding(9, 2, sparse=True)  # cause
+        DDP(table.to(device))(torch.tensor([rank], device=device)).sum().backward()
+    """),
+    "a fixed GPU": (DUPLICATE, "Duplicate GPU detected", f"""
+        {INIT})
+        target = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # cause
+        DDP(nn.Linear(2, 2).to(target))
+    """),
+    "set_device with a constant": (DUPLICATE, "ncclInvalidUsage", f"""
+        def start(gpu=0):  # cause
+            torch.cuda.set_device(gpu)
+            {INIT})
+        start()
+        dist.all_reduce(torch.ones(1).cuda())
+    """),
+    "a bare cuda": (UNSET, "Duplicate GPU detected", f"""
+        {INIT})
+        target = torch.device("cuda")  # cause
+        dist.all_reduce(torch.ones(1, device=target))
+    """),
+    "objects first": (UNSET, "Duplicate GPU detected", f"""
+        {INIT})  # cause
+        dist.all_gather_object([None] * world, rank)
+    """),
+    "moved before set_device": (UNSET, "Duplicate GPU detected", f"""
+        net = nn.Linear(2, 2).cuda()  # cause
+        torch.cuda.set_device(device)
+        {INIT})
+        DDP(net)
+    """),
+    "device_id does not set the device": (UNSET, "not on device passed to init_process_group", f"""
+        {INIT}, device_id=device)  # cause
+        dist.all_reduce(torch.ones(1).cuda())
+    """),
+    "a layer that one rank skips": ("unused-parameter", "Expected to have finished reduction", """
+        HELPERS
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.extra = nn.Linear(3, 3), nn.Linear(3, 3)
+            def forward(self, x, deep):
+                x = self.body(x)
+                if deep:  # cause
+                    x = self.extra(x)
+                return x
+        model, optimizer = trainer(Net())
+        for step in range(4):
+            update(model(batch(), step < 2 or rank == 0).sum(), optimizer)
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_an_error_is_raised_and_its_cause_named(expect, name):
+    kind, text, source = ERRORS[name]
+    assert text in expect("failed", kind, source).output
+
+
+def test_a_refusal_that_the_program_survives_is_no_finding(expect):
+    expect("passed", None, """
+        try:
+            dist.all_reduce(torch.ones(2, dtype=torch.int16, device=device))
+        except TypeError:
+            dist.all_reduce(torch.ones(2, dtype=torch.int32, device=device))
+    """)  # fmt: skip

@@ -1,0 +1,147 @@
+"""Runs that pass and are wrong."""
+
+import pytest
+
+BYPASS, LATE, DRIFT = "forward-bypasses-ddp", "parameter-after-wrap", "replicas-diverge"
+ORDER, SAME = "collective-order", "identical-batches"
+
+WARNINGS = {
+    "a method of the inner module": (BYPASS, """
+        HELPERS
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = nn.Linear(3, 1)
+            def loss(self, x):
+                return self.body(x).square().mean()
+        model, optimizer = trainer(Net())
+        for _ in range(3):
+            loss = model.module.loss(batch())  # cause
+            update(loss, optimizer)
+    """),
+    "the wrapper is made and not used": (BYPASS, """
+        HELPERS
+        net = nn.Linear(3, 1)
+        model, optimizer = trainer(net)
+        for _ in range(3):
+            update(net(batch()).square().mean(), optimizer)  # cause
+        dist.destroy_process_group()
+    """),
+    "a head added after the wrap": (LATE, """
+        HELPERS
+        model, _ = trainer(nn.Sequential(nn.Linear(3, 3)))
+        model.module.append(nn.Linear(3, 1).to(device))  # cause
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            update(model(batch()).square().mean(), optimizer)
+    """),
+    "a layer unfrozen after the wrap": (LATE, """
+        HELPERS
+        model, optimizer = trainer(nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 1)))
+        for step in range(5):
+            if step == 2:
+                for parameter in model.parameters():
+                    parameter.requires_grad = True  # cause
+            update(model(batch()).square().mean(), optimizer)
+    """),
+    "every step under no_sync": (DRIFT, """
+        HELPERS
+        model, optimizer = trainer()
+        for _ in range(3):
+            with model.no_sync():  # cause
+                update(model(batch()).square().mean(), optimizer)
+    """),
+    "weights loaded on rank 0 after the wrap": (DRIFT, """
+        HELPERS
+        model, optimizer = trainer()
+        if rank == 0:  # cause
+            model.module.load_state_dict(nn.Linear(3, 1).state_dict())
+        for _ in range(3):
+            update(model(batch()).square().mean(), optimizer)
+    """),
+    "two reductions swapped between the arms": (ORDER, """
+        loss, hits = torch.rand(1, device=device), torch.rand(1, device=device)
+        if rank == 0:  # cause
+            dist.all_reduce(loss)
+            dist.all_reduce(hits)
+        else:
+            dist.all_reduce(hits)
+            dist.all_reduce(loss)
+    """),
+    "metrics in the order in which they came": (ORDER, """
+        metrics = {name: 1.0 for name in (["loss", "recall"] if rank else ["recall", "loss"])}
+        def mean(number):
+            dist.all_reduce(total := torch.tensor(number, device=device))
+            return total.item() / world
+        for name, value in metrics.items():  # cause
+            metrics[name] = mean(value)
+    """),
+    "the same in a comprehension": (ORDER, """
+        metrics = {name: 1.0 for name in (["loss", "recall"] if rank else ["recall", "loss"])}
+        def mean(number):
+            dist.all_reduce(total := torch.tensor(number, device=device))
+            return total.item() / world
+        means = {name: mean(value) for name, value in metrics.items()}  # cause
+    """),
+    "a training step meets a validation step": (ORDER, """
+        for _ in range(2 + rank):  # cause
+            dist.all_reduce(torch.rand(1, device=device))
+        for _ in range(3 - rank):
+            dist.all_reduce(torch.randn(1, device=device))
+    """),
+    "small sends before the receives": ("send-recv-deadlock", """
+        HELPERS
+        for _ in range(3):
+            dist.send(ones() * rank, 1 - rank)  # cause
+            dist.recv(got := ones(), 1 - rank)
+            assert got.tolist() == [1 - rank] * 2
+    """),
+    "each rank makes only its own group": ("collective-on-some-ranks", """
+        HELPERS
+        group = dist.new_group([rank])  # cause
+        dist.all_reduce(ones(), group=group)
+    """),
+    "a constant made before set_device": ("crowded-gpu", """
+        weights = torch.ones(100).cuda()  # cause
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", os.environ["STORE"], rank=rank, world_size=world)
+        dist.all_reduce(weights.to(device))
+    """),
+    "a checkpoint from rank 0": ("load-without-map-location", """
+        if rank == 0:
+            torch.save(torch.ones(9, device=device), "weights.pt")
+        dist.barrier()
+        weights = torch.load("weights.pt").to(device)  # cause
+    """),
+    "no set_epoch": ("sampler-without-set-epoch", """
+        HELPERS
+        model, optimizer = trainer()
+        data = torch.arange(48.0).view(16, 3) / 48
+        loader = DataLoader(data, 4, sampler=DistributedSampler(data))
+        def train():
+            for x in loader:
+                update(model(x.to(device)).square().mean(), optimizer)
+        for epoch in range(2):  # cause
+            train()
+    """),
+    "no sampler": (SAME, """
+        HELPERS
+        model, optimizer = trainer()
+        loader = DataLoader(torch.arange(48.0).view(16, 3) / 48, 4)  # cause
+        for x in loader:
+            update(model(x.to(device)).square().mean(), optimizer)
+    """),
+    "one seed for all": (SAME, """
+        HELPERS
+        torch.manual_seed(7)  # cause
+        model, optimizer = trainer()
+        for _ in range(3):
+            update(model(batch()).square().mean(), optimizer)
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", WARNINGS)
+def test_a_silent_bug_gets_a_warning(expect, name):
+    kind, source = WARNINGS[name]
+    assert expect("passed", kind, source).findings[0].severity == "warning"
