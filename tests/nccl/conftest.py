@@ -20,6 +20,7 @@ from drygpu.diagnose import diagnose
 from drygpu.launch.arbiter import Arbiter
 from drygpu.settings import Settings
 
+SERVER = Path(__file__).with_name("programs") / "forkserver.py"
 HEADER = """\
 import os, sys, time, torch, torch.distributed as dist
 from torch import nn
@@ -94,7 +95,7 @@ class Cluster:
 def _cluster():
     with tempfile.TemporaryDirectory() as folder, Arbiter(folder) as arbiter:
         environment = os.environ | Settings(gpus=4, folder=folder).to_environment() | {"OMP_NUM_THREADS": "1"}
-        command = [sys.executable, Path(__file__).with_name("programs") / "forkserver.py"]
+        command = [sys.executable, "-c", SERVER.read_text()]  # from a file, its frames would count as the user's
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=environment
         ) as server:

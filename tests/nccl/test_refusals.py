@@ -42,7 +42,8 @@ ERRORS = {
     """),
     "sparse gradients": (REFUSAL, "sparse tensors", """
         table = nn.Embedding(9, 2, sparse=True)  # cause
-        DDP(table.to(device))(torch.tensor([rank], device=device)).sum().backward()
+        model = DDP(table.to(device))
+        model(torch.tensor([rank], device=device)).sum().backward()
     """),
     "a fixed GPU": (DUPLICATE, "Duplicate GPU detected", f"""
         {INIT})

@@ -25,7 +25,7 @@ _TRANSPARENT |= {"divmod", "get", "getenv", "getattr", "sorted", "ceil", "floor"
 _CONSTANT = {"get_world_size", "is_initialized", "is_available", "device_count", "parse_args", "isinstance", "hasattr"}
 _AGREEING = {"all_reduce", "broadcast", "all_gather", "all_gather_object", "broadcast_object_list"}
 _HARMLESS = {"manual_seed", "seed", "default_rng", "Random", "RandomState", "DistributedSampler"}
-_HARMLESS |= {"device", "to", "cuda", "set_device", "DDP", "DistributedDataParallel"}
+_HARMLESS |= {"device", "set_device", "DDP", "DistributedDataParallel"}
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -37,6 +37,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.NotIn: lambda item, items: item not in items,
     ast.Add: operator.add,
     ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
     ast.Mod: operator.mod,
     ast.FloorDiv: operator.floordiv,
 }
@@ -111,11 +112,15 @@ def evaluate(lineage: Lineage, node: ast.AST, rank: int, depth: int = 0) -> Any:
         if isinstance(statement, ast.Assign):
             return value(statement.value)
     try:
+        if called(node) == "range" and isinstance(node, ast.Call):
+            return range(*map(value, node.args))
+        if isinstance(node, ast.Subscript):
+            return value(node.value)[value(node.slice)]
         if isinstance(node, ast.BinOp):
             return _OPERATORS[type(node.op)](value(node.left), value(node.right))
         if isinstance(node, ast.Compare) and len(node.ops) == 1:
             return _OPERATORS[type(node.ops[0])](value(node.left), value(node.comparators[0]))
-    except (KeyError, TypeError, ZeroDivisionError) as error:
+    except (LookupError, TypeError, ZeroDivisionError) as error:
         raise ValueError("not arithmetic") from error
     raise ValueError("not a function of the rank alone")
 

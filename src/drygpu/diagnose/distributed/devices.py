@@ -30,7 +30,7 @@ class WrongGpu:
 
 def wrong_gpu(sources: Sources, call: str, origin: Sequence[Any] | None, facts: Mapping[str, Any]) -> WrongGpu:
     """Why a collective is on GPU `facts["index"]`. `origin` is where its tensor was made."""
-    lineage, index = Lineage(sources), facts["index"]
+    lineage, index = Lineage(sources, devices=True), facts["index"]
     init = located(facts.get("init"), "the process group starts here, with no GPU chosen")
     made = located(origin, "the tensor is made here")
     settings = sources.calls("set_device")
@@ -75,7 +75,7 @@ def global_rank_as_device(failure: Failure) -> Finding | None:
         return None
     if not record.get("node") and (record.get("visible") is None or record.get("gpus", 0) < 2):
         return None  # one machine, or one GPU each: there the global rank is not what is wrong
-    lineage, node = Lineage(failure.sources), failure.sources.at(failure.user_frames[0].site)
+    lineage, node = Lineage(failure.sources, devices=True), failure.sources.at(failure.user_frames[0].site)
     roots = header(node) if isinstance(node, ast.stmt) else [node] if node else []
 
     def keeps_index(each: ast.AST) -> bool:

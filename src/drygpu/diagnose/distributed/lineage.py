@@ -27,8 +27,9 @@ _DATASET = ("__iter__", "__len__")
 
 
 class Lineage:
-    def __init__(self, sources: Sources) -> None:
-        self.sources = sources
+    def __init__(self, sources: Sources, *, devices: bool = False) -> None:
+        """`devices`: also follow the arguments that say where a tensor goes, which have no part in its values."""
+        self.sources, self._devices = sources, devices
 
     def upstream(self, *roots: ast.AST, through: Callable[[ast.AST], bool] = lambda node: True) -> Iterator[ast.AST]:
         """The expressions that the roots are computed from, nearest first. `through` says which to look behind."""
@@ -73,7 +74,10 @@ class Lineage:
         if isinstance(node, ast.Call) and (definitions := self.definitions(node)):
             return [value for definition in definitions for value in _results(definition)]
         if isinstance(node, ast.Call):
-            return [*filter(None, [receiver(node)]), *node.args, *(given.value for given in node.keywords)]
+            moves = called(node) in ("to", "cuda") and not self._devices
+            positional = [each for each in node.args if not moves or isinstance(each, ast.Attribute) and "device" not in each.attr]
+            named = (given.value for given in node.keywords if self._devices or given.arg not in ("device", "device_ids"))
+            return [*filter(None, [receiver(node)]), *positional, *named]
         return list(_expressions(node))
 
     def _bound(self, target: ast.AST) -> list[ast.AST]:

@@ -12,6 +12,8 @@ from drygpu.diagnose.distributed.parting import arm, enclosing, fork, guards, pa
 from drygpu.diagnose.source import Loop, called, literal, receiver, scope_of, start, statement_of, text, where, within
 from drygpu.findings import Finding, Location
 
+Iteration = ast.For | ast.comprehension
+
 KIND = "collective-order"
 SORT = "Go through them in the same order on every rank, such as `sorted(...)`, with the same keys everywhere."
 _SYMMETRIC = ("all_reduce", "reduce", "all_gather", "gather", "reduce_scatter", "broadcast")
@@ -30,26 +32,28 @@ def strays(cluster: Cluster) -> Iterator[tuple[Call, Call]]:
             yield one, other
 
 
-def keyed_loop(cluster: Cluster, one: Call, other: Call) -> tuple[ast.For, str] | None:
+def keyed_loop(cluster: Cluster, one: Call, other: Call) -> tuple[Iteration, str] | None:
     """The loop whose variable picks the tensor of a call, if it holds a different string on the two ranks."""
     if lines_of(one.site) != lines_of(other.site):
         return None
     for frame in reversed(one.site.frames[-3:]):
         statement = cluster.sources.at(frame[:2])
-        for loop in (above for above in enclosing(statement) if isinstance(above, ast.For)) if statement else ():
+        for loop in (*header(statement), *enclosing(statement)) if statement else ():
+            if not isinstance(loop, ast.For | ast.comprehension):
+                continue
             targets = {node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
             differing = [name for name in targets if one.labels.get(name, "") != other.labels.get(name, "")]
-            if differing and statement and _picks(cluster, statement, loop, targets):
+            if differing and statement and _picks(cluster, statement, targets):
                 return loop, differing[0]
     return None
 
 
-def unordered(cluster: Cluster, loop: ast.For) -> Location:
+def unordered(cluster: Cluster, loop: Iteration) -> Location:
     """Where a loop's order is lost: the set or folder listing behind it, or else the loop."""
     for node in itertools.islice(Lineage(cluster.sources).upstream(loop.iter), 30):
         if isinstance(node, ast.Set | ast.SetComp) or called(node) in ("set", "frozenset", "listdir", "glob"):
             return where(node, "its order differs from process to process")
-    return where(loop)
+    return where(loop.iter)
 
 
 def _pairs(cluster: Cluster) -> Iterator[tuple[Call, Call]]:
@@ -86,7 +90,7 @@ def _by_key(cluster: Cluster) -> Iterator[Finding]:
                     f"{one.labels.get(name)!r} of rank {one.rank} with {other.labels.get(name)!r} of rank {other.rank}."
                 )
                 cause = unordered(cluster, loop)
-                related = others([cause], where(loop, "the loop"), line_of(one.site, "the collective"))
+                related = others([cause], where(loop.iter, "the loop"), line_of(one.site, "the collective"))
                 yield Finding(KIND, "warning", message, cause, None, related, SORT, (one.rank, other.rank))
 
 
@@ -190,7 +194,7 @@ def _is_filled_later(made: ast.AST) -> bool:
     return False
 
 
-def _picks(cluster: Cluster, statement: ast.AST, loop: ast.For, targets: set[str]) -> bool:
+def _picks(cluster: Cluster, statement: ast.AST, targets: set[str]) -> bool:
     """Whether the tensor is the loop's item, or is looked up by it, as opposed to computed in a longer body."""
 
     def is_lookup(node: ast.AST) -> bool:

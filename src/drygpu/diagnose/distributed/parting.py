@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from drygpu.diagnose.distributed.dependence import dependence, evaluate, rank_use
+from drygpu.diagnose.distributed.dependence import dependence, evaluate, is_rank, rank_use
 from drygpu.diagnose.distributed.evidence import Cluster, Standing, lines_of
 from drygpu.diagnose.distributed.lineage import Lineage, header
 from drygpu.diagnose.source import Function, Loop, ancestors, called, end, loop_of, scope_of, start, text, where, within
@@ -112,7 +113,8 @@ class _Side:
             shared = their_line is not None and arm(node, their_line) == arm(node, frame.line)
             penalty = _SHARED * shared
             if isinstance(node, Loop):
-                yield self._loop(node, frame, penalty)
+                unreached = not been_here or (their_line or frame.line) < start(node)[0]  # rather than left behind
+                yield self._loop(node, frame, penalty + unreached)
             elif shared and not repeats:
                 continue
             elif isinstance(node, ast.If | ast.Match) and "__name__" not in ast.unparse(_subject(node)):
@@ -156,6 +158,10 @@ class _Side:
             branch = self._branch(loop, loop.test, frame, True, penalty)
             return Parting(branch.score, UNEVEN, branch.place, branch.why, _AGREE)
         counts, settled = self._batches(frame.file, loop)
+        with contextlib.suppress(ValueError, TypeError):
+            mine, theirs = (len(evaluate(self._lineage, loop.iter, each.rank)) for each in (self._one, self._other))
+            counts, settled = f"{mine} times on rank {self._one.rank}, {theirs} on rank {self._other.rank}", True
+            counts = counts if mine != theirs else None
         counts = counts or (None if settled else self._differing(loop.iter, frame))
         use = rank_use(self._lineage, loop.iter)
         if counts:
@@ -184,7 +190,7 @@ class _Side:
 
     def _differing(self, expression: ast.AST, frame: Frame) -> str | None:
         theirs = self._their_values(frame)
-        for name in _value_names(expression):
+        for name in _value_names(self._lineage, expression):
             if name in frame.values and theirs.get(name, frame.values[name]) != frame.values[name]:
                 if _changes_in_loop(self._lineage, expression, name) and frame.values[name].isdigit():
                     continue  # a counter, seen at different moments
@@ -220,9 +226,9 @@ def _wraps_loader(node: ast.AST) -> bool:
     return isinstance(node, ast.Name) or called(node) in ("enumerate", "iter", "zip", "tqdm", "islice")
 
 
-def _value_names(expression: ast.AST) -> Iterator[str]:
+def _value_names(lineage: Lineage, expression: ast.AST) -> Iterator[str]:
     for node in ast.walk(expression):
-        if isinstance(node, ast.Name | ast.Attribute):
+        if isinstance(node, ast.Name | ast.Attribute) and not is_rank(lineage, node):
             yield from (ast.unparse(node), f"len({ast.unparse(node)})")
 
 

@@ -41,6 +41,9 @@ def refusal(failure: Failure) -> Finding | None:
     record = next((record for record in records if record["message"][:40] in failure.message), None)
     if record is None:
         return None
+    if record.get("bystander"):
+        twins = (each for each in failure.run if each["type"] == "nccl-refusal" and each.get("bystander") is False)
+        record = next(twins, record)
     rule, call = record["rule"], _called(failure, record)
     made = located(record.get("origin"), "the tensor is made here")
     if rule in ("duplicate-gpu", "bound-device"):

@@ -70,7 +70,8 @@ def _state(job: Job, number: int) -> str:
 
 
 def _knot(slot: Slot) -> Knot:
-    return Knot([_call(*slot.seats[seat]) for seat in sorted(slot.seats)], slot.missing, slot.mismatched)
+    seats = sorted(slot.seats, key=lambda seat: (bool(slot.seats[seat][0].ahead), seat))  # those that have started first
+    return Knot([_call(*slot.seats[seat]) for seat in seats], slot.missing, slot.mismatched)
 
 
 def _call(operation: Operation, part: wire.Part) -> Call:

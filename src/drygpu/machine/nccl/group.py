@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -18,6 +19,11 @@ from drygpu.machine.nccl.collectives import Plan, Seat
 from drygpu.machine.nccl.sites import Stack
 
 _ZERO = wire.Parcel((0, 4), bytes(4))  # what a barrier reduces
+_DUPLICATE = (
+    "NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details)\n"
+    "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
+    "Duplicate GPU detected : rank {} and rank {} both on CUDA device {}. Multiple Ranks are using the same GPU."
+)
 
 
 class NcclWork:
@@ -113,21 +119,19 @@ class Group:
             self._pairs.add(peer)
 
     def _meet(self, channel: wire.Channel, seat: int, device: int, call: str, subject: torch.Tensor | None) -> None:
-        gpu = f"{link.settings.node}:{core.physical_index(device)}".encode()
-        facts = {**self._facts(), "index": device, "earlier": list(self._communicators), "call": call}
+        facts = {**self._facts(), "index": device, "earlier": list(self._communicators)}
         link.current().send(wire.Note("communicator", (self.name, device), facts))
-        gpus = meet(channel, seat, call, gpu, subject)
-        twins = [rank for rank, theirs in zip(channel.members, gpus, strict=True) if gpus.count(theirs) > 1]
-        if twins:
-            shared = gpus[channel.members.index(twins[0])]
-            twins = [rank for rank, theirs in zip(channel.members, gpus, strict=True) if theirs == shared]
-            error = dist.DistBackendError(
-                "NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details)\n"
-                "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
-                f"Duplicate GPU detected : rank {twins[1]} and rank {twins[0]} both on CUDA device "
-                f"{shared.decode().partition(':')[2]}. Multiple Ranks are using the same GPU."
-            )
-            refusals.refuse(error, "duplicate-gpu", call, subject, twins=twins, index=device, **self._facts())
+        word = json.dumps([link.settings.node, core.physical_index(device), facts["current"]]).encode()
+        on_gpu: dict[tuple[int, int], dict[int, int]] = {}  # its ranks, and the current device of each
+        for rank, said in zip(channel.members, meet(channel, seat, call, word, subject), strict=True):
+            node, gpu, current = json.loads(said)
+            on_gpu.setdefault((node, gpu), {})[rank] = current
+        for (_, gpu), ranks in on_gpu.items():
+            if len(twins := list(ranks)) > 1:
+                error = dist.DistBackendError(_DUPLICATE.format(twins[1], twins[0], gpu))
+                # Every member fails, and all must give the account of the rank that is out of place.
+                facts |= {"twins": twins, "current": ranks[twins[-1]], "bystander": channel.members[seat] not in twins}
+                refusals.refuse(error, "duplicate-gpu", call, subject, **facts)
         devices.communicates_on(device)
 
     def _facts(self) -> dict[str, Any]:
