@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 from collections.abc import Callable
@@ -74,6 +75,7 @@ class OperatorError:
 
 
 error_listeners: list[Callable[[OperatorError], None]] = []
+_use_listeners: list[Callable[[int], None]] = []
 _sync_listeners: list[Callable[[int], None]] = []
 
 
@@ -91,6 +93,7 @@ def load() -> None:
         function = getattr(library, f"drygpu_{name}")
         function.restype, function.argtypes = result, arguments
         setattr(native, name, function)
+    atexit.register(ctypes.CDLL(str(path)).drygpu_drain_autograd)
 
 
 def connect() -> None:
@@ -182,6 +185,11 @@ def on_synchronize(listener: Callable[[int], None]) -> None:
     _sync_listeners.append(listener)
 
 
+def on_first_use(listener: Callable[[int], None]) -> None:
+    """Call `listener(device)` on the allocating thread when this process first puts memory on a GPU."""
+    _use_listeners.append(listener)
+
+
 def on_operator_error(listener: Callable[[OperatorError], None]) -> None:
     """Call `listener` on the raising thread before an error leaves a GPU kernel. It must keep no tensor."""
     error_listeners.append(listener)
@@ -190,4 +198,10 @@ def on_operator_error(listener: Callable[[OperatorError], None]) -> None:
 @answers("synchronize")
 def _synchronize(device: int) -> None:
     for listener in _sync_listeners:
+        listener(device)
+
+
+@answers("first_use")
+def _first_use(device: int) -> None:
+    for listener in _use_listeners:
         listener(device)

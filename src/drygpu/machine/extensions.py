@@ -13,7 +13,7 @@ from drygpu.machine import core, routing
 from drygpu.machine.rules.rule import Rule
 
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-_OURS = ("aten::", "c10d::", "drygpu::")
+_OURS = ("aten::", "c10d::", "_c10d_functional", "drygpu::")
 _seen: set[str] = set()
 
 

@@ -7,31 +7,23 @@ import ctypes
 import torch
 
 from drygpu.machine import core, kernels
-from drygpu.machine.rules import determinism, devices, dtypes, judge, schema
+from drygpu.machine.rules import arguments, determinism, devices, dtypes, judge, schema, waits
 from drygpu.machine.rules.call import family
-from drygpu.machine.rules.rule import Rule, mask, names
+from drygpu.machine.rules.rule import EVERY_DTYPE, Rule, mask, names
 
 LAYOUTS = ("", "Sparse", "SparseCsr", "NestedTensor", "Quantized")
 
-# Composite operators that would choose a GPU library by the device, and are better run whole.
-_WHOLE = ("convolution", "_convolution", "convolution_backward", "_nested_tensor_from_tensor_list")
+# Composite operators that would choose a GPU library or kernel by the device, past the dispatcher.
+_WHOLE = ("convolution", "_convolution", "convolution_backward", "mode.values", "_nested_tensor_from_tensor_list")
 
 # Their CPU kernels change only a tensor's shape or storage, or call other operators.
-_DIRECT = frozenset(
-    "view_as_real view_as_complex unfold set is_set_to _chunk_cat split_with_sizes_copy _nested_view_from_buffer".split()
-)
-
-_SYNCHRONIZING = frozenset(
-    """_local_scalar_dense equal nonzero masked_select _unique _unique2 unique_dim unique_consecutive
-    unique_dim_consecutive bincount index _index_put_impl""".split()
-)
+_DIRECT = frozenset("view_as_real view_as_complex unfold set is_set_to _nested_view_from_buffer".split())
 
 _CPU_RESULTS = {
+    "_scaled_dot_product_efficient_attention": (2, 3),
     "_nested_tensor_size": (0,),
     "_nested_tensor_strides": (0,),
     "_nested_tensor_storage_offsets": (0,),
-    "_scaled_dot_product_efficient_attention": (2, 3),
-    "_efficient_attention_forward": (2, 3),
 }
 
 
@@ -41,20 +33,22 @@ def _bits(positions: tuple[int, ...]) -> int:
 
 def _rule(name: str, entry: schema.Entry, layout: str) -> Rule:
     group = family(name)
-    rule = Rule(cpu_results=_bits(_CPU_RESULTS.get(group, ())), synchronizes=group in _SYNCHRONIZING)
+    rule = Rule(cpu_results=_bits(_CPU_RESULTS.get(group, ())), synchronizes=waits.may_wait(name))
     if group in devices.CPU_SCALARS and not entry.checked:
         rule.cpu_scalars = names(devices.CPU_SCALARS[group])
     if group in devices.CPU_ARGUMENTS:
         rule.cpu_arguments = names(devices.CPU_ARGUMENTS[group])
+    rule.same_dtype = group in dtypes.SAME_DTYPE
     if layout:
+        rule.direct = group.endswith("_like") or group in ("_to_copy", "copy", "copy_sparse_to_sparse")
+        rule.widened_dtypes = mask(dtypes.WIDENED_SPARSE.get(group, ()))
         return rule
     rule.direct = group in _DIRECT
     rule.foreach = group.startswith("_foreach_")
     rule.resizes = group == "resize"
     rule.blas = group in dtypes.MATRIX_PRODUCTS
-    rule.same_dtype = group in dtypes.SAME_DTYPE
     rule.nondeterministic = group in determinism.NONDETERMINISTIC
-    rule.judged_dtypes = mask(dtypes.judged(group))
+    rule.judged_dtypes = EVERY_DTYPE if arguments.is_checked(name) else mask(dtypes.judged(group))
     rule.substituted_dtypes = kernels.dtype_mask(name)
     rule.widened_dtypes = mask(dtypes.WIDENED.get(group, ())) & ~rule.substituted_dtypes
     rule.wide_results = _bits(dtypes.WIDE_RESULTS.get(group, ()))
@@ -85,15 +79,14 @@ def install() -> None:
                 route(f"aten::{name}", layout, _rule(name, entry, layout))
             else:
                 route_missing(f"aten::{name}", layout)
+    _cover_overrides()
     core.native.install_native_kernels()
     judge.install()
-    if hasattr(torch, "_native"):
-        _cover_overrides()
 
 
 def _cover_overrides() -> None:
     """torch's own Triton overrides of operators that the table gives no CUDA kernel."""
     for op in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
         entry = schema.table().get(op.removeprefix("aten::"))
-        if entry and not entry.has("CUDA") and op.removeprefix("aten::") not in (*_WHOLE, "copy_"):
+        if entry and not entry.has("CUDA") and op.removeprefix("aten::") not in _WHOLE:
             route(op, "", Rule(direct=True))

@@ -3,11 +3,15 @@
 
 #include "core.h"
 
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();  // its header takes as long to compile as the rest
+}
+
 namespace drygpu {
 
 static Ledger* const g_ledgers = new Ledger[kMaxGpus];
 static std::atomic<bool> g_used[kMaxGpus];
-static std::atomic<Block*> g_blas_workspace[kMaxGpus];
+static std::atomic<Block*> g_blas_workspaces[kMaxGpus * 2];
 static size_t g_blas_workspace_bytes = 0;
 
 template <class Action>
@@ -87,10 +91,11 @@ void resize_storage(c10::StorageImpl& storage, size_t bytes) {
   storage.set_nbytes(bytes);
 }
 
-// The first matrix product on a GPU leaves cuBLAS's workspace allocated.
+// The first matrix product on a GPU leaves a cuBLAS workspace allocated, and so does the first in autograd's thread.
 void reserve_blas_workspace(DeviceIndex device) {
-  if (C10_LIKELY(g_blas_workspace[device].load(std::memory_order_relaxed) || !g_blas_workspace_bytes)) return;
-  free_block(g_blas_workspace[device].exchange(enter_block(g_blas_workspace_bytes, device, nullptr).release()));
+  auto& workspace = g_blas_workspaces[2 * device + (torch::autograd::get_current_graph_task_id() >= 0)];
+  if (C10_UNLIKELY(!workspace.load(std::memory_order_relaxed)))
+    free_block(workspace.exchange(enter_block(g_blas_workspace_bytes, device, nullptr).release()));
 }
 
 Device device_of_pointer(const void* pointer) {
@@ -114,7 +119,6 @@ struct GpuAllocator final : c10::DeviceAllocator {
     BlockPointer block = enter_block(bytes, device, here());
     return back_with(std::move(block), allocate_host(bytes, nullptr));
   }
-  bool is_simple_data_ptr(const c10::DataPtr& pointer) const override { return pointer.get_deleter() == free_block; }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 
   bool initialized() override { return true; }

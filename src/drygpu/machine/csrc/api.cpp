@@ -2,6 +2,9 @@
 #include <c10/util/python_stub.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 
+#include <future>
+#include <thread>
+
 #include "core.h"
 #include "rule.h"
 
@@ -89,6 +92,25 @@ void drygpu_reset() {
   host_waits(all);
 }
 
+// Called at exit, without the GIL. A device's autograd thread drops its last task after backward() has returned, and
+// if that needs the GIL once Python is finalizing, the process aborts. An empty task behind it proves it is done.
+void drygpu_drain_autograd() {
+  if (g_forked_after_init || std::ranges::none_of(g_used, [](auto& used) { return used.load(); })) return;
+  std::packaged_task<void()> drain([] {
+    for (DeviceIndex device = 0; device < device_count(); device++) {
+      if (!g_used[device]) continue;
+      try {
+        Tensor leaf = empty(c10::SymInt(0), at::kFloat, {}, Device(kCuda, device), {}, {});
+        leaf.requires_grad_().backward(leaf.detach());
+      } catch (const std::exception&) {  // a sticky error, raised by that same thread
+      }
+    }
+  });
+  auto drained = drain.get_future();
+  std::thread(std::move(drain)).detach();  // a new thread, whose state holds no Python object
+  drained.wait_for(std::chrono::seconds(2));
+}
+
 // ---- Streams
 
 int drygpu_get_stream(int index) { return guarded([&] { return static_cast<int>(t_stream[ordinal(index)]); }); }
@@ -108,7 +130,7 @@ void drygpu_set_capturing(bool capturing) { g_capturing[current_stream(current_d
 double drygpu_get_memory_fraction(int index) { return guarded([&] { return g_ledgers[ordinal(index)].fraction; }); }
 void drygpu_set_memory_fraction(double fraction, int index) { guarded([&] { g_ledgers[ordinal(index)].fraction = fraction; }); }
 void drygpu_free_blas_workspaces() {
-  for (auto& workspace : g_blas_workspace) free_block(workspace.exchange(nullptr));
+  for (auto& workspace : g_blas_workspaces) free_block(workspace.exchange(nullptr));
 }
 void drygpu_pin(void* pointer, size_t bytes) { pin(pointer, bytes); }
 void drygpu_unpin(void* pointer) { unpin(pointer); }

@@ -95,7 +95,6 @@ class Call {
     }
     if (C10_UNLIKELY(!is_dense(tensor))) return alias_composite(tensor, writes);
     c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
-    if (writes && !tensor._is_zerotensor()) storage.mutable_data();  // ends copy-on-write sharing
     if (!resized) use(tensor, storage, writes);
 
     const c10::Storage* shadow = nullptr;  // one for each storage, so that the kernel's overlap checks work

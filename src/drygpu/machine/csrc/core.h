@@ -37,7 +37,8 @@ std::mutex& fork_safe_mutex() {
 
 // Python implementations are registered under this key, which no tensor carries.
 constexpr auto kPythonKey = DispatchKey::TESTING_ONLY_GenericWrapper;
-IValue ask(const char* question, std::vector<IValue> arguments);
+IValue ask(const char* question, const std::vector<IValue>& arguments);
+IValue list(c10::ArrayRef<IValue> values);
 // Throws if the answer is a pair of an exception class's name and a message.
 void throw_if_refusal(const IValue& answer);
 const Site* here();
@@ -71,7 +72,8 @@ Access access_now(const Tensor& tensor, StreamSlot stream, const Site* site);
 void note_access(const Tensor& tensor, Block& block, bool writes, const Site* site);
 void stream_waits(StreamSlot waiter, StreamSlot source);
 void host_waits(StreamSlot stream);
-void implicit_sync(DeviceIndex index);  // an operator waits for the current stream: sync debug mode's business
+bool syncs_are_watched(StreamSlot stream);
+void debug_sync(StreamSlot stream);  // the host is about to wait: sync debug mode and graph capture object
 
 // ---- allocator.cpp
 

@@ -53,8 +53,8 @@ void throw_cuda_error(int code, const char* text) {
 }
 
 DeviceIndex resolve(DeviceIndex index) {
-  if (index < 0) index = t_device;
-  if (C10_UNLIKELY(index >= device_count())) {
+  if (index == -1) index = t_device;
+  if (C10_UNLIKELY(index < 0 || index >= device_count())) {
     TORCH_CHECK(device_count() > 0, "No CUDA GPUs are available");
     throw_cuda_error(101, "invalid device ordinal");
   }

@@ -17,6 +17,7 @@ struct Hooks final : at::CUDAHooksInterface {
   bool isAvailable() const override { return hasCUDA(); }
   bool hasCUDA() const override { return device_count() > 0; }
   bool hasCUDART() const override { return true; }
+  bool hasCuBLASLt() const override { return true; }
   bool hasCuSOLVER() const override { return true; }
   bool hasPrimaryContext(DeviceIndex index) const override { return index >= 0 && index < kMaxGpus && g_used[index]; }
   long versionCuDNN() const override { return 0; }

@@ -57,7 +57,8 @@ class Widening {
     for (auto& [narrow, wide] : outputs_)
       if (wide.is_same(result)) return narrow;
     if (stays_wide || c10::toRealValueType(result.scalar_type()) != at::kFloat) return result;
-    return result.to(result.is_complex() ? c10::toComplexType(narrow_) : narrow_);
+    if (!result.is_complex()) return result.to(narrow_);
+    return narrow_ == at::kHalf ? result.to(at::kComplexHalf) : result;
   }
 
  private:
@@ -119,7 +120,6 @@ class Kernel final : public c10::OperatorKernel {
 
   static bool writes_items(const c10::AliasInfo& info) { return std::ranges::any_of(info.containedTypes(), &c10::AliasInfo::isWrite); }
   static IValue name(const c10::OperatorHandle& op) { return c10::toString(op.operator_name()); }
-  static IValue list(c10::ArrayRef<IValue> arguments) { return c10::ivalue::Tuple::create(arguments.vec()); }
 
   Survey look_over(c10::ArrayRef<IValue> arguments) const {
     Survey survey;
@@ -130,6 +130,7 @@ class Kernel final : public c10::OperatorKernel {
     };
     for (size_t i = 0; i < count_; i++) {
       if (arguments[i].isDevice() && arguments[i].toDevice().is_cuda()) on(resolve(arguments[i].toDevice().index()));
+      survey.doubtful |= arguments[i].isDevice() && !arguments[i].toDevice().is_cuda();
       each_tensor(arguments[i], [&](const Tensor& tensor) {
         if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
         if (survey.dtype == c10::ScalarType::Undefined) survey.dtype = tensor.scalar_type();
@@ -151,20 +152,25 @@ class Kernel final : public c10::OperatorKernel {
     return resolve(answer.isInt() ? static_cast<DeviceIndex>(answer.toInt()) : first);
   }
 
-  // Boolean masks and indices from the host make an indexing operator wait; other data-dependent ones always do.
-  bool synchronizes(c10::ArrayRef<IValue> arguments) const {
-    if (!rule_.synchronizes || !cpu_arguments_) return rule_.synchronizes;
-    bool waits = false;
-    for (size_t i = 0; i < count_; i++)
-      if (has(cpu_arguments_, i))
-        each_tensor(arguments[i], [&](const Tensor& index) { waits |= index.is_cpu() || index.itemsize() == 1; });
-    return waits;
+  // Indexing makes the host wait only for masks and host tensors. Python is asked for the exact answer when the
+  // program can see it: in sync debug mode and during graph capture.
+  void synchronize(const c10::OperatorHandle& op, c10::ArrayRef<IValue> arguments, DeviceIndex device) const {
+    bool may_wait = !cpu_arguments_;
+    for (const IValue& argument : arguments)
+      each_tensor(argument, [&](const Tensor& tensor) { may_wait |= tensor.is_cpu() || tensor.itemsize() == 1; });
+    if (!may_wait) return;
+    StreamSlot stream = current_stream(device);
+    if (syncs_are_watched(stream)) {
+      if (!ask("synchronizes", {name(op), list(arguments)}).toBool()) return;
+      debug_sync(stream);
+    }
+    host_waits(stream);
   }
 
   void compute(const c10::OperatorHandle& op, c10::Stack& stack, size_t base, DeviceIndex device, c10::ScalarType dtype) const {
     check_usable(device);
     if (rule_.blas) reserve_blas_workspace(device);
-    if (synchronizes(c10::ArrayRef<IValue>(stack).slice(base))) implicit_sync(device);
+    if (rule_.synchronizes) synchronize(op, c10::ArrayRef<IValue>(stack).slice(base), device);
     bool substituted = has(rule_.substituted_dtypes, dtype);
     std::optional<Widening> widening;
     if (has(rule_.widened_dtypes, dtype)) widening.emplace(dtype);

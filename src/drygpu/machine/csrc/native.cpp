@@ -105,6 +105,9 @@ static Tensor& set_empty(Tensor& tensor) {
 // Memory is never reused while a stream might still need it, because no stream is ever behind.
 static void record_stream(Tensor&, c10::Stream) {}
 
+// torch's copy-on-write needs memory whose address is its owner's, which a block's is not.
+static Tensor lazy_clone(const Tensor& tensor) { return tensor.clone(); }
+
 static void install_native_kernels() {
   QuietWarnings quiet;
   library("aten", DispatchKey::CUDA)
@@ -114,6 +117,7 @@ static void install_native_kernels() {
       .impl("copy_", TORCH_FN(copy))
       .impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage))
       .impl("set_", TORCH_FN(set_empty))
+      .impl("_lazy_clone", TORCH_FN(lazy_clone))
       .impl("record_stream", TORCH_FN(record_stream))
       // The commonest views, without the cost of boxing.
       .impl("view", TORCH_FN(at::cpu::view_symint))

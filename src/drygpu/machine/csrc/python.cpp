@@ -11,11 +11,15 @@ const Site* here() {
   return read ? read() : nullptr;
 }
 
-IValue ask(const char* question, std::vector<IValue> arguments) {
+IValue list(c10::ArrayRef<IValue> values) {
+  c10::impl::GenericList items(c10::AnyType::get());
+  for (const IValue& value : values) items.push_back(value);
+  return items;
+}
+
+IValue ask(const char* question, const std::vector<IValue>& arguments) {
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("drygpu::ask", "");
-  c10::impl::GenericList list(c10::AnyType::get());
-  for (auto& argument : arguments) list.push_back(std::move(argument));
-  c10::Stack stack{question, std::move(list)};
+  c10::Stack stack{question, list(arguments)};
   op.callBoxedForDispatchKey(kPythonKey, stack);
   return std::move(stack.back());
 }

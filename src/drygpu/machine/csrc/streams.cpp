@@ -64,16 +64,13 @@ static void refuse_if_capturing(StreamSlot stream) {
   if (g_capturing[stream]) throw_cuda_error(900, "operation not permitted when stream is capturing");
 }
 
-static void debug_sync(StreamSlot stream) {
+void debug_sync(StreamSlot stream) {
   refuse_if_capturing(stream);
   TORCH_CHECK(g_sync_debug_mode != 2, "called a synchronizing CUDA operation");
   if (g_sync_debug_mode == 1) TORCH_WARN("called a synchronizing CUDA operation");
 }
 
-void implicit_sync(DeviceIndex index) {
-  debug_sync(current_stream(index));
-  host_waits(current_stream(index));
-}
+bool syncs_are_watched(StreamSlot stream) { return g_sync_debug_mode || g_capturing[stream]; }
 
 // A view with gaps gets an empty range: another stream may rightly own what lies between its elements.
 Access access_now(const Tensor& tensor, StreamSlot stream, const Site* site) {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.machine import core
-from drygpu.machine.kernels import attention, cells, normalization, recurrent, tensor_math  # noqa: F401
+from drygpu.machine.kernels import attention, cells, division, normalization, packed_attention, recurrent, tensor_math  # noqa: F401
 from drygpu.machine.kernels.registry import SUBSTITUTES
 from drygpu.machine.rules import rule, schema
 

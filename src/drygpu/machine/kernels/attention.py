@@ -15,7 +15,7 @@ from drygpu.machine.rules.attention import Attention
 
 
 @dataclass
-class _Problem:
+class Problem:
     """Tensors are (batch, heads, length, features). Nothing of size length x length is kept for backward."""
 
     query: Tensor
@@ -25,9 +25,11 @@ class _Problem:
     dropout: float
     causal: bool
     scale: float | None
-    seed: int = 0
+    seed: int | None = None  # of the dropout mask; None draws one
 
     def __post_init__(self) -> None:
+        if self.seed is None:
+            self.seed = next_seed() if self.dropout else 0
         self.repeats = self.query.shape[1] // self.key.shape[1]
         self.q = wide(self.query)
         self.k, self.v = (
@@ -47,7 +49,7 @@ class _Problem:
         return scores
 
     def _kept(self, weights: Tensor) -> Tensor:
-        return keep_mask(weights, self.dropout, self.seed).mul_(1 / (1 - self.dropout) if self.dropout < 1 else 0)
+        return keep_mask(weights, self.dropout, self.seed or 0).mul_(1 / (1 - self.dropout) if self.dropout < 1 else 0)
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The output and the log of each row's sum. A row that is all masked gives zeros."""
@@ -56,7 +58,6 @@ class _Problem:
                 self.q, self.k, self.v, 0.0, self.causal, attn_mask=self.mask, scale=self.factor
             )
             return out.to(self.query.dtype), log_sums.contiguous()
-        self.seed = next_seed() if self.dropout else 0
         scores = self._scores()
         weights = aten._safe_softmax(scores, -1)
         log_sums = (scores.amax(-1) - weights.amax(-1).log()).nan_to_num_(0.0)
@@ -121,7 +122,7 @@ def _efficient(
 ) -> tuple[Tensor, ...]:
     if bias is not None and bias.dtype != q.dtype:
         raise RuntimeError("invalid dtype for bias - should match query's dtype")
-    problem = _Problem(q, k, v, bias, p, causal, scale)
+    problem = Problem(q, k, v, bias, p, causal, scale)
     out, log_sums = problem.forward()
     log_sums = torch.nn.functional.pad(log_sums, (0, -q.shape[2] % 32)) if for_backward else log_sums[..., :0].clone()
     return _heads_inside(out), log_sums, torch.tensor(problem.seed), torch.tensor(0)
@@ -144,7 +145,7 @@ def _efficient_backward(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor | None, ...]:
-    *grads, grad_bias = _Problem(q, k, v, bias, p, causal, scale, int(seed)).backward(grad, out, log_sums, wanted[3])
+    *grads, grad_bias = Problem(q, k, v, bias, p, causal, scale, int(seed)).backward(grad, out, log_sums, wanted[3])
     return *map(_heads_inside, grads), grad_bias
 
 
@@ -170,19 +171,20 @@ def _flash_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, *rest: Any, scale: float | None = None
 ) -> tuple[Tensor, ...]:
     *_, p, causal, state, _ = rest
-    problem = _flash_problem(q, k, v, p, causal, scale)
-    problem.seed = int(state.view(torch.int64)[0])
+    problem = _flash_problem(q, k, v, p, causal, scale, int(state.view(torch.int64)[0]))
     return tuple(map(_laid_out_like, problem.backward(grad, out, log_sums), (q, k, v)))
 
 
-def _flash_problem(q: Tensor, k: Tensor, v: Tensor, p: float, causal: bool, scale: float | None) -> _Problem:
+def _flash_problem(
+    q: Tensor, k: Tensor, v: Tensor, p: float, causal: bool, scale: float | None, seed: int | None = None
+) -> Problem:
     """Flash attention aligns a causal mask to the last key, where the others align it to the first."""
     if q.dtype not in (torch.float16, torch.bfloat16):
         raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
     if not causal or q.shape[2] == k.shape[2]:
-        return _Problem(q, k, v, None, p, causal, scale)
+        return Problem(q, k, v, None, p, causal, scale, seed)
     bias = torch.full((q.shape[2], k.shape[2]), -math.inf).triu_(1 + k.shape[2] - q.shape[2])
-    return _Problem(q, k, v, bias, p, False, scale)
+    return Problem(q, k, v, bias, p, False, scale, seed)
 
 
 @substitute("_scaled_dot_product_cudnn_attention")
@@ -198,7 +200,7 @@ def _cudnn(
     *,
     scale: float | None = None,
 ) -> tuple[Any, ...]:
-    problem = _Problem(q, k, v, bias, p, causal, scale)
+    problem = Problem(q, k, v, bias, p, causal, scale)
     out, log_sums = problem.forward()
     seed, offset = torch.tensor(problem.seed), torch.tensor(0)
     return _laid_out_like(out, q), log_sums.unsqueeze(-1), None, None, q.shape[2], k.shape[2], seed, offset, None
@@ -219,7 +221,7 @@ def _cudnn_backward(
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
     *_, p, causal = rest
-    grads = _Problem(q, k, v, bias, p, causal, scale, int(seed)).backward(grad, out, log_sums)
+    grads = Problem(q, k, v, bias, p, causal, scale, int(seed)).backward(grad, out, log_sums)
     return tuple(map(_laid_out_like, grads, (q, k, v)))
 
 

@@ -1,11 +1,14 @@
-"""SyncBatchNorm's pieces, and the fused RMS norm."""
+"""Batch norm's statistics as CUDA keeps them, SyncBatchNorm's pieces, and the fused RMS norm."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from drygpu.machine.kernels.registry import substitute, wide
+from drygpu.machine.kernels.registry import aten, substitute, wide
+from drygpu.machine.rules.dtypes import FLOATS, REDUCED, name_of
 
 
 def _all_but_channels(x: Tensor) -> list[int]:
@@ -14,6 +17,72 @@ def _all_but_channels(x: Tensor) -> list[int]:
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:
     return wide(values).view(-1, *[1] * (x.dim() - 2))
+
+
+def _cuda_type(tensor: Tensor) -> str:
+    return f"torch.cuda.{name_of(tensor.dtype)}Tensor"
+
+
+def _widened(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else wide(tensor) for tensor in tensors]
+
+
+@substitute("native_batch_norm", dtypes=FLOATS)
+@substitute("_native_batch_norm_legit", dtypes=FLOATS)
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The saved statistics are float32 for half input, and are there in eval mode too."""
+    running = [running_mean, running_var]
+    for other in (weight, bias, *running):
+        if other is not None and other.dtype != x.dtype and (x.dtype not in REDUCED or other.dtype != torch.float32):
+            raise RuntimeError(
+                f"expected scalar type {name_of(x.dtype)} but found {name_of(other.dtype)}"
+                if x.dim() == 2
+                else "Expected tensor for argument #1 'input' to have the same type as tensor for argument #2 'weight'; "
+                f"but type {_cuda_type(x)} does not equal {_cuda_type(other)} (while checking arguments for cudnn_batch_norm)"
+            )
+    if x.dtype in REDUCED:
+        weight, bias, *running = _widened(weight, bias, *running)
+        weight = (
+            torch.ones(x.shape[1], dtype=torch.float32) if weight is None else weight
+        )  # makes the CPU's kernel work in float32
+    y, mean, inverse_std = torch.native_batch_norm(x, weight, bias, *running, training, momentum, eps)
+    for kept, updated in zip((running_mean, running_var), running, strict=True):
+        if kept is not None and kept is not updated:
+            kept.copy_(updated)
+    if not training and running[0] is not None and running[1] is not None:
+        mean, inverse_std = running[0].clone(), (running[1] + eps).rsqrt_()
+    return y, mean, inverse_std
+
+
+@substitute("_native_batch_norm_legit.no_stats", dtypes=REDUCED)
+def _batch_norm_without_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
+) -> tuple[Tensor, ...]:
+    return _batch_norm(x, weight, bias, None, None, *rest)
+
+
+@substitute("_batch_norm_with_update", dtypes=REDUCED)
+def _batch_norm_with_update(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    return *_batch_norm(x, weight, bias, mean, var, True, momentum, eps), torch.empty(0, dtype=torch.uint8)
+
+
+@substitute("native_batch_norm_backward", dtypes=REDUCED)
+@substitute("batch_norm_backward", dtypes=REDUCED)
+def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> tuple[Tensor | None, ...]:
+    scale = torch.ones(x.shape[1], dtype=torch.float32) if weight is None else wide(weight)
+    grad_x, *others = aten.native_batch_norm_backward(grad, x, scale, *_widened(*rest[:4]), *rest[4:7])
+    return grad_x, *(each if each is None or weight is None else each.to(weight.dtype) for each in others)
 
 
 @substitute("batch_norm_stats")

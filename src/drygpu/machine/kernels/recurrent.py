@@ -134,6 +134,10 @@ def _recurrent(op: Any, *args: Any) -> Any:
                 f"{role} tensor with {name_of(tensor.dtype)}"
             )
 
+    for name, tensor in zip(("hx", "cx"), states, strict=False):
+        if not tensor.is_contiguous():
+            raise RuntimeError(f"rnn: {name} is not contiguous")
+
     def run(x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], count: int) -> Sequence[Tensor]:
         hidden = states if isinstance(state, list) else states[0]
         return op(x, *batch_sizes, hidden, weights, has_biases, count, 0.0, train, *layout)

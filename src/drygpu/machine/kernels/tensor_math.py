@@ -1,4 +1,4 @@
-"""Dropout, and the dtypes that CUDA's softmax, matrix products and histogram have over the CPU's."""
+"""Dropout, and the dtypes and arguments that single operators have on CUDA and not on the CPU."""
 
 from __future__ import annotations
 
@@ -35,8 +35,10 @@ def _masked_scale(x: Tensor, mask: Tensor, scale: float) -> Tensor:
 
 
 def _softmax(name: str) -> None:
-    @substitute(name, out=f"{name}.out", dtypes=dtypes.HALF)
+    @substitute(name, out=f"{name}.out", dtypes=dtypes.REDUCED)
     def forward(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+        if half_to_float and x.dtype != torch.float16:
+            raise RuntimeError("conversion is supported for Half type only")
         return getattr(torch, name)(x.float() if half_to_float else x, dim, False)
 
     @substitute(f"{name}_backward_data", dtypes=[torch.float32])
@@ -67,3 +69,62 @@ for _name in ("mm", "bmm", "addmm", "baddbmm"):
 @substitute("histc", out="histc.out", dtypes=dtypes.INTEGERS)
 def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     return aten.histc(x.double(), bins, min, max).to(x.dtype)
+
+
+def _through(
+    name: str, served: frozenset[torch.dtype], through: torch.dtype, result: torch.dtype | None = None
+) -> None:
+    """Compute in a dtype that the CPU has and that holds the values exactly."""
+
+    @substitute(name, dtypes=served)
+    def compute(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return getattr(aten, name)(x.to(through), *args, **kwargs).to(result or x.dtype)
+
+
+_through("median", dtypes.BOOL, torch.uint8)
+_through("nanmedian", dtypes.BOOL, torch.uint8)
+_through("trace", dtypes.BOOL, torch.uint8, torch.int64)
+_through("max_unpool2d", dtypes.INTEGERS, torch.float64)
+_through("max_unpool3d", dtypes.INTEGERS, torch.float64)
+
+
+@substitute("abs.out", dtypes=dtypes.BOOL)
+def _abs_of_bool(x: Tensor, *, out: Tensor) -> Tensor:
+    return out.resize_(x.shape).copy_(x)
+
+
+@substitute("nansum", out="nansum.out", dtypes=dtypes.COMPLEX)
+def _nansum(
+    x: Tensor, dim: list[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    values = x.to(torch.promote_types(x.dtype, torch.complex64))
+    return values.masked_fill(values.isnan(), 0).sum(dim, keepdim).to(dtype or x.dtype)
+
+
+def _triangle_indices(name: str) -> None:
+    @substitute(name)
+    def compute(*args: int, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+        return getattr(torch, name)(*args).to(dtype or torch.int64)
+
+
+_triangle_indices("tril_indices")
+_triangle_indices("triu_indices")
+
+
+@substitute("_linalg_svd")
+def _svd(matrix: Tensor, *args: bool, driver: str | None = None) -> tuple[Tensor, ...]:
+    """`driver` picks among cuSOLVER's methods, and the CPU refuses it."""
+    if driver not in (None, "gesvd", "gesvdj", "gesvda"):
+        raise RuntimeError(f"torch.linalg.svd: unknown svd driver {driver} in svd_cusolver computation.")
+    return aten._linalg_svd(matrix, *args)
+
+
+@substitute("log_sigmoid_forward")
+def _log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
+    """CUDA keeps no buffer for backward."""
+    return aten.log_sigmoid_forward(x)[0], x.new_empty(0)
+
+
+@substitute("log_sigmoid_backward")
+def _log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    return grad * x.neg().sigmoid_()

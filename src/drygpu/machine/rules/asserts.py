@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 
-from drygpu.machine import unsupported
 from drygpu.machine.rules.call import Call
 
 _INDEX = r"index -?\d+ is out of bounds|index out of range|INDICES element is out of DATA bounds"
-_INDEXING = """index _index_put_impl index_select index_add index_copy index_fill index_reduce gather scatter scatter_add
-    scatter_reduce""".split()
+_INDEXING = """index _index_put_impl index_select index_add index_copy index_fill index_reduce gather scatter
+    scatter_add scatter_reduce""".split()
 
 # What the CPU's message says when the fault is in the values, by operator.
 _VALUE_CHECKS = {
@@ -33,11 +32,6 @@ _VALUE_CHECKS = {
 
 
 def is_device_assert(call: Call, message: str) -> bool:
-    if message == "ZeroDivisionError":
-        unsupported.refuse(
-            "an integer division by zero, which on CUDA raises nothing and gives an undefined value",
-            "Make sure that the divisor has no zero, or divide floating-point tensors.",
-        )
     pattern = _VALUE_CHECKS.get(call.family)
     # An empty dimension is seen on the host.
     return bool(pattern and re.search(pattern, message)) and not message.endswith("with size 0")

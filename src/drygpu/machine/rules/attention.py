@@ -21,7 +21,7 @@ class Attention(NamedTuple):
     causal: bool
     grouped: bool
 
-    def _is_fusable(self, may_group: bool) -> bool:
+    def _is_fusable(self) -> bool:
         q, k, v = tensors = self[:3]
         return (
             all(
@@ -29,7 +29,7 @@ class Attention(NamedTuple):
             )
             and q.shape[0] == k.shape[0] == v.shape[0]
             and k.shape[1] == v.shape[1]
-            and (q.shape[1] == k.shape[1] or (may_group and self.grouped and q.shape[1] % k.shape[1] == 0))
+            and (q.shape[1] == k.shape[1] or (self.grouped and q.shape[1] % k.shape[1] == 0))
             and q.shape[3] == k.shape[3] > 0
         )
 
@@ -39,7 +39,7 @@ class Attention(NamedTuple):
     def fits_flash(self) -> bool:
         return bool(
             torch.backends.cuda.flash_sdp_enabled()
-            and self._is_fusable(may_group=True)
+            and self._is_fusable()
             and self._suits_tensor_cores()
             and self.mask is None
             and self.query.shape[3] == self.value.shape[3] <= 256
@@ -49,7 +49,7 @@ class Attention(NamedTuple):
     def fits_efficient(self) -> bool:
         return bool(
             torch.backends.cuda.mem_efficient_sdp_enabled()
-            and self._is_fusable(may_group=False)
+            and self._is_fusable()
             and (self.query.dtype in (torch.float16, torch.float32) or self._suits_tensor_cores())
             and all(t.shape[3] * t.element_size() % 16 == 0 for t in self[:3])
             and (self.mask is None or (self.mask.dim() > 0 and self.mask.stride(-1) == 1))
@@ -58,7 +58,7 @@ class Attention(NamedTuple):
     def fits_cudnn(self) -> bool:
         return bool(
             torch.backends.cuda.cudnn_sdp_enabled()
-            and self._is_fusable(may_group=True)
+            and self._is_fusable()
             and self._suits_tensor_cores()
             and all(t.shape[3] % 8 == 0 and t.shape[3] <= 256 for t in self[:3])
             and (self.mask is None or not self.mask.requires_grad)

@@ -27,7 +27,6 @@ NONDETERMINISTIC = {
     "_upsample_bilinear2d_aa_backward": "upsample_bilinear2d_aa_backward_out_cuda",
     "_upsample_bicubic2d_aa_backward": "upsample_bicubic2d_aa_backward_out_cuda",
     "reflection_pad1d_backward": "reflection_pad1d_backward_out_cuda",
-    "reflection_pad2d_backward": "reflection_pad2d_backward_cuda",
     "reflection_pad3d_backward": "reflection_pad3d_backward_out_cuda",
     "replication_pad1d_backward": "replication_pad1d_backward_cuda",
     "replication_pad2d_backward": "replication_pad2d_backward_cuda",

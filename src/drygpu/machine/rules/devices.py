@@ -19,9 +19,9 @@ _POLYNOMIALS = [f"{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted
     "laguerre_polynomial_l",
     "legendre_polynomial_p",
 ]
-_BINARY = """add sub rsub mul div floor_divide remainder fmod pow eq ne lt le gt ge maximum minimum fmax fmin atan2 hypot
-    copysign xlogy heaviside bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __lshift__
-    __rshift__ logical_and logical_or logical_xor ldexp special_xlog1py special_zeta""".split()
+_BINARY = """add sub rsub mul div floor_divide remainder fmod pow eq ne lt le gt ge maximum minimum fmax fmin atan2
+    hypot copysign xlogy heaviside bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
+    __lshift__ __rshift__ logical_and logical_or logical_xor ldexp special_xlog1py special_zeta""".split()
 
 # Where the generated check is off, one of these arguments may be a 0-dim CPU tensor.
 CPU_SCALARS = {
@@ -36,7 +36,7 @@ CPU_SCALARS = {
     "_index_put_impl": "values",
 }
 
-_FUSED_STEPS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
+FUSED_STEPS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
 
 # Arguments that may always be on the CPU.
 CPU_ARGUMENTS = {
@@ -48,10 +48,10 @@ CPU_ARGUMENTS = {
     "_nested_from_padded": "cpu_nested_shape_example",
     "_nested_view_from_buffer": "nested_size nested_strides offsets",
     "_scaled_dot_product_efficient_attention_backward": "philox_seed philox_offset",
-    "_efficient_attention_backward": "philox_seed philox_offset",
-    **dict.fromkeys(_FUSED_STEPS, "lr"),
+    **dict.fromkeys(FUSED_STEPS, "lr"),
 }
 
+_SWAP_TERMS = " However, CPU Scalar support for tensor2 is supported, please swap your tensor1 and tensor2 terms."
 _SAME = "Expected all tensors to be on the same device"
 
 
@@ -123,7 +123,8 @@ def _masked_fill(call: Call) -> Refusal | None:
         return refusal("masked_fill_: Expected inputs to be on same device")
     if mask.device != target.device:
         return refusal(
-            f"expected self and mask to be on the same device, but got mask on {mask.device} and self on {target.device}"
+            f"expected self and mask to be on the same device, but got mask on {mask.device} "
+            f"and self on {target.device}"
         )
     return None
 
@@ -134,13 +135,27 @@ def _where(call: Call) -> Refusal | None:
     return iterator_check(unmoved)
 
 
+def _goes_to_mkldnn(image: torch.Tensor, weight: torch.Tensor, groups: int) -> bool:
+    """The backend is chosen from the input alone, and each backend has its own words."""
+    large = groups > 1 or min(weight.shape[-2:], default=0) > 3 or image.shape[0] > 1 or image.numel() > 20480
+    return image.dtype == torch.float32 and large
+
+
+def _addcmul(call: Call) -> Refusal | None:
+    for name, advice in (("self", ""), ("tensor1", _SWAP_TERMS)):
+        if call[name].is_cpu and call[name].dim() == 0:
+            return refusal(
+                f"CPU Scalar support for {name} argument is not supported when calling addcmul on CUDA tensors.{advice}"
+            )
+    return iterator_check(call.operands, ["tensor2"])
+
+
 def _convolution(call: Call) -> Refusal | None:
     image, weight, bias = call["input"], call["weight"], call["bias"]
-    dimensions = weight.dim() - 2
-    small = dimensions < 3 and image.shape[0] == 1 and image.numel() <= 20480
-    if image.is_cpu and (small or call["transposed"] or image.dtype != torch.float32):
-        operands = [operand._replace(name=operand.name.replace("input", "self")) for operand in call.operands]
-        return wrapper_check(operands, "wrapper_CUDA___slow_conv2d_forward")
+    if image.is_cpu and not _goes_to_mkldnn(image, weight, call["groups"]):
+        dimensions = max(weight.dim() - 2, 2)
+        kernel = f"_slow_conv_transpose{dimensions}d" if call["transposed"] else "__slow_conv2d_forward"
+        return wrapper_check(call.operands, f"wrapper_CUDA_{kernel}")
     for name, other in (("weight", weight), ("bias", bias)):
         if other is not None and other.type() != image.type():
             message = f"Input type ({image.type()}) and {name} type ({other.type()}) should be the same"
@@ -168,18 +183,25 @@ def _searchsorted(call: Call) -> Refusal | None:
 
 
 def _fused_step(call: Call) -> Refusal | None:
-    operands = [each for each in call.operands if not (each.name == "lr" and each.tensor.is_cpu)]
-    return wrapper_check((each._replace(keyword=False, is_out=False) for each in operands), _method(call))
+    operands = [each._replace(keyword=False) for each in _without(call, "lr")]
+    if isinstance(call["lr"], torch.Tensor) and call["lr"].is_cuda and call["lr"].device != operands[0].tensor.device:
+        return refusal("lr must be on the same GPU device as the params")
+    return wrapper_check(operands, _method(call))
 
 
 def _foreach(call: Call) -> Refusal | None:
-    """Positions are judged one by one, except that the fast path of add takes no CPU tensor as its scalar."""
-    scalar = call["other"]
-    if call.family == "_foreach_add" and isinstance(scalar, torch.Tensor) and scalar.dim() == 0:
-        devices = {operand.tensor.device for operand in _only(call, "self")}
-        if len(devices) == 1 and (device := devices.pop()).type == "cuda":
-            return refusal(f"scalar tensor expected to be on {device} but is on {scalar.device}")
-    return None
+    """Positions are judged one by one, except where the fast path takes one tensor as its scalar."""
+    scalar, places = call["other"], {operand.tensor.device for operand in _only(call, "self")}
+    if (
+        not isinstance(scalar, torch.Tensor)
+        or scalar.dim()
+        or len(places) != 1
+        or (place := places.pop()).type != "cuda"
+    ):
+        return None
+    if call.family == "_foreach_add":
+        return refusal(f"scalar tensor is expected to be on {place} but is on {scalar.device}")
+    return refusal(f"scalar tensor expected to be on {place} but is on {scalar.device}") if scalar.is_cuda else None
 
 
 _SPECIAL: dict[str, Callable[[Call], Refusal | None]] = {
@@ -188,13 +210,14 @@ _SPECIAL: dict[str, Callable[[Call], Refusal | None]] = {
     "masked_fill": _masked_fill,
     "index_fill": lambda call: iterator_check(_without(call, "value")),
     "fill": lambda call: None,
-    "bernoulli": lambda call: iterator_check(_without(call, "p")),
+    "bernoulli": lambda call: None,
+    "addcmul": _addcmul,
     "where": _where,
     "convolution": _convolution,
     "_convolution": _convolution,
     "native_batch_norm": _batch_norm,
     "searchsorted": _searchsorted,
-    **dict.fromkeys(_FUSED_STEPS, _fused_step),
+    **dict.fromkeys(FUSED_STEPS, _fused_step),
 }
 
 
@@ -203,9 +226,11 @@ def _method(call: Call) -> str:
     entry = schema.table()[call.name]
     has_out = any(operand.is_out for operand in call.operands)
     suffix = "_out" if has_out else ""
-    if entry.structured:
+    layouts = {operand.tensor.layout for operand in call.operands} - {torch.strided}
+    key = "CUDA" if not layouts else "SparseCUDA" if torch.sparse_coo in layouts else "SparseCsrCUDA"
+    if entry.structured and key == "CUDA":
         return f"wrapper_CUDA_{base}{suffix}{'_' + overload if overload else ''}"
-    return f"wrapper_CUDA_{overload}_{base}{suffix}"
+    return f"wrapper_{key}_{overload}_{base}{suffix}"
 
 
 def check(call: Call) -> Refusal | None:
@@ -222,6 +247,6 @@ def check(call: Call) -> Refusal | None:
     operands = _without(call, *CPU_ARGUMENTS.get(call.family, "").split())
     if entry.checked:
         return wrapper_check(operands, _method(call)) or iterator_check(operands)
-    if entry.structured and len(operands) == 2 and call.family not in CPU_SCALARS and "dim" in call.arguments:
+    if entry.structured and "keepdim" in call.arguments:  # a reduction
         return _out_check(call)
     return iterator_check(operands, CPU_SCALARS.get(call.family, "").split())

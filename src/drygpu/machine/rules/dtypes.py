@@ -13,6 +13,9 @@ BOOL = frozenset({torch.bool})
 WHOLE = INTEGERS | BOOL
 HALF, BFLOAT = frozenset({torch.float16}), frozenset({torch.bfloat16})
 REDUCED = HALF | BFLOAT
+FLOATS = REDUCED | {torch.float32, torch.float64}
+COMPLEX_HALF = frozenset({torch.complex32})
+COMPLEX = COMPLEX_HALF | {torch.complex64, torch.complex128}
 
 _NAMES = {
     torch.uint8: "Byte", torch.int8: "Char", torch.int16: "Short", torch.int32: "Int", torch.int64: "Long",
@@ -31,15 +34,15 @@ _CPP_NAMES = {
 
 # Dtypes that the CPU has a kernel for and CUDA has not, with the name of CUDA's kernel.
 CPU_ONLY: dict[str, tuple[frozenset[torch.dtype], str]] = {
-    "mm": (WHOLE, "addmm_cuda"),
-    "addmm": (WHOLE, "addmm_cuda"),
-    "_addmm_activation": (WHOLE, "addmm_cuda"),
-    "addbmm": (WHOLE, "addmm_cuda"),
-    "bmm": (WHOLE, "baddbmm_cuda"),
-    "baddbmm": (WHOLE, "baddbmm_cuda"),
-    "addmv": (WHOLE, "addmv_impl_cuda"),
-    "dot": (WHOLE, "dot"),
-    "vdot": (WHOLE, "dot"),
+    "mm": (WHOLE | COMPLEX_HALF, "addmm_cuda"),
+    "addmm": (WHOLE | COMPLEX_HALF, "addmm_cuda"),
+    "_addmm_activation": (WHOLE | COMPLEX_HALF, "addmm_cuda"),
+    "addbmm": (WHOLE | COMPLEX_HALF, "addmm_cuda"),
+    "bmm": (WHOLE | COMPLEX_HALF, "baddbmm_cuda"),
+    "baddbmm": (WHOLE | COMPLEX_HALF, "baddbmm_cuda"),
+    "addmv": (WHOLE | COMPLEX_HALF, "addmv_impl_cuda"),
+    "dot": (WHOLE | COMPLEX_HALF, "dot"),
+    "vdot": (WHOLE | COMPLEX_HALF, "dot"),
     "avg_pool2d": (WHOLE, "avg_pool2d_out_cuda_frame"),
     "avg_pool3d": (WHOLE, "avg_pool3d_out_cuda"),
     "max_pool2d_with_indices": (WHOLE, "max_pool2d_with_indices_out_cuda_frame"),
@@ -50,6 +53,18 @@ CPU_ONLY: dict[str, tuple[frozenset[torch.dtype], str]] = {
     "upsample_trilinear3d": (WHOLE, "upsample_trilinear3d_out_frame"),
     "_upsample_bilinear2d_aa": (WHOLE, "upsample_bilinear2d_out_frame"),
     "_upsample_bicubic2d_aa": (WHOLE, "upsample_bilinear2d_out_frame"),
+    "addcmul": (COMPLEX_HALF, "addcmul_cuda"),
+    "all": (COMPLEX_HALF, "and_cuda"),
+    "any": (COMPLEX_HALF, "or_cuda"),
+    "aminmax": (COMPLEX, "aminmax_cuda"),
+    "igamma": (REDUCED, "igamma_cuda"),
+    "igammac": (REDUCED, "igammac_cuda"),
+    "histc": (BFLOAT, "histc"),
+    "index_reduce": (BOOL | COMPLEX, "index_reduce"),
+    "native_dropout_backward": (WHOLE | COMPLEX, "masked_scale"),
+    "_fused_rms_norm": (WHOLE, "LayerNormKernelImpl"),
+    "_embedding_bag": (WHOLE | COMPLEX, "embedding_bag_cuda"),
+    "_embedding_bag_forward_only": (WHOLE | COMPLEX, "embedding_bag_cuda"),
 }
 
 MATRIX_PRODUCTS = ("mm", "addmm", "_addmm_activation", "addbmm", "bmm", "baddbmm", "addmv", "dot", "vdot")
@@ -57,15 +72,24 @@ CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
 _NORMS = ("native_layer_norm", "native_group_norm")
 
 # A mix of dtypes is judged for these, since widening would hide it or the CPU would accept it.
-SAME_DTYPE = frozenset({*MATRIX_PRODUCTS, "convolution", "_convolution", *_NORMS})
+SAME_DTYPE = frozenset(
+    {*MATRIX_PRODUCTS, "convolution", "_convolution", *_NORMS, "multi_margin_loss", "sparse_sampled_addmm"}
+)
+
+_COMPLEX_HALF_ON_CUDA = """acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp log sqrt rsqrt sigmoid angle
+    div pow ldexp lerp logaddexp sum prod flip gather scatter eye trace channel_shuffle""".split()
+_REDUCED_ON_CUDA = """avg_pool3d avg_pool3d_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward
+    _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward multi_margin_loss multi_margin_loss_backward
+    multilabel_margin_loss_forward multilabel_margin_loss_backward rrelu_with_noise _pdist_backward""".split()
 
 # Computed in float32: the CPU lacks the dtype, is very slow at it, or keeps its statistics narrower than CUDA.
 WIDENED: dict[str, frozenset[torch.dtype]] = {
-    **dict.fromkeys((*MATRIX_PRODUCTS, *CONVOLUTIONS), REDUCED | {torch.complex32}),
+    **dict.fromkeys(_COMPLEX_HALF_ON_CUDA, COMPLEX_HALF),
+    **dict.fromkeys((*MATRIX_PRODUCTS, *CONVOLUTIONS, *_REDUCED_ON_CUDA), REDUCED),
     **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), REDUCED),
-    **dict.fromkeys(("avg_pool3d", "avg_pool3d_backward"), REDUCED),
-    **dict.fromkeys(("_fft_r2c", "_fft_c2r", "_fft_c2c"), HALF | {torch.complex32}),
+    **dict.fromkeys(("_fft_r2c", "_fft_c2r", "_fft_c2c"), REDUCED | COMPLEX_HALF),
 }
+WIDENED_SPARSE = dict.fromkeys(("sparse_sampled_addmm", "addmm", "addmv", "mm"), REDUCED)
 
 # The results of those that stay in float32.
 WIDE_RESULTS = {"native_layer_norm": (1, 2)}
@@ -82,14 +106,14 @@ def not_implemented(kernel: str, dtype: torch.dtype | None) -> Refusal:
 def judged(family: str) -> frozenset[torch.dtype]:
     """The dtypes that `check` may refuse for this operator."""
     if family.startswith("_fft_"):
-        return WIDENED[family]
+        return HALF | COMPLEX_HALF
     if family in CONVOLUTIONS:
         return WHOLE
     return CPU_ONLY.get(family, (frozenset(), ""))[0]
 
 
 def _mix(call: Call) -> Refusal | None:
-    tensors = [operand.tensor for operand in call.operands]
+    tensors = [operand.tensor for operand in call.operands if operand.name != "target"]
     other = next((tensor.dtype for tensor in tensors if tensor.dtype != call.dtype), None)
     if other is None or "out_dtype" in call.arguments:
         return None
@@ -108,6 +132,12 @@ def _mix(call: Call) -> Refusal | None:
             if call[name].dtype != call["mat2"].dtype:
                 found = f"{name_of(call[name].dtype)} and {name_of(call['mat2'].dtype)}"
                 return refusal(f"{name} and mat2 must have the same dtype, but got {found}")
+    if call.family == "addmv":
+        return refusal(
+            "addmv input tensors must have the same dtype, but got {}, {}, and {}".format(
+                *(name_of(each.dtype) for each in tensors)
+            )
+        )
     if call.family in ("dot", "vdot"):
         return refusal(f"dot : expected both vectors to have same dtype, but found {first} and {second}")
     return refusal(f"expected scalar type {first} but found {second}")
@@ -133,15 +163,27 @@ def check(call: Call) -> Refusal | None:
         return None
     if call.family.startswith("_fft_"):
         return _fft(call)
+    if call.family in CONVOLUTIONS and call["transposed"] and max(call["output_padding"]) >= min(call["stride"]):
+        return not_implemented(f"slow_conv_transpose{max(len(call['stride']), 2)}d_out_cuda", call.dtype)
     if call.family in CONVOLUTIONS:
         return refusal(f"getCudnnDataTypeFromScalarType() not supported for {name_of(call.dtype)}")
     if call.family in MATRIX_PRODUCTS and not all(operand.tensor.numel() for operand in call.operands):
         return None
+    if call.family.startswith("igamma") and call["other"].dtype != call.dtype:  # promoted to float32
+        return None
     return not_implemented(CPU_ONLY[call.family][1], call.dtype)
 
 
-def reword(message: str) -> Refusal | None:
-    """A dtype that neither backend has is refused in the CPU kernel's name; say CUDA's."""
+def reword(call: Call, message: str) -> Refusal | None:
+    """CUDA's words for a dtype that neither backend has, where the CPU's kernel has refused it."""
+    if message.startswith("mixed dtype (CPU)"):
+        return _mix(call)
+    if "not implemented for '" in message and "batch_norm" in call.family and call.operands[0].tensor.dim() > 2:
+        return refusal(f"getCudnnDataTypeFromScalarType() not supported for {name_of(call.dtype)}")
+    if "not implemented for '" in message and call.name == "bernoulli_.Tensor" and not call["p"].is_floating_point():
+        return refusal(f"expected probabilities tensor to have floating type, got {name_of(call['p'].dtype)}")
+    if message.startswith("sparse_sampled_addmm: Expected self to be a floating-point"):
+        return not_implemented("sampled_addmm_out_sparse_csr", call.dtype)
     if re.fullmatch(r"\"\w*cpu\w*\" not implemented for '\w+'", message):
         return refusal(message.replace("cpu", "cuda"), "NotImplementedError")
     return None

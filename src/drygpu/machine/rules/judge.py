@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from drygpu.machine import core, unsupported
-from drygpu.machine.rules import asserts, determinism, devices, dtypes
+from drygpu.machine.rules import arguments, asserts, determinism, devices, dtypes, waits
 from drygpu.machine.rules.call import Call, Refusal, refusal
 
 
@@ -18,9 +18,13 @@ def _judge(op: str, values: Sequence[Any]) -> Refusal | int | None:
     call = Call(op, values)
     if call["generator"] is not None and all(operand.tensor.is_cpu for operand in call.operands) and call.operands:
         return refusal("Expected a 'cpu' device type for generator but found 'cuda'")
-    wrong = devices.check(call) or dtypes.check(call) or determinism.check(call)
+    wrong = devices.check(call) or arguments.check(call) or dtypes.check(call) or determinism.check(call)
     if wrong:
         return wrong
+    if isinstance(call["device"], torch.device):
+        if call["device"].type != "cuda":
+            unsupported.refuse(f"{op} from a GPU to {call['device']}")
+        return torch.cuda._utils._get_device_index(call["device"], optional=True)
     written = (operand.tensor for operand in call.operands if operand.written and operand.tensor.is_cuda)
     return next((tensor.get_device() for tensor in written), None)
 
@@ -28,9 +32,10 @@ def _judge(op: str, values: Sequence[Any]) -> Refusal | int | None:
 def _failure(op: str, values: Sequence[Any], message: str) -> Refusal | bool | None:
     """True for a device-side assert, or CUDA's wording of the error, or None to let it pass as it is."""
     call = Call(op, values)
+    arguments.refuse_if_cuda_differs(call, message)
     on_gpu = any(operand.tensor.is_cuda for operand in call.operands[:1])
     device_assert = on_gpu and asserts.is_device_assert(call, message)
-    reworded = dtypes.reword(message)
+    reworded = dtypes.reword(call, message)
     operands = [(operand.name, operand.tensor) for operand in call.operands]
     error = core.OperatorError(op, reworded[1] if reworded else message, operands, device_assert)
     for listener in core.error_listeners:
@@ -46,6 +51,7 @@ def _missing(op: str, host_key: str) -> None:
 
 def install() -> None:
     core.answers("missing")(_missing)
+    core.answers("synchronizes")(lambda op, values: waits.does_wait(Call(op, values)))
     core.answers("judge")(_judge)
     core.answers("failure")(_failure)
     core.answers("unsupported")(unsupported.refuse)

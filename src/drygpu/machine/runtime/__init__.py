@@ -12,5 +12,6 @@ from drygpu.settings import Settings
 def install(settings: Settings) -> None:
     leftovers.install()
     devices.install(settings)
-    for part in (streams, memory, storage, legacy, comm, libraries):
+    for part in (streams, memory, storage, legacy, comm):
         part.install()
+    libraries.install(settings)

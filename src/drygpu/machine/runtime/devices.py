@@ -116,7 +116,7 @@ def install(settings: Settings) -> None:
         )
 
     core.answers("default_generators")(_keep_generators)
-    core.answers("first_use")(_report_use)
+    core.on_first_use(_report_use)
     bind(
         _has_cuda=True,
         _cuda_init=start,

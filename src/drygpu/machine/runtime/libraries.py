@@ -12,6 +12,7 @@ import torch
 from drygpu import records
 from drygpu.machine import core
 from drygpu.machine.runtime.bindings import bind, nothing, replace, setting
+from drygpu.settings import Settings
 
 _CUDNN = (9, 10, 2)
 _ranges = threading.local()
@@ -49,7 +50,7 @@ def _memory_used(device: Any = None) -> int:
     return torch.cuda.memory_reserved(device)
 
 
-def install() -> None:
+def install(settings: Settings) -> None:
     torch.version.cuda = torch.version.cuda or "13.0"
     major, minor = map(int, torch.version.cuda.split(".")[:2])
     cudart = SimpleNamespace(
@@ -82,9 +83,13 @@ def install() -> None:
         _cuda_getCompiledVersion=lambda: major * 1000 + minor * 10,
         _cudnn_set_conv_benchmark_empty_cache=nothing,
         _cuda_get_conv_benchmark_empty_cache=lambda: True,
+        _cuda_getCurrentBlasHandle=lambda: 0,
+        _cuda_getCurrentSolverHandle=lambda: 0,
         _cuda_tunableop_is_enabled=lambda: False,
     )
     setting("_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit", 10)
+    setting("_cuda_getCublasWorkspaceSize", "_cuda_setCublasWorkspaceSize", settings.model.blas_workspace)
+    setting("_cuda_getCublasLtWorkspaceSize", "_cuda_setCublasLtWorkspaceSize", 1 << 20)
     replace(torch.cuda.nvtx, _nvtx=nvtx)
     replace(torch.cuda, _cudart=cudart, device_memory_used=_memory_used)
     replace(

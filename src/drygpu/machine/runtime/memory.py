@@ -46,7 +46,7 @@ def _empty_cache() -> None:
 def install() -> None:
     compiled = torch._C
     bind(
-        _cuda_memoryStats=lambda index: compiled._accelerator_getDeviceStats(index),
+        _cuda_memoryStats=lambda index: {"num_oom_rejections": 0, **compiled._accelerator_getDeviceStats(index)},
         _cuda_resetPeakMemoryStats=lambda index: compiled._accelerator_resetPeakStats(index),
         _cuda_resetAccumulatedMemoryStats=lambda index: compiled._accelerator_resetAccumulatedStats(index),
         _cuda_emptyCache=_empty_cache,

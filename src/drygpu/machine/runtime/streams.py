@@ -79,6 +79,8 @@ def _index(index: int) -> int:
 
 
 def _current(index: int) -> tuple[int, int, int]:
+    if index >= core.device_count():
+        raise RuntimeError(f"Device index value {index} is out of index range [0, {core.device_count()})")
     return core.native.get_stream(index), _index(index), _CUDA
 
 
