@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import torch
+
+from drygpu.machine import unsupported
 
 
 class _TensorType(type):
@@ -23,6 +26,15 @@ class _TensorType(type):
         return repr(cls.original)
 
 
+def _cuda_flag(kind: Any) -> ctypes.c_bool:
+    """The field by which the CPU wheel refuses a default type. In torch's struct it follows the dtype and the layout."""
+    words = (ctypes.c_void_p * (type(kind).__basicsize__ // ctypes.sizeof(ctypes.c_void_p))).from_address(id(kind))
+    for position in range(len(words) - 2):
+        if words[position : position + 2] == [id(kind.dtype), id(kind.layout)]:
+            return ctypes.c_bool.from_buffer(words, (position + 2) * ctypes.sizeof(ctypes.c_void_p))
+    unsupported.refuse("a CUDA default tensor type on this CPU build", 'Use torch.set_default_device("cuda").')
+
+
 def install() -> None:
     if torch.version.cuda:
         return
@@ -30,15 +42,18 @@ def install() -> None:
         for name, original in list(vars(module).items()):
             if name.endswith("Tensor") and type(original).__name__ == "tensortype":
                 # Tensor.type() reads the whole dotted name from the class.
-                setattr(module, name, _TensorType(f"{module.__name__}.{name}", (), {"original": original}))
+                members = {"original": original, "__module__": module.__name__, "__qualname__": name}
+                setattr(module, name, _TensorType(f"{module.__name__}.{name}", (), members))
     set_default = torch._C._set_default_tensor_type
 
     def set_default_tensor_type(kind: Any) -> None:
-        if isinstance(kind, _TensorType):
-            torch.set_default_dtype(kind.dtype)
-            torch.set_default_device("cuda")
-        else:
-            set_default(kind)
-            torch.set_default_device(None)
+        if not isinstance(kind, _TensorType):
+            return set_default(kind)
+        flag = _cuda_flag(kind.original)
+        flag.value = False
+        try:
+            return set_default(kind.original)
+        finally:
+            flag.value = True
 
     torch._C._set_default_tensor_type = set_default_tensor_type
