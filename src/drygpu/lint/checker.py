@@ -82,6 +82,9 @@ class _Checker:
                 result.unreadable.append(error)
             except RecursionError:
                 result.unreadable.append(Unreadable(path, "it is nested too deeply"))
+            except Exception as error:  # one file must not end the run, and must not pass for clean either
+                reason = f"drygpu itself failed on it, which is a bug in drygpu ({error!r})"
+                result.unreadable.append(Unreadable(path, reason))
             else:
                 result.files += 1
                 result.lines += source.text.count("\n")

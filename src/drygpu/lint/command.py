@@ -42,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ignore", action="append", metavar="KINDS", default=[], help="do not report these kinds")
     parser.add_argument("--jobs", type=int, metavar="N", help="processes for a large project; default: up to 8")
     parser.epilog = (
-        "examples:\n  drygpu check .\n  drygpu check --diff train.py\n  drygpu check --format sarif src > drygpu.sarif\n\n"
+        "examples:\n  drygpu check .\n  drygpu check --diff train.py\n"
+        "  drygpu check --format sarif src > drygpu.sarif\n\n"
         "exit status: 0 clean, 1 findings or a file that could not be checked, 2 wrong call"
     )
 
@@ -214,8 +215,9 @@ def _short(file: str) -> str:
 
 def _summary(result: Result) -> str:
     count = terminal.counted(len(result.problems), "finding") if result.problems else "no findings"
+    lines = f"{result.lines:,} line{'s' * (result.lines != 1)}"
     skipped = f"; {terminal.counted(len(result.unreadable), 'file')} not checked" if result.unreadable else ""
-    return f"drygpu check: {count} in {terminal.counted(result.files, 'file')} ({result.lines:,} lines){skipped}\n"
+    return f"drygpu check: {count} in {terminal.counted(result.files, 'file')} ({lines}){skipped}\n"
 
 
 def _print(text: str, stream: object) -> None:

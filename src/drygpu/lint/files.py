@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
+from pathspec import GitIgnoreSpec, Pattern
 
 from drygpu.config import Config
 from drygpu.lint.source import Unreadable
@@ -68,7 +68,7 @@ def _gitignore(folder: Path) -> Patterns:
 
 def _spec(lines: tuple[str, ...]) -> GitIgnoreSpec:
     """Like git, it passes over a pattern that makes no sense."""
-    patterns = []
+    patterns: list[Pattern] = []
     for line in lines:
         try:
             patterns += GitIgnoreSpec.from_lines([line]).patterns

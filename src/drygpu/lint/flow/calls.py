@@ -102,9 +102,7 @@ def instantiate(it: Interpreter, cls: Class, call: Call, *, always: bool = False
     initialiser = member(it, cls, "__init__")
     instance = modules.new_module(it, "", call.site, cls) if is_module else Object("", call.site, cls)
     if isinstance(initialiser, Function):
-        if always:
-            follow(it, initialiser.bound(instance), call)
-        elif it.deep and _worth_following(it, initialiser):
+        if always or (it.deep and _worth_following(it, initialiser)):
             follow(it, initialiser.bound(instance), call)
         elif isinstance(instance, Module):
             instance.opaque = True
@@ -128,6 +126,7 @@ def follow(it: Interpreter, function: Function, call: Call) -> Value:
     node = function.node
     frame = Frame(Scope(function.scope.source, function.scope), function, call.site)
     it.visits[node] = it.visits.get(node, 0) + 1
+    it.fuel -= 1
     outer, started = it.frame, next(clock)
     grad = it.world["grad"]
     it.frame = frame
@@ -246,10 +245,13 @@ def _call_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Cal
             if not (is_move and isinstance(callee, Function) and not _worth_following(it, callee)):
                 result = invoke(it, callee, call)
                 return _layer_output(it, call) if result is UNKNOWN and _is_layer(it, owner, callee) else result
-    elif name in _ONLY_MODULES and (module := modules.as_module(it, owner, call.site)):
-        if name != "load_state_dict" or "optim" not in last_name(target.value):
-            owner = module
-            refine(it, target.value, module)
+    elif (
+        name in _ONLY_MODULES
+        and (module := modules.as_module(it, owner, call.site))
+        and (name != "load_state_dict" or "optim" not in last_name(target.value))
+    ):
+        owner = module
+        refine(it, target.value, module)
     call.name, call.receiver = f".{name}", owner
     call.result = _library_method(it, owner, target, call, inherited)
     it.listener.tell_call(call)
@@ -303,8 +305,6 @@ def _library_method(it: Interpreter, owner: Value, target: ast.Attribute, call: 
         everyone = not {"group", "rank_zero_only"} & call.kwargs.keys()
         it.collectives.append(Collective(name, call.site, everyone))
         modules.escape(it, call.values)
-        return UNKNOWN
-    if name == "backward" and call.args and isinstance(call.args[0], Tensor):  # accelerator.backward(loss)
         return UNKNOWN
     return _not_followed(it, call)
 

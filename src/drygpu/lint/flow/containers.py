@@ -177,7 +177,7 @@ def builtin(it: Interpreter, name: str, call: Call) -> Value | None:
     rows = (items_of(it, value, call.node_of(number)) for number, value in enumerate(call.args))
     if name in ("list", "tuple", "set", "iter", "sorted", "reversed", "tqdm", "cycle", "islice", "track"):
         if call.args and (
-            is_a(call.args[0], "parameters") or call.args[0] is UNKNOWN is call.args[-1] and name != "tqdm"
+            is_a(call.args[0], "parameters") or (call.args[0] is UNKNOWN is call.args[-1] and name != "tqdm")
         ):
             return call.args[0]
         if name == "tqdm" and call.args and is_a(call.args[0], "torch.utils.data.DataLoader"):

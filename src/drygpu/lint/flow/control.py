@@ -82,9 +82,9 @@ def _rejoin(it: Interpreter, first: tuple[Exit, Changes], second: tuple[Exit, Ch
 def _keep_default(it: Interpreter, test: ast.expr, taken: tuple[Exit, Changes]) -> None:
     """After `if state is None: state = torch.zeros(...)`, the default is the case to check."""
     if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is) and isinstance(test.left, ast.Name):
-        _, value = taken[1].get((id(it.frame.scope.names), test.left.id), (None, None))
+        _, value = taken[1].get((id(it.frame.scope.names), test.left.id), (None, UNKNOWN))
         if taken[0] is None and any(tensor.device == CPU for tensor in tensors_in(value)):
-            bind(it, test.left.id, value)  # type: ignore[arg-type]
+            bind(it, test.left.id, value)
 
 
 def _keep_periodic_eval(it: Interpreter, node: ast.If, changes: Changes) -> None:

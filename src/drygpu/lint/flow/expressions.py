@@ -109,9 +109,10 @@ def _slice(it: Interpreter, node: ast.Slice) -> Value:
 
 
 def combine(it: Interpreter, op: ast.operator, left: Value, right: Value, node: Any) -> Value:
-    if isinstance(left, Tensor) or isinstance(right, Tensor):
-        if not (isinstance(left, Sequence) or isinstance(right, Sequence) or isinstance(constant(left), str)):
-            return tensors.arithmetic(it, op, left, right, it.site(node))
+    if (isinstance(left, Tensor) or isinstance(right, Tensor)) and not (
+        isinstance(left, Sequence) or isinstance(right, Sequence) or isinstance(constant(left), str)
+    ):
+        return tensors.arithmetic(it, op, left, right, it.site(node))
     if left is UNKNOWN and right is UNKNOWN:
         return UNKNOWN
     if constant(left) in ("cuda:", "cuda:%d", "cuda:%s", "cuda:%i"):
@@ -164,7 +165,7 @@ def _boolean(it: Interpreter, node: ast.BoolOp) -> Value:
         if holds is None:
             undecided.append(value)
         elif holds is decides:
-            if not undecided or isinstance(value, Const) and isinstance(value.value, bool):
+            if not undecided or (isinstance(value, Const) and isinstance(value.value, bool)):
                 return value
             undecided.append(value)
             break
@@ -226,7 +227,8 @@ def _sequence(it: Interpreter, node: ast.List | ast.Tuple | ast.Set) -> Value:
         elif exact or type(element) is not ast.Constant:
             items.append(it.evaluate(element))
     if len(node.elts) > MAX_ITEMS:
-        items = [item for item in items if isinstance(item, (Module, Tensor))][: 4 * MAX_ITEMS] or [UNKNOWN]
+        items = [item for item in items if isinstance(item, (Module, Tensor))][: 4 * MAX_ITEMS]
+        items = items or [UNKNOWN]
     return Sequence(tuple(items), exact)
 
 

@@ -48,9 +48,12 @@ def join(one: Any, other: Any, since: int = 0) -> Any:
         return _join_sequences(one, other, since)
     if isinstance(one, Rank) and isinstance(other, Rank):
         return one if one.scope == other.scope else Rank(None)
-    if isinstance(one, Function) and isinstance(other, Function):
-        if one.node is other.node or (one.receiver and one.receiver is other.receiver):
-            return one  # of two methods of one object, either may run, so checking one is sound
+    if (
+        isinstance(one, Function)
+        and isinstance(other, Function)
+        and (one.node is other.node or (one.receiver and one.receiver is other.receiver))
+    ):
+        return one  # of two methods of one object, either may run, so checking one is sound
     if _is_device(one) and _is_device(other):
         return one if one == other else Device("some")
     for kept, dropped in ((one, other), (other, one)):

@@ -32,7 +32,6 @@ from drygpu.lint.flow.values import (
     Tensor,
     Value,
     constant,
-    is_a,
     is_none,
     leaves,
     map_tensors,
@@ -46,12 +45,14 @@ FSDP = "torch.distributed.fsdp.FullyShardedDataParallel"
 APEX = "apex.parallel.DistributedDataParallel"
 WRAPPERS = (DP, DDP, FSDP, APEX)
 RECURRENT = ("torch.nn.RNN", "torch.nn.LSTM", "torch.nn.GRU")
-CONTAINERS = ("torch.nn.Sequential", "torch.nn.ModuleList", "torch.nn.ModuleDict")
-CONTAINERS += ("torch.nn.ParameterList", "torch.nn.ParameterDict")  # type: ignore[assignment]
+CONTAINERS = [
+    f"torch.nn.{name}" for name in ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
+]
 _WEIGHTED = re.compile(
     r"torch\.nn\.(Lazy)?(Linear|Bilinear|Conv\w+|Embedding\w*|\w*BatchNorm\w*|(Layer|Group|RMS)Norm|PReLU"
     r"|(RNN|LSTM|GRU)(Cell)?|MultiheadAttention|Transformer\w*)$"
 )
+_OVERDRAFT = 2000  # layers are still called for a while after functions no longer are
 _RETURNING_SELF = ("requires_grad_", "apply", "share_memory", "double", "float", "half", "bfloat16")
 _MOVE_OVERRIDES = ("to", "_apply", "cuda")
 
@@ -177,9 +178,8 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
     if name in ("parameters", "named_parameters"):
         return Object("parameters", call.site, module=module, named=name != "parameters")
     if name in ("children", "modules", "named_children", "named_modules"):
-        escape_parts = module.children()
-        part = join_all(escape_parts) if escape_parts else UNKNOWN
-        return Sequence((Sequence((UNKNOWN, part)) if name.startswith("named") else part,), exact=False)
+        child = join_all(module.children())
+        return Sequence((Sequence((UNKNOWN, child)) if name.startswith("named") else child,), exact=False)
     if name == "state_dict":
         if module.type == FSDP:
             it.collectives.append(Collective("FSDP's state_dict", call.site, everyone=True))
@@ -196,7 +196,8 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
 
 
 def forward(it: Interpreter, module: Module, call: Call) -> Value:
-    if module in it.calling:
+    it.fuel -= 1
+    if module in it.calling or it.fuel < -_OVERDRAFT:
         return UNKNOWN
     outermost = not it.calling
     it.listener.tell("forward", Forward(module, call, outermost))
@@ -341,7 +342,3 @@ def _wrap(it: Interpreter, wrapper: Module, call: Call) -> Module:
 def _cast(it: Interpreter, module: Module, dtype: str | None, site: Site) -> None:
     for part in module.tree():
         it.store(part.state, "cast", site if dtype == "float16" else UNKNOWN)
-
-
-def is_wrapper(value: Value | None) -> bool:
-    return is_a(value, *WRAPPERS)

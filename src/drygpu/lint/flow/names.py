@@ -170,7 +170,7 @@ def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site:
         elif isinstance(value, (Sequence, Mapping)):
             owner.containers = {**owner.containers, name: site}
             for leaf in leaves(value):
-                if isinstance(leaf, Function) and leaf.scope.parent or getattr(leaf, "receiver", None):
+                if (isinstance(leaf, Function) and leaf.scope.parent) or getattr(leaf, "receiver", None):
                     leaf.stored = site  # type: ignore[attr-defined]
     it.store(owner.attributes, name, value)
     if isinstance(owner, Module):

@@ -292,7 +292,7 @@ class Module(Object):
 
     @property
     def inner(self) -> Module | None:
-        """What it wraps, if it is a wrapper such as DataParallel or a class of the project's that is shaped like one."""
+        """What it wraps, if it is a wrapper such as DataParallel, or a class that is shaped like one."""
         inner = self.attributes.get("module")
         return inner if isinstance(inner, Module) else None
 

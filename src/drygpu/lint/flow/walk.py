@@ -112,7 +112,6 @@ class _FileWalker:
     def _walk_all(self) -> None:
         self.top.execute(self.source.tree.body)
         self.top.listener.tell("finish", None)
-        self._note_visits(self.top)
         definitions = list(filter(self._has_sign, _definitions(self.source.tree.body)))
         for node in definitions:  # in a script, a later function tends to call the earlier ones
             if isinstance(node, ast.ClassDef) and not self.is_program:
@@ -132,10 +131,12 @@ class _FileWalker:
     def _run(self, entry: Callable[[Walk], Any], *, deep: bool) -> None:
         it = self._start(deep=deep)
         it.world.update(self.top.world, current_device=None)
-        it.attempt(lambda: (entry(it), it.listener.tell("finish", None)))
-        self._note_visits(it)
 
-    def _note_visits(self, it: Walk) -> None:
+        def walk() -> None:
+            entry(it)
+            it.listener.tell("finish", None)
+
+        it.attempt(walk)
         self.visits.update(it.visits)
 
     def _function(self, function: Function) -> None:
@@ -234,9 +235,12 @@ def _forget_changing(instance: Object, site: Site) -> None:
     for name in re.findall(r"\bself\.(\w+)(?:\[.*\])?(?::.*)? *[-+|]?=(?!=)", site.lines):
         counts[name] = counts.get(name, 0) + 1
     for name, value in instance.attributes.items():
-        if counts.get(name, 0) > 1 and not (isinstance(value, Module) or getattr(value, "role", None)):
-            if not _set_only_in_init(instance, name):
-                instance.attributes[name] = UNKNOWN
+        if (
+            counts.get(name, 0) > 1
+            and not (isinstance(value, Module) or getattr(value, "role", None))
+            and not _set_only_in_init(instance, name)
+        ):
+            instance.attributes[name] = UNKNOWN
 
 
 def _set_only_in_init(instance: Object, name: str) -> bool:

@@ -78,7 +78,7 @@ class CollectiveOnSomeRanks(Rule):
             test = divergence.site.at(divergence.site.node.test)
             self.report(
                 divergence.site,
-                f"Only some ranks reach {collective.name}, depending on `{test.brief}`. They wait for the others forever.",
+                f"Only some ranks reach {collective.name}, depending on `{test.brief}`. They wait there forever.",
                 "Let every rank make the call, and keep only the printing or saving under the test."
                 if not collective.name.startswith("DDP")
                 else "Run model.module here, which does not communicate.",

@@ -41,7 +41,7 @@ class CollectiveOrder(Rule):
         if first != second and sorted(first) == sorted(second):
             self.report(
                 divergence.site,
-                f"Some ranks call {', '.join(first)} and the others {', '.join(second)}. NCCL pairs calls by their order.",
+                f"Some ranks call {', '.join(first)} and the others {', '.join(second)}. NCCL pairs them in order.",
                 "Make the calls in one order, outside the test.",
                 crash=divergence.sides[0][0].site,
             )

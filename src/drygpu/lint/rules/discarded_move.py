@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterator
+from typing import Any
 
 from drygpu.lint.edits import replace
 from drygpu.lint.flow.names import is_global
@@ -70,10 +72,10 @@ class DiscardedMove(Rule):
 def _later_uses(subject: Site) -> list[Site]:
     scope = subject.enclosing(ast.FunctionDef, ast.AsyncFunctionDef) or subject.source.tree
     after, code = (subject.node.end_lineno, subject.node.end_col_offset), subject.code
-    same_type = (node for node in ast.walk(scope) if type(node) is type(subject.node))
+    same_type: Iterator[Any] = (node for node in ast.walk(scope) if type(node) is type(subject.node))
     return [
         subject.at(node) for node in same_type if (node.lineno, node.col_offset) > after and ast.unparse(node) == code
-    ]  # type: ignore[attr-defined]
+    ]
 
 
 def _is_tensor_use(use: Site, subject: Site) -> bool:

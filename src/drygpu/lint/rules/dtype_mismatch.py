@@ -51,12 +51,17 @@ class DtypeMismatch(Rule):
     def on_forward(self, event: Forward) -> None:
         layer, given = event.module, event.call.get(0)
         cast = layer.noted("cast")
-        if cast and isinstance(given, Tensor) and given.dtype == "float32" and self.it.world["autocast"] is FALSE:
-            if re.match(r"torch\.nn\.(Linear|Conv)", layer.type):
-                self.report(
-                    cast,
-                    f"{cast.brief} makes the weights float16, but the input is float32.",
-                    "Cast the input too, or keep float32 weights and use autocast.",
-                    crash=event.call.site,
-                    related={"the input gets its dtype here": given.typed_at},
-                )
+        if (
+            cast
+            and isinstance(given, Tensor)
+            and given.dtype == "float32"
+            and self.it.world["autocast"] is FALSE
+            and re.match(r"torch\.nn\.(Linear|Conv)", layer.type)
+        ):
+            self.report(
+                cast,
+                f"{cast.brief} makes the weights float16, but the input is float32.",
+                "Cast the input too, or keep float32 weights and use autocast.",
+                crash=event.call.site,
+                related={"the input gets its dtype here": given.typed_at},
+            )

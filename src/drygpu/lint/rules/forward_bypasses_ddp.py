@@ -47,14 +47,19 @@ class ForwardBypassesDdp(Rule):
             return  # a wrapped model is being trained, and others may be only part of its loss, as in a GAN
         for step in graph:
             wrapper = self._wrappers.get(step.module)
-            if wrapper and step.outermost and (step.module.has_weights() or step.module.opaque) and not step.eval_site:
-                if not re.search(
+            if (
+                wrapper
+                and step.outermost
+                and (step.module.has_weights() or step.module.opaque)
+                and not step.eval_site
+                and not re.search(
                     r"all_reduce\(.*grad|requires_grad_?\(?\s*=?\s*True\)?\s*\n.*\.grad", call.site.source.text
-                ):
-                    self.report(
-                        step.site,
-                        f"{step.site.brief} runs the model without its DistributedDataParallel, so the gradients are not "
-                        "averaged and the ranks drift apart.",
-                        "Call the wrapper itself for every pass that is trained on.",
-                        related={"the model is wrapped here": wrapper.site, "the backward pass is here": call.site},
-                    )
+                )
+            ):
+                self.report(
+                    step.site,
+                    f"{step.site.brief} runs the model without its DistributedDataParallel, so the "
+                    "gradients are not averaged and the ranks drift apart.",
+                    "Call the wrapper itself for every pass that is trained on.",
+                    related={"the model is wrapped here": wrapper.site, "the backward pass is here": call.site},
+                )

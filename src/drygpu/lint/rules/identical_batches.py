@@ -47,11 +47,16 @@ class IdenticalBatches(Rule):
         self._unshared = (loader, len(self.it.loops)) if unshuffled and whole and same else None
 
     def on_call(self, call: Call) -> None:
-        if self._unshared and len(self.it.loops) > self._unshared[1] and isinstance(call.receiver, Tensor):
-            if any(step.module.type == DDP for step in call.receiver.graph) and not call.receiver.varies:
-                self.report(
-                    self._unshared[0].site,
-                    "This DataLoader gives every rank the same batches, so the ranks repeat each other's work.",
-                    "Pass sampler=DistributedSampler(dataset).",
-                    related={"they are trained on here": call.site},
-                )
+        if (
+            self._unshared
+            and len(self.it.loops) > self._unshared[1]
+            and isinstance(call.receiver, Tensor)
+            and any(step.module.type == DDP for step in call.receiver.graph)
+            and not call.receiver.varies
+        ):
+            self.report(
+                self._unshared[0].site,
+                "This DataLoader gives every rank the same batches, so the ranks repeat each other's work.",
+                "Pass sampler=DistributedSampler(dataset).",
+                related={"they are trained on here": call.site},
+            )

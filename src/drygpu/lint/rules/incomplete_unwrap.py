@@ -68,25 +68,23 @@ class IncompleteUnwrap(Rule):
         here = (site.source.path, site.node.lineno)
         if isinstance(model, Module) and not model.opaque:
             self.it.project.exercised.add(here)
-            missed = [
-                each for each in (model, *model.state.get("rivals", ())) if each.inner and not _is_one_of(each, known)
-            ]
+            missed = [each for each in (model, *model.state.get("rivals", ())) if each.inner and each.type not in known]
             if missed:
                 message = f"{site.brief} does not recognise {missed[0].name}, so the model stays wrapped."
                 self._report(site, message, missed[0].site, "error")
-        elif len(known) == 1 and function and _only_unwraps(function) and here not in self.it.project.exercised:
-            if known[0].rpartition(".")[2] + "(" not in site.source.text and "DDP(" not in site.source.text:
-                self._report(
-                    site, f"{site.brief} knows one class of wrapper, and leaves any other on.", None, "warning"
-                )
+        elif (
+            len(known) == 1
+            and function
+            and _only_unwraps(function)
+            and here not in self.it.project.exercised
+            and known[0].rpartition(".")[2] + "(" not in site.source.text
+            and "DDP(" not in site.source.text
+        ):
+            self._report(site, f"{site.brief} knows one class of wrapper, and leaves any other on.", None, "warning")
 
     def _report(self, site: Site, message: str, wrapped: Site | None, severity: Any) -> None:
         fix = "Use drygpu.unwrap(model), or test for every wrapper that the project uses."
         self.report(site, message, fix, related={"the model is wrapped here": wrapped}, severity=severity)
-
-
-def _is_one_of(wrapper: Module, classes: list[str]) -> bool:
-    return wrapper.type in classes
 
 
 def _only_unwraps(function: ast.FunctionDef) -> bool:

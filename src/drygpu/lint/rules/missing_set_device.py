@@ -41,9 +41,12 @@ class MissingSetDevice(Rule):
     def on_collective(self, collective: Collective) -> None:
         if collective.call is None or not on_default_group(collective):
             return
-        if collective.name in ON_OBJECTS and "device" not in collective.call.kwargs:
-            if self.it.world.get("current_device") is FIRST:
-                self._report(f"{collective.name} goes through", collective.site, None)
+        if (
+            collective.name in ON_OBJECTS
+            and "device" not in collective.call.kwargs
+            and self.it.world.get("current_device") is FIRST
+        ):
+            self._report(f"{collective.name} goes through", collective.site, None)
         for tensor in tensors_in(*collective.call.values):
             if tensor.device is FIRST and tensor.origin:
                 self._report(f"{tensor.origin.site.brief} uses", collective.site, tensor.origin.site)

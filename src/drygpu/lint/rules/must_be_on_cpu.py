@@ -10,6 +10,7 @@ from drygpu.lint.flow.library import LOADER
 from drygpu.lint.flow.values import GUESS, SURE, Object, Tensor, Value, constant, tensors_in
 from drygpu.lint.hints import is_guarded_by
 from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
 
 _NUMPY_READS_NO_DATA = ("shape", "ndim", "size", "isscalar", "result_type")
 
@@ -70,6 +71,7 @@ class MustBeOnCpu(Rule):
                         self._check(call, tensor, call.node_of(number), call.name.partition(".")[0], mendable=False)
 
     def _check(self, call: Call, value: Value | None, node: ast.expr | None, user: str, mendable: bool = True) -> None:
+        placed: Site | None
         if isinstance(value, Object) and value.type == "checkpoint":
             device, placed = value.state["onto"], value.site
         elif isinstance(value, Tensor) and (value.evidence > GUESS or call.name == ".numpy"):

@@ -57,9 +57,15 @@ class NondeterministicOperator(Rule):
 
     def _note(self, call: Call, site: Site) -> None:
         given = call.get(0)
-        if isinstance(given, Tensor) and given.device and given.device.is_gpu and self.it.world["grad"] is TRUE:
-            if given.origin and given.origin.how == "layer":
-                self._recorded.append(site)
+        if (
+            isinstance(given, Tensor)
+            and given.device
+            and given.device.is_gpu
+            and self.it.world["grad"] is TRUE
+            and given.origin
+            and given.origin.how == "layer"
+        ):
+            self._recorded.append(site)
 
 
 def _is_more_than_one(size: Value | None) -> bool:

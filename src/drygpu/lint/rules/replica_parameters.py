@@ -33,12 +33,17 @@ class ReplicaParameters(Rule):
 
     def on_call(self, call: Call) -> None:
         wrapper, given = self.it.replicating, call.get(0)
-        if wrapper and len(call.args) == 1 and isinstance(given, Object) and given.type == "parameters":
-            if given.state["module"] in wrapper.tree():
-                self.report(
-                    call.site,
-                    f"{call.site.brief} raises StopIteration in DataParallel's replicas, whose parameters() is empty.",
-                    "Ask an input or a named weight instead, as in self.linear.weight.device.",
-                    crash=call.site,
-                    related={"the model is wrapped here": wrapper.site},
-                )
+        if (
+            wrapper
+            and len(call.args) == 1
+            and isinstance(given, Object)
+            and given.type == "parameters"
+            and given.state["module"] in wrapper.tree()
+        ):
+            self.report(
+                call.site,
+                f"{call.site.brief} raises StopIteration in DataParallel's replicas, whose parameters() is empty.",
+                "Ask an input or a named weight instead, as in self.linear.weight.device.",
+                crash=call.site,
+                related={"the model is wrapped here": wrapper.site},
+            )

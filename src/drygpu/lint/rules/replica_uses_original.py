@@ -44,7 +44,7 @@ class ReplicaUsesOriginal(Rule):
         site, module, name = lookup
         used = module.attributes[name]
         if not self.it.replicating or not (
-            isinstance(used, Module) and used.has_weights() or getattr(used, "role", None)
+            (isinstance(used, Module) and used.has_weights()) or getattr(used, "role", None)
         ):
             return
         for frame in self.it.frames:

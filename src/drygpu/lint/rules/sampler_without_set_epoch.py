@@ -55,15 +55,7 @@ class SamplerWithoutSetEpoch(Rule):
             return
         shuffles = constant(sampler.state["options"].get(3, "shuffle") or TRUE) is True
         outside = self.it.loops[-1].node not in sampler.site.ancestors()
-        if (
-            shuffles
-            and outside
-            and self.it.world["grad"] is not FALSE
-            and "seed" not in sampler.state["options"].kwargs
-            or shuffles
-            and outside
-            and self.it.world["grad"] is TRUE
-        ):
+        if shuffles and outside and self.it.world["grad"] is not FALSE:
             self._repeated.setdefault(sampler, (site, self.it.loops[-1]))
 
     def on_finish(self, _: None) -> None:

@@ -66,7 +66,7 @@ class WrapperAttribute(Rule):
         self.report(
             site,
             f"{wrapper.name} has no attribute {name!r}: that belongs to the model inside it.",
-            f"Use {site.at(subject).brief}.module.{name}, or drygpu.unwrap(model) where the model is not always wrapped.",
+            f"Use {site.at(subject).brief}.module.{name}, or drygpu.unwrap(model) if it is not always wrapped.",
             crash=site,
             related={"the model is wrapped here": wrapper.site},
             edits=(replace(site.at(subject), "{model}.module", model=subject),) if always_wrapped else (),

@@ -1,4 +1,4 @@
-"""A wrapper's `state_dict` has "module." before every key, so it does not fit the plain model, nor the other way round."""
+"""A wrapper's `state_dict` has "module." before every key, and the plain model's has not."""
 
 from __future__ import annotations
 
@@ -62,11 +62,15 @@ class WrapperPrefix(Rule):
         state, target = given.state["saved"] if is_a(given, "checkpoint") else given, call.receiver  # type: ignore[attr-defined]
         if not isinstance(target, Module):
             return
-        if is_a(state, "state_dict") and not _HANDLES_PREFIX.search(call.site.source.text):
+        if (
+            isinstance(state, Object)
+            and state.type == "state_dict"
+            and not _HANDLES_PREFIX.search(call.site.source.text)
+        ):
             source = state.state["module"]
             if _is_prefixed(state) and not (target.inner or (target.opaque and not target.weighted)):
                 self._report_saving(state, call.site)
-            elif _adds_prefix(target) and not (source.inner or source.opaque or _may_be_plain(call.site, target)):
+            elif _adds_prefix(target) and not (source.inner or source.opaque or handles_both_cases(call.site)):
                 self.report(
                     call.site,
                     f'{target.name} expects "module." before every key, but these weights come from the plain model.',
@@ -79,19 +83,18 @@ class WrapperPrefix(Rule):
     def on_finish(self, _: None) -> None:
         for state in () if self._reloaded else self._saved:
             text = state.site.source.text
-            if not _HANDLES_PREFIX.search(text) and (
-                self._reloaded or "load_state_dict" not in text or ".module.load_" in text
-            ):
+            loads_elsewhere = "load_state_dict" in text and ".module.load_" not in text
+            if not (_HANDLES_PREFIX.search(text) or loads_elsewhere):
                 self._report_saving(state, None)
 
     def _report_saving(self, state: Object, crash: Site | None) -> None:
         wrapper, subject = state.state["module"], state.site.node.func.value
-        if _may_be_plain(state.site, wrapper):
+        if handles_both_cases(state.site):
             return
         always_wrapped = not wrapper.site.conditions()
         self.report(
             state.site,
-            f'{state.site.brief} is {wrapper.name}\'s, so every key starts with "module." and the plain model refuses it.',
+            f"{state.site.brief} is {wrapper.name}'s, so every key starts with \"module.\", unlike the model's.",
             "Save the state of model.module, or of drygpu.unwrap(model).",
             crash=crash,
             related={"the model is wrapped here": wrapper.site},
@@ -107,7 +110,3 @@ def _adds_prefix(module: Module) -> bool:
 
 def _is_prefixed(state: Object) -> bool:
     return state.type == "state_dict" and _adds_prefix(state.state["module"])
-
-
-def _may_be_plain(site: Site, wrapper: Module) -> bool:
-    return handles_both_cases(site)
