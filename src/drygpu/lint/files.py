@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from pathspec import GitIgnoreSpec, Pattern
+from pathspec import GitIgnoreSpec
 
 from drygpu.config import Config
 from drygpu.lint.source import Unreadable
@@ -68,7 +69,7 @@ def _gitignore(folder: Path) -> Patterns:
 
 def _spec(lines: tuple[str, ...]) -> GitIgnoreSpec:
     """Like git, it passes over a pattern that makes no sense."""
-    patterns: list[Pattern] = []
+    patterns: list[Any] = []
     for line in lines:
         try:
             patterns += GitIgnoreSpec.from_lines([line]).patterns

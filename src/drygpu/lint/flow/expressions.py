@@ -227,8 +227,8 @@ def _sequence(it: Interpreter, node: ast.List | ast.Tuple | ast.Set) -> Value:
         elif exact or type(element) is not ast.Constant:
             items.append(it.evaluate(element))
     if len(node.elts) > MAX_ITEMS:
-        items = [item for item in items if isinstance(item, (Module, Tensor))][: 4 * MAX_ITEMS]
-        items = items or [UNKNOWN]
+        kept: list[Value] = [item for item in items if isinstance(item, (Module, Tensor))]
+        items = kept[: 4 * MAX_ITEMS] or [UNKNOWN]
     return Sequence(tuple(items), exact)
 
 

@@ -107,6 +107,6 @@ def _wrapped(site: Site, container: Value, proper: str) -> tuple[Edit, ...]:
     fits = all(isinstance(item, Module) for item in items) and all(isinstance(key, str) for key in keys)
     if not (nn and fits and site.node in getattr(statement, "targets", [getattr(statement, "target", None)])):
         return ()
-    if isinstance(statement.value, ast.Tuple) and not site.lines.rstrip().endswith(")"):
+    if isinstance(statement.value, ast.Tuple) and "= (" not in site.lines:
         return ()
     return (replace(site.at(statement.value), f"{nn}.{proper}({{layers}})", layers=statement.value),)
