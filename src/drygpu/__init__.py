@@ -3,7 +3,7 @@
 PYTEST_DONT_REWRITE: under `drygpu run` this package is loaded before pytest, which would otherwise warn of it.
 """
 
-# Every Python process of a run imports this file, so it imports nothing: each name loads on first use.
+# Every Python process of a run imports this file, whatever its version. So each name loads on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from drygpu.notebook import enable
@@ -23,5 +23,5 @@ def __getattr__(name: str) -> object:
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
-def __dir__() -> list[str]:
+def __dir__() -> "list[str]":
     return sorted({*globals(), *__all__})

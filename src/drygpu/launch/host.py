@@ -85,7 +85,7 @@ class Host:
         if os.getpid() != self._pid or self._closed.is_set():
             return
         self._closed.set()
-        processes.kill(lambda: processes.of_run(self.session.folder), wait_for_trackers=False)
+        processes.kill(lambda: processes.of_run(self.session.folder), wait_for_janitors=False)
         self.session.close()
         for name, value in self._environment_before.items():
             if value is None:
@@ -110,7 +110,7 @@ class Host:
         with self._lock:
             self._hung_step = self._step
             self._hang += self._untold()
-            processes.kill(self._involved, wait_for_trackers=False)
+            processes.kill(self._involved, wait_for_janitors=False)
             self._ranks, self._collectives = self.ranks, self.collectives
             arbiter.reset()
             self._told.clear()

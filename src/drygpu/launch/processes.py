@@ -16,6 +16,8 @@ from drygpu.settings import VARIABLE
 
 Finder = Callable[[], list[psutil.Process]]
 _POLL = 0.01
+_JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+_TIME_FOR_JANITORS = 3.0  # torch's waits 2 s for new clients first
 
 
 def with_descendants(pids: Iterable[int]) -> list[psutil.Process]:
@@ -68,18 +70,17 @@ def wait(processes: list[psutil.Process], seconds: float) -> bool:
     return True
 
 
-def kill(find: Finder, *, wait_for_trackers: bool = True) -> None:
+def kill(find: Finder, *, wait_for_janitors: bool = True) -> None:
     """Kill all that `find` gives, and any that they start meanwhile.
 
     All are stopped first, so that none sees a peer die and prints an error that is only drygpu's doing.
-    multiprocessing's resource tracker is left to remove their shared memory and exit by itself. It cannot do so
-    yet if it also serves the caller.
+    Janitors are left to exit by themselves, which they cannot do yet if they also serve the caller.
     """
     for _ in range(5):
         found = find()
-        doomed = [process for process in found if not _is_resource_tracker(process)]
+        doomed = [process for process in found if not is_janitor(process)]
         if not doomed:
-            if not wait_for_trackers or wait(found, 1):
+            if not wait_for_janitors or wait(found, _TIME_FOR_JANITORS):
                 return
             doomed = found
         send(doomed, signal.SIGSTOP)
@@ -87,8 +88,9 @@ def kill(find: Finder, *, wait_for_trackers: bool = True) -> None:
         wait(doomed, 2)
 
 
-def _is_resource_tracker(process: psutil.Process) -> bool:
+def is_janitor(process: psutil.Process) -> bool:
+    """Whether it is a helper that removes the program's shared memory once the program is gone."""
     try:
-        return any("multiprocessing.resource_tracker" in word for word in process.cmdline())
+        return any(name in word for word in process.cmdline() for name in _JANITORS)
     except psutil.Error:
         return False

@@ -68,7 +68,7 @@ class Supervisor:
                     node.send_signal(number)
 
     def _end_stragglers(self, status: int) -> Ending:
-        living = self._living()
+        living = self._stragglers()
         if living and status == 0:
             with_torch = {record["pid"] for record in records.read(self._session.folder)}
             processes.wait([process for process in living if process.pid in with_torch], _GRACE_FOR_RANKS)
@@ -76,11 +76,14 @@ class Supervisor:
             return Ending(status, hung=True)
         if processes.wait(living, _GRACE_FOR_OTHERS):
             return Ending(status)
-        living = self._living()
+        living = self._stragglers()
         processes.send(living, signal.SIGTERM)
         processes.wait(living, _GRACE_FOR_OTHERS)
         count = "a process" if len(living) == 1 else f"{len(living)} processes"
         return Ending(status, notes=(f"The program left {count} running, which drygpu ended unchecked.",))
+
+    def _stragglers(self) -> list[psutil.Process]:
+        return [process for process in self._living() if not processes.is_janitor(process)]
 
     def _own_children(self) -> dict[int, subprocess.Popen[bytes]]:
         return {child.pid: child for child in (self._session.warden.process, self._relay.witness)}

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-PYTEST_PLUGIN = "drygpu.testing.injected"
+_TOO_OLD = sys.version_info < (3, 10)
+_PYTEST_PLUGIN = "drygpu.testing.injected"
 _SETTINGS = "DRYGPU_SETTINGS"  # settings.VARIABLE, which is too slow to import here
 
 
@@ -29,6 +30,9 @@ def activate() -> None:
 
 
 def _stage(name: str, settings: str) -> None:
+    if _TOO_OLD:
+        print("drygpu:", sys.executable, "is too old. Use Python 3.10 or newer.", file=sys.stderr, flush=True)
+        os._exit(125)
     from drygpu.machine import startup
 
     getattr(startup, name)(settings)
@@ -37,8 +41,8 @@ def _stage(name: str, settings: str) -> None:
 def _offer_plugin() -> None:
     """In an environment where drygpu is not installed, pytest has no entry point to find the plugin by."""
     plugins = list(filter(None, os.environ.get("PYTEST_PLUGINS", "").split(",")))
-    if PYTEST_PLUGIN not in plugins:
-        os.environ["PYTEST_PLUGINS"] = ",".join([*plugins, PYTEST_PLUGIN])
+    if _PYTEST_PLUGIN not in plugins:
+        os.environ["PYTEST_PLUGINS"] = ",".join([*plugins, _PYTEST_PLUGIN])
 
 
 class _TorchFinder:
@@ -49,7 +53,7 @@ class _TorchFinder:
         self._searching = False
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name == "pytest":
+        if name == "pytest" and not _TOO_OLD:
             _offer_plugin()
         if name != "torch" or self._searching:
             return None

@@ -64,8 +64,6 @@ def _or_exit(text: str) -> Iterator[Settings]:
     try:
         settings = Settings(**json.loads(text))
         records.start(settings)
-        if sys.version_info < (3, 10):  # noqa: UP036 - a child may be of any environment
-            raise SetupError(f"{sys.executable} is older than Python 3.10, which drygpu needs. Use a newer one.")
         yield settings
     except SetupError as error:
         _exit(settings, str(error))

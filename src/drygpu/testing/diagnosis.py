@@ -22,8 +22,9 @@ from drygpu.testing.ranks import RankFailed
 if TYPE_CHECKING:
     from drygpu.launch.host import Host
 
+    AnyReport = pytest.TestReport | pytest.CollectReport
+
 _CAPTURE = "drygpu.machine.capture"  # loaded only once a test has imported torch
-AnyReport = pytest.TestReport | pytest.CollectReport
 
 
 class Diagnosis:
