@@ -17,6 +17,15 @@ def stray_origin(mismatch: Mismatch) -> Origin | None:
     return mismatch.stray.origin if isinstance(mismatch.stray, Tensor) else None
 
 
+def moved_to_none(mismatch: Mismatch) -> Site | None:
+    """The `.to(None)` that should have moved the stray tensor or layer."""
+    origin = stray_origin(mismatch)
+    layer = origin.receiver if origin and origin.how == "weight" else mismatch.stray
+    if isinstance(layer, Module):
+        return layer.noted("moved to None") if layer.device == CPU else None
+    return origin.site if origin and origin.how == "none" else None
+
+
 def is_model_input(it: Interpreter, mismatch: Mismatch) -> bool:
     """Whether the stray tensor was made outside the model, left on the CPU, and then handed to it."""
     origin = stray_origin(mismatch)
@@ -83,9 +92,9 @@ def is_trainable(assignment: Assignment) -> bool:
     """Whether an assignment gives a module parameters that it did not have."""
     value = assignment.value
     if isinstance(value, Module):
-        return (
-            value is not assignment.previous and value.has_weights() and value.state.born > assignment.owner.state.born
-        )
+        old = assignment.previous.tree() if isinstance(assignment.previous, Module) else []
+        fresh = (part for part in value.tree() if part not in old and part.state.born > assignment.owner.state.born)
+        return any(part.has_own_weights() and "frozen" not in part.state for part in fresh)
     made = value.site if isinstance(value, Tensor) and value.role == "parameter" else None
     is_new = made is not None and last_name(made.node) == "Parameter" and "requires_grad=False" not in made.code
     return is_new and made.node.lineno >= getattr(assignment.site.enclosing(ast.FunctionDef), "lineno", 0)  # type: ignore[union-attr]

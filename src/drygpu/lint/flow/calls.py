@@ -7,11 +7,11 @@ import re
 
 from drygpu.lint.flow import containers, library, modules, tensors
 from drygpu.lint.flow.devices import lose_track, numbered_gpu
-from drygpu.lint.flow.distributed import FRAMEWORK_COLLECTIVES
+from drygpu.lint.flow.distributed import FRAMEWORK_COLLECTIVES, pooled
 from drygpu.lint.flow.events import Call, Collective
 from drygpu.lint.flow.interpreter import Frame, Interpreter
 from drygpu.lint.flow.joins import EITHER, join
-from drygpu.lint.flow.names import attribute, by_name, is_module_class, lineage, member, refine
+from drygpu.lint.flow.names import COMPILED, attribute, by_name, is_module_class, lineage, member, refine
 from drygpu.lint.flow.project import Namespace
 from drygpu.lint.flow.values import (
     FALSE,
@@ -232,6 +232,8 @@ def _call_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Cal
             _initialise_base(it, call.args[0], Call("", call.site, call.args[1:], call.kwargs, open=call.open))
             return NONE
         return invoke(it, callee, call)
+    if isinstance(owner, Module) and owner.type == COMPILED and name not in ("state_dict", "load_state_dict", *_MOVES):
+        owner = owner.attributes["_orig_mod"]
     inherited = False
     if isinstance(owner, Object):
         if owner.type == "super":
@@ -310,6 +312,8 @@ def _library_method(it: Interpreter, owner: Value, target: ast.Attribute, call: 
 
 
 def _object_method(it: Interpreter, owner: Object, name: str, call: Call) -> Value:
+    if owner.type == "pool" and name in ("map", "imap", "imap_unordered", "starmap", "apply", "apply_async"):
+        return pooled(it, owner, call)
     if owner.type == "scaler" and name == "scale":
         return call.get(0) or UNKNOWN
     if owner.type == "generator" and name == "manual_seed":

@@ -15,6 +15,7 @@ from drygpu.lint.flow.values import (
     SURE,
     UNKNOWN,
     Const,
+    Device,
     Mapping,
     Module,
     Object,
@@ -53,7 +54,7 @@ def items_of(it: Interpreter, value: Value, node: ast.AST | None = None) -> Row:
         return value.state.get("row", ANYTHING) if value.type != EITHER and "Dict" not in value.type else ANYTHING
     if isinstance(value, Object) and value.type == "parameters":
         owner = value.state["module"]
-        weight = Tensor(owner.device, 0, Origin("layer", owner.site), role="parameter")
+        weight = Tensor(owner.device, 1, Origin("weight", owner.site, None, owner), role="parameter")
         return Row((Sequence((UNKNOWN, weight)) if value.state["named"] else weight,), False)
     if isinstance(value, Object) and value.type == "torch.utils.data.DataLoader":
         site = it.site(node) if node else value.site
@@ -112,7 +113,17 @@ def item(it: Interpreter, container: Value, key: Value, node: ast.Subscript) -> 
 def checkpoint_part(checkpoint: Object, key: Value) -> Value:
     saved = checkpoint.state["saved"]
     part = saved.entries.get(constant(key)) if isinstance(saved, Mapping) else None
-    return Object("checkpoint", checkpoint.site, **{**checkpoint.state, "saved": part})
+    return restored(Object("checkpoint", checkpoint.site, **{**checkpoint.state, "saved": part}))
+
+
+def restored(checkpoint: Object) -> Value:
+    """A loaded value as a tensor, if the program was seen to save one."""
+    saved = checkpoint.state["saved"]
+    if not isinstance(saved, Tensor):
+        return checkpoint
+    device = checkpoint.state["onto"] if checkpoint.state["mapped"] else saved.device
+    device = Device("cuda") if device and device.index == "current" else device
+    return Tensor(device, saved.dims, Origin("load", checkpoint.site), evidence=saved.evidence)
 
 
 def set_item(it: Interpreter, container: Sequence | Mapping | Module, key: Value, value: Value) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from drygpu.lint.flow import containers
 from drygpu.lint.flow.events import Divergence
-from drygpu.lint.flow.expressions import condition, note_fallback
+from drygpu.lint.flow.expressions import MAX_UNROLLED, condition, note_fallback
 from drygpu.lint.flow.interpreter import Changes, Exit, Interpreter
 from drygpu.lint.flow.names import bind
 from drygpu.lint.flow.values import (
@@ -28,7 +28,6 @@ from drygpu.lint.flow.values import (
     unknown,
 )
 
-_MAX_UNROLLED = 4
 _KEEPS_GRAD = re.compile(r"open|tqdm|Temporary|no_sync|record_function|profile|stream|join")
 
 
@@ -106,7 +105,7 @@ def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
         row = containers.ANYTHING
     else:
         row = containers.items_of(it, it.evaluate(node.iter), node.iter)
-    unrolled = row.exact and len(row.items) <= (_MAX_UNROLLED if it.deep else 1) and it.fuel > 0
+    unrolled = row.exact and len(row.items) <= (MAX_UNROLLED if it.deep else 1) and it.fuel > 0
     start, waiting = len(it.collectives), len(it.frame.divergences)
     it.loops.append(it.site(node))
     it.frame.loops += not unrolled

@@ -11,6 +11,7 @@ from drygpu.lint.flow.values import (
     UNKNOWN,
     Assumed,
     External,
+    Object,
     Rank,
     Row,
     Sequence,
@@ -97,6 +98,15 @@ def spawn(it: Interpreter, call: Call) -> Value:
 def process(it: Interpreter, call: Call) -> Value:
     forks = "set_start_method" not in call.site.source.text
     return _child(it, call.get(None, "target"), [], call.get(None, "args"), call, forked=forks)
+
+
+def pool(it: Interpreter, call: Call) -> Value:
+    forks = "set_start_method" not in call.site.source.text and it.world.get("uses_gpu") is True
+    return Object("pool", call.site, forked=forks)
+
+
+def pooled(it: Interpreter, pool: Object, call: Call) -> Value:
+    return _child(it, call.get(0, "func"), [], UNKNOWN, Call("", pool.site, []), forked=pool.state["forked"])
 
 
 def _child(

@@ -45,6 +45,7 @@ from drygpu.lint.flow.values import (
 )
 from drygpu.lint.source import Site, last_name
 
+MAX_UNROLLED = 4  # a loop over no more items than this is followed item by item
 _GPU_SWITCHES = {"cuda": True, "use_cuda": True, "use_gpu": True, "has_cuda": True, "cuda_available": True}
 _GPU_SWITCHES |= {"no_cuda": False, "use_cpu": False, "no_gpu": False}
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
@@ -246,23 +247,36 @@ def _dict(it: Interpreter, node: ast.Dict) -> Value:
 
 
 def _comprehension(it: Interpreter, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Value:
-    outer = it.frame.scope
+    outer, first = it.frame.scope, node.generators[0]
+    source = it.evaluate(first.iter)
+    row = containers.items_of(it, source, first.iter)
+    is_plain = len(node.generators) == 1 and not first.ifs
+    exact = is_plain and row.exact and it.deep and len(row.items) <= MAX_UNROLLED and it.fuel > 0
     it.frame.scope = Scope(outer.source, outer)
     try:
-        for clause in node.generators:
-            source = it.evaluate(clause.iter)
-            it.assign(clause.target, containers.element(containers.items_of(it, source, clause.iter)))
-            for test in clause.ifs:
-                it.evaluate(test)
-        if isinstance(node, ast.DictComp):
-            it.evaluate(node.key)
-            return Mapping({...: it.evaluate(node.value)})
-        result = it.evaluate(node.elt)
-        takes_all = all(last_name(test) == "requires_grad" for test in clause.ifs)
-        picks_parameters = is_a(source, "parameters") and isinstance(node.elt, ast.Name)
-        return source if picks_parameters and takes_all else Sequence((result,), exact=False)
+        results = [_produce(it, node, item) for item in (row.items if exact else [containers.element(row)])]
     finally:
         it.frame.scope = outer
+    if isinstance(node, ast.DictComp):
+        return Mapping({key.value if exact and isinstance(key, Const) else ...: value for key, value in results})
+    takes_all = all(last_name(test) == "requires_grad" for test in first.ifs)
+    if is_a(source, "parameters") and isinstance(node.elt, ast.Name) and takes_all:
+        return source
+    return Sequence(tuple(value for _, value in results), exact)
+
+
+def _produce(it: Interpreter, node: Any, item: Value) -> tuple[Value, Value]:
+    """The key, if there is one, and the value that a comprehension makes from one item."""
+    it.fuel -= 1
+    for number, clause in enumerate(node.generators):
+        if number:
+            item = containers.element(containers.items_of(it, it.evaluate(clause.iter), clause.iter))
+        it.assign(clause.target, item)
+        for test in clause.ifs:
+            it.evaluate(test)
+    if isinstance(node, ast.DictComp):
+        return it.evaluate(node.key), it.evaluate(node.value)
+    return NONE, it.evaluate(node.elt)
 
 
 def _formatted(it: Interpreter, node: ast.JoinedStr) -> Value:

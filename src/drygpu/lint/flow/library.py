@@ -9,7 +9,7 @@ from drygpu.lint.flow import containers, distributed, modules, tensors
 from drygpu.lint.flow.devices import CURRENT, as_device, current_device, lose_track, settle
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
-from drygpu.lint.flow.names import attribute, lineage, member, set_attribute
+from drygpu.lint.flow.names import COMPILED, attribute, lineage, member, set_attribute
 from drygpu.lint.flow.values import (
     CPU,
     FALSE,
@@ -33,9 +33,11 @@ from drygpu.lint.flow.values import (
     Tensor,
     Value,
     constant,
+    external,
     is_a,
     is_none,
     leaves,
+    tensors_in,
     unknown,
 )
 
@@ -44,7 +46,7 @@ SAMPLER = "torch.utils.data.DistributedSampler"
 _HARMLESS = frozenset({"numpy", "tqdm", "matplotlib", "sklearn", "scipy", "pandas", *sys.stdlib_module_names})
 _MODEL_FACTORY = re.compile(r"torchvision\.models\.(\w+\.)?(?!get_|list_|create_)[a-z]\w+$|timm\.create_model$")
 _PRETRAINED = re.compile(r"transformers\.\w*(Model|For[A-Z])\w*\.from_(pretrained|config)$")
-_TORCH_FUNCTIONS = ("torch", "torch.cuda", "torch.nn.functional", "torch.nn.utils.rnn")
+_TORCH_FUNCTIONS = ("torch", "torch.cuda", "torch.nn.functional", "torch.nn.utils.rnn", "torch.fft", "torch.linalg")
 
 
 def call_external(it: Interpreter, name: str, call: Call) -> Value:
@@ -72,7 +74,7 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
     if call.name == modules.FSDP:
         return modules.initialise(it, modules.new_module(it, call.name, call.site), call.name, call)
     if package == "torch.optim" and name[0].isupper():
-        optimizer = Object("optimizer", call.site, modules=optimized(call.get(0, "params")))
+        optimizer = Object("optimizer", call.site, modules=optimized(call.get(0, "params")), options=call)
         it.listener.tell("optimizer", optimizer)
         return optimizer
     if package == "torch.utils.data" and name[0].isupper():
@@ -89,8 +91,13 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
         return converted
     if name in ("weight_norm", "spectral_norm", "Variable"):
         return call.get(0, "module") or UNKNOWN
-    if name == "Process":
-        return distributed.process(it, call)
+    if name in ("Process", "Pool"):
+        return distributed.process(it, call) if name == "Process" else distributed.pool(it, call)
+    if package.startswith("torch.distributions") and (parameters := tensors_in(*call.values)):
+        return tensors.meet(it, parameters, call.site).but(evidence=PLACED)  # it stands for its parameters
+    if call.name == "torch.autograd.grad" and (given := call.get(2, "grad_outputs")):
+        for pair in zip(tensors_in(*call.args[:1]), tensors_in(given), strict=False):
+            tensors.meet(it, list(pair), call.site)
     if name in ("spawn", "start_processes") and package.startswith("torch.multiprocessing"):
         return distributed.spawn(it, call)
     if not package.startswith(("torch.nn.utils", "torch.nn.init")):
@@ -156,19 +163,20 @@ def _machine(it: Interpreter, package: str, name: str, call: Call) -> Value | No
         onto = as_device(it, target, call.node_of(1, "map_location"), sure=False)
         per_rank = bool(call.args and call.args[0].varies)
         saved = it.world.get("saved")
-        return Object("checkpoint", call.site, saved=saved, mapped=target is not None, onto=onto, per_rank=per_rank)
+        loaded = Object("checkpoint", call.site, saved=saved, mapped=target is not None, onto=onto, per_rank=per_rank)
+        return containers.restored(loaded)
     if name == "compile":
-        return first if isinstance(first, Function) else _opaque(it, first, call)
+        return _compiled(it, first, call) if isinstance(first, Module) else first or UNKNOWN
+    if name == "is_tensor":
+        return _isinstance(it, first or UNKNOWN, external("torch.Tensor"), call)
     return None
 
 
-def _opaque(it: Interpreter, original: Value | None, call: Call) -> Value:
-    """A stand-in for a module, which shares its state in ways that are not followed."""
-    if not isinstance(original, Module):
-        return UNKNOWN
-    device = original.device if original.device and original.device.is_gpu else None
-    modules.escape(it, [original])
-    return modules.opaque_module(it, call.site, device)
+def _compiled(it: Interpreter, original: Module, call: Call) -> Value:
+    wrapper = modules.new_module(it, COMPILED, call.site)
+    wrapper.attributes["_orig_mod"] = original
+    wrapper.state.update(device=original.device, moved=original.noted("moved"))
+    return wrapper
 
 
 def optimized(parameters: Value | None) -> frozenset[Module]:
@@ -198,6 +206,11 @@ def _data(it: Interpreter, name: str, call: Call) -> Value:
 
 
 def _sample(it: Interpreter, dataset: Value | None, call: Call) -> Value:
+    if isinstance(dataset, (Sequence, Tensor)):
+        sample = containers.element(containers.items_of(it, dataset))
+        parts = sample.row.items if isinstance(sample, Sequence) and sample.row.exact else ()
+        labelled = (Tensor(CPU) if type(constant(part)) in (int, float) else part for part in parts)
+        return Sequence(tuple(labelled)) if parts else sample
     if isinstance(dataset, Object) and dataset.type == "dataset":
         return dataset.state["sample"]
     if (
@@ -215,8 +228,8 @@ def _other(it: Interpreter, name: str, call: Call) -> Value:
         return distributed.environment_variable(call.get(0, "key"), call)
     if name == "os.path.join":
         return unknown(next(filter(None, (part.varies for part in call.args)), None))
-    if name == "multiprocessing.Process":
-        return distributed.process(it, call)
+    if name in ("multiprocessing.Process", "multiprocessing.Pool"):
+        return distributed.process(it, call) if name.endswith("Process") else distributed.pool(it, call)
     if name == "typing.cast":
         return call.get(1) or UNKNOWN
     if name in ("copy.deepcopy", "copy.copy") and isinstance(original := call.get(0), Module):
@@ -265,6 +278,8 @@ def _builtin(it: Interpreter, name: str, call: Call) -> Value:
     if name == "isinstance":
         return _isinstance(it, first, second, call)
     if name in ("hasattr", "getattr") and isinstance(first, Module) and constant(second) == "module":
+        while first.type == COMPILED:
+            first = first.children()[0]
         if name == "getattr":
             return first.inner or (UNKNOWN if first.opaque else call.get(2) or UNKNOWN)
         return TRUE if first.inner else UNKNOWN if first.opaque else FALSE
@@ -287,6 +302,8 @@ def _isinstance(it: Interpreter, value: Value, classes: Value, call: Call) -> Va
     names = [option.name if isinstance(option, External) else option for option in options]
     if isinstance(value, Tensor) and "torch.Tensor" in names:
         return TRUE if value.evidence == SURE else UNKNOWN
+    if isinstance(value, (Sequence, Mapping)) and names == ["torch.Tensor"]:
+        return FALSE
     if isinstance(value, Tensor) and names == ["numpy.ndarray"]:
         return FALSE
     if isinstance(value, Tensor) and value.evidence == SURE and set(names) <= {"list", "tuple", "dict", "int", "float"}:

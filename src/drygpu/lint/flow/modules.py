@@ -10,8 +10,9 @@ from drygpu.lint.flow.devices import as_device, current_device, default_device, 
 from drygpu.lint.flow.events import Assignment, Call, Collective, Forward, Mismatch
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.joins import EITHER, join_all
-from drygpu.lint.flow.names import member, set_attribute
+from drygpu.lint.flow.names import COMPILED, member, set_attribute
 from drygpu.lint.flow.values import (
+    CPU,
     GUESS,
     NONE,
     PLACED,
@@ -124,7 +125,7 @@ def relocate(it: Interpreter, module: Module, device: Device | None, site: Site 
         own_way = part.cls is not None and any(name in part.cls.members for name in _MOVE_OVERRIDES)
         for name, value in tuple(part.attributes.items()):
             if isinstance(value, Tensor) and value.role:
-                origin = Origin("layer", part.site)
+                origin = Origin("weight", part.site, None, part)
                 it.store(part.attributes, name, value.but(device=device, role=value.role, origin=origin))
             elif own_way and not isinstance(value, Module):
                 it.store(part.attributes, name, UNKNOWN)
@@ -150,7 +151,10 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
     """One of nn.Module's own methods, or None if `name` is not one."""
     if name in ("to", "cuda", "cpu", "to_empty", "type"):
         moves, device, written = tensors.destination(it, name, call)
-        if moves or call.get(0, "device") is NONE:
+        if call.get(0, "device") is NONE and not moves:
+            for part in module.tree():
+                it.store(part.state, "moved to None", call.site)
+        if moves:
             relocate(it, module, device and settle(it, device, call.site, module, written), call.site)
         if device is None or len(call.values) > 1:
             _cast(it, module, tensors.cast_in(call), call.site)
@@ -228,6 +232,9 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
         return tensors.meet(it, inputs[:1], call.site).but(dims=1) if keeps_device else UNKNOWN
     device = module.device
     if module.weighted and device:
+        for held in tensors_in(*module.attributes.values()):
+            if held.role and held.device == CPU and device.is_gpu:
+                it.listener.tell("mismatch", Mismatch(call.site, held, module))
         for tensor in inputs if module.type.startswith("torch.nn.") else inputs[:1]:
             if tensor.device and tensor.device.differs_from(device):
                 forgotten = not device.is_gpu
@@ -259,7 +266,7 @@ def _run(it: Interpreter, module: Module, call: Call) -> Value:
 def inherited_forward(it: Interpreter, module: Module, call: Call) -> Value:
     if module.type in WRAPPERS and module.inner:
         return _through_wrapper(it, module, module.inner, call)
-    if module.type == EITHER:
+    if module.type in (EITHER, COMPILED):
         return join_all(forward(it, choice, call) for choice in module.children())
     if module.type == "torch.nn.Sequential":
         value = call.args[0] if call.args else UNKNOWN
@@ -314,8 +321,12 @@ def _through_wrapper(it: Interpreter, wrapper: Module, inner: Module, call: Call
     result, _ = it.attempt(replica)  # whatever a replica changes is lost with it
     it.listener.tell("gather", (result, call.site))
     home = wrapper.device if wrapper.device and wrapper.device.is_gpu else None
-    mark = ("gathered", call.site)
-    return map_tensors(result, lambda tensor: tensor.but(device=home, mark=mark if tensor.marked("scalar") else None))
+
+    def gathered(tensor: Tensor) -> Tensor:
+        what = "gathered" if tensor.marked("scalar") else "gathered outputs" if tensor.evidence < SURE else None
+        return tensor.but(device=home, mark=(what, call.site) if what else None)
+
+    return map_tensors(result, gathered)
 
 
 def _wrap(it: Interpreter, wrapper: Module, call: Call) -> Module:

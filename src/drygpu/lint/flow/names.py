@@ -41,6 +41,7 @@ from drygpu.lint.flow.values import (
 )
 from drygpu.lint.source import Site
 
+COMPILED = "torch.compile"
 _BUILTINS = {name: external(name) for name in dir(builtins)}
 _MODULE_BASES = re.compile(
     r"^torch\.nn\.[A-Z](?!arameter$)|(Lightning|Script|Graph)Module$|(Pre[Tt]rained|For\w+)Model$"
@@ -207,7 +208,8 @@ def _of_tensor(it: Interpreter, tensor: Tensor, name: str, node: ast.expr) -> Va
     if name in _TENSOR_VIEWS:
         return tensor.but(graph=frozenset()) if name == "data" else tensor.but()
     if tensor.evidence < SURE and _OUTPUT_FIELDS.fullmatch(name):
-        return tensor.but(dims=0, dtype=None, evidence=SURE)
+        gathered = tensor.marked("gathered outputs") if name == "loss" else None
+        return tensor.but(dims=0, dtype=None, evidence=SURE, mark=gathered and ("gathered", gathered))
     return UNKNOWN
 
 
@@ -216,6 +218,8 @@ def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Val
         instance = owner.state["instance"]
         found = member(it, instance.cls, name, owner.state["after"]) if getattr(instance, "cls", None) else None
         return found.bound(instance) if isinstance(found, Function) else UNKNOWN
+    if owner.type == COMPILED and name not in owner.attributes:
+        return attribute(it, owner.attributes["_orig_mod"], name, node)
     value = owner.attributes.get(name)
     if isinstance(owner, Module) and "watched" in owner.state:
         it.listener.tell("read", Lookup(it.site(node), owner, name))
@@ -244,7 +248,7 @@ def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Val
         if owner.inner:
             it.listener.tell("missing_attribute", Lookup(it.site(node), owner, name))
         elif name == "weight" and owner.weighted:
-            return Tensor(owner.device, 1, Origin("layer", owner.site), role="parameter")
+            return Tensor(owner.device, 1, Origin("weight", owner.site, None, owner), role="parameter")
         elif name == "device" and owner.device:
             return owner.device
     return Device("some") if name == "device" else by_name(name, it.site(node))

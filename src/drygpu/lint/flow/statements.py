@@ -22,6 +22,7 @@ from drygpu.lint.flow.values import (
     Mapping,
     Module,
     Object,
+    Origin,
     Scope,
     Sequence,
     Slots,
@@ -58,6 +59,12 @@ def _assign_attribute(it: Interpreter, target: ast.Attribute, value: Value) -> N
         set_attribute(it, owner, target.attr, value, it.site(target))
     elif isinstance(owner, Tensor) and target.attr == "data":
         owner.device = value.device if isinstance(value, Tensor) else None
+        layer = owner.origin.receiver if owner.origin and owner.origin.how == "weight" else None
+        if isinstance(layer, Module) and isinstance(target.value, ast.Attribute):
+            owner.origin = Origin("weight", it.site(target), None, layer)
+            it.store(layer.attributes, target.value.attr, owner)
+        elif isinstance(layer, Module) and owner.device != layer.device:  # moved by hand, one parameter at a time
+            modules.relocate(it, layer, None, None)
     elif isinstance(value, Module):
         _assign_deep_inside(it, target, value)
 
@@ -82,8 +89,9 @@ def _assign_item(it: Interpreter, target: ast.Subscript, value: Value) -> None:
         name = constant(key)
         if isinstance(name, str):
             it.store(container.attributes, name, value)
+        previous = containers.item(it, container, key, target)
         containers.set_item(it, container, key, value)
-        it.listener.tell("assignment", Assignment(it.site(target), container, "", value, UNKNOWN))
+        it.listener.tell("assignment", Assignment(it.site(target), container, "", value, previous))
     elif isinstance(container, (Sequence, Mapping)):
         containers.set_item(it, container, key, value)
     elif isinstance(container, Tensor):

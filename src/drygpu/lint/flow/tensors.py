@@ -14,6 +14,7 @@ from drygpu.lint.flow.values import (
     NONE,
     PLACED,
     SURE,
+    TRUE,
     UNKNOWN,
     Const,
     Device,
@@ -21,11 +22,11 @@ from drygpu.lint.flow.values import (
     Origin,
     Sequence,
     Tensor,
+    Unknown,
     Value,
     constant,
     is_none,
     tensors_in,
-    unknown,
 )
 from drygpu.lint.source import Site, last_name
 
@@ -39,13 +40,16 @@ ELEMENTWISE = _words(
     """abs add addcdiv addcmul atan2 ceil clamp clamp_max clamp_min clip cos cumprod cumsum div dropout elu eq erf exp
     expm1 floor fmod ge gelu gt isfinite isinf isnan le leaky_relu lerp log log10 log1p log2 log_softmax logical_and
     logical_not logical_or lt maximum minimum mul nan_to_num ne neg normalize pow reciprocal relu remainder round rsqrt
-    sigmoid sign silu sin softmax softplus sqrt square sub tanh where masked_fill bernoulli"""
+    sigmoid sign silu sin softmax softplus sqrt square sub tanh where masked_fill bernoulli acos asin atan cosh sinh tan
+    exp2 logsigmoid mish hardswish hardtanh relu6 selu floor_divide true_divide logaddexp hypot xlogy fmax fmin isclose
+    bitwise_and bitwise_or bitwise_not logical_xor log_prob"""
 )
 PRODUCTS = _words("matmul mm bmm mv dot addmm baddbmm einsum linear conv1d conv2d conv3d outer tensordot")
 COMBINING = PRODUCTS | _words(
     """cat concat concatenate stack hstack vstack gather scatter scatter_add index_select index_add index_fill
     index_copy masked_select masked_scatter embedding conv_transpose1d conv_transpose2d grid_sample cdist
-    cosine_similarity scaled_dot_product_attention layer_norm searchsorted bucketize"""
+    cosine_similarity scaled_dot_product_attention layer_norm kron cross
+    pairwise_distance take_along_dim group_norm batch_norm searchsorted bucketize"""
 )
 LOSSES = _words(
     """cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy
@@ -55,10 +59,14 @@ RESHAPING = _words(
     """view reshape expand repeat flatten unflatten t transpose permute movedim view_as expand_as reshape_as tile flip
     roll triu tril narrow unfold repeat_interleave pad interpolate diag one_hot multinomial nonzero unique topk sort
     argsort avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
-    adaptive_avg_pool3d adaptive_max_pool2d broadcast_to pad_sequence pack_padded_sequence pad_packed_sequence"""
+    adaptive_avg_pool3d adaptive_max_pool2d broadcast_to bincount histc diagonal
+    diag_embed rot90 pixel_shuffle adaptive_max_pool1d affine_grid fft ifft rfft irfft fft2 ifft2 inverse inv
+    pad_sequence pack_padded_sequence pad_packed_sequence"""
 )
 REDUCING = _words("sum mean max min amax amin argmax argmin prod std var norm any all logsumexp median squeeze trace")
-_UNCHANGED = _words("contiguous clone detach requires_grad normal uniform zero fill copy pin_memory share_memory")
+_UNCHANGED = _words(
+    "contiguous clone detach requires_grad normal uniform zero fill copy pin_memory share_memory sample rsample"
+)
 _SPLITTING = _words("chunk split unbind tensor_split")
 _INDICES = _words("one_hot argmax argmin argsort nonzero multinomial searchsorted bucketize")
 _SAME_DTYPE = (
@@ -93,7 +101,9 @@ def meet(it: Interpreter, operands: list[Tensor], site: Site, *, scalars_pass: b
         return Tensor(lead.device, lead.dims, lead.origin, None, None, lead.graph, lead.varies, lead.evidence, site)
     sure = [tensor for tensor in operands if tensor.evidence > GUESS] or operands
     on_gpu = [tensor for tensor in sure if tensor.device and tensor.device.is_gpu]
-    lead = next((tensor for tensor in on_gpu if tensor.origin and tensor.origin.how == "layer"), (on_gpu or sure)[0])
+    lead = next(
+        (tensor for tensor in on_gpu if tensor.origin and tensor.origin.how in ("layer", "weight")), (on_gpu or sure)[0]
+    )
     device = lead.device
     if on_gpu and device:
         for tensor in sure:
@@ -127,8 +137,11 @@ def arithmetic(it: Interpreter, operator: ast.AST, left: Value, right: Value, si
         value.dtype in INTEGERS if isinstance(value, Tensor) else type(constant(value)) is int
         for value in (left, right)
     )
-    if whole and isinstance(operator, (ast.Add, ast.Sub, ast.Mult)):
+    is_scaled = isinstance(other, Const) and isinstance(operator, ast.operator) and "float" in (operands[0].dtype or "")
+    if is_scaled or (whole and isinstance(operator, (ast.Add, ast.Sub, ast.Mult))):
         result.dtype, result.typed_at = operands[0].dtype, operands[0].typed_at
+    if any(tensor.marked("gathered") for tensor in operands) or all(tensor.marked("scalar") for tensor in operands):
+        result.mark = next(tensor.mark for tensor in operands if tensor.marked("gathered") or tensor.marked("scalar"))
     return result
 
 
@@ -165,6 +178,8 @@ def operate(it: Interpreter, name: str, call: Call, values: list[Value]) -> Valu
         axis = call.kwargs.get("dim") or (values[1] if len(values) == 2 else None)
         position = constant(axis)  # dimension 1 exists only if there are two
         least = max(first.dims, position + 1 if position >= 0 else 0) if type(position) is int else 0
+        if axis is None and len(values) == 1 and name != "squeeze":
+            result.mark = ("scalar", call.site)
         result.dims = 1 if keeps else max(least - 1, 0)
     elif name == "unsqueeze":
         result.dims += 1
@@ -216,7 +231,9 @@ def method(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
     if name in _NEW:
         return _make_like(it, tensor.but(dims=int(name != "new_tensor" and _has_size(call.get(0)))), call)
     if name in ("item", "tolist", "numpy"):
-        return unknown(tensor.varies)
+        return Unknown(tensor.varies)  # one of its own, which a rule can recognise later
+    if name == "requires_grad_" and constant(call.get(0) or TRUE) is True:
+        tensor.mark = ("leaf", call.site)
     if name == "get_device":
         return tensor.device or UNKNOWN
     if name in ("items", "values", "get", "pop") and tensor.evidence < SURE:  # a batch
@@ -269,11 +286,13 @@ def move(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Tensor:
         result.device = device and settle(it, device, call.site, tensor, written)
         result.origin = Origin("move", call.site)
         result.evidence = max(result.evidence, PLACED)
+        if tensor.marked("leaf") and tensor.device == CPU and result.device and result.device.is_gpu:
+            result.mark = ("copy of a leaf", call.site)
         if device == CPU and tensor.device and tensor.device.is_gpu and constant(call.kwargs.get("non_blocking")):
             result.mark = ("in flight", call.site)
             it.listener.tell("copy_started", call.site)
     elif call.get(0, "device") is NONE:
-        result.device = None  # move-to-none reports this; its consequences would only repeat it
+        result.origin = Origin("none", call.site)
     return result
 
 
@@ -282,6 +301,8 @@ def index(it: Interpreter, tensor: Tensor, key: Value, node: ast.Subscript) -> V
     is_batch = tensor.evidence == PLACED and tensor.origin is not None and tensor.origin.how == "loader"
     if is_batch and not isinstance(node.slice, ast.Slice):
         return tensor.but(evidence=SURE, site=site)
+    if constant(key) == "loss" and tensor.marked("gathered outputs"):
+        return tensor.but(mark=("gathered", tensor.marked("gathered outputs")))
     if isinstance(constant(key), str):
         return tensor.but(dims=0, dtype=None, evidence=GUESS if tensor.evidence == GUESS else PLACED, site=site)
     parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
@@ -342,7 +363,8 @@ def _make(it: Interpreter, name: str, call: Call) -> Tensor:
     elif "out" in call.kwargs or any(keyword.arg is None for keyword in getattr(call.site.node, "keywords", ())):
         device = None
     origin = Origin("factory", call.site, None, it.receiver)
-    return Tensor(device, dims, origin, dtype, call.site, varies=varies, site=call.site)
+    mark = ("leaf", call.site) if constant(call.kwargs.get("requires_grad")) is True else None
+    return Tensor(device, dims, origin, dtype, call.site, varies=varies, site=call.site, mark=mark)
 
 
 def _make_like(it: Interpreter, like: Tensor, call: Call) -> Tensor:

@@ -181,7 +181,7 @@ HOME = Device("some", label="the module's device")  # of a module that is checke
 class Origin(NamedTuple):
     """Why a tensor is on its device."""
 
-    how: Literal["factory", "loader", "move", "layer", "weight"]
+    how: Literal["factory", "loader", "move", "layer", "weight", "load", "none"]
     site: Site
     holder: Holder | None = None
     receiver: Value | None = None  # the `self` of the method that made it, or the module whose weight it is
@@ -222,7 +222,7 @@ class Tensor(Value):
     evidence: int = SURE
     site: Site | None = None  # the last operation
     role: Literal["parameter", "buffer"] | None = None
-    mark: tuple[str, Site] | None = None  # "strided", "in flight", "scalar" or "gathered", and where it became so
+    mark: tuple[str, Site] | None = None  # such as "strided", "in flight" or "gathered", and where it became so
 
     def but(self, **changes: Any) -> Tensor:
         copy = object.__new__(Tensor)
@@ -315,11 +315,11 @@ class Module(Object):
                     found.append(child)
         return found
 
+    def has_own_weights(self) -> bool:
+        return self.weighted or any(isinstance(held, Tensor) and held.role for held in self.attributes.values())
+
     def has_weights(self) -> bool:
-        return any(
-            module.weighted or any(isinstance(held, Tensor) and held.role for held in module.attributes.values())
-            for module in self.tree()
-        )
+        return any(module.has_own_weights() for module in self.tree())
 
 
 def is_none(value: Value | None) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from drygpu.lint.edits import add_argument
-from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.events import Call, Mismatch
 from drygpu.lint.flow.values import Object
-from drygpu.lint.hints import holds_tensors, is_distributed
+from drygpu.lint.hints import holds_tensors, is_distributed, stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -41,6 +41,12 @@ class CheckpointDevice(Rule):
             is_own = checkpoint.state["saved"] is not None or "torch.save(" in checkpoint.site.source.text
             if not (is_own or is_distributed(self.it) or "saved" in self.it.world or "assign" in call.kwargs):
                 self._loads.append(checkpoint.site)
+
+    def on_mismatch(self, mismatch: Mismatch) -> None:
+        origin = stray_origin(mismatch)
+        if origin and origin.how == "load" and not origin.holder:
+            message = f"A tensor from {origin.site.brief} {mismatch.summary}."
+            self.report(origin.site, message, "Pass map_location=device.", crash=mismatch.site, severity="error")
 
     def on_finish(self, _: None) -> None:
         for site in self._loads if self.it.world.get("uses_gpu") or self.it.world.get("cpu_fallback") else ():

@@ -6,7 +6,7 @@ import re
 
 from drygpu.lint.flow.events import Call, Placement
 from drygpu.lint.flow.library import LOADER
-from drygpu.lint.flow.values import Object, constant, tensors_in
+from drygpu.lint.flow.values import Const, Object, constant, tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -46,7 +46,7 @@ class CudaAfterFork(Rule):
 
     def on_call(self, call: Call) -> None:
         workers = constant(call.kwargs.get("num_workers"))
-        spawns = "multiprocessing_context" in call.kwargs or re.search(
+        spawns = constant(call.kwargs.get("multiprocessing_context", Const("fork"))) != "fork" or re.search(
             r"set_start_method|\.spawn\(", call.site.source.text
         )
         if not (type(workers) is int and workers > 0 and isinstance(call.result, Object)) or spawns:

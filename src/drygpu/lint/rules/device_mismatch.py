@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.lint.flow.events import Mismatch
+from drygpu.lint.flow.events import Mismatch, Placement
 from drygpu.lint.flow.values import CPU, Module, Tensor
 from drygpu.lint.hints import stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
 
 
 class DeviceMismatch(Rule):
@@ -35,19 +36,27 @@ class DeviceMismatch(Rule):
         ),
     )
 
+    def start(self) -> None:
+        self._placed_in_forward: set[Site] = set()
+
+    def on_placement(self, placement: Placement) -> None:
+        is_named = (
+            placement.written is None
+            or not ast.unparse(placement.written).endswith(".device")
+            or bool(self.it.replicating)
+        )
+        if self.it.calling and is_named:
+            self._placed_in_forward.add(placement.site)
+
     def on_mismatch(self, mismatch: Mismatch) -> None:
         stray, origin = mismatch.stray, stray_origin(mismatch)
         if not (isinstance(stray, Tensor) and origin) or origin.holder:
             return
         if stray.device == CPU and origin.how in ("factory", "loader", "weight"):
             return
-        placed_in_forward = getattr(origin.site.enclosing(ast.FunctionDef), "name", "") == "forward"
-        if (
-            stray.device != CPU
-            and origin.how != "layer"
-            and placed_in_forward
-            and not _has_layers_apart(self.it.calling)
-        ):
+        if origin.how in ("load", "none"):
+            return
+        if origin.site in self._placed_in_forward and not _has_layers_apart(self.it.calling):
             return  # hardcoded-device's
         cause = origin.site if stray.device == CPU else stray.site or origin.site
         self.report(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+
 from drygpu.lint.flow.values import Rank
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
@@ -38,7 +40,11 @@ class GlobalRankAsDevice(Rule):
     def on_rank_as_device(self, event: tuple[Rank, Site]) -> None:
         rank, site = event
         # `spawn` with no arithmetic on its index starts every rank on one machine.
-        if rank.scope == "global" and self.it.world.get("rank_is_local") is not True:
+        if (
+            rank.scope == "global"
+            and not site.enclosing(ast.Assert, ast.Compare)
+            and self.it.world.get("rank_is_local") is not True
+        ):
             self.report(
                 site,
                 f"{site.brief} takes the GPU's number from the global rank. On a second machine there is no such GPU.",

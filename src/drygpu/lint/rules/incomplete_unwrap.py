@@ -8,6 +8,7 @@ from typing import Any
 
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import APEX, DDP, DP
+from drygpu.lint.flow.names import COMPILED
 from drygpu.lint.flow.values import UNKNOWN, External, Module, leaves
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
@@ -68,9 +69,13 @@ class IncompleteUnwrap(Rule):
         here = (site.source.path, site.node.lineno)
         if isinstance(model, Module) and not model.opaque:
             self.it.project.exercised.add(here)
-            missed = [each for each in (model, *model.state.get("rivals", ())) if each.inner and each.type not in known]
+            missed = [
+                each
+                for each in (model, *model.state.get("rivals", ()))
+                if (each.inner or each.type == COMPILED) and each.type not in known
+            ]
             if missed:
-                message = f"{site.brief} does not recognise {missed[0].name}, so the model stays wrapped."
+                message = f"{site.brief} does not recognise {missed[0].site.at(missed[0].site.node.func).brief}, so the model stays wrapped."
                 self._report(site, message, missed[0].site, "error")
         elif (
             len(known) == 1

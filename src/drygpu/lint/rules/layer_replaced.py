@@ -48,7 +48,7 @@ class LayerReplaced(Rule):
         if not (isinstance(owner, Module) and isinstance(layer, Module) and layer.device == CPU):
             return
         moved = owner.noted("moved")
-        if moved and owner.device and owner.device.is_gpu and not self.it.alone and layer.has_weights():
+        if moved and owner.device and owner.device.is_gpu and not self.it.alone and _has_weights_on_cpu(layer):
             self._late.append((event, moved))
             for part in layer.tree():
                 part.state["replaced"] = event.site
@@ -79,7 +79,7 @@ class LayerReplaced(Rule):
         for event, moved in self._late:
             layer, owner = event.value, event.owner
             assert isinstance(layer, Module) and isinstance(owner, Module)
-            if layer.device == CPU and owner.device != CPU and (running is None or owner in running):
+            if _has_weights_on_cpu(layer) and owner.device != CPU and (running is None or owner in running):
                 self.report(
                     event.site,
                     f"{event.site.brief} gets a new layer on the CPU after the model was moved to {owner.device}.",
@@ -87,3 +87,7 @@ class LayerReplaced(Rule):
                     crash=crash,
                     related={"the model is moved here": moved},
                 )
+
+
+def _has_weights_on_cpu(layer: Module) -> bool:
+    return any(part.device == CPU and part.has_own_weights() for part in layer.tree())

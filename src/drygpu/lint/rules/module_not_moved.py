@@ -7,7 +7,7 @@ import ast
 from drygpu.lint.flow.events import Forward, Mismatch
 from drygpu.lint.flow.modules import DDP, DP
 from drygpu.lint.flow.values import CPU, Module
-from drygpu.lint.hints import holder_of, is_distributed, stray_origin
+from drygpu.lint.hints import holder_of, is_distributed, moved_to_none, stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -51,7 +51,7 @@ class ModuleNotMoved(Rule):
         layer, origin = mismatch.stray, stray_origin(mismatch)
         if origin and origin.how == "weight" and isinstance(origin.receiver, Module) and origin.receiver.device == CPU:
             layer = origin.receiver
-        if not isinstance(layer, Module) or "replaced" in layer.state:
+        if not isinstance(layer, Module) or "replaced" in layer.state or moved_to_none(mismatch):
             return
         if any(
             holder_of(frame.function and frame.function.receiver, part)
@@ -72,7 +72,7 @@ class ModuleNotMoved(Rule):
 
     def on_wrap(self, pair: tuple[Module, Module]) -> None:
         wrapper, inner = pair
-        if wrapper.type == DDP and wrapper.state["scatters"] and wrapper.state["first"] and inner.device == CPU:
+        if wrapper.type == DDP and wrapper.state["scatters"] and wrapper.state["first"] and _is_left(inner):
             message = "DistributedDataParallel is given device_ids, but the module is still on the CPU."
             self.report(
                 wrapper.site, message, "Move the module with .to(device) before wrapping it.", crash=wrapper.site
@@ -80,7 +80,7 @@ class ModuleNotMoved(Rule):
 
     def on_forward(self, event: Forward) -> None:
         layer = event.module
-        if layer.type == DP and layer.inner and layer.inner.device == CPU and layer.inner.has_weights():
+        if layer.type == DP and layer.inner and _is_left(layer.inner) and layer.inner.has_weights():
             message = "DataParallel needs the module on its first GPU, but it is on the CPU."
             self.report(layer.site, message, "Add .cuda() or .to(device).", crash=event.call.site)
         converted = layer.noted("synchronised") or (layer.site if layer.type == "torch.nn.SyncBatchNorm" else None)
@@ -91,3 +91,7 @@ class ModuleNotMoved(Rule):
                 "Convert the model after this call, move it first, or make the call in eval mode.",
                 crash=event.call.site,
             )
+
+
+def _is_left(module: Module) -> bool:
+    return module.device == CPU and not module.noted("moved to None")

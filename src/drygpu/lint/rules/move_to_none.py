@@ -6,9 +6,9 @@ import ast
 import re
 
 from drygpu.lint.edits import replace
-from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.events import Call, Mismatch
 from drygpu.lint.flow.values import Function
-from drygpu.lint.hints import is_guarded_by
+from drygpu.lint.hints import is_guarded_by, moved_to_none
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site, last_name
 
@@ -70,6 +70,11 @@ class MoveToNone(Rule):
             )
             if tested and name in _optional(signature):
                 self._check(function.site, name)
+
+    def on_mismatch(self, mismatch: Mismatch) -> None:
+        if move := moved_to_none(mismatch):
+            message = f"{move.brief} is given None and moves nothing, so what it should move {mismatch.summary}."
+            self.report(move, message, "Work out the device before the move.", crash=mismatch.site)
 
     def on_call(self, call: Call) -> None:
         """An option such as `args.device`, which the fallback itself shows to be optional."""

@@ -18,7 +18,15 @@ _NUMPY_READS_NO_DATA = ("shape", "ndim", "size", "isscalar", "result_type")
 class MustBeOnCpu(Rule):
     kind = "must-be-on-cpu"
     calls = (
-        *(".numpy", ".pin_memory", "numpy.*", "sklearn.*", "matplotlib.*", "torch.set_rng_state"),
+        *(
+            ".numpy",
+            ".pin_memory",
+            "numpy.*",
+            "sklearn.*",
+            "matplotlib.*",
+            "torch.set_rng_state",
+            "torch.random.set_rng_state",
+        ),
         *("torch.cuda.set_rng_state", "torch.nn.utils.rnn.pack_padded_sequence", LOADER),
     )
     examples = (

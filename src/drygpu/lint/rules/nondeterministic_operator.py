@@ -62,8 +62,7 @@ class NondeterministicOperator(Rule):
             and given.device
             and given.device.is_gpu
             and self.it.world["grad"] is TRUE
-            and given.origin
-            and given.origin.how == "layer"
+            and (given.marked("leaf") or (given.origin and given.origin.how == "layer"))
         ):
             self._recorded.append(site)
 

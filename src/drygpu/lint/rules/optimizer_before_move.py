@@ -37,6 +37,12 @@ class OptimizerBeforeMove(Rule):
     def start(self) -> None:
         self._loaded: dict[Object, Site] = {}
 
+    def on_optimizer(self, optimizer: Object) -> None:
+        """Adagrad makes its state at once, where the others wait for their first step."""
+        on_cpu = {module.device for module in optimizer.state["modules"]} == {CPU}
+        if optimizer.state["options"].name == "torch.optim.Adagrad" and on_cpu:
+            self._loaded[optimizer] = optimizer.site
+
     def on_call(self, call: Call) -> None:
         optimizer = call.receiver
         if call.name == ".load_state_dict" and isinstance(optimizer, Object) and optimizer.type == "optimizer":
@@ -57,8 +63,8 @@ class OptimizerBeforeMove(Rule):
         if moved and not moves_state:
             self.report(
                 site,
-                "The optimizer's state is loaded while the model is on the CPU, and stays there when the model moves.",
-                "Move the model first, then load the optimizer's state.",
+                "The optimizer's state is set while the model is on the CPU, and stays there when the model moves.",
+                "Move the model first, then make the optimizer and load its state.",
                 crash=crash,
                 related={"the model is moved here": moved[0].noted("moved")},
             )

@@ -7,7 +7,7 @@ import re
 
 from drygpu.lint.edits import Edit, replace
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.values import Tensor
+from drygpu.lint.flow.values import Object, Tensor, tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import last_name
 
@@ -42,6 +42,17 @@ class ParameterLost(Rule):
         ),
     )
 
+    def on_optimizer(self, optimizer: Object) -> None:
+        for tensor in tensors_in(*optimizer.state["options"].values):
+            if moved := tensor.marked("copy of a leaf"):
+                self.report(
+                    moved,
+                    f"{moved.brief} is a copy of the tensor that requires gradients, and an optimizer refuses it.",
+                    "Move the tensor first, then call .requires_grad_().",
+                    crash=optimizer.site,
+                    severity="error",
+                )
+
     def on_call(self, call: Call) -> None:
         made, moved = call.receiver, call.result
         if not (isinstance(made, Tensor) and made.role == "parameter" and made.site and isinstance(moved, Tensor)):
@@ -57,6 +68,11 @@ class ParameterLost(Rule):
         is_kept = isinstance(parent, (ast.Assign, ast.AnnAssign))
         direct = call.subject.node is creation
         kept_in_init = is_kept and getattr(call.site.enclosing(ast.FunctionDef), "name", "") == "__init__"
+        if kept_in_init and not direct:  # unless the parameter itself is kept too
+            body = call.site.at(call.site.enclosing(ast.FunctionDef)).code + "\n"
+            is_same_place = call.subject.code in map(ast.unparse, getattr(parent, "targets", ()))
+            is_local = isinstance(call.subject.node, ast.Name) and f"= {call.subject.code}\n" not in body
+            kept_in_init = is_local or is_same_place
         if not (direct or kept_in_init) or re.search(r"requires_grad=False|, False\)$", made.site.code):
             return
         edits: tuple[Edit, ...] = ()

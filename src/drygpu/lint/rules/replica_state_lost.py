@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
+
 from drygpu.lint.flow.events import Assignment, Lookup
-from drygpu.lint.flow.values import Object
+from drygpu.lint.flow.values import Object, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -47,15 +49,24 @@ class ReplicaStateLost(Rule):
         if self.it.replicating and event.name:
             self._written[event.owner, event.name] = event.site
             event.owner.state["watched"] = True
+            is_buffer = isinstance(event.previous, Tensor) and event.previous.role == "buffer"
+            statement = event.site.statement().node
+            in_place = isinstance(statement, ast.AugAssign) and isinstance(event.previous, Tensor)
+            builds_on_itself = event.site.code in ast.unparse(getattr(statement, "value", statement))
+            if is_buffer and builds_on_itself and not (in_place or ".to(" in event.site.statement().code):
+                self._report(event.site, None)
         else:
             self._written.pop((event.owner, event.name), None)
 
     def on_read(self, lookup: Lookup) -> None:
         written = self._written.get((lookup.module, lookup.name))
         if written and not self.it.calling:
-            self.report(
-                written,
-                f"{written.brief} is set on a replica, which DataParallel discards, so the model never sees it.",
-                "Return the value from forward, or use DistributedDataParallel.",
-                related={"it is read here": lookup.site},
-            )
+            self._report(written, lookup.site)
+
+    def _report(self, written: Site, read: Site | None) -> None:
+        self.report(
+            written,
+            f"{written.brief} is set on a replica, which DataParallel discards, so the model never sees it.",
+            "Return the value from forward, update a buffer in place, or use DistributedDataParallel.",
+            related={"it is read here": read},
+        )

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.values import CPU, Tensor, Value, tensors_in
+from drygpu.lint.flow.values import CPU, Tensor, Unknown, Value, leaves, tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
 
 class UngatherableOutput(Rule):
     kind = "ungatherable-output"
-    calls = ("torch.nn.utils.rnn.pad_packed_sequence", ".backward")
+    calls = ("torch.nn.utils.rnn.pad_packed_sequence", ".backward", ".item")
     examples = (
         Faulty(
             """
@@ -43,8 +43,14 @@ class UngatherableOutput(Rule):
         ),
     )
 
+    def start(self) -> None:
+        self._numbers: dict[Unknown, Value, leaves, Site] = {}
+
     def on_call(self, call: Call) -> None:
-        if call.name != ".backward":
+        if call.name == ".item":
+            if self.it.replicating and isinstance(call.receiver, Tensor):
+                self._numbers[call.result] = call.site
+        elif call.name != ".backward":
             if self.it.replicating and call.get(3, "total_length") is None:
                 for padded in tensors_in(call.result)[:1]:
                     padded.mark = ("ragged", call.site)
@@ -57,8 +63,11 @@ class UngatherableOutput(Rule):
                 related={"the losses are gathered here": call.receiver.marked("gathered")},
             )
 
-    def on_gather(self, event: tuple[Value, Site]) -> None:
+    def on_gather(self, event: tuple[Unknown, Value, leaves, Site]) -> None:
         result, site = event
+        for number in filter(None, (self._numbers.get(leaf) for leaf in leaves(result) if isinstance(leaf, Unknown))):
+            message = f"{number.brief} is a Python number, which DataParallel cannot gather from its replicas."
+            self.report(number, message, "Return the tensor, and take .mean().item() outside.", crash=site)
         for tensor in tensors_in(result):
             if padding := tensor.marked("ragged"):
                 self.report(

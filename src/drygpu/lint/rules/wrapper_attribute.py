@@ -6,9 +6,10 @@ import ast
 import re
 
 from drygpu.lint.edits import replace
-from drygpu.lint.flow.events import Lookup
+from drygpu.lint.flow.events import Assignment, Lookup
 from drygpu.lint.flow.modules import APEX, DDP, DP
 from drygpu.lint.flow.names import member
+from drygpu.lint.flow.values import Module
 from drygpu.lint.hints import handles_both_cases
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
@@ -51,6 +52,19 @@ class WrapperAttribute(Rule):
             """
         ),
     )
+
+    def on_assignment(self, event: Assignment) -> None:
+        site, wrapper, name, value, _ = event
+        inner = wrapper.inner if isinstance(wrapper, Module) and wrapper.type in (DP, DDP, APEX) else None
+        replaces = inner is not None and (inner.opaque or name in inner.attributes) and name not in ("", "module")
+        if replaces and isinstance(value, Module) and not handles_both_cases(site):
+            self.report(
+                site,
+                f"{site.brief} is set on the {wrapper.name}, so the model inside goes on using its old {name}.",
+                "Replace the layer before wrapping the model.",
+                related={"the model is wrapped here": wrapper.site},
+                severity="warning",
+            )
 
     def on_missing_attribute(self, lookup: Lookup) -> None:
         site, wrapper, name = lookup
