@@ -50,6 +50,7 @@ CAUSES: list[Callable[[Failure], Finding | None]] = [
     must_be_on_cpu.explain,
     optimizer_state.explain,
     not_on_gpu.explain,
+    replica_state.explain_shared,
     mismatch.explain,
     autocast.explain,
     nondeterminism.explain,

@@ -14,6 +14,7 @@ from drygpu.findings import Finding, Location
 _KIND = "dtype-mismatch"
 _HALF = re.compile(r"Half|BFloat16|b?float16")
 _SINGLE = re.compile(r"(?<![A-Za-z])(Float(Tensor)?|float|float32|torch\.float32)\b|CUDAFloatType")
+_LARGEST_HALF = 65504
 _CASTS = {"half": "float16", "bfloat16": "bfloat16", "float": "float32"}
 
 
@@ -23,6 +24,8 @@ def explain(failure: Failure) -> Finding | None:
         r"unscale_cuda.* not implemented for 'BFloat16'", headline
     ):
         return _scaler(failure)
+    if "Half without overflow" in headline and failure.record.get("device") is not None:
+        return _overflow(failure)
     if not (_HALF.search(headline) and _SINGLE.search(headline)) or failure.type not in (
         "RuntimeError",
         "ValueError",
@@ -156,7 +159,7 @@ def _single_made(flow: Flow, tensor: Value) -> Location | None:
         for hold in family.plain_holds(alias):
             return family.assignment(hold.module, hold.attribute, failure)
     made = failure.sources.at(tensor.origin)
-    if made is not None and not syntax.is_move(made, flow):
+    if made is not None and not syntax.is_move(made, flow) and not source.called(made).endswith("_like"):
         for node in flow.upstream(made):
             held = flow.value(node)
             holds = list(family.plain_holds(held)) if held and held.is_tensor and held.dtype == "float32" else []
@@ -172,6 +175,16 @@ def _single_made(flow: Flow, tensor: Value) -> Location | None:
             ):
                 return source.where(node)
     return located(tensor.origin)
+
+
+def _overflow(failure: Failure) -> Finding:
+    flow = Flow(failure)
+    numbers = (node for node in flow.upstream(flow.crash) if isinstance(source.literal(node), int | float))
+    huge = next((source.where(node) for node in numbers if abs(source.literal(node)) > _LARGEST_HALF), None)
+    message = f"A number beyond {_LARGEST_HALF} is written into a float16 tensor, which is CUDA autocast's default."
+    return failure.finding(
+        _KIND, message, huge or failure.crash, "Take the limit from the tensor: `torch.finfo(x.dtype).min`."
+    )
 
 
 def _scaler(failure: Failure) -> Finding:

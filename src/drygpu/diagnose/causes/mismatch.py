@@ -35,7 +35,7 @@ def is_mismatch(failure: Failure) -> bool:
 def explain(failure: Failure) -> Finding | None:
     if not is_mismatch(failure):
         return None
-    candidates = _candidates(failure)
+    candidates = candidates_of(failure)
     devices = list(dict.fromkeys([*(tensor.device for tensor in candidates), *_named_devices(failure)]))
     home = _home(failure)
     accounts = []
@@ -81,7 +81,7 @@ def _at_the_layer(failure: Failure, verdict: Verdict, tensor: Value) -> Verdict:
     )
 
 
-def _candidates(failure: Failure) -> list[Value]:
+def candidates_of(failure: Failure) -> list[Value]:
     """The operands of the failed call: the kernel's own, or else those of the innermost frame that has a mix."""
     groups = [[tensor for _, tensor in failure.operator.operands]] if failure.operator else []
     flow = Flow(failure)
@@ -125,11 +125,8 @@ def _home(failure: Failure) -> str | None:
     if failure.record.get("device"):
         return f"cuda:{failure.record['device']}"
     running = [own for frame in failure.frames if (own := frame.locals.get("self")) and own.is_module]
-    models = (
-        running[:1]
-        if running and any(running[0].state())
-        else [failure.objects[each] for each in failure.record["modules"]]
-    )
+    placed = [model for model in running[:1] if any(tensor.on_gpu for _, tensor in model.state())]
+    models = placed or [*running[:1], *(failure.objects[each] for each in failure.record["modules"])]
     counts = collections.Counter(tensor.device for model in models for _, tensor in model.state())
     gpus = [device for device in counts if device.startswith("cuda")]
     return gpus[0] if len(gpus) == 1 else "cpu" if counts and not gpus else None
@@ -144,11 +141,7 @@ def _blame(
         loaded = home == "cpu" and verdict.kind == "checkpoint-device"
         insists = loaded or (verdict.fixed_gpu and score > OMISSION and (home == "cpu" or _chose_the_cpu(failure)))
         score = score if insists else score - DEFECT
-    elif (
-        device == home
-        and device != "cpu"
-        and not (verdict.fixed_gpu and device == "cuda:0" and (failure.rank or not _is_input(verdict)))
-    ):
+    elif device == home and device != "cpu" and not _misplaces_the_home(failure, verdict, device):
         score -= OMISSION
     elif device == "cpu" == home and verdict.kind in ("factory-without-device", "input-not-moved"):
         score -= 1.5
@@ -165,5 +158,8 @@ def _chose_the_cpu(failure: Failure) -> bool:
     return {move["device"] for move in moves if move["verb"] == "to" and move["device"]} == {"cpu"}
 
 
-def _is_input(verdict: Verdict) -> bool:
-    return verdict.subject is None
+def _misplaces_the_home(failure: Failure, verdict: Verdict, device: str) -> bool:
+    """Whether the model itself may be on this GPU by accident: by a bare `.cuda()`, or by a checkpoint."""
+    is_model = verdict.subject is not None
+    by_default = verdict.fixed_gpu and device == "cuda:0" and bool(is_model or failure.rank)
+    return by_default or (is_model and verdict.kind == "checkpoint-device")

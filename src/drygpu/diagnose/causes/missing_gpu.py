@@ -31,7 +31,8 @@ def explain(failure: Failure) -> Finding | None:
     nodes = list(flow.upstream(*_device_arguments(flow)))
     too_high = [node for node in nodes if (_index(node) or 0) >= max(count, 1)]
     built = [node for node in nodes if source.called(node) == "device" or isinstance(node, ast.JoinedStr)]
-    culprit = next(iter(too_high or built), None)
+    spelt = [node for node in too_high if str(source.literal(node)).startswith("cuda")]
+    culprit = next(iter(spelt or built or too_high), None)
     asked = next((index for node in (*too_high, *nodes) if (index := _index_held(flow, node)) and index >= count), None)
     sees = {0: "no GPU", 1: "only cuda:0"}.get(count, f"only cuda:0 to cuda:{count - 1}")
     message = (

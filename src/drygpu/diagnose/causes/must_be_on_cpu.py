@@ -33,13 +33,17 @@ def explain(failure: Failure) -> Finding | None:
 
 
 def _given(failure: Failure, name: str) -> Value | None:
-    """The GPU tensor that a library's function got under that name, or else the last one that the user passed."""
-    for frame in reversed(failure.frames):
-        if not frame.user and (value := frame.locals.get(name)) and value.on_gpu:
-            return value
+    """The GPU tensor that a library's function got under that name, or else the likeliest that the user passed."""
     flow = Flow(failure)
+    for frame in reversed(failure.frames):
+        value = None if frame.user else frame.locals.get(name)
+        if value and value.on_gpu and located(value.origin) != failure.crash:  # or else the library computed it
+            return value
     values = [flow.value(node) for node in operands(flow.crash)] if flow.crash else []
-    return next((value for value in reversed(values) if value and value.is_tensor and value.on_gpu), None)
+    given = [
+        tensor for value in values if value and value.sort != "object" for tensor in value.tensors() if tensor.on_gpu
+    ]
+    return min(given, key=lambda tensor: ("int" not in tensor.dtype, len(tensor.shape)), default=None)
 
 
 def _moved(failure: Failure, what: str, name: str) -> Finding:

@@ -6,7 +6,7 @@ import ast
 import re
 from pathlib import PurePath
 
-from drygpu.diagnose import source
+from drygpu.diagnose import growth, source
 from drygpu.diagnose.failure import Failure, Value, located
 from drygpu.diagnose.flow import Flow
 from drygpu.findings import Finding, Location
@@ -67,16 +67,8 @@ def _hoard(flow: Flow, held: float) -> tuple[Location, str, str] | None:
         if value.facts.get("graphs", 0) > 2 or value.facts.get("gpu_bytes", 0) > held / 3
     ]
     grown.sort(key=lambda value: (value.facts["graphs"] > 2, value.facts["length"]), reverse=True)
-    holders = [
-        node
-        for node in flow.sources.nodes()
-        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and _is_grown(node)
-    ]
     for container in grown:
-        names = _names(container)
-        fitting = [node for node in holders if flow.value(node) is container]
-        fitting = fitting or [node for node in holders if flow.value(node) is None and _last_name(node) in names]
-        for node in fitting:
+        for node in growth.stores_into(flow, container):
             name, count = source.text(node), container.facts["length"]
             if container.facts["graphs"] > 2:
                 why = f"`{name}` keeps {count} results, each with its whole autograd graph."
@@ -88,23 +80,6 @@ def _hoard(flow: Flow, held: float) -> tuple[Location, str, str] | None:
             why = f"`{name}` keeps {count} results, {_size(container.facts['gpu_bytes'])} in all, on the GPU."
             return source.where(node), why, "Store `.cpu()` of each result, or only what is needed of it."
     return None
-
-
-def _names(container: Value) -> set[str]:
-    outer = {name for holder, _ in container.holders if holder.sort == "container" for _, name in holder.holders}
-    return {name for _, name in container.holders} | outer
-
-
-def _last_name(node: ast.AST) -> str:
-    return _last_name(node.value) if isinstance(node, ast.Subscript) else getattr(node, "attr", getattr(node, "id", ""))
-
-
-def _is_grown(node: ast.AST) -> bool:
-    above = source.parent(node)
-    if isinstance(above, ast.Attribute):
-        return above.attr in ("append", "extend", "add", "setdefault")
-    stored = isinstance(above, ast.Subscript) and above.value is node and isinstance(above.ctx, ast.Store)
-    return stored or (isinstance(above, ast.AugAssign) and above.target is node)
 
 
 def _carried(flow: Flow) -> tuple[Location, str, str] | None:

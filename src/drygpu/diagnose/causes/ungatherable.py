@@ -24,7 +24,9 @@ def explain(failure: Failure) -> Finding | None:
     if _NOT_SCALAR.search(failure.headline):
         return _vector(failure)
     frame, wrapper = failure.library_frame("parallel/scatter_gather.py", "gather_map"), failure.instance("DataParallel")
-    if frame is None or wrapper is None or "out of memory" in failure.headline:
+    if frame is None:
+        return _misjoined(failure)
+    if wrapper is None:
         return None
     flow, parts = Flow(failure), list(frame.locals["outputs"].members.values()) if "outputs" in frame.locals else []
     returns = _returns(flow, wrapper.members["module"])
@@ -95,6 +97,34 @@ def _source_of_plain(flow: Flow, returns: list[ast.AST], parts: list[Value]) -> 
         return None
     nodes = (node for node in flow.upstream(*returns) if source.scope_of(node) is source.scope_of(returns[0]))
     return next((source.where(node) for node in nodes if source.called(node) in ("item", "float", "int")), None)
+
+
+def _misjoined(failure: Failure) -> Finding | None:
+    """A shape error about a gathered output that had no batch in the dimension along which it was joined."""
+    if not re.search(r"\bsize|shape", failure.headline) or family.replica_device(failure):
+        return None
+    flow, numbers = Flow(failure), {int(number) for number in re.findall(r"\d+", failure.headline)}
+    values = (flow.value(node) for node in (ast.walk(flow.crash) if flow.crash else ()))
+    used = [tensor for value in values if value and value.sort != "object" for tensor in value.tensors(1)]
+    for wrapper in failure.objects:
+        if not (split := wrapper.history.get("events", {}).get("split")) or wrapper.scalar("dim"):
+            continue
+        batch, parts = next((shape[0] for _, shape in split["arguments"] if shape), 0), split["parts"]
+        for tensor in (each for each in used if located(each.origin) == located(split["site"]) and each.shape):
+            if tensor.shape[0] == batch or tensor.shape[0] not in numbers or parts < 2:
+                continue
+            if tensor.shape == [parts]:
+                return _vector(failure)
+            if batch / parts in tensor.shape[1:] and (returns := _returns(flow, wrapper.members["module"])):
+                message = (
+                    "DataParallel joins outputs along dimension 0, "
+                    f"which in this one is not the batch, so it comes back with shape {tensor.shape}."
+                )
+                fix = "Return it with the batch first, and transpose it back after the call."
+                return failure.finding(
+                    _KIND, message, source.where(returns[0]), fix, [located(split["site"], "it is gathered here")]
+                )
+    return None
 
 
 def _vector(failure: Failure) -> Finding | None:

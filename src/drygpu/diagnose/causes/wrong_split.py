@@ -25,7 +25,7 @@ def explain(failure: Failure) -> Finding | None:
     ]
     wrapper = failure.instance("DataParallel") if inside else wrappers[0] if len(wrappers) == 1 else None
     split = wrapper and wrapper.history.get("events", {}).get("split")
-    if not wrapper or not split or split["parts"] < 2:
+    if not wrapper or not split or split["gpus"] < 2:
         return None
     if inside and failure.type == "TypeError" and "required positional argument" in failure.headline:
         message = (
@@ -72,7 +72,7 @@ def _odd_argument(failure: Failure, wrapper: Value, split: dict[str, Any]) -> Fi
     if first is None or odd is None:
         return None
     shape, batch = shapes[odd], first[dim]
-    pieces = _cut(shape[dim], split["parts"]) | _cut(batch, split["parts"])
+    pieces = _cut(shape[dim], split["gpus"]) | _cut(batch, split["gpus"])
     if not pieces & _numbers(failure):
         return None
     if dim == 0 and len(first) > 1 and first[1] in shape[:2] and _has_sequence_first_layer(wrapper):
@@ -103,13 +103,13 @@ def _whole_batch(failure: Failure, wrapper: Value, split: dict[str, Any]) -> Fin
         f"Each replica gets {max(_cut(batch, parts))} of the batch's {batch} rows, "
         f"but something in it is sized for all {batch}."
     )
+    if batch in split["lists"]:
+        fix = "Pass per-sample values as a tensor: DataParallel hands each replica the whole of a list."
+        return failure.finding(_KIND, message, called, fix, [wrapped])
     if sized := _sized_for_batch(failure, batch):
         fix = "Take the batch size from the replica's own input, as in `x.size(0)`."
         return failure.finding(_KIND, message, sized, fix, [located(split["site"], "the batch is split here")])
-    fix = (
-        "Take sizes from the replica's own input, "
-        "and pass per-sample values as tensors: DataParallel copies lists whole."
-    )
+    fix = "Take sizes from the replica's own input, and make what all replicas share a buffer."
     copied = any(shape is None for _, shape in split["arguments"])
     square = any(shape.count(batch) > 1 for shape in shapes.values())
     return failure.finding(_KIND, message, called if copied or square else failure.crash, fix, [wrapped])

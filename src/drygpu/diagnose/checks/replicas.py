@@ -64,7 +64,23 @@ def _later_read(sources: Sources, write: ast.AST, record: Record) -> ast.AST | N
                 return read
             if scope is source.scope_of(write) and _carries_over(read, write, name):
                 return read
+            if scope is not source.scope_of(write) and scope in in_forward and _tests_a_flag(read, write, name):
+                return read
     return None
+
+
+def _tests_a_flag(read: ast.AST, write: ast.AST, name: str) -> bool:
+    """`if not self.ready: self.start()`, where `start` is the only method that sets the flag after `__init__`."""
+    stores = [
+        node
+        for node in ast.walk(source.class_of(write) or write)
+        if isinstance(node, ast.Attribute) and node.attr == name and isinstance(node.ctx, ast.Store)
+    ]
+    later = [node for node in stores if getattr(source.scope_of(node), "name", "") != "__init__"]
+    guard = source.statement_of(read)
+    setter = getattr(source.scope_of(write), "name", "")
+    calls_setter = isinstance(guard, ast.If) and any(source.called(node) == setter for node in ast.walk(guard))
+    return calls_setter and len(later) == 1 and isinstance(source.literal(getattr(write, "value", None)), bool)
 
 
 def _is_of_a_model(read: ast.Attribute) -> bool:

@@ -28,7 +28,7 @@ def of_tensor(flow: Flow, tensor: Value) -> Verdict | None:
         for move in moves_in(flow, source.scope_of(now), tensor.device):
             if source.end(move) > source.start(now) and not syntax.is_none(syntax.device_argument(move, flow), flow):
                 continue
-            holder = source.receiver(move)
+            holder = _subject(move)
             held = flow.value(holder, even_if_rebound=True)
             if isinstance(holder, ast.Name) and (items := _loop_over(flow, holder)):
                 held = flow.value(items) or held
@@ -51,12 +51,31 @@ def of_name(flow: Flow, use: ast.Name | ast.Attribute, device: str) -> Verdict |
     )
     for scope in scopes:
         for move in moves_in(flow, scope, device):
-            holder = source.receiver(move)
+            holder = _subject(move)
             items = _loop_over(flow, holder) if isinstance(holder, ast.Name) else None
             named = any(each and source.text(each) == name for each in (holder, items))
             if named and (region or since < source.start(move) < source.start(use)) and (verdict := _judge(flow, move)):
                 return verdict
     return None
+
+
+def after(flow: Flow, made: ast.AST, device: str) -> Verdict | None:
+    """A discarded move of the name that `made` is assigned to, further down its function."""
+    statement = source.statement_of(made)
+    names = [source.text(target) for target in getattr(statement, "targets", ())]
+    for move in moves_in(flow, source.scope_of(made), device) if names else ():
+        holder = _subject(move)
+        if source.start(move) > source.start(statement) and holder and source.text(holder) in names:
+            return _judge(flow, move)
+    return None
+
+
+def _subject(move: ast.Call) -> ast.expr | None:
+    """`x` in `x.float().to(device)`."""
+    holder = source.receiver(move)
+    while holder is not None and (inner := source.receiver(holder)):
+        holder = inner
+    return holder
 
 
 def _loop_over(flow: Flow, name: ast.Name) -> ast.expr | None:
@@ -69,7 +88,7 @@ def _loop_over(flow: Flow, name: ast.Name) -> ast.expr | None:
 
 
 def _judge(flow: Flow, move: ast.Call) -> Verdict | None:
-    holder, argument = source.receiver(move), syntax.device_argument(move, flow)
+    holder, argument = _subject(move), syntax.device_argument(move, flow)
     assert holder is not None
     name = source.text(holder)
     if argument is not None and syntax.is_none(argument, flow):

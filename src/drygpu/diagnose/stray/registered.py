@@ -28,6 +28,10 @@ def explain(flow: Flow, tensor: Value) -> Verdict | None:
         return None  # a replica's copies are where DataParallel put them
     if verdict := _original_in_replica(failure, tensor) or unregistered(failure, tensor, family.root(tensor)):
         return verdict
+    if tensor.on_gpu and family.replica_device(failure):
+        return _reached_directly(failure, tensor)
+    if verdict := _tied(failure, tensor):
+        return verdict
     moved = family.last_move(links[0][0])
     if moved is None:
         return never_moved(failure, tensor)
@@ -50,13 +54,7 @@ def _original_in_replica(failure: Failure, tensor: Value) -> Verdict | None:
     hold = max(holds, key=lambda hold: (hold.attribute in named, hold.module in running), default=None)
     subject = family.dotted(tensor, failure)
     if hold is None:
-        crossing = next((frame for frame in failure.user_frames if frame.locals.get("self") not in reached), None)
-        why = (
-            "This line reaches the original model from inside a DataParallel replica, "
-            "and only the replica's own is on its GPU."
-        )
-        fix = "Reach the layer through `self`, so that each replica uses its own copy."
-        return Verdict("replica-uses-original", crossing.location() if crossing else None, why, fix, DEFECT, subject)
+        return None
     cause = family.assignment(hold.module, hold.attribute, failure)
     if hold.attribute.endswith("_hooks"):
         cause = next(
@@ -71,6 +69,33 @@ def _original_in_replica(failure: Failure, tensor: Value) -> Verdict | None:
         f"or a flag) instead of keeping it in `self.{hold.attribute}`."
     )
     return Verdict("replica-uses-original", cause, why, fix, DEFECT, subject)
+
+
+def _reached_directly(failure: Failure, tensor: Value) -> Verdict:
+    """A replica uses a module that is none of its own: a global, or one that was passed in."""
+    modules = [module for module, _ in family.lineage(tensor)]
+    crossing = next((frame for frame in failure.user_frames if frame.locals.get("self") not in modules), None)
+    why = (
+        "This line uses a module that is no part of the DataParallel replica, "
+        "so it was not copied to the replica's GPU."
+    )
+    fix = "Make it an attribute of the model and reach it through `self`."
+    cause = crossing.location() if crossing else None
+    return Verdict("replica-uses-original", cause, why, fix, DEFECT, family.dotted(modules[-1], failure))
+
+
+def _tied(failure: Failure, tensor: Value) -> Verdict | None:
+    """Two modules share the tensor and were moved to different devices. The later move took it from the other."""
+    owners = [holder for holder, name in tensor.holders if holder.registers(name)]
+    moves = sorted((moved[1] for moved in map(family.last_move, owners) if moved), key=lambda move: move["clock"])
+    if len({move["device"] for move in moves}) < 2:
+        return None
+    why = "It is shared by two layers, and this move of one takes it away from the other."
+    fix = "Keep layers that share a weight on one device."
+    related = (located(moves[0]["site"], "the other layer is moved here"),)
+    return Verdict(
+        "hardcoded-device", located(moves[-1]["site"]), why, fix, DEFECT, family.dotted(tensor, failure), related
+    )
 
 
 def _running_nodes(failure: Failure, site: list[object]) -> list[ast.AST]:
@@ -234,7 +259,7 @@ def _moved_there(failure: Failure, tensor: Value, module: Value, move: Move) -> 
     flow = Flow(failure)
     calls = [node for node in ast.walk(statement) if syntax.is_move(node, flow)] if statement else []
     given = [syntax.device_argument(call, flow) for call in calls]
-    bare = move["device"] == "cuda" and (move["verb"] == "to" or not any(given))
+    bare = not whole.is_a("DataParallel") and move["device"] == "cuda" and (move["verb"] == "to" or not any(given))
     fixed = bare or (failure.rank is not None and any(source.literal(argument) is not None for argument in given))
     why = "With no index, this move means the GPU that is current at the time." if bare else "This line puts it there."
     fix = "Move the module and its inputs with one and the same `device`."

@@ -27,11 +27,13 @@ class Trace:
         self.flow = flow
         self.device = device
         self.nearby = nearby
+        self._stray: Value | None = None
         self._seen: set[object] = set()
         self._scopes: list[ast.AST] = []
 
     def explain(self, tensor: Value) -> Verdict | None:
         """Why an operand of the failed call is where it is."""
+        self._stray = tensor
         if verdict := self._kept(tensor):
             return verdict
         for _, call in self.flow.stack:
@@ -69,6 +71,8 @@ class Trace:
             return None
         self._seen.add(tensor)
         node = self.flow.sources.at(tensor.origin)
+        if node is not None and (verdict := missed.after(self.flow, node, self.device)):
+            return verdict
         if node is not None and (verdict := self._expression(node)):
             direct = verdict.cause == source.where(node) or syntax.is_move(node, self.flow)
             if direct or not self.nearby or verdict.weight >= OMISSION:
@@ -107,6 +111,8 @@ class Trace:
             return None
         self._seen.add((node, known))
         self._scopes.append(source.scope_of(node))
+        if isinstance(node, ast.Name) and self._is_only_an_ingredient(node, known):
+            return None
         if isinstance(node, ast.Name):
             verdict = missed.of_name(self.flow, node, self.device) or self._name(node, known)
         elif isinstance(node, ast.Attribute) and not syntax.is_no_tensor(node):
@@ -118,6 +124,13 @@ class Trace:
         else:
             verdict = self._passed_over(node, known)
         return verdict or (self._from_origin(known) if known else None)
+
+    def _is_only_an_ingredient(self, use: ast.Name, known: Value | None) -> bool:
+        """A dataset that is kept on the CPU and moved where it is used is not to blame for what is computed from it."""
+        if self._stray is None or known is None or known.same_memory(self._stray) or self.device != "cpu":
+            return False
+        moves = missed.moves_in(self.flow, source.scope_of(use), "cpu")
+        return any(self.flow.value(source.receiver(move)) is known for move in moves)
 
     def _name(self, use: ast.Name, known: Value | None) -> Verdict | None:
         found, passed = self.flow.definitions(use)

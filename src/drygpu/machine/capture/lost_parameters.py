@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import sys
 from types import FrameType
 from typing import Any
@@ -12,6 +13,9 @@ from torch import nn
 
 from drygpu import records
 from drygpu.machine.capture import history, notes
+from drygpu.usercode import is_user_file
+
+CONTAINERS = (list, tuple, dict)
 
 _suspects: dict[tuple[int, str], history.Site] = {}
 
@@ -20,11 +24,14 @@ def install() -> None:
     atexit.register(review)
 
 
-def assigning(caller: FrameType, module: nn.Module, name: str, value: torch.Tensor) -> None:
-    if _copied_parameter(value) is not None and (site := history.user_site(caller)) and notes.is_new("lost", site):
+def assigning(caller: FrameType, module: nn.Module, name: str, value: Any) -> None:
+    """`value` requires gradients, or is a plain container that may be filled later."""
+    suspect = type(value) in CONTAINERS or _copied_parameter(value) is not None
+    site = caller.f_code.co_filename, caller.f_lineno
+    if suspect and is_user_file(site[0]) and notes.is_new("lost", site):
         _suspects[id(module), name] = site
         # The module may be gone before the next review, as it is when main() returns without training.
-        if _is_held_by_the_copy_alone(value):
+        if type(value) not in CONTAINERS and _is_held_by_the_copy_alone(value):
             _report(module, name, _suspects.pop((id(module), name)))
 
 
@@ -38,8 +45,10 @@ def review() -> None:
     while _suspects:
         (key, name), site = _suspects.popitem()
         module = history.subject(key)
-        parameter = None if module is None else _copied_parameter(module.__dict__.get(name))
-        if parameter is not None and id(parameter) not in held:
+        value = None if module is None else module.__dict__.get(name)
+        items = value.values() if type(value) is dict else value if isinstance(value, list | tuple) else [value]
+        copied = [_copied_parameter(item) for item in itertools.islice(items, 16)]
+        if any(parameter is not None and id(parameter) not in held for parameter in copied):
             _report(module, name, site)
 
 
@@ -49,7 +58,7 @@ def _report(module: nn.Module, name: str, site: history.Site) -> None:
 
 def _copied_parameter(value: Any) -> nn.Parameter | None:
     """The parameter that `value` is a copy of, if it is one on another device."""
-    node = getattr(value, "grad_fn", None)
+    node = value.grad_fn if type(value) is torch.Tensor else None
     while type(node).__name__.startswith("ToCopyBackward"):
         node = node.next_functions[0][0]  # type: ignore[union-attr]
     leaf = getattr(node, "variable", None)

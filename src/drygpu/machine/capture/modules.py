@@ -43,7 +43,7 @@ def _assigning(caller: FrameType, module: nn.Module, name: str, value: Any) -> N
     known = history.of(module, caller)
     if type(value) not in _PLAIN:
         known.assigned[name] = history.entry(caller)
-        if type(value) is torch.Tensor and value.requires_grad:
+        if type(value) in lost_parameters.CONTAINERS or (type(value) is torch.Tensor and value.requires_grad):
             lost_parameters.assigning(caller, module, name, value)
     if isinstance(module, wrappers.PARALLEL):
         wrappers.assigning(caller, module, name, value)

@@ -73,9 +73,11 @@ def assigning(caller: FrameType, replica: nn.Module, name: str, value: Any) -> N
 
 def _scattered(caller: FrameType, result: Any, wrapper: nn.Module, inputs: Any, keywords: Any, *rest: Any) -> None:
     """Note the arguments as they were before the split."""
-    given = {name: _tensor_of(value) for name, value in [*enumerate(inputs), *(keywords or {}).items()]}
+    arguments = [*enumerate(inputs), *(keywords or {}).items()]
+    given = {name: _tensor_of(value) for name, value in arguments}
     shapes = [(name, None if tensor is None else tuple(tensor.shape)) for name, tensor in given.items()]
-    split = history.entry(caller, arguments=shapes, parts=len(result[0]))
+    split = history.entry(caller, arguments=shapes, parts=len(result[0]), gpus=len(wrapper.device_ids))
+    split["lists"] = [len(value) for _, value in arguments if isinstance(value, list | tuple)]
     if len({shape[wrapper.dim :][:1] for _, shape in shapes if shape}) > 1:
         split["origins"] = [
             (name, tensors.describe(each).get("origin")) for name, each in given.items() if each is not None
@@ -86,6 +88,8 @@ def _scattered(caller: FrameType, result: Any, wrapper: nn.Module, inputs: Any, 
 
 
 def _tensor_of(value: Any) -> torch.Tensor | None:
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, tuple | list) and value:
         value = value[0]
     return value if isinstance(value, torch.Tensor) else None
