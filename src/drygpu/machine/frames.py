@@ -28,7 +28,7 @@ def _read_frames() -> int | None:
     code = frame.f_code
     key = (code.co_filename, code, frame.f_lasti)
     if key not in _interned:
-        positions = getattr(code, "co_positions", tuple)()
+        positions: Any = getattr(code, "co_positions", tuple)()
         _, end_line, column, end_column = next(itertools.islice(positions, frame.f_lasti // 2, None), [None] * 4)
         numbers = (-1 if value is None else value for value in (frame.f_lineno, column, end_line, end_column))
         _interned[key] = NativeSite(code.co_filename.encode("utf-8", "surrogatepass"), *numbers)

@@ -19,8 +19,15 @@ def _by_channel(values: Tensor, x: Tensor) -> Tensor:
     return wide(values).view(-1, *[1] * (x.dim() - 2))
 
 
-def _cuda_type(tensor: Tensor) -> str:
-    return f"torch.cuda.{name_of(tensor.dtype)}Tensor"
+def _mismatch(x: Tensor, other: Tensor) -> str:
+    wanted, found = name_of(x.dtype), name_of(other.dtype)
+    if x.dim() == 2:
+        return f"expected scalar type {wanted} but found {found}"
+    return (
+        "Expected tensor for argument #1 'input' to have the same type as tensor for argument #2 'weight'; but type "
+        f"torch.cuda.{wanted}Tensor does not equal torch.cuda.{found}Tensor (while checking arguments for "
+        "cudnn_batch_norm)"
+    )
 
 
 def _widened(*tensors: Tensor | None) -> list[Tensor | None]:
@@ -43,12 +50,7 @@ def _batch_norm(
     running = [running_mean, running_var]
     for other in (weight, bias, *running):
         if other is not None and other.dtype != x.dtype and (x.dtype not in REDUCED or other.dtype != torch.float32):
-            raise RuntimeError(
-                f"expected scalar type {name_of(x.dtype)} but found {name_of(other.dtype)}"
-                if x.dim() == 2
-                else "Expected tensor for argument #1 'input' to have the same type as tensor for argument #2 'weight'; "
-                f"but type {_cuda_type(x)} does not equal {_cuda_type(other)} (while checking arguments for cudnn_batch_norm)"
-            )
+            raise RuntimeError(_mismatch(x, other))
     if x.dtype in REDUCED:
         weight, bias, *running = _widened(weight, bias, *running)
         weight = (

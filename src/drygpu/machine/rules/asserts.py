@@ -16,7 +16,7 @@ _VALUE_CHECKS = {
     **dict.fromkeys(("take", "put"), r"out of range: tried to access index"),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), r"Target -?\d+ is out of bounds"),
     **dict.fromkeys(
-        ("_embedding_bag", "_embedding_bag_forward_only"), r"out of bounds|Expected idx >= 0|embedding_bag: Expected"
+        ("_embedding_bag", "_embedding_bag_forward_only"), r"out of bounds|Expected idx >= 0|not in the valid range"
     ),
     **dict.fromkeys(("max_unpool2d", "max_unpool3d"), r"Found an invalid max index"),
     "embedding_renorm": r"out of range|out of bounds",

@@ -26,13 +26,18 @@ class _TensorType(type):
         return repr(cls.original)
 
 
+class _Fields(ctypes.Structure):
+    """What follows the type object in torch's PyTensorType."""
+
+    _fields_ = (("dtype", ctypes.c_void_p), ("layout", ctypes.c_void_p), ("is_cuda", ctypes.c_bool))
+
+
 def _cuda_flag(kind: Any) -> ctypes.c_bool:
-    """The field by which the CPU wheel refuses a default type. In torch's struct it follows the dtype and the layout."""
-    words = (ctypes.c_void_p * (type(kind).__basicsize__ // ctypes.sizeof(ctypes.c_void_p))).from_address(id(kind))
-    for position in range(len(words) - 2):
-        if words[position : position + 2] == [id(kind.dtype), id(kind.layout)]:
-            return ctypes.c_bool.from_buffer(words, (position + 2) * ctypes.sizeof(ctypes.c_void_p))
-    unsupported.refuse("a CUDA default tensor type on this CPU build", 'Use torch.set_default_device("cuda").')
+    """The field by which the CPU wheel refuses a default type."""
+    fields = _Fields.from_address(id(kind) + type.__sizeof__(kind))
+    if (fields.dtype, fields.layout) != (id(kind.dtype), id(kind.layout)):
+        unsupported.refuse("a CUDA default tensor type on this CPU build", 'Use torch.set_default_device("cuda").')
+    return ctypes.c_bool.from_buffer(fields, _Fields.is_cuda.offset)
 
 
 def install() -> None:

@@ -1,0 +1,177 @@
+"""What CUDA accepts and refuses. The expectations were compared with the host code of torch's CUDA build."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from drygpu.machine import install, unsupported
+
+
+def on(device):
+    return lambda *shape, dtype=torch.float32: (torch.rand(shape) + 0.5).to(device, dtype)
+
+
+cpu, gpu, other = on("cpu"), on("cuda:0"), on("cuda:1")
+LONG, HALF = torch.int64, torch.float16
+TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices"
+
+ACCEPTED = {
+    "cpu scalar": (lambda: cpu() - other(3), "cuda:1"),
+    "cpu scalar in place": (lambda: gpu(3).mul_(cpu()), "cuda:0"),
+    "where moves scalars": (lambda: torch.where(gpu(2) > 0, other(), gpu(2)), "cuda:0"),
+    "lerp weight": (lambda: torch.lerp(gpu(2), gpu(2), cpu()), "cuda:0"),
+    "fill from any device": (lambda: cpu(2).fill_(other()), "cpu"),
+    "cpu index": (lambda: other(3)[torch.tensor([0, 2])], "cuda:1"),
+    "gpu index writes to cpu": (lambda: cpu(3).index_put_((gpu(1, dtype=LONG),), cpu()), "cpu"),
+    "copy": (lambda: other(2, 3).copy_(gpu(3, dtype=HALF)), "cuda:1"),
+    "foreach over devices": (lambda: torch._foreach_neg([cpu(2), gpu(2), other(2)])[2], "cuda:1"),
+    "generator of another gpu": (lambda: other(2).normal_(generator=torch.Generator("cuda:0")), "cuda:1"),
+    "ctc lengths": (lambda: F.ctc_loss(gpu(5, 1, 3), torch.ones(1, 2, dtype=LONG), (5,), (2,)), "cuda:0"),
+    "mode with out": (lambda: torch.mode(gpu(3), 0, out=(gpu(), gpu(dtype=LONG)))[0], "cuda:0"),
+    "sparse to another gpu": (lambda: torch.empty_like(gpu(2, 2).to_sparse_csr(), device="cuda:1"), "cuda:1"),
+    "nested to the cpu": (lambda: torch.nested.nested_tensor([gpu(2), gpu(3)]).cpu(), "cpu"),
+    "lazy clone": (lambda: torch._lazy_clone(other(2)).add_(1), "cuda:1"),
+}
+
+REFUSED = {
+    "one element is no scalar": (lambda: gpu(3) + cpu(1), RuntimeError, TWO_DEVICES + ", cuda:0 and cpu!"),
+    "scalar of another gpu": (lambda: gpu(3) * other(), RuntimeError, TWO_DEVICES),
+    "cpu total": (lambda: cpu().add_(gpu()), RuntimeError, TWO_DEVICES),
+    "two cpu scalars": (lambda: torch.add(cpu(), cpu(), out=gpu()), RuntimeError, "too many CPU scalars"),
+    "clamp": (lambda: gpu(2).clamp(min=cpu()), RuntimeError, "got min is on cpu"),
+    "matmul": (lambda: gpu(2, 2) @ cpu(2, 2), RuntimeError, r"got mat2 is on cpu.*wrapper_CUDA_mm\)"),
+    "cat": (lambda: torch.cat([cpu(0), gpu(2)]), RuntimeError, "wrapper_CUDA_cat"),
+    "out": (lambda: torch.sum(gpu(2, 2), 0, out=other(2)), RuntimeError, "Expected out tensor to have device"),
+    "mask": (lambda: gpu(2).masked_fill(cpu(2) > 0, 0), RuntimeError, "expected self and mask to be on the same"),
+    "gpu index": (lambda: cpu(3)[gpu(1, dtype=LONG)], RuntimeError, r"same device as the indexed tensor \(cpu\)"),
+    "conv weight": (lambda: nn.Conv2d(1, 1, 1)(gpu(1, 1, 2, 2)), RuntimeError, r"weight type \(torch.FloatTensor\)"),
+    "conv half": (lambda: F.conv1d(gpu(1, 1, 2, dtype=HALF), gpu(1, 1, 1)), RuntimeError, "torch.cuda.HalfTensor"),
+    "rnn input": (lambda: nn.GRU(2, 2).cuda()(cpu(1, 1, 2)), RuntimeError, "Input and parameter tensors are not at"),
+    "rnn eval": (lambda: nn.GRU(2, 2).cuda().eval()(gpu(1, 2))[0].sum().backward(), RuntimeError, "training mode"),
+    "cpu generator": (lambda: gpu(2).normal_(generator=torch.Generator()), RuntimeError, "Expected a 'cuda' device"),
+    "gpu generator": (lambda: cpu(2).normal_(generator=torch.Generator("cuda")), RuntimeError, "Expected a 'cpu'"),
+    "foreach scalar": (lambda: torch._foreach_mul([gpu(2)], other()), RuntimeError, "scalar tensor expected"),
+    "integer matmul": (lambda: gpu(2, 2, dtype=LONG).mm(gpu(2, 2, dtype=LONG)), NotImplementedError, "addmm_cuda"),
+    "half times float": (lambda: gpu(2, 2, dtype=HALF) @ gpu(2, 2), RuntimeError, "c10::Half != float"),
+    "half layer norm": (lambda: nn.LayerNorm(2).cuda()(gpu(2, dtype=HALF)), RuntimeError, "Half but found Float"),
+    "half fft size": (lambda: torch.fft.rfft(gpu(6, dtype=HALF)), RuntimeError, "powers of two"),
+    "histogram": (lambda: torch.histogram(gpu(3), 2), NotImplementedError, "'CUDA' backend"),
+    "ordinal": (lambda: cpu(1).to("cuda:2"), torch.AcceleratorError, "invalid device ordinal"),
+    "wrapped ordinal": (lambda: cpu(1).to("cuda:200"), RuntimeError, "invalid device ordinal|device index"),
+    "pinning": (lambda: torch.empty(1, device="cuda", pin_memory=True), RuntimeError, "dense CPU tensors"),
+}
+
+
+@pytest.mark.parametrize(("call", "device"), ACCEPTED.values(), ids=ACCEPTED)
+def test_accepted(call, device):
+    assert str(call().device) == device
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize(("call", "error", "words"), REFUSED.values(), ids=REFUSED)
+def test_refused(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
+
+
+def test_fused_step_refuses_layouts_that_the_cpu_would_get_wrong():
+    parameter = nn.Parameter(gpu(3, 2))
+    parameter.grad = gpu(2, 3).t()
+    with pytest.raises(RuntimeError, match="must have same dtype, device, and layout"):
+        torch.optim.Adam([parameter], fused=True).step()
+
+
+def test_second_derivative_of_cudnn_rnn_is_refused_unless_cudnn_is_off():
+    model, x = nn.LSTM(2, 2).cuda(), gpu(3, 1, 2).requires_grad_()
+
+    def penalty():
+        torch.autograd.grad(model(x)[0].sum(), x, create_graph=True)[0].square().sum().backward()
+
+    with pytest.raises(NotImplementedError, match="_cudnn_rnn_backward"):
+        penalty()
+    with torch.backends.cudnn.flags(enabled=False):
+        penalty()
+    assert model.weight_ih_l0.grad.abs().sum() > 0
+
+
+def test_deterministic_mode():
+    image = gpu(1, 1, 4, 4).requires_grad_()
+    torch.use_deterministic_algorithms(True)
+    F.adaptive_avg_pool2d(image, 1).sum().backward()
+    assert torch.empty(3, device="cuda").isnan().all()
+    with pytest.raises(RuntimeError, match="adaptive_avg_pool2d_backward_cuda does not have a deterministic"):
+        F.adaptive_avg_pool2d(image, 2).sum().backward()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with pytest.warns(UserWarning, match="deterministic implementation"):
+        image.median(2)
+
+
+BAD_VALUES = {
+    "index": lambda bad: gpu(3)[bad],
+    "index_put": lambda bad: gpu(3).index_put_((bad,), gpu(1)),
+    "embedding": lambda bad: F.embedding(bad, gpu(3, 2)),
+    "embedding_bag": lambda bad: F.embedding_bag(bad.view(1, 1), gpu(3, 2)),
+    "index_select": lambda bad: gpu(3).index_select(0, bad),
+    "index_add": lambda bad: gpu(3).index_add(0, bad, gpu(1)),
+    "index_copy": lambda bad: gpu(3).index_copy(0, bad, gpu(1)),
+    "index_fill": lambda bad: gpu(3).index_fill(0, bad, 1),
+    "take": lambda bad: gpu(3).take(bad),
+    "gather": lambda bad: gpu(3).gather(0, bad),
+    "one_hot": lambda bad: F.one_hot(bad, 3),
+    "class": lambda bad: F.cross_entropy(gpu(1, 3), bad),
+    "pixel class": lambda bad: F.cross_entropy(gpu(1, 3, 1, 1), bad.view(1, 1, 1)),
+    "probability": lambda bad: F.binary_cross_entropy(bad.float(), bad * 0.0),
+    "bernoulli": lambda bad: torch.bernoulli(bad.float()),
+    "multinomial": lambda bad: torch.multinomial(-bad.float(), 1),
+    "multinomial with replacement": lambda bad: torch.multinomial(-bad.float(), 2, replacement=True),
+}
+
+
+@pytest.mark.parametrize("call", BAD_VALUES.values(), ids=BAD_VALUES)
+def test_bad_values_assert_on_the_device_and_the_error_sticks(call):
+    kept = gpu(1)
+    with pytest.raises(torch.AcceleratorError, match="device-side assert triggered"):
+        call(torch.tensor([7], device="cuda"))
+    for later in (kept.cpu, kept.neg, torch.cuda.synchronize):
+        with pytest.raises(torch.AcceleratorError, match="device-side assert triggered"):
+            later()
+    install.reset()
+    assert kept.item() > 0
+
+
+def test_python_index_is_checked_on_the_host():
+    with pytest.raises(IndexError):
+        gpu(3)[7]
+    torch.cuda.synchronize()
+
+
+def test_freed_storage_is_an_illegal_access_and_no_segfault():
+    x = gpu(100)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(torch.AcceleratorError, match="illegal memory access"):
+        x.sum()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torch.quantize_per_tensor(gpu(2), 0.1, 0, torch.qint8),
+        lambda: torch.linalg.lu(gpu(2, 2), pivot=False),
+        lambda: torch._cslt_compress(gpu(32, 32, dtype=HALF)),
+        lambda: torch.cuda.tunable.enable(),
+    ],
+)
+def test_what_is_not_emulated_says_so(call, findings):
+    with pytest.raises(unsupported.Unsupported, match="drygpu cannot emulate"):
+        call()
+    assert [(each.severity, each.cause.file) for each in findings] == [("unsupported", __file__)]
+
+
+def test_integer_division_by_zero_goes_on_with_a_warning(findings):
+    top = torch.tensor([7, 7], device="cuda")
+    assert (top // 2).tolist() == [3, 3]
+    assert (top / 0).isinf().all()
+    assert not findings
+    assert (top % torch.tensor([4, 0], device="cuda"))[0] == 3
+    assert [each.kind for each in findings] == ["integer-division-by-zero"]

@@ -1,0 +1,100 @@
+"""What is decided once for a process: the machine's shape, the lazy start, forks and the driver."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+
+def test_visible_devices_may_be_set_until_the_first_use(run):
+    result = run(
+        """
+        import os, torch
+        assert torch.cuda.device_count() == 64
+        os.environ["CUDA_VISIBLE_DEVICES"] = "63,2,99,1"
+        assert not torch.cuda.is_initialized()
+        torch.ones(1, device="cuda:0")
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+        gpu = torch.cuda.get_device_properties(1)
+        print(torch.cuda.device_count(), gpu.name, gpu.major, gpu.total_memory >> 30, torch.cuda.is_bf16_supported(False))
+        """,
+        *("--gpus", "64", "--gpu-model", "T4"),
+    )
+    assert result.stdout == "2 Tesla T4 7 15 False\n"
+    assert result.report["exercised"]["gpus"] == [63]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "visible", "words"), [("0", "0", "Found no NVIDIA driver"), ("2", "", "No CUDA GPUs are available")]
+)
+def test_without_a_gpu(run, gpus, visible, words):
+    result = run(
+        """
+        import torch
+        x = torch.ones(2, requires_grad=True)
+        x.sum().backward()
+        print(torch.cuda.is_available(), torch.backends.cuda.is_built(), torch.accelerator.is_available())
+        x.cuda()
+        """,
+        *("--gpus", gpus),
+        env={"CUDA_VISIBLE_DEVICES": visible},
+    )
+    assert (result.status, result.stdout) == (1, "False True False\n")
+    assert words in result.stderr
+
+
+def test_fork_rule(run):
+    result = run(
+        """
+        import os, torch
+
+        def in_child():
+            if not os.fork():
+                try:
+                    torch.ones(2).sum()
+                    print(torch.ones(1, device="cuda").device, flush=True)
+                except RuntimeError as error:
+                    print(str(error)[:25], flush=True)
+                os._exit(0)
+            os.wait()
+
+        torch.manual_seed(0)
+        torch.cuda.device_count()
+        in_child()
+        torch.cuda.is_available()
+        in_child()
+        assert torch.initial_seed() == torch.cuda.initial_seed() == 0
+        in_child()
+        """
+    )
+    assert result.stdout.splitlines() == ["cuda:0", *["Cannot re-initialize CUDA"] * 2]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="builds a mock driver")
+def test_a_real_driver_is_never_opened(run, tmp_path):
+    (tmp_path / "driver.cpp").write_text('#include <cstdio>\nstatic int said = std::puts("driver opened");')
+    subprocess.run(["g++", "-shared", "-fPIC", "driver.cpp", "-o", "libcuda.so.1"], cwd=tmp_path, check=True)
+    program = "import ctypes; {}; ctypes.CDLL('libcuda.so.1'); print('done')"
+    env = {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert "driver opened" in run(program.format("pass"), env=env).stdout
+    assert run(program.format("import torch; torch.ones(1).cuda()"), env=env).stdout == "done\n"
+
+
+def test_portable_frame_reader_agrees_with_the_native_one(run):
+    result = run(
+        """
+        import ctypes, torch
+        from drygpu.machine import core, frames
+
+        def make():
+            return torch.ones(2, device="cuda") * 2
+
+        native = core.origin(make())
+        reader = ctypes.CFUNCTYPE(ctypes.c_void_p)(frames._read_frames)
+        core.native.set_frame_reader(ctypes.cast(reader, ctypes.c_void_p))
+        print(native.line, core.origin(make()) == native)
+        core.native.set_frame_reader(None)
+        """
+    )
+    assert result.stdout == "5 True\n"
