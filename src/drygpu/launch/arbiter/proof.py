@@ -32,17 +32,17 @@ class Proof:
         for operation in list(self.doomed):
             swallowed = operation.small_sends() if self._buffering else ()
             needed = (slot for slot in operation.unmatched if slot not in swallowed)
-            if self._can_start(operation) and all(map(self._can_match, needed)):
+            if self.can_start(operation) and all(map(self._can_match, needed)):
                 del self.doomed[operation]
                 if any(wait.operation == operation.post.number for wait in operation.rank.waits.values()):
                     self._free.add(operation.rank)
         return len(self.doomed) < before
 
-    def _can_start(self, operation: Operation) -> bool:
+    def can_start(self, operation: Operation) -> bool:
         return not any(earlier in self.doomed for earlier in operation.ahead)
 
     def _can_match(self, slot: Slot) -> bool:
-        if slot.mismatched or not all(self._can_start(operation) for operation, _ in slot.seats.values()):
+        if slot.mismatched or not all(self.can_start(operation) for operation, _ in slot.seats.values()):
             return False
         return all(self._can_post(member, slot) for member in slot.missing)
 
@@ -68,9 +68,9 @@ def settle(job: Job, now: float) -> Proof:
     """The proof that is left after letting small sends go unreceived, wherever that frees a rank."""
     while True:
         proof = Proof(job, now)
-        if not proof.stuck or len(Proof(job, now, buffering=True).stuck) == len(proof.stuck):
+        if not proof.stuck or len((lenient := Proof(job, now, buffering=True)).stuck) == len(proof.stuck):
             return proof
         sends = [(each, slot) for each in proof.doomed if not each.ahead for slot in each.small_sends()]
-        if not sends:
-            return proof
+        if not sends:  # they have yet to start
+            return lenient
         job.buffer(*sends[0])

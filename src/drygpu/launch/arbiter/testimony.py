@@ -19,7 +19,7 @@ def hang(job: Job, proof: Proof, *, certain: bool) -> Finding:
         gone = any(_state(job, number) in ("exited", "left", "absent") for number in slot.missing)
         return 0 if slot.mismatched else 1 if gone else 2 if slot.channel.purpose == "connect" else 3
 
-    slots = [slot for each in proof.doomed if not each.ahead for slot in each.slots if slot in each.unmatched]
+    slots = [slot for each in proof.doomed if proof.can_start(each) for slot in each.slots if slot in each.unmatched]
     return hangs.explain(_cluster(job, proof.doomed), _knot(min(slots, key=nearness)), certain=certain)
 
 
