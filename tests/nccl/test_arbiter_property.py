@@ -26,7 +26,9 @@ def draw(seed):
     chance = random.Random(seed)
     world = chance.randint(2, 8)
     groups = [tuple(range(world))]
-    groups += [tuple(sorted(chance.sample(range(world), chance.randint(2, world)))) for _ in range(chance.randint(1, 3))]
+    groups += [
+        tuple(sorted(chance.sample(range(world), chance.randint(2, world)))) for _ in range(chance.randint(1, 3))
+    ]
     programs = [[] for _ in range(world)]
 
     def add(rank, parts, lane):
@@ -57,7 +59,9 @@ def draw(seed):
             elif slip == "swap":
                 program.insert(max(at - chance.randint(1, 2), 0), program.pop(at))
             else:
-                program[at] = replace(program[at], parts=tuple((c, seat, count + 1) for c, seat, count in program[at].parts))
+                program[at] = replace(
+                    program[at], parts=tuple((c, seat, count + 1) for c, seat, count in program[at].parts)
+                )
     return programs
 
 

@@ -73,8 +73,8 @@ def global_rank_as_device(failure: Failure) -> Finding | None:
     record = failure.record
     if not re.search("invalid device ordinal|Invalid device id", failure.message) or not failure.user_frames:
         return None
-    if not record.get("node") and (record.get("visible") is None or record.get("gpus", 0) < 2):
-        return None  # one machine, or one GPU each: there the global rank is not what is wrong
+    if not record.get("node") and record.get("visible") is None:
+        return None  # on one machine the global rank is the local one, and there are simply too many ranks
     lineage, node = Lineage(failure.sources, devices=True), failure.sources.at(failure.user_frames[0].site)
     roots = header(node) if isinstance(node, ast.stmt) else [node] if node else []
 
@@ -85,10 +85,11 @@ def global_rank_as_device(failure: Failure) -> Finding | None:
     if use is None:
         return None
     message = (
-        f"`{text(use)}` counts the ranks of every node, but this node has only {record.get('gpus')} GPUs, "
-        "numbered from 0. As a device index it works on the first node alone."
+        f"`{text(use)}` counts the ranks of every node, but each node numbers its GPUs from 0, and this process sees "
+        f"{record.get('gpus')}. As a device index it works on the first node alone."
     )
     fix = "Use the local rank as the device index: int(os.environ['LOCAL_RANK'])."
+    fix += " Where each process is shown one GPU, use 0." if record.get("gpus") == 1 else ""
     return failure.finding("global-rank-as-device", message, where(use), fix)
 
 

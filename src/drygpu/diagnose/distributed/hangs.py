@@ -143,7 +143,9 @@ def _sizes(cluster: Cluster, knot: Knot) -> Reason | None:
         loop, name = found
         message = f"The ranks go through `{text(loop.iter)}` differently: {usual.name} meets "
         message += f"{usual.labels.get(name)!r} of rank {usual.rank} with {odd.labels.get(name)!r} of rank {odd.rank}."
-        return Reason(pairing.KIND, message, pairing.unordered(cluster, loop), pairing.SORT, (where(loop.iter, "the loop"),))
+        return Reason(
+            pairing.KIND, message, pairing.unordered(cluster, loop), pairing.SORT, (where(loop.iter, "the loop"),)
+        )
     return _mismatch(usual, odd)
 
 

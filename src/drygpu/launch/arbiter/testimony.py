@@ -70,7 +70,9 @@ def _state(job: Job, number: int) -> str:
 
 
 def _knot(slot: Slot) -> Knot:
-    seats = sorted(slot.seats, key=lambda seat: (bool(slot.seats[seat][0].ahead), seat))  # those that have started first
+    seats = sorted(
+        slot.seats, key=lambda seat: (bool(slot.seats[seat][0].ahead), seat)
+    )  # those that have started first
     return Knot([_call(*slot.seats[seat]) for seat in seats], slot.missing, slot.mismatched)
 
 

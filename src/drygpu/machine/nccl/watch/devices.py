@@ -14,7 +14,7 @@ _init_site = wire.Site()
 
 
 def install() -> None:
-    getattr(core, "on_first_use", id)(_first_use)
+    core.on_first_use(_first_use)
 
 
 def joined(site: wire.Site) -> None:
