@@ -133,8 +133,8 @@ def _chooses_gpu(node: ast.AST) -> bool:
     above = parent(node)
     numbered = (
         isinstance(above, ast.JoinedStr | ast.BinOp)
-        or len(getattr(above, "args", ())) > 1
-        and called(above or node) == "device"
+        or (len(getattr(above, "args", ())) > 1
+        and called(above or node) == "device")
     )
     numbered = numbered or keyword(above or node, "index") is not None
     return not numbered and isinstance(literal(node), str) and bool(re.fullmatch(r"cuda(:\d+)?", literal(node)))

@@ -76,7 +76,7 @@ class Lineage:
         if isinstance(node, ast.Call):
             moves = called(node) in ("to", "cuda") and not self._devices
             positional = [
-                each for each in node.args if not moves or isinstance(each, ast.Attribute) and "device" not in each.attr
+                each for each in node.args if not moves or (isinstance(each, ast.Attribute) and "device" not in each.attr)
             ]
             named = (
                 given.value for given in node.keywords if self._devices or given.arg not in ("device", "device_ids")

@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from drygpu.machine import core
 from drygpu.machine.nccl import link, pending, refusals, wire, work
-from drygpu.machine.nccl.watch import batches, devices
 from drygpu.machine.nccl.collectives import Plan, Seat
 from drygpu.machine.nccl.sites import Stack
+from drygpu.machine.nccl.watch import batches, devices
 
 _ZERO = wire.Parcel((0, 4), bytes(4))  # what a barrier reduces
 _DUPLICATE = (

@@ -17,9 +17,9 @@ import torch.distributed as dist
 from drygpu import records
 from drygpu.machine import unsupported
 from drygpu.machine.nccl import gloo, group, link, wire
-from drygpu.machine.nccl.watch import devices, training
 from drygpu.machine.nccl.collectives import Seat
 from drygpu.machine.nccl.sites import Stack
+from drygpu.machine.nccl.watch import devices, training
 from drygpu.usercode import is_user_file
 
 Groups = tuple[group.Group | None, gloo.GlooGroup | None]
