@@ -75,7 +75,8 @@ class IncompleteUnwrap(Rule):
                 if (each.inner or each.type == COMPILED) and each.type not in known
             ]
             if missed:
-                message = f"{site.brief} does not recognise {missed[0].site.at(missed[0].site.node.func).brief}, so the model stays wrapped."
+                wrapper = COMPILED if missed[0].type == COMPILED else missed[0].name
+                message = f"{site.brief} does not recognise {wrapper}, so the model stays wrapped."
                 self._report(site, message, missed[0].site, "error")
         elif (
             len(known) == 1
