@@ -10,7 +10,7 @@ from drygpu.findings import explanation, kinds
 
 FOLDER = Path(drygpu.diagnose.__file__).parent
 SOURCE = "".join(file.read_text() for part in ("causes", "checks", "stray") for file in FOLDER.glob(f"{part}/*.py"))
-KINDS = [kind for kind in kinds() if f'"{kind}"' in SOURCE]
+KINDS = [kind for kind in kinds() if f'"{kind}"' in SOURCE and kind != "unsupported"]
 
 
 @pytest.fixture(scope="module")

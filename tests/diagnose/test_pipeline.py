@@ -59,6 +59,11 @@ def test_what_drygpu_cannot_emulate_is_not_the_users_bug():
     assert diagnose([failure(f"drygpu cannot emulate this: {MISMATCH}", 7)]) == []
 
 
+def test_reaching_the_real_driver_is_unsupported_unless_there_is_no_gpu():
+    severities = [diagnose([failure("Found no NVIDIA driver.", 7, gpus=gpus)])[0].severity for gpus in (2, 0)]
+    assert severities == ["unsupported", "error"]
+
+
 JUNK = st.recursive(st.none() | st.integers() | st.text(max_size=3), lambda inner: st.lists(inner, max_size=2))
 FIELDS = st.dictionaries(st.sampled_from(["errors", "objects", "fatal", "finding", "site", "sources"]), JUNK)
 TYPES = st.sampled_from(["failure", "finding", "replica-write", "stale-optimizer", "lenient-load"])

@@ -22,6 +22,7 @@ from drygpu.diagnose.causes import (
     optimizer_state,
     out_of_memory,
     parameter_lost,
+    real_driver,
     replica_parameters,
     replica_state,
     rnn_in_eval,
@@ -34,7 +35,8 @@ from drygpu.diagnose.failure import Failure
 from drygpu.findings import Finding
 
 CAUSES: list[Callable[[Failure], Finding | None]] = [
-    # Causes that only a process group has come first, since they refine the general ones.
+    real_driver.explain,
+    # Causes that only a process group has come early, since they refine the general ones.
     *distributed.CAUSES,
     parameter_lost.explain,
     wrapper_prefix.explain,

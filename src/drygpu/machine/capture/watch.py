@@ -37,8 +37,10 @@ def watch(
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
         if after is not None:
-            with contextlib.suppress(Exception):
+            try:  # noqa: SIM105
                 after(sys._getframe(1), result, *arguments, **keywords)
+            except Exception:
+                pass
         return result
 
     # torch.compile tells the methods of nn.Module apart by their code, so each wrapper needs its own.
