@@ -118,3 +118,9 @@ def test_a_notebook_is_checked_across_its_cells_and_fixed_in_place(write, check)
 def test_a_broken_notebook_is_named(text, reason, write, check):
     write("a.ipynb", text.encode())
     assert reason in check("a.ipynb").findings[0]["message"]
+
+
+def test_the_case_of_a_suffix_does_not_matter(write, check):
+    write("A.IPYNB", notebook(CELLS).encode())
+    write("B.PY", BUG)
+    assert [kind for kind, _, _ in check(".").found] == ["must-be-on-cpu"] * 2

@@ -49,7 +49,7 @@ def _walk(folder: Path, gitignores: Patterns, exclusions: Patterns) -> Iterator[
         return
     for entry in entries:
         path, is_folder = folder / entry.name, entry.is_dir(follow_symlinks=False)
-        if entry.name.startswith(".") or not (is_folder or entry.name.endswith(SUFFIXES)):
+        if entry.name.startswith(".") or not (is_folder or entry.name.lower().endswith(SUFFIXES)):
             continue
         if _ignored(path, is_folder, gitignores) or _ignored(path, is_folder, exclusions):
             continue

@@ -32,7 +32,7 @@ class Source:
         self.path = path
         self.content = content
         self.notebook: Notebook | None = None
-        if path.suffix == ".ipynb":
+        if path.suffix.lower() == ".ipynb":
             try:
                 self.notebook = Notebook(content)
             except NotebookError as error:
@@ -45,7 +45,7 @@ class Source:
 
     @classmethod
     def read(cls, path: Path) -> Source:
-        limit = MAX_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MAX_CODE_BYTES
+        limit = MAX_NOTEBOOK_BYTES if path.suffix.lower() == ".ipynb" else MAX_CODE_BYTES
         try:
             if not path.is_file():
                 raise Unreadable(path, "it is not a regular file")

@@ -43,6 +43,7 @@ _MOVES = ("to", "cuda", "cpu")
 _ONLY_MODULES = frozenset({"parameters", "named_parameters", "eval", "train", "state_dict", "load_state_dict"})
 _NO_GRAD = ("no_grad", "inference_mode")
 _TRANSPARENT = frozenset({"property", "cached_property", "staticmethod", "classmethod", "override", "main", "record"})
+_ON_ONE_RANK = frozenset({"rank_zero_only", "master_only", "on_main_process", "on_local_main_process"})
 _COMMUNICATES = re.compile(r"reduce|gather|broadcast|sync|barrier")
 
 
@@ -128,7 +129,7 @@ def follow(it: Interpreter, function: Function, call: Call) -> Value:
     it.visits[node] = it.visits.get(node, 0) + 1
     it.fuel -= 1
     outer, started = it.frame, next(clock)
-    grad = it.world["grad"]
+    grad, first_collective = it.world["grad"], len(it.collectives)
     it.frame = frame
     it.frames.append(frame)
     try:
@@ -142,6 +143,8 @@ def follow(it: Interpreter, function: Function, call: Call) -> Value:
         it.listener.tell("function", function)
         if it.execute(node.body) is None:
             frame.returned.append(NONE)
+        if _ON_ONE_RANK.intersection(function.decorators):
+            it.listener.tell("one_rank_only", (function, it.collectives[first_collective:]))
         for divergence in frame.divergences:
             divergence.skipped = it.collectives[divergence.position :]
             it.listener.tell("divergence", divergence)

@@ -23,6 +23,7 @@ from drygpu.lint.flow.values import (
     Row,
     Sequence,
     Tensor,
+    Unknown,
     Value,
     constant,
     is_a,
@@ -32,6 +33,7 @@ from drygpu.lint.flow.values import (
 from drygpu.lint.source import last_name
 
 ANYTHING = Row((UNKNOWN,), False)
+UNEVEN = Unknown()  # an item of a range whose length differs between ranks
 _LOADER_NAMES = re.compile(r"loader$|(^|_)dl$", re.IGNORECASE)
 _METHODS = frozenset(
     {"append", "add", "insert", "extend", "pop", "clear", "remove", "copy", "values", "items", "update"}

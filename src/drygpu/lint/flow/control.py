@@ -28,7 +28,7 @@ from drygpu.lint.flow.values import (
     unknown,
 )
 
-_KEEPS_GRAD = re.compile(r"open|tqdm|Temporary|no_sync|record_function|profile|stream|join")
+_KEEPS_GRAD = re.compile(r"open|tqdm|Temporary|record_function|profile|stream|state_dict_type")
 
 
 def branch(it: Interpreter, node: ast.If) -> Exit:
@@ -121,6 +121,8 @@ def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
         it.frame.loops -= not unrolled
         it.frame.breaks, it.frame.carried = breaks, carried
         it.loops.pop()
+    if row.items and row.items[0] is containers.UNEVEN:
+        it.listener.tell("uneven_loop", (it.site(node), it.collectives[start:]))
     for divergence in it.frame.divergences[waiting:]:
         leaves_loop = "break" in divergence.exits or "return" in divergence.exits
         divergence.position = start if leaves_loop else divergence.position

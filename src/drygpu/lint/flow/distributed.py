@@ -45,6 +45,13 @@ ON_TENSORS = {
 ON_OBJECTS = {"all_gather_object": 2, "gather_object": 3, "broadcast_object_list": 2, "scatter_object_list": 3}
 POINT_TO_POINT = ("send", "recv", "isend", "irecv")
 _GROUP_POSITIONS = {**ON_TENSORS, **ON_OBJECTS, "barrier": 0, "monitored_barrier": 0, "new_group": 9}
+CHECKPOINTING = frozenset(
+    [f"checkpoint.{name}" for name in ("save", "load", "async_save")]
+    + [
+        f"fsdp.FullyShardedDataParallel.{name}"
+        for name in ("optim_state_dict", "full_optim_state_dict", "summon_full_params")
+    ]
+)
 # Methods of accelerate's and Lightning's objects, which are recognised by their names alone.
 FRAMEWORK_COLLECTIVES = frozenset({"wait_for_everyone", "gather_for_metrics", "barrier", "all_gather", "all_reduce"})
 _RANK_VARIABLES = {"RANK": "global", "SLURM_PROCID": "global", "OMPI_COMM_WORLD_RANK": "global", "PMI_RANK": "global"}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import re
 import sys
 
 from drygpu.lint.flow import containers, distributed, modules, tensors
 from drygpu.lint.flow.devices import CURRENT, as_device, current_device, lose_track, settle
-from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.events import Call, Collective
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.names import COMPILED, attribute, lineage, member, set_attribute
 from drygpu.lint.flow.values import (
@@ -40,6 +41,7 @@ from drygpu.lint.flow.values import (
     tensors_in,
     unknown,
 )
+from drygpu.lint.source import last_name
 
 LOADER = "torch.utils.data.DataLoader"
 SAMPLER = "torch.utils.data.DistributedSampler"
@@ -71,6 +73,14 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
         return modules.initialise(it, modules.new_module(it, call.name, call.site), call.name, call)
     if package == "torch.distributed":
         return distributed.function(it, name, call)
+    if name == "fully_shard" and (sharded := modules.as_module(it, call.get(0, "module"), call.site)):
+        modules.relocate(it, sharded, current_device(it), call.site)
+        it.store(sharded.state, "sharded", call.site if "mesh" not in call.kwargs else None)
+        return sharded
+    if call.name.removeprefix(distributed.PREFIX) in distributed.CHECKPOINTING:
+        everyone = not (call.open or {"process_group", "group", "no_dist"} & call.kwargs.keys())
+        it.collectives.append(Collective(name, call.site, everyone))
+        return UNKNOWN
     if call.name == modules.FSDP:
         return modules.initialise(it, modules.new_module(it, call.name, call.site), call.name, call)
     if package == "torch.optim" and name[0].isupper():
@@ -86,7 +96,7 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
         return tensors.function(it, call.name.removeprefix("torch."), call)
     if name == "convert_sync_batchnorm" and isinstance(converted := call.get(0, "module"), Module):
         for part in converted.tree():
-            if "BatchNorm" in part.type:
+            if "BatchNorm" in part.type and len(call.values) == 1:
                 it.store(part.state, "synchronised", call.site)
         return converted
     if name in ("weight_norm", "spectral_norm", "Variable"):
@@ -271,7 +281,12 @@ def _builtin(it: Interpreter, name: str, call: Call) -> Value:
     if name == "filter" and is_a(second, "parameters"):
         return second
     if name == "range":
-        return Sequence((UNKNOWN,), exact=False)
+        size = call.node_of(0)
+        grows = isinstance(size, ast.BinOp) and any(
+            last_name(side).endswith("rank") for side in (size.left, size.right)
+        )
+        uneven = grows and len(call.args) == 1 and first.varies == "rank"
+        return Sequence((containers.UNEVEN if uneven else UNKNOWN,), exact=False)
     if name == "super" and it.frame.function and it.frame.function.owner:
         instance = next(iter(it.frame.scope.names.values()), UNKNOWN)
         return Object("super", call.site, instance=instance, after=it.frame.function.owner)

@@ -185,7 +185,7 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
         child = join_all(module.children())
         return Sequence((Sequence((UNKNOWN, child)) if name.startswith("named") else child,), exact=False)
     if name == "state_dict":
-        if module.type == FSDP:
+        if module.type == FSDP and not re.search("LOCAL_STATE|SHARDED_STATE", call.site.source.text):
             it.collectives.append(Collective("FSDP's state_dict", call.site, everyone=True))
         return Object("state_dict", call.site, module=module, device=module.device)
     if name == "forward":
@@ -205,6 +205,11 @@ def forward(it: Interpreter, module: Module, call: Call) -> Value:
         return UNKNOWN
     outermost = not it.calling
     it.listener.tell("forward", Forward(module, call, outermost))
+    is_synchronised = module.type == "torch.nn.SyncBatchNorm" or module.noted("synchronised")
+    has_own_group = module.made is not None and "process_group" in module.made.kwargs
+    if module.noted("sharded") or (is_synchronised and module.state["eval"] is None and not has_own_group):
+        name = "SyncBatchNorm's all_gather" if is_synchronised else "the all_gather of the sharded weights"
+        it.collectives.append(Collective(name, call.site, everyone=True))
     it.calling.append(module)
     try:
         result = _run(it, module, call)

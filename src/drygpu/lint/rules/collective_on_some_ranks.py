@@ -6,6 +6,7 @@ import ast
 import re
 
 from drygpu.lint.flow.events import Collective, Divergence
+from drygpu.lint.flow.values import Function
 from drygpu.lint.hints import one_sided
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
@@ -68,6 +69,16 @@ class CollectiveOnSomeRanks(Rule):
         if divergence.condition.varies == "rank" and (lonely := one_sided(divergence)):
             collective, side = lonely
             self._lonely.append((divergence, collective, f"{side} {ast.unparse(divergence.site.node.test)}"))
+
+    def on_one_rank_only(self, event: tuple[Function, list[Collective]]) -> None:
+        function, collectives = event
+        for collective in [collective for collective in collectives if collective.everyone][:1]:
+            self.report(
+                function.site,
+                f"{function.name} runs on one rank only, which then waits in {collective.name} forever.",
+                "Make the call on every rank, outside this function.",
+                crash=collective.site,
+            )
 
     def on_finish(self, _: None) -> None:
         for divergence, collective, ranks in self._lonely:

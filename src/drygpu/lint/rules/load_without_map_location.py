@@ -41,7 +41,7 @@ class LoadWithoutMapLocation(Rule):
         if not (isinstance(checkpoint, Object) and checkpoint.type == "checkpoint") or checkpoint.state["mapped"]:
             return
         site, saved = checkpoint.site, checkpoint.state["saved"]
-        on_ranks = is_distributed(self.it) or ("init_process_group(" in site.source.text and len(self.it.frames) > 1)
+        on_ranks = is_distributed(self.it) or ("init_process_group(" in site.source.text and saved is None)
         if not on_ranks or sees_one_gpu(self.it) or constant(self.it.world.get("backend")) == "gloo":
             return
         parts = list(leaves(saved)) if saved else []

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from drygpu.lint.flow.events import Divergence
+from drygpu.lint.flow.events import Collective, Divergence
 from drygpu.lint.hints import one_sided
 from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
 
 
 class UnevenSteps(Rule):
@@ -37,6 +38,16 @@ class UnevenSteps(Rule):
             on_ranks=True,
         ),
     )
+
+    def on_uneven_loop(self, event: tuple[Site, list[Collective]]) -> None:
+        loop, collectives = event
+        for collective in [collective for collective in collectives if collective.everyone][:1]:
+            self.report(
+                loop,
+                f"The number of passes depends on the rank, and each pass has {collective.name}.",
+                "Give every rank the same number of steps, or train under DistributedDataParallel's join().",
+                crash=collective.site,
+            )
 
     def on_divergence(self, divergence: Divergence) -> None:
         if divergence.condition.varies == "data" and (lonely := one_sided(divergence)):
