@@ -305,7 +305,7 @@ def test_the_table_has_a_row_for_each_group_of_like_ranks(cluster):
         """,
         ranks=4,
     )
-    header, *rows = outcome.findings[0].detail.splitlines()
+    _, *rows = outcome.findings[0].detail.splitlines()
     assert [" ".join(row.split()[:5]) for row in rows] == [
         "0 waits in broadcast float32[3]",
         f"1-3 waits in barrier {rows[1].split()[4]}",

@@ -156,6 +156,35 @@ HEALTHY = {
         dist.all_reduce(torch.ones(2, device=device))
         dist.barrier()
     """,
+    "only the last of several is waited for": """
+        HELPERS
+        tensors = [ones(), ones(), ones()]
+        [dist.all_reduce(tensor, async_op=True) for tensor in tensors[:2]][-1].wait()
+        dist.all_reduce(tensors[2], async_op=True)
+        print(tensors[0] + tensors[1])
+        torch.cuda.synchronize()
+        print(tensors[2])
+    """,
+    "owners in turn, and a class for each role": """
+        for owner in range(world):
+            if rank == owner:
+                dist.all_reduce(torch.rand(2, device=device))
+            else:
+                dist.all_reduce(torch.rand(2, device=device) * 0)
+        class Leader:
+            def run(self):
+                dist.all_reduce(torch.rand(2, device=device))
+        class Follower:
+            def run(self):
+                dist.all_reduce(torch.randn(2, device=device))
+        (Follower() if rank else Leader()).run()
+    """,
+    "a group destroyed and made again": """
+        for _ in range(2 if rank < 2 else 0):
+            dist.barrier(group := dist.new_group([0, 1], use_local_synchronization=True))
+            dist.destroy_process_group(group)
+            time.sleep(1.5 * rank)
+    """,
     "a timeout that the program catches": """
         from datetime import timedelta
         impatient = dist.new_group(backend="gloo", timeout=timedelta(seconds=2))

@@ -89,6 +89,12 @@ WARNINGS = {
         for _ in range(3 - rank):
             dist.all_reduce(torch.randn(1, device=device))
     """),
+    "a result read before its wait": ("collective-not-awaited", """
+        HELPERS
+        dist.all_reduce(total := ones(), async_op=True)  # cause
+        dist.all_reduce(ones(), async_op=True)
+        print(total / world)
+    """),
     "small sends before the receives": ("send-recv-deadlock", """
         HELPERS
         for _ in range(3):

@@ -119,8 +119,9 @@ def _behind(lineage: Lineage, cut: ast.AST) -> list[ast.AST]:
 
 
 def _seed(cluster: Cluster, lineage: Lineage, draw: ast.AST) -> ast.AST | None:
-    if (generator := keyword(draw, "generator")) is not None:
-        if own := next((node for node in lineage.upstream(generator) if called(node) in _SEEDS), None):
-            return own
+    generator = keyword(draw, "generator")
+    for node in lineage.upstream(generator) if generator else ():
+        if called(node) in _SEEDS:
+            return node
     seeds = [call for call in cluster.sources.calls(*_SEEDS) if not lineage.definitions(call) or call.args]
     return max(seeds, key=lambda call: (file_of(call) == file_of(draw), start(call)), default=None)

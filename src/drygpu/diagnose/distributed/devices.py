@@ -37,7 +37,7 @@ def wrong_gpu(sources: Sources, call: str, origin: Sequence[Any] | None, facts: 
     node = sources.at(origin)
     roots = [] if node is None else header(node)[:1] if isinstance(node, ast.stmt) else [node]
     choice = None if "object" in call else next(filter(_chooses_gpu, lineage.upstream(*roots)), None)
-    if choice is not None and (number := _fixed_index(choice)) == index:
+    if choice is not None and _fixed_index(choice) == index:
         why = f"`{text(choice)}` is the same GPU on every rank."
         return WrongGpu("duplicate-gpu", why, where(choice), _OWN_GPU, (made,))
     for setting in settings:
@@ -131,10 +131,8 @@ def _chooses_gpu(node: ast.AST) -> bool:
     if called(node) == "device" and literal(_first(node)) == "cuda" and len(node.args) > 1:  # type: ignore[attr-defined]
         return literal(node.args[1]) is not None  # type: ignore[attr-defined]
     above = parent(node)
-    numbered = (
-        isinstance(above, ast.JoinedStr | ast.BinOp)
-        or (len(getattr(above, "args", ())) > 1
-        and called(above or node) == "device")
+    numbered = isinstance(above, ast.JoinedStr | ast.BinOp) or (
+        len(getattr(above, "args", ())) > 1 and called(above or node) == "device"
     )
     numbered = numbered or keyword(above or node, "index") is not None
     return not numbered and isinstance(literal(node), str) and bool(re.fullmatch(r"cuda(:\d+)?", literal(node)))

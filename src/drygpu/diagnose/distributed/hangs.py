@@ -246,7 +246,7 @@ def _parted(cluster: Cluster, knot: Knot) -> Reason | None:
     kind = pairing.KIND if _makes_it_later(cluster, call, other.rank) else best.kind
     fix = "Make the same collectives in the same order on every rank." if kind == pairing.KIND else best.fix
     if call.site.via.startswith("DistributedDataParallel.") and kind == SOME_RANKS and call.part.call == "broadcast":
-        fix = "DDP's forward is a collective too: call it on every rank, or use `model.module` where one rank works alone."
+        fix = "DDP's forward is a collective too: call it on every rank, or use `model.module` on one rank alone."
     return Reason(kind, f"{message} They part because {best.why}.", best.place, fix, (best.via, *related, *rivals[:3]))
 
 

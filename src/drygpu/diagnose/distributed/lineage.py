@@ -76,7 +76,9 @@ class Lineage:
         if isinstance(node, ast.Call):
             moves = called(node) in ("to", "cuda") and not self._devices
             positional = [
-                each for each in node.args if not moves or (isinstance(each, ast.Attribute) and "device" not in each.attr)
+                each
+                for each in node.args
+                if not moves or (isinstance(each, ast.Attribute) and "device" not in each.attr)
             ]
             named = (
                 given.value for given in node.keywords if self._devices or given.arg not in ("device", "device_ids")
@@ -89,7 +91,8 @@ class Lineage:
             return self._arguments(target)
         above, position = parent(target), None
         if isinstance(above, ast.Tuple | ast.List):
-            above, position = parent(above), above.elts.index(target)  # type: ignore[arg-type]
+            position = [item is target for item in above.elts].index(True)
+            above = parent(above)
         while isinstance(above, ast.Tuple | ast.List | ast.Starred):
             above, position = parent(above), None
         if isinstance(above, ast.For | ast.comprehension):

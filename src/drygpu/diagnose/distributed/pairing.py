@@ -69,11 +69,18 @@ def _swapped(cluster: Cluster) -> Iterator[Finding]:
         mine, theirs = _meaning(cluster, one, other), _meaning(cluster, other, one)
         if not mine or not theirs or mine == theirs or one.part.call not in _SYMMETRIC:
             continue
-        if earlier := seen.get((one.rank, other.rank, theirs, mine)):
-            # Ranks that take turns as the root swap sides without swapping calls.
-            if earlier[0].part.signature.root == one.part.signature.root:
-                yield _finding(cluster, *earlier, "The ranks make the same collectives in a different order")
+        earlier = seen.get((one.rank, other.rank, theirs, mine))
+        if earlier and not _take_turns(cluster, earlier, (one, other)):
+            yield _finding(cluster, *earlier, "The ranks make the same collectives in a different order")
         seen[one.rank, other.rank, mine, theirs] = (one, other)
+
+
+def _take_turns(cluster: Cluster, first: tuple[Call, Call], second: tuple[Call, Call]) -> bool:
+    """Ranks that take turns as the root, or as the owner of something, swap sides without swapping calls."""
+    mirrored = [lines_of(call.site) for call in first] == [lines_of(call.site) for call in reversed(second)]
+    return first[0].part.signature.root != second[0].part.signature.root or (
+        mirrored and is_deliberate(cluster, *first)
+    )
 
 
 def _by_key(cluster: Cluster) -> Iterator[Finding]:
@@ -98,7 +105,8 @@ def _accidental(cluster: Cluster) -> Iterator[Finding]:
     for one, other in strays(cluster):
         barriers = one.part.call == other.part.call == "barrier"  # nothing is exchanged, so nothing is corrupted
         same_work = bool(one.site.via) and one.site.via == other.site.via
-        if not barriers and not same_work and not is_filler(cluster, one) and not is_filler(cluster, other):
+        leads = one.part.signature.root in (one.rank, other.rank)  # a root often has code of its own
+        if not (barriers or same_work or leads or is_filler(cluster, one) or is_filler(cluster, other)):
             yield _finding(cluster, one, other, "Two different collectives pair up by accident")
 
 
@@ -133,11 +141,9 @@ def is_deliberate(cluster: Cluster, one: Call, other: Call) -> bool:
     if depth >= min(len(one.site.frames), len(other.site.frames)):
         return True
     mine, theirs = one.site.frames[depth], other.site.frames[depth]
-    if mine[::2] != theirs[::2]:  # each rank runs a function, or a program, of its own
-        return True
-    statement = cluster.sources.at(mine[:2])
-    if statement is None or cluster.sources.at(theirs[:2]) is None:
-        return True
+    statement, their_statement = cluster.sources.at(mine[:2]), cluster.sources.at(theirs[:2])
+    if statement is None or their_statement is None or scope_of(statement) is not scope_of(their_statement):
+        return True  # each rank runs a function, or a program, of its own
     for node in enclosing(statement):
         arms = {arm(node, mine.line), arm(node, theirs.line)}
         if not isinstance(node, Loop) and len(arms) == 2 and None not in arms:

@@ -194,7 +194,8 @@ class _Side:
             if name in frame.values and theirs.get(name, frame.values[name]) != frame.values[name]:
                 if _changes_in_loop(self._lineage, expression, name) and frame.values[name].isdigit():
                     continue  # a counter, seen at different moments
-                return f"{name} is {frame.values[name]} on rank {self._one.rank} and {theirs[name]} on rank {self._other.rank}"
+                mine = frame.values[name]
+                return f"{name} is {mine} on rank {self._one.rank} and {theirs[name]} on rank {self._other.rank}"
         return None
 
     def _same_length(self, iterable: ast.AST, frame: Frame) -> bool:

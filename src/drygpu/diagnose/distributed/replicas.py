@@ -102,11 +102,13 @@ def _no_sync(cluster: Cluster, site: Site) -> Location | None:
 def _unfreezing(cluster: Cluster) -> Location | None:
     for node in cluster.sources.nodes("requires_grad"):
         if called(node) == "requires_grad_" and isinstance(node, ast.Call):
-            if literal(next(iter(node.args), None) or keyword(node, "requires_grad")) is not False:
-                return where(node)
+            value = next(iter(node.args), None) or keyword(node, "requires_grad")
         elif isinstance(node, ast.Assign) and text(node.targets[0], 200).endswith(".requires_grad"):
-            if literal(node.value) is not False:
-                return where(node)
+            value = node.value
+        else:
+            continue
+        if literal(value) is not False:
+            return where(node)
     return None
 
 
@@ -122,10 +124,8 @@ def _rank_local_change(cluster: Cluster, wrap: Site) -> tuple[Location | None, s
     for call in (call for call in cluster.sources.calls(*_UPDATES) if order(call) >= 0):
         for branch in (above for above in enclosing(call) if isinstance(above, ast.If)):
             if dependence(lineage, branch.test) in ("rank", "data"):
-                return (
-                    where(branch),
-                    f"`{text(call)}` runs only where `{text(branch.test)}` lets it, and DDP copies no weights after the wrap",
-                )
+                why = f"`{text(call)}` runs only where `{text(branch.test)}` lets it"
+                return where(branch), f"{why}, and DDP copies no weights after the wrap"
     for call in cluster.sources.calls(*_RESETS):
         if order(call) > 0:
             return where(

@@ -27,7 +27,7 @@ def unused_parameter(failure: Failure) -> Finding | None:
     if branch is not None:
         message += f" Its use depends on `{text(branch.test)}`."
     cause = where(branch or made) if branch or made else wrap  # type: ignore[arg-type]
-    return failure.finding("unused-parameter", message, cause, fix, [made and where(made, "the layer"), wrap])
+    return failure.finding("unused-parameter", message, cause, fix, [where(made, "the layer") if made else None, wrap])
 
 
 def _layer(failure: Failure, name: str) -> tuple[ast.AST | None, ast.If | ast.IfExp | None]:

@@ -107,7 +107,7 @@ class Office:
             former.left.setdefault(None, (now, wire.Leave(None)))
             former.clean = True
         fitting = (job for job in self.jobs if (job.meeting, job.size) == (join.meeting, join.size))
-        job = next((job for job in fitting if join.rank not in job.ranks and _admits(job, join)), None)
+        job = next((job for job in fitting if join.rank not in job.ranks and _admits(job)), None)
         if job is None:
             self.jobs.append(job := Job(join.meeting, join.size, join.agent))
         job.ranks[join.rank] = rank = Rank(join.rank, process.tell, join.node)
@@ -150,24 +150,27 @@ class Office:
         for job in self.jobs:
             if job.agent and len(job.ranks) < job.size and any(rank.waits for rank in job.ranks.values()):
                 with contextlib.suppress(psutil.Error):
-                    children = [child for child in psutil.Process(job.agent).children() if _is_alive(child.pid)]
-                    living = {child.environ().get("RANK") for child in children}
-                    if None not in living and living.issuperset(
-                        str(rank.number) for rank in job.ranks.values() if not rank.dead
-                    ):
-                        job.absent = {number for number in range(job.size) if str(number) not in living} - set(
-                            job.ranks
-                        )
+                    job.absent = _absent(job, psutil.Process(job.agent))
+
+
+def _absent(job: Job, agent: psutil.Process) -> set[int]:
+    """torchrun starts all its ranks at once, so one that is not among its children has ended."""
+    if "TORCHELASTIC_RUN_ID" in agent.environ():  # not torchrun, but a script that it runs for one rank
+        return set()
+    living = {child.environ().get("RANK") for child in agent.children() if _is_alive(child.pid)}
+    if None in living or not all(rank.dead or str(rank.number) in living for rank in job.ranks.values()):
+        return set()
+    return {number for number in range(job.size) if str(number) not in living and number not in job.ranks}
 
 
 def _left_calmly(rank: Rank) -> bool:
     return None in rank.left and not rank.left[None][1].failing
 
 
-def _admits(job: Job, join: wire.Join) -> bool:
+def _admits(job: Job) -> bool:
     """Two runs of a script, one after the other, meet at the same port."""
     crashed = any(rank.crashed for rank in job.ranks.values())
-    return job.agent == join.agent and not (crashed and _is_over(job))
+    return not job.absent and not (crashed and _is_over(job))
 
 
 def _is_over(job: Job) -> bool:

@@ -50,7 +50,8 @@ class Proof:
         rank = self._job.ranks.get(number)
         if rank is None:
             return number not in self._job.absent
-        if slot.channel.gloo and slot.channel.purpose != "connect" and (rank.dead or rank.left):
+        closing = rank.dead or None in rank.left or slot.channel.group in rank.left
+        if closing and slot.channel.gloo and slot.channel.purpose != "connect":
             return True  # not so, but gloo raises an error of its own when the connection closes
         if self._is_gone(rank, slot.channel.group):
             return False

@@ -52,10 +52,9 @@ def _cluster(job: Job, unfinished: Iterable[Operation]) -> Cluster:
             wait = next(iter(rank.waits.values()), None)
             standing.node, standing.visited, standing.notes = rank.node, rank.visited, rank.notes
             standing.site = wait.site if wait else rank.left[None][1].site if None in rank.left else wire.Site()
-            if operation := oldest.get(rank):
-                slots = zip(operation.slots, operation.post.parts, strict=True)
-                part = next(part for slot, part in slots if slot in operation.unmatched)
-                standing.call = _call(operation, part)
+            if first := oldest.get(rank):
+                parts = zip(first.slots, first.post.parts, strict=True)
+                standing.call = _call(first, next(part for slot, part in parts if slot in first.unmatched))
     buffered = [_call(*slot.seats[0]) for _, slot in job.buffered.values()]
     return Cluster(standings, [_knot(slot).calls for slot in job.pairings.values()], buffered)
 

@@ -1,4 +1,4 @@
-"""Makes torch.distributed believe in NCCL. The rest waits for the first group, so a program without one pays nothing."""
+"""Makes torch.distributed believe in NCCL. The rest waits for the first group, which many programs never make."""
 
 from __future__ import annotations
 

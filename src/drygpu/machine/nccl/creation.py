@@ -28,7 +28,8 @@ def install() -> None:
     if hasattr(c10d, "_create_nccl_process_group"):  # from torch 2.14 on, the built-in backends are plugins too
         for name in _NAMES:
             c10d.Backend.register_backend(name, _plugin, extended_api=True, devices=["cuda"], _backend_type=_Kind.NCCL)
-            getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)
+        if hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):  # or torch's flight recorder would ask the stand-in
+            c10d._FR_SELF_RECORDING_BACKENDS.update(_NAMES)
     _replace("_start_coalescing", lambda plain, group, device_type: _if_gpu(device_type, group.start_batch, plain))
     _replace("_end_coalescing", lambda plain, group, device_type: _if_gpu(device_type, group.end_batch, plain))
     _replace("barrier", _barrier)
@@ -57,6 +58,7 @@ def new_group(given: dict[str, Any], create: Callable[[], Any]) -> Any:
     if ranks and world.number not in ranks:
         return create()
     seat = Seat(ranks or world.members, given["group_rank"])
+    name = membership.unique(name, seat)
     if "gloo" in backends.values() and isinstance(timeout, timedelta) and timeout >= gloo.SHORTEST_WATCHED:
         membership.meet(name, seat, call, on_gloo=True)
     process_group, store = create()
@@ -142,5 +144,5 @@ def _split(
     process_group._set_group_name(group_name)
     process_group._set_group_desc(group_desc or f"{parent.group_desc}:split")
     process_group.bound_device_id = parent.bound_device_id
-    _adopt(process_group, group_name, seat, backends, timeout, "split_group")
+    _adopt(process_group, membership.unique(group_name, seat), seat, backends, timeout, "split_group")
     return process_group

@@ -38,6 +38,9 @@ class GlooWork:
     def is_completed(self, original: Callable[[], bool]) -> bool:
         return original() if self._real is None else self._real.is_completed()
 
+    def escapes(self) -> None:
+        pass
+
 
 class _OnGpu(pending.Pending):
     """gloo's own threads write the result. All that is left is to keep kernels away until they have."""
@@ -102,6 +105,7 @@ class GlooGroup:
 
     def _post(self, call: str, arguments: dict[str, Any]) -> link.Operation | None:
         members, me = self.seat
+        ends: tuple[int, ...]
         if call == "send":
             ends, seat = (members[me], members[arguments["dst"]]), 0
         elif call == "recv" and "src" in arguments:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from drygpu.findings import Location
 from drygpu.machine import core
 from drygpu.machine.nccl import link, pending, refusals, wire, work
 from drygpu.machine.nccl.collectives import Plan, Seat
@@ -47,8 +48,14 @@ class NcclWork:
     def is_completed(self, original: Callable[[], bool]) -> bool:
         if self.call is None or not link.current().wait_at_most(self.call.operation, 0.001):
             return False
+        self.call.order()
         self.call.wait()
         return True
+
+    def escapes(self) -> None:
+        if self.call is not None:
+            self.call.awaited = True
+            self.call.order()
 
 
 class Group:
@@ -159,7 +166,11 @@ class Group:
                 plan.deliver(sources)
 
         outputs = [output for plan in plans for output in plan.outputs]
-        call = pending.Pending(operation, outputs, deliver, group=self, device=device, awaited=not stack.from_python)
+        awaited, named = not stack.from_python, (first.call, Location(*stack.lines[0]) if stack.user else None)
+        call = pending.Pending(operation, outputs, deliver, group=self, device=device, awaited=awaited, call=named)
+        if first.call == "barrier":
+            for each in pending.of():
+                each.ordered = True
         if not all(output.is_cuda for output in outputs):
             call.wait("host")  # as any copy to the host does
         return call

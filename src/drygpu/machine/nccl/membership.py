@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
 import functools
 import os
@@ -26,6 +27,7 @@ Groups = tuple[group.Group | None, gloo.GlooGroup | None]
 
 _groups: weakref.WeakKeyDictionary[Any, Groups] = weakref.WeakKeyDictionary()
 _open: list[Any] = []
+_made: collections.Counter[tuple[str, tuple[int, ...]]] = collections.Counter()
 _world: Seat | None = None
 _pid: int | None = None  # of the process that joined: a forked child inherits all of the above
 _exit_code: object = None
@@ -38,6 +40,7 @@ def join(store: Any, rank: int, size: int) -> None:
     if _pid != os.getpid():
         _open.clear()
     _world, _pid, _exit_code = Seat(tuple(range(size)), rank), os.getpid(), None
+    _made.clear()
     records.set_rank(rank)
     started_all = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     agent = os.getppid() if started_all and os.environ.get("RANK") == str(rank) else None
@@ -56,6 +59,12 @@ def world() -> Seat:
         join(dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
     assert _world is not None
     return _world
+
+
+def unique(name: str, seat: Seat) -> str:
+    """A group that is named by its members gets the same name when it is destroyed and made again."""
+    _made[name, seat.members] += 1
+    return name + "'" * (_made[name, seat.members] - 1)
 
 
 def meet(name: str, seat: Seat, call: str, *, on_gloo: bool = False) -> None:
@@ -154,7 +163,7 @@ def _at_exit(*, clean: bool) -> None:
         with contextlib.suppress(Exception):
             training.leaving()
         for process_group in reversed(_open):
-            for each in filter(None, _groups[process_group]):
-                each.close(wait=True)
+            if nccl := _groups[process_group][0]:
+                nccl.close(wait=True)
     _pid = 0
     connection.send(wire.Exit(clean))

@@ -10,8 +10,11 @@ from typing import Any
 
 import torch
 
+from drygpu import records
+from drygpu.findings import Finding, Location
 from drygpu.machine import core
 from drygpu.machine.nccl import link, wire
+from drygpu.usercode import user_line
 
 _BACKLOG = 32
 
@@ -40,10 +43,13 @@ class Pending:
         group: object,
         device: int,
         awaited: bool,
+        call: tuple[str, Location | None] = ("", None),
     ) -> None:
         self.operation, self.group, self.device, self.awaited = operation, group, device, awaited
         self.streams: set[tuple[int, int]] = set()  # those that wait for it
         self.settled = False
+        self.ordered = awaited  # the program has done something, if only maybe, to keep its reads after the result
+        self.call = call
         self._deliver: Callable[[], None] | None = deliver
         self._outputs = [output for output in outputs if output.numel()]
         self._extents = [_extent(output) for output in self._outputs]
@@ -54,7 +60,17 @@ class Pending:
 
     def hold_stream(self) -> None:
         self.awaited = True
+        self.order()
         self.streams.add(stream_of(self.device))
+
+    def order(self) -> None:
+        """A group runs its calls in turn, so whoever has waited for one has waited for those before it."""
+        for each in list(_pending):
+            each.ordered |= each.group is self.group and each.operation.number <= self.operation.number
+
+    def fills(self, storage: int) -> bool:
+        outputs = zip(self._outputs, self._extents, strict=True)
+        return any(extent == (storage, 0, output.untyped_storage().nbytes()) for output, extent in outputs)
 
     def wait(self, how: link.How | None = None) -> None:
         if self.settled:
@@ -131,8 +147,8 @@ def collect() -> None:
     if len(_pending) > _BACKLOG:
         link.current().wait_at_most(_pending[0].operation, 0.01)
     link.current().poll()
-    for each in list(_pending):
-        if each.ready():
+    for index, each in enumerate(waiting := list(_pending)):
+        if each.ready() and (each.ordered or index < len(waiting) - _BACKLOG):  # else a read would go unnoticed
             each.wait()
 
 
@@ -150,11 +166,25 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int, int]:
 def _before_use(storage: int) -> None:
     for each in list(_pending):
         if each.writes(storage):
+            if not each.ordered and each.fills(storage):
+                _warn_of_race(*each.call)
             each.wait()
+
+
+def _warn_of_race(call: str, line: Location | None) -> None:
+    message = (
+        f"The result of an asynchronous {call} is used before its wait(). NCCL works on a stream of its own, "
+        "so a GPU may read the old numbers, or some of each."
+    )
+    use = user_line()
+    related = (Location(use.file, use.line, "the result is used here"),) if use else ()
+    fix = "Keep the Work that the call returns, and call its wait() before the tensor is used."
+    records.write_finding(Finding("collective-not-awaited", "warning", message, line, None, related, fix))
 
 
 def _before_synchronize(device: int) -> None:
     """One stream or event may be all that is synchronized, so only what holds the current stream is sure to block."""
     for each in list(_pending):
+        each.ordered = True
         if each.streams and stream_of(device) in each.streams:
             each.wait("host")

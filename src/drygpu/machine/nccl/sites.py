@@ -50,6 +50,8 @@ class Stack:
     @property
     def from_python(self) -> bool:
         """Whether the Work goes to Python, where its wait() can be seen, and not to torch's C++."""
+        if torch._C._distributed_c10d._allow_inflight_collective_as_graph_input():
+            return False
         return bool(self._frames) and self._frames[0].f_code.co_filename.endswith("distributed_c10d.py")
 
     def passes_through(self, path: str) -> bool:

@@ -47,7 +47,7 @@ class ProcessGroupNCCL(_Base):
 
         def __deepcopy__(self, memo: object) -> Any:
             twin = type(self)()
-            vars(twin).update(vars(self))
+            twin.__dict__.update(self.__dict__)
             return twin
 
     def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:

@@ -25,6 +25,9 @@ class Behaviour(Protocol):
 
     def is_completed(self, original: Callable[[], bool]) -> bool: ...
 
+    def escapes(self) -> None:
+        """The program has taken a way to wait that cannot be followed, such as the future."""
+
 
 _behaviours: weakref.WeakKeyDictionary[Any, Behaviour] = weakref.WeakKeyDictionary()
 _latest = threading.local()
@@ -62,4 +65,17 @@ def install() -> None:
             return behaviour.is_completed(functools.partial(plain_is_completed, self))
         return plain_is_completed(self)
 
+    def escaping(plain: Callable[..., Any], position: int = 0) -> Callable[..., Any]:
+        @functools.wraps(plain)
+        def method(*arguments: Any) -> Any:
+            if behaviour := behaviour_of(arguments[position]):
+                behaviour.escapes()
+            return plain(*arguments)
+
+        return method
+
     dist.Work.wait, dist.Work.is_completed = wait, is_completed
+    for name in ("get_future", "get_future_result", "synchronize", "block_current_stream"):
+        setattr(dist.Work, name, escaping(getattr(dist.Work, name)))
+    bindings = torch._C._distributed_c10d
+    bindings._register_work = escaping(bindings._register_work, position=1)

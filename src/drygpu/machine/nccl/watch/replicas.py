@@ -67,7 +67,7 @@ class Replica:
         ddp = self._ddp()
         if ddp is None or getattr(getattr(ddp, "_join_config", None), "enable", False):
             return None
-        return None if getattr(ddp, "_comm_hooks", None) and not self._suspected and self._idle < 2 else ddp
+        return None if getattr(ddp, "_comm_hooks", None) and not self._suspected and self._idle <= _IDLE_STEPS else ddp
 
     @staticmethod
     def _parameters(ddp: Any) -> dict[str, Any]:
