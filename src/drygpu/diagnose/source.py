@@ -70,7 +70,9 @@ def _parse(text: str, file: str) -> ast.Module | None:
     for node in ast.walk(tree):
         vars(node)["file"] = file
         for child in ast.iter_child_nodes(node):
-            if child._fields or isinstance(child, ast.stmt):  # operators and contexts are singletons, shared by every tree
+            if child._fields or isinstance(
+                child, ast.stmt
+            ):  # operators and contexts are singletons, shared by every tree
                 vars(child)["parent"] = node
     return tree
 

@@ -8,6 +8,7 @@ from drygpu.diagnose.failure import Failure, located
 from drygpu.findings import Finding
 
 _DTYPE = re.compile(r"\"([^\"]+)\" not implemented for '(\w+)'")
+_CUDNN = re.compile(r"getCudnnDataType\w*\(\) not supported for (\w+)")
 _OPERATOR = re.compile(r"Could not run '([\w:.]+)' with arguments from the '\w*CUDA' backend")
 
 
@@ -15,6 +16,9 @@ def explain(failure: Failure) -> Finding | None:
     if match := _OPERATOR.search(failure.headline):
         fix = "Call `.cpu()` on its operands and move the result back."
         return failure.finding("dtype-not-on-cuda", f"`{match[1]}` has no CUDA kernel.", failure.crash, fix)
+    if match := _CUDNN.search(failure.headline):
+        message = f"On a GPU, convolutions do not take {match[1]} tensors."
+        return failure.finding("dtype-not-on-cuda", message, failure.crash, "Cast the operands with `.float()`.")
     if not (match := _DTYPE.search(failure.headline)) or not (failure.operator or "cuda" in match[1].lower()):
         return None
     given = [tensor for _, tensor in failure.operator.operands] if failure.operator else []

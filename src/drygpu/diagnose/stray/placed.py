@@ -5,14 +5,17 @@ from __future__ import annotations
 import ast
 
 from drygpu.diagnose import source
+from drygpu.diagnose.failure import Value
 from drygpu.diagnose.flow import Flow
 from drygpu.diagnose.stray import family, syntax
 from drygpu.diagnose.stray.verdict import CHOICE, OMISSION, SUSPECT, Verdict
 
 
-def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict:
+def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
     name = source.text(factory.func)
     if device != "cpu":
+        if not flow.sources.calls("set_default_device", "set_default_tensor_type"):
+            return None  # it was made on the CPU, and something else moved it
         why = f"`{name}` has no `device=`, so it uses the default device."
         return Verdict(
             "factory-without-device", source.where(factory), why, "Pass the other operand's device.", OMISSION
@@ -26,6 +29,27 @@ def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict:
     else:
         why, fix = f"`{name}` always makes a CPU tensor.", f"Move the result with `.to({like})`."
     return Verdict("factory-without-device", source.where(factory), why, fix, SUSPECT)
+
+
+def borrowed(flow: Flow) -> Verdict | None:
+    """No line allocated a tensor that lives in a NumPy array's memory. If only one call can have made it, that did."""
+    calls = flow.sources.calls("from_numpy", "as_tensor")
+    moved = {source.receiver(node) for node in flow.sources.nodes() if syntax.is_move(node, flow)}
+    left = [call for call in calls if call not in moved and not source.keyword(call, "device")]
+    left = [call for call in left if in_forward(flow, call)] or left
+    return by_default(flow, left[0], "cpu") if len(left) == 1 else None
+
+
+def gathered(flow: Flow, wrapper: Value, device: str) -> Verdict | None:
+    """DataParallel was told to put its outputs on another GPU than its first."""
+    first = wrapper.members["device_ids"].scalar("0")
+    if wrapper.scalar("output_device") == first or device != f"cuda:{wrapper.scalar('output_device')}":
+        return None
+    why, fix = (
+        "DataParallel gathers its outputs on `output_device`.",
+        f"Send what they meet to {device}, or drop `output_device`.",
+    )
+    return Verdict("hardcoded-device", family.construction(wrapper, flow.failure), why, fix, OMISSION)
 
 
 def loaded(load: ast.Call, device: str) -> Verdict:

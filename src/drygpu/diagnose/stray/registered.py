@@ -10,7 +10,7 @@ from drygpu.diagnose.failure import Failure, Value, located
 from drygpu.diagnose.flow import Flow
 from drygpu.diagnose.stray import family, placed, syntax, tree
 from drygpu.diagnose.stray.family import Hold, Move
-from drygpu.diagnose.stray.verdict import CHOICE, DEFECT, OMISSION, SUSPECT, Verdict
+from drygpu.diagnose.stray.verdict import CHOICE, DEFECT, NEUTRAL, OMISSION, SUSPECT, Verdict
 from drygpu.findings import Location
 
 _REGISTERING = {
@@ -264,5 +264,5 @@ def _moved_there(failure: Failure, tensor: Value, module: Value, move: Move) -> 
     why = "With no index, this move means the GPU that is current at the time." if bare else "This line puts it there."
     fix = "Move the module and its inputs with one and the same `device`."
     return Verdict(
-        "hardcoded-device", cause, why, fix, SUSPECT - 1 if fixed else CHOICE - 1, subject, (), detail, fixed
+        "hardcoded-device", cause, why, fix, SUSPECT - 1 if fixed else NEUTRAL / 2, subject, (), detail, fixed
     )

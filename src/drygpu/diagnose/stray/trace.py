@@ -43,7 +43,8 @@ class Trace:
                     held = value and any(each.same_memory(tensor) for each in value.tensors())
                     if held and getattr(node, "id", "") != "self" and (verdict := self._back(node, tensor)):
                         return verdict
-        return self._from_origin(tensor) or self.unseen()
+        verdict = self._from_origin(tensor) or self.unseen()
+        return verdict or (placed.borrowed(self.flow) if tensor.origin is None and self.device == "cpu" else None)
 
     def unseen(self) -> Verdict | None:
         """For an operand that the snapshot does not have: start from what the failed call was given."""
@@ -187,6 +188,8 @@ class Trace:
         argument = syntax.device_argument(node, self.flow)
         results = [] if syntax.is_factory(node) else self.flow.results(node)
         callee = self.flow.value(node.func)
+        if callee and callee.is_a("DataParallel") and self.device != "cpu":
+            return placed.gathered(self.flow, callee, self.device)
         if (
             callee
             and callee.is_module

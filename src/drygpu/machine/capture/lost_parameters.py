@@ -16,6 +16,7 @@ from drygpu.machine.capture import history, notes
 from drygpu.usercode import is_user_file
 
 CONTAINERS = (list, tuple, dict)
+_MAX_STEPS = 6
 
 _suspects: dict[tuple[int, str], history.Site] = {}
 
@@ -59,8 +60,11 @@ def _report(module: nn.Module, name: str, site: history.Site) -> None:
 def _copied_parameter(value: Any) -> nn.Parameter | None:
     """The parameter that `value` is a copy of, if it is one on another device."""
     node = value.grad_fn if type(value) is torch.Tensor else None
-    while type(node).__name__.startswith("ToCopyBackward"):
-        node = node.next_functions[0][0]  # type: ignore[union-attr]
+    for _ in range(_MAX_STEPS):  # through the move, and any reshaping or scaling around it
+        inputs = [earlier for earlier, _ in getattr(node, "next_functions", ()) if earlier is not None]
+        if len(inputs) != 1:
+            break
+        node = inputs[0]
     leaf = getattr(node, "variable", None)
     return leaf if isinstance(leaf, nn.Parameter) and leaf.device != value.device else None
 
