@@ -240,18 +240,20 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
         for held in tensors_in(*module.attributes.values()):
             if held.role and held.device == CPU and device.is_gpu:
                 it.listener.tell("mismatch", Mismatch(call.site, held, module))
+        own = device
         for tensor in inputs if module.type.startswith("torch.nn.") else inputs[:1]:
-            if tensor.device and tensor.device.differs_from(device):
-                forgotten = not device.is_gpu
+            if tensor.device and tensor.device.differs_from(own):
+                forgotten = not own.is_gpu
                 stray, other = (module, tensor) if forgotten else (tensor, module)
                 it.listener.tell("mismatch", Mismatch(call.site, stray, other))
-                device = device if device.is_gpu else tensor.device
+                device = tensor.device if tensor.device.is_gpu else device
     elif not (device and device.is_gpu and module.noted("moved")):
         device = None
     result = Tensor(device, 0, Origin("layer", call.site), graph=graph, varies=varies, evidence=PLACED, site=call.site)
     if module.weighted and module.type.startswith("torch.nn."):
         result.dims = 1 if not inputs or "Bag" in module.type else max(inputs[0].dims, 1)
-        if inputs and inputs[0].marked("ragged"):
+        keeps_layout = module.type in ("torch.nn.Linear", "torch.nn.Embedding")
+        if inputs and keeps_layout and (inputs[0].marked("ragged") or inputs[0].marked("scattered")):
             result.mark = inputs[0].mark
         pair = module.type in RECURRENT or module.type.endswith(("LSTMCell", "MultiheadAttention"))
         if pair:
@@ -302,7 +304,7 @@ def _own_forward(it: Interpreter, module: Module, own: Function, call: Call) -> 
 
 def _through_wrapper(it: Interpreter, wrapper: Module, inner: Module, call: Call) -> Value:
     scatters = wrapper.type == DP or wrapper.state.get("scatters")
-    device = REPLICA if wrapper.type == DP else inner.device
+    device = REPLICA if wrapper.type == DP else wrapper.state["first"] or inner.device
 
     def scattered(value: Value) -> Value:
         if not scatters:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from drygpu.lint.flow.events import Divergence
+from drygpu.lint.flow.distributed import POINT_TO_POINT
+from drygpu.lint.flow.events import Collective, Divergence
+from drygpu.lint.hints import is_distributed, is_guarded_by
 from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
 
 
 class SendRecvDeadlock(Rule):
@@ -21,6 +24,14 @@ class SendRecvDeadlock(Rule):
             """,
             on_ranks=True,
         ),
+        Faulty(
+            """
+            mine, theirs = torch.ones(1, device=device), torch.empty(1, device=device)
+            dist.recv(theirs, (rank - 1) % 2)  # <-
+            dist.send(mine, (rank + 1) % 2)
+            """,
+            on_ranks=True,
+        ),
         Clean(
             """
             mine, theirs = torch.ones(1, device=device), torch.empty(1, device=device)
@@ -35,14 +46,28 @@ class SendRecvDeadlock(Rule):
         ),
     )
 
+    def start(self) -> None:
+        self._ranks_differ = False
+
+    def on_collective(self, collective: Collective) -> None:
+        """The same lines on every rank, as in a ring."""
+        exchanges = [each for each in self.it.collectives if each.name in POINT_TO_POINT]
+        if [each.name for each in exchanges] != ["recv", "send"] or collective is not exchanges[1]:
+            return
+        places = (*(each.site for each in exchanges), *self.it.callers())
+        is_tested = any(is_guarded_by(place, "^(?!__name__)") for place in places)
+        has_left = self._ranks_differ or any(frame.divergences for frame in self.it.frames)
+        if not (is_tested or has_left) and is_distributed(self.it) and "Process(" not in collective.site.source.text:
+            self._report(exchanges[0].site, exchanges[0].site)
+
     def on_divergence(self, divergence: Divergence) -> None:
+        self._ranks_differ = True
         first, second = ([collective.name for collective in side] for side in divergence.sides)
         is_whole_choice = not any(divergence.exits) and len(divergence.site.conditions()) == 0
         nested = any(len(collective.site.conditions()) > 1 for side in divergence.sides for collective in side)
         if first == second == ["recv", "send"] and is_whole_choice and not nested:
-            self.report(
-                divergence.site,
-                "Every rank receives before it sends, so nothing is ever sent.",
-                "Let one side send first, or post both with batch_isend_irecv.",
-                crash=divergence.sides[0][0].site,
-            )
+            self._report(divergence.site, divergence.sides[0][0].site)
+
+    def _report(self, cause: Site, crash: Site) -> None:
+        message = "Every rank receives before it sends, so nothing is ever sent."
+        self.report(cause, message, "Let one side send first, or post both with batch_isend_irecv.", crash=crash)

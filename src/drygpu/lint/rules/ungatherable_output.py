@@ -44,7 +44,7 @@ class UngatherableOutput(Rule):
     )
 
     def start(self) -> None:
-        self._numbers: dict[Unknown, Value, leaves, Site] = {}
+        self._numbers: dict[Value, Site] = {}
 
     def on_call(self, call: Call) -> None:
         if call.name == ".item":
@@ -63,7 +63,7 @@ class UngatherableOutput(Rule):
                 related={"the losses are gathered here": call.receiver.marked("gathered")},
             )
 
-    def on_gather(self, event: tuple[Unknown, Value, leaves, Site]) -> None:
+    def on_gather(self, event: tuple[Value, Site]) -> None:
         result, site = event
         for number in filter(None, (self._numbers.get(leaf) for leaf in leaves(result) if isinstance(leaf, Unknown))):
             message = f"{number.brief} is a Python number, which DataParallel cannot gather from its replicas."

@@ -1,0 +1,48 @@
+"""What goes to a bare "cuda" before `set_device` lands on the first GPU, from every rank."""
+
+from __future__ import annotations
+
+import ast
+
+from drygpu.lint.flow.devices import FIRST
+from drygpu.lint.flow.events import Placement
+from drygpu.lint.flow.values import UNKNOWN, Device
+from drygpu.lint.hints import sees_one_gpu
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site, last_name
+
+
+class CrowdedGpu(Rule):
+    kind = "crowded-gpu"
+    severity = "warning"
+    examples = (
+        Faulty(
+            """
+            table = torch.ones(1000).cuda()  # <-
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            """
+        ),
+        Clean("table = torch.ones(1000).cuda()", on_ranks=True),
+    )
+
+    def start(self) -> None:
+        self._early: list[Site] = []
+
+    def on_placement(self, placement: Placement) -> None:
+        is_only_a_question = placement.subject is UNKNOWN  # torch.cuda.current_device()
+        if placement.device is FIRST and not is_only_a_question:
+            self._early.append(placement.site)
+
+    def on_set_device(self, event: tuple[Device, Site]) -> None:
+        device, site = event
+        is_child = any(
+            last_name(caller.node) in ("spawn", "start_processes", "Process") for caller in self.it.callers()
+        )
+        for early in self._early if device.index == "rank" and not sees_one_gpu(self.it) else ():
+            if not is_child or early.enclosing(ast.FunctionDef):
+                self.report(
+                    early,
+                    f"{early.brief} runs before set_device, so every rank puts it on cuda:0.",
+                    "Call torch.cuda.set_device first.",
+                    related={"the rank's GPU is chosen here": site},
+                )

@@ -1,0 +1,67 @@
+"""DistributedDataParallel copies the weights once, when it wraps. What one rank does to them later stays its own."""
+
+from __future__ import annotations
+
+from drygpu.lint.flow.events import Call, Collective, Divergence
+from drygpu.lint.flow.modules import DDP
+from drygpu.lint.flow.values import Module, Tensor, Value
+from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
+
+
+class ReplicasDiverge(Rule):
+    kind = "replicas-diverge"
+    severity = "warning"
+    calls = (".load_state_dict", ".backward")
+    examples = (
+        Faulty(
+            """
+            model = DDP(nn.Linear(4, 1).to(device))
+            if rank == 0:
+                model.module.load_state_dict(torch.load("best.pt", map_location="cpu"))  # <-
+            model(torch.ones(2, 4, device=device)).sum().backward()
+            """,
+            on_ranks=True,
+        ),
+        Clean(
+            """
+            net = nn.Linear(4, 1).to(device)
+            if rank == 0:
+                net.load_state_dict(torch.load("best.pt", map_location="cpu"))
+            DDP(net)(torch.ones(2, 4, device=device)).sum().backward()
+            """,
+            on_ranks=True,
+        ),
+    )
+
+    def start(self) -> None:
+        self._wrappers: dict[Value, Module] = {}
+        self._loaded: list[tuple[Module, Site]] = []  # since the last test on the rank
+        self._one_sided: dict[Module, Site] = {}
+
+    def on_wrap(self, pair: tuple[Module, Module]) -> None:
+        if pair[0].type == DDP:
+            self._wrappers.update(dict.fromkeys(pair[0].tree(), pair[0]))
+
+    def on_divergence(self, divergence: Divergence) -> None:
+        node = divergence.site.node
+        for wrapper, site in self._loaded if divergence.condition.varies == "rank" and not node.orelse else ():
+            if node in site.ancestors():
+                self._one_sided[wrapper] = site
+
+    def on_collective(self, collective: Collective) -> None:
+        if collective.name != "barrier":  # it may be what shares the new weights
+            self._one_sided.clear()
+
+    def on_call(self, call: Call) -> None:
+        if call.name == ".load_state_dict" and call.receiver in self._wrappers:
+            self._loaded.append((self._wrappers[call.receiver], call.site))
+            self._one_sided.pop(self._wrappers[call.receiver], None)
+        for step in call.receiver.graph if isinstance(call.receiver, Tensor) else ():
+            if site := self._one_sided.get(step.module):
+                self.report(
+                    site,
+                    "Only some ranks load these weights, after the model was wrapped, so the ranks drift apart.",
+                    "Load them on every rank, or before wrapping the model.",
+                    related={"the model is wrapped here": step.module.site},
+                )
