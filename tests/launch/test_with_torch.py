@@ -1,11 +1,14 @@
 """Whole runs with real devices. Each process costs seconds, so each test checks several things."""
 
 import os
+import re
 import signal
 import sys
 
+import psutil
 import pytest
 
+from drygpu import findings
 from drygpu.demos import command as demos
 
 
@@ -32,11 +35,11 @@ def test_chdir_exec_and_os_exit_in_an_awkward_folder_of_another_environment(here
 
 
 def test_a_segmentation_fault_is_reported_with_its_line(here):
-    here.write("café.py", "import ctypes, torch\ntorch.ones(1, device='cuda')\nctypes.string_at(0)")
+    here.write("café.py", re.search(r"```python\n(.*?)```", findings.explanation("crash-signal"), re.DOTALL)[1])
     done = here.drygpu("run", "--report", "report.json", "café.py")
     [finding] = here.report()["findings"]
     assert (done.returncode, finding["kind"]) == (128 + signal.SIGSEGV, "crash-signal")
-    assert (finding["cause"], finding["crash"]) == (None, {"file": "café.py", "line": 3})
+    assert (finding["cause"], finding["crash"]) == (None, {"file": "café.py", "line": 7})
 
 
 def test_a_caught_refusal_is_not_a_pass(run):
@@ -84,7 +87,7 @@ def test_timeout_shows_where_each_rank_stands(here):
     assert "train.py:14 in <module>\n  train.py:5 in wait_for_data\n" in finding["detail"]
 
 
-def test_torchrun_spans_nodes_and_a_killed_launcher_leaves_no_rank(here, eventually, alive):
+def test_torchrun_spans_nodes_on_loopback_and_a_killed_launcher_leaves_no_rank(here, eventually, alive):
     here.write(
         "train.py",
         """
@@ -99,7 +102,11 @@ def test_torchrun_spans_nodes_and_a_killed_launcher_leaves_no_rank(here, eventua
     )
     with here.start("run", "--nodes", "2", "--gpus", "1", "-m", "torch.distributed.run", "train.py") as run:
         rows = sorted(run.stdout.readline().split() for _ in range(2))
+        family = psutil.Process(run.pid).children(recursive=True)
+        sockets = [connection for process in family for connection in process.net_connections("tcp")]
         os.killpg(run.pid, signal.SIGKILL)
+    listening = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert listening and listening <= {"127.0.0.1", "::1"}
     assert [row[:3] for row in rows] == [["0", "2", "1"], ["1", "2", "1"]]
     assert eventually(lambda: not any(alive(int(row[3])) for row in rows))
 
