@@ -246,7 +246,7 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
                 forgotten = not own.is_gpu
                 stray, other = (module, tensor) if forgotten else (tensor, module)
                 it.listener.tell("mismatch", Mismatch(call.site, stray, other))
-                device = tensor.device if tensor.device.is_gpu else device
+                device = tensor.device if forgotten else own if tensor.device == CPU else None
     elif not (device and device.is_gpu and module.noted("moved")):
         device = None
     result = Tensor(device, 0, Origin("layer", call.site), graph=graph, varies=varies, evidence=PLACED, site=call.site)
