@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
 
 def models():
@@ -41,21 +41,28 @@ def be_rank(mode: str, folder: str, rank: int, world: int) -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if virtual else "gloo", f"file://{folder}/store", rank=rank, world_size=world)
     torch.manual_seed(rank)
+    launcher = psutil.Process().parent().parent()
+
+    def processor_time() -> float:
+        """This rank's, with its share of the arbiter's. Unlike the clock, it holds on a busy machine."""
+        return time.process_time() + (sum(launcher.cpu_times()[:2]) / world if virtual else 0)
+
     figures = {}
     for name, (module, shape, steps) in models().items():
         if mode != "step" and name != "convolutions":
             continue
         model = torch.nn.parallel.DistributedDataParallel(module.to(device))
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-        times = []
-        for _ in range(steps if mode == "step" else 3):
+        times, used = [], 0.0
+        for step in range(steps := steps if mode == "step" else 3):
+            used = processor_time() if step == steps // 4 else used
             batch = torch.randn(shape).to(device)
             started = time.perf_counter()
             optimizer.zero_grad()
             model(batch).square().mean().backward()
             optimizer.step()
             times.append(time.perf_counter() - started)
-        figures[name] = statistics.median(times[len(times) // 4 :])
+        figures[name] = [statistics.median(times[steps // 4 :]), (processor_time() - used) / (steps - steps // 4)]
     figures |= {"memory": psutil.Process().memory_info().rss, "end": time.time()}
     Path(folder, f"{rank}.json").write_text(json.dumps(figures))
     if mode != "hang" or rank == 0:
@@ -78,8 +85,9 @@ def job(mode: str, world: int, *, virtual: bool) -> list[dict[str, float]]:
 def step() -> None:
     rounds = [[job("step", 2, virtual=virtual)[0] for virtual in (False, True)] for _ in range(ROUNDS)]
     for name in (name for name in rounds[0][0] if name not in ("memory", "end")):
-        plain, virtual = (min(pair[side][name] for pair in rounds) for side in (0, 1))
-        print(f"{name:14} gloo {plain * 1e3:7.2f} ms   drygpu {virtual * 1e3:7.2f} ms   ratio {virtual / plain:.2f}")
+        for index, clock in enumerate(("wall", "CPU")):
+            plain, virtual = (1e3 * min(pair[side][name][index] for pair in rounds) for side in (0, 1))
+            print(f"{name:13} {clock:5} gloo {plain:7.2f} ms   drygpu {virtual:7.2f} ms   ratio {virtual / plain:.2f}")
 
 
 def ranks() -> None:

@@ -286,6 +286,60 @@ HANGS = {
             dist.barrier(group)
         dist.barrier()
     """),
+    "a step count from each rank's share": (UNEVEN, 2, """
+        HELPERS
+        def evaluate(items):
+            per = (len(items) + world - 1) // world
+            start = rank * per  # cause
+            mine = items[start:start + per]  # cause
+            out = []
+            for i in range(0, len(mine), 2):
+                dist.all_gather([ones() for _ in range(world)], ones())
+            dist.barrier()
+        evaluate(list(range(9)))
+    """),
+    "a loss that returns early on an empty batch": (SOME, 2, """
+        HELPERS
+        def criterion(boxes):
+            if len(boxes) == 0:  # cause
+                return torch.zeros((), device=device)
+            n = torch.tensor([len(boxes)], device=device)
+            dist.all_reduce(n)
+            return boxes.sum() / n
+        for count in [[2, 3], [2, 0]][rank]:
+            criterion(torch.rand(count, device=device))
+            dist.all_reduce(ones(7))
+    """),
+    "a decorator for the leader": (SOME, 2, """
+        HELPERS
+        def master_only(fn):
+            def inner(*a):
+                if dist.get_rank() == 0:  # cause
+                    return fn(*a)
+            return inner
+        @master_only  # cause
+        def save():
+            dist.barrier()
+        dist.all_reduce(ones())
+        save()
+        dist.all_reduce(ones())
+    """),
+    "an inferred dtype, moved later": (MISMATCH, 2, """
+        HELPERS
+        hits = 0
+        for x in ([0.5] if rank == 0 else []):
+            hits += x
+        t = torch.tensor(hits)  # cause
+        t = t.to(device)
+        dist.all_reduce(t)
+        print(t)
+    """),
+    "new_group with each rank's own list": (SOME, 3, """
+        HELPERS
+        left = dist.new_group(sorted([rank, (rank + 1) % world]))  # cause
+        dist.all_reduce(ones(), group=left)
+        dist.barrier()
+    """),
 }  # fmt: skip
 
 

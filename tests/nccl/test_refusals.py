@@ -91,6 +91,29 @@ ERRORS = {
         for step in range(4):
             update(model(batch(), step < 2 or rank == 0).sum(), optimizer)
     """),
+    "a copy of a meter on the CPU": (REFUSAL, "No backend type", """
+        class Meter:
+            def __init__(self):
+                self.total = torch.zeros(2)  # cause
+            def sync(self):
+                t = self.total.clone()
+                dist.all_reduce(t)
+        Meter().sync()
+    """),
+    "a buffer of short integers": (REFUSAL, "Short", """
+        net = nn.Linear(2, 2)
+        net.register_buffer("ids", torch.zeros(3, dtype=torch.int16))  # cause
+        DDP(net.to(device))
+    """),
+    "strides that an operator keeps": (REFUSAL, "contiguous", """
+        def embed(x):
+            y = x.transpose(0, 1)  # cause
+            return y * 2
+        def gather(f):
+            out = [torch.zeros_like(f) for _ in range(world)]
+            dist.all_gather(out, f)
+        gather(embed(torch.randn(3, 4, device=device)))
+    """),
 }  # fmt: skip
 
 

@@ -144,6 +144,47 @@ WARNINGS = {
         for _ in range(3):
             update(model(batch()).square().mean(), optimizer)
     """),
+    "forward, called by name": (BYPASS, """
+        HELPERS
+        class Trainer:
+            def __init__(self, net):
+                self.net = net.to(device)
+                self.ddp = DDP(self.net)  # cause
+                self.opt = torch.optim.SGD(self.net.parameters(), lr=.1)
+            def step(self):
+                out = self.net.forward(batch())  # cause
+                update(out.square().mean(), self.opt)
+        t = Trainer(nn.Linear(3, 1))
+        for _ in range(3): t.step()
+    """),
+    "updates by hand": (BYPASS, """
+        HELPERS
+        model, _ = trainer()
+        for _ in range(3):
+            model.module(batch()).square().mean().backward()  # cause
+            with torch.no_grad():
+                for p in model.parameters():
+                    p -= .1 * p.grad
+                    p.grad = None
+        dist.destroy_process_group()
+    """),
+    "every second step goes round": (BYPASS, """
+        HELPERS
+        model, opt = trainer()
+        for _ in range(4):
+            update(model(batch()).square().mean(), opt)
+            update(model.module(batch()).abs().mean(), opt)  # cause
+        dist.destroy_process_group()
+    """),
+    "a head on the wrapper": (LATE, """
+        HELPERS
+        model, _ = trainer(nn.Sequential(nn.Linear(3, 3)))
+        model.head = nn.Linear(3, 1).to(device)  # cause
+        opt = torch.optim.SGD(model.parameters(), lr=.1)
+        for _ in range(4):
+            update(model.head(model(batch())).square().mean(), opt)
+        dist.destroy_process_group()
+    """),
 }  # fmt: skip
 
 

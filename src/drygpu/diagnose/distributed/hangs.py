@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from drygpu.diagnose.distributed import devices, groups, pairing, table
 from drygpu.diagnose.distributed.evidence import Call, Cluster, Knot, line_of, lines_of, named, others, sentence
-from drygpu.diagnose.distributed.lineage import header
+from drygpu.diagnose.distributed.lineage import Lineage, header
 from drygpu.diagnose.distributed.parting import SOME_RANKS, Parting, enclosing, fork, partings
 from drygpu.diagnose.failure import located
 from drygpu.diagnose.source import called, text, where
@@ -71,10 +72,13 @@ def _scene(cluster: Cluster, knot: Knot) -> str:
     first = knot.calls[0]
     if knot.mismatched:
         one, other = sorted(_camps(knot), key=lambda call: call.rank)
-        return f"Rank {one.rank} waits in {one.title} while rank {other.rank} waits in {other.title}."
+        theirs = f"a different {other.title}" if other.title == one.title else other.title
+        return f"Rank {one.rank} waits in {one.title} while rank {other.rank} waits in {theirs}."
     waiting = sentence(named((call.rank for call in knot.calls), "waits", "wait"))
     culprit = cluster.ranks[_absentee(cluster, knot)]
     doing = _GONE.get(culprit.state) or (f"waits in {culprit.call.title}" if culprit.call else "never makes that call")
+    if culprit.call and culprit.call.title == first.title:
+        doing = doing.replace("waits in", "waits in a different")
     if not knot.missing:
         return f"{waiting} in {first.title}, which cannot start on rank {culprit.rank} because that {doing}."
     return f"{waiting} in {first.title} for rank {culprit.rank}, which {doing}."
@@ -99,7 +103,7 @@ def _group_names(cluster: Cluster, knot: Knot) -> Reason | None:
     return Reason(SOME_RANKS, f"{slip.message} {_scene(cluster, knot)}", slip.cause, groups.FIX, (slip.call,))
 
 
-def _differ(histories: list) -> bool:
+def _differ(histories: list[Mapping[int, Any]]) -> bool:
     return len({tuple(call[0] for call in made.values()) for made in histories}) > 1
 
 
@@ -146,7 +150,7 @@ def _sizes(cluster: Cluster, knot: Knot) -> Reason | None:
         return Reason(
             pairing.KIND, message, pairing.unordered(cluster, loop), pairing.SORT, (where(loop.iter, "the loop"),)
         )
-    return _mismatch(usual, odd)
+    return _mismatch(cluster, usual, odd)
 
 
 def _alike(cluster: Cluster, one: Call, other: Call) -> bool:
@@ -165,7 +169,7 @@ def _alike(cluster: Cluster, one: Call, other: Call) -> bool:
     return len(twins) < 2 or ast.dump(statements[0]) == ast.dump(statements[1])
 
 
-def _mismatch(usual: Call, odd: Call) -> Reason:
+def _mismatch(cluster: Cluster, usual: Call, odd: Call) -> Reason:
     mine, theirs = usual.part.signature, odd.part.signature
     if usual.part.call == "recv" or (theirs.root == odd.rank and mine.root == theirs.root):
         usual, odd, mine, theirs = odd, usual, theirs, mine  # it is the receiver's buffer that must fit
@@ -181,7 +185,7 @@ def _mismatch(usual: Call, odd: Call) -> Reason:
             "Pass the same ReduceOp on every rank.",
         )
     else:
-        here = located(odd.part.origin, f"rank {odd.rank}'s tensor is made here") or here
+        here = _made(cluster, odd) or here
         what = f"{usual.payload} on rank {usual.rank} and {odd.payload}"
         fix = "Give the tensor the same dtype on every rank: name it, do not let it be inferred."
         if mine.dtype == theirs.dtype:
@@ -189,8 +193,15 @@ def _mismatch(usual: Call, odd: Call) -> Reason:
             what += f", which expects {list(theirs.expects)}," if theirs.expects else ""
     message = f"{sentence(odd.title) if odd.site.via else odd.title} gets {what} on rank {odd.rank}. "
     message += "NCCL does not compare them: it hangs, or corrupts the data."
-    related = (located(usual.part.origin, f"rank {usual.rank}'s tensor is made here"), line_of(odd.site, "the call"))
+    related = (_made(cluster, usual), line_of(odd.site, "the call"))
     return Reason(MISMATCH, message, here, fix, related)
+
+
+def _made(cluster: Cluster, call: Call) -> Location | None:
+    note = f"rank {call.rank}'s tensor is made here"
+    if isinstance(node := cluster.sources.at(call.part.origin), ast.expr):
+        return where(Lineage(cluster.sources).before_moves(node), note)
+    return located(call.part.origin, note)
 
 
 def _ring(cluster: Cluster, knot: Knot) -> Reason | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import re
 from collections.abc import Callable, Iterable, Iterator
 
 from drygpu.diagnose.source import (
@@ -40,6 +41,23 @@ class Lineage:
                 if source not in seen:
                     seen.add(source)
                     queue.append(source)
+
+    def before_moves(self, node: ast.AST) -> ast.AST:
+        """The expression that fixed a tensor's size and dtype, where `node` only copies it."""
+        for _ in range(8):
+            copies = called(node) in ("cuda", "clone", "contiguous", "detach")
+            moves = called(node) == "to" and not re.search(
+                r"dtype|torch\.(?!device)", "".join(map(ast.unparse, _arguments_of(node)))
+            )
+            inner = receiver(node) if copies or moves else None
+            if isinstance(node, ast.Name):
+                made = (self._bound(each) for each in self.bindings(node) if isinstance(parent(each), ast.Assign))
+                values = (each[0] for each in made if each and node not in ast.walk(each[0]))
+                inner = next((value for value in values if start(value) < start(node)), None)  # type: ignore[assignment]
+            if inner is None:
+                break
+            node = inner
+        return node
 
     def bindings(self, name: ast.Name) -> list[ast.AST]:
         """The targets and parameters that give a name its value, the likeliest first."""
@@ -168,6 +186,10 @@ def _expressions(node: ast.AST) -> Iterator[ast.AST]:
             yield child.context_expr
         elif isinstance(child, ast.expr) and not isinstance(getattr(child, "ctx", None), ast.Store):
             yield child
+
+
+def _arguments_of(call: ast.AST) -> list[ast.AST]:
+    return [*getattr(call, "args", ()), *getattr(call, "keywords", ())]
 
 
 def _binds(node: ast.AST, name: str) -> bool:

@@ -142,7 +142,7 @@ class _Side:
             score = 0 if mine == theirs else _SEEN
         except ValueError:
             pass
-        differing = self._differing(test, frame)
+        differing = self._differing(test, frame, remembered=False)
         if differing and sort in ("none", "agreed") and not loop_of(node):
             sort, score = "data", _DATA
         why = f"`{text(test)}` is not the same on every rank" + (
@@ -162,7 +162,7 @@ class _Side:
             mine, theirs = (len(evaluate(self._lineage, loop.iter, each.rank)) for each in (self._one, self._other))
             counts, settled = f"{mine} times on rank {self._one.rank}, {theirs} on rank {self._other.rank}", True
             counts = counts if mine != theirs else None
-        counts = counts or (None if settled else self._differing(loop.iter, frame))
+        counts = counts or (None if settled else self._differing(loop.iter, frame, remembered=True))
         use = rank_use(self._lineage, loop.iter)
         if counts:
             score = _SEEN
@@ -188,8 +188,8 @@ class _Side:
                 return None, True
         return None, False
 
-    def _differing(self, expression: ast.AST, frame: Frame) -> str | None:
-        theirs = self._their_values(frame)
+    def _differing(self, expression: ast.AST, frame: Frame, *, remembered: bool) -> str | None:
+        theirs = self._their_values(frame, remembered=remembered)
         for name in _value_names(self._lineage, expression):
             if name in frame.values and theirs.get(name, frame.values[name]) != frame.values[name]:
                 if _changes_in_loop(self._lineage, expression, name) and frame.values[name].isdigit():
@@ -200,10 +200,11 @@ class _Side:
 
     def _same_length(self, iterable: ast.AST, frame: Frame) -> bool:
         key = f"len({ast.unparse(iterable)})"
-        return key in frame.values and self._their_values(frame).get(key) == frame.values[key]
+        return key in frame.values and self._their_values(frame, remembered=True).get(key) == frame.values[key]
 
-    def _their_values(self, frame: Frame) -> dict[str, str]:
-        sites = (self._other_at, self._other.site, *self._other.visited.values())
+    def _their_values(self, frame: Frame, *, remembered: bool) -> dict[str, str]:
+        """`remembered`: from an earlier call of the function, if the other rank is no longer in it."""
+        sites = (self._other_at, self._other.site, *(self._other.visited.values() if remembered else ()))
         alike = (each for site in sites for each in site.frames if each[::2] == frame[::2] and each.values)
         return next((each.values for each in alike), {})
 

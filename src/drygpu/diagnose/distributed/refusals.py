@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 
+from drygpu.diagnose import stray
 from drygpu.diagnose.distributed import devices
 from drygpu.diagnose.distributed.evidence import named, sentence
 from drygpu.diagnose.distributed.lineage import Lineage, header, tensor_argument
@@ -48,14 +49,8 @@ def refusal(failure: Failure) -> Finding | None:
     made = located(record.get("origin"), "the tensor is made here")
     if rule in ("duplicate-gpu", "bound-device"):
         return _wrong_gpu(failure, record, call)
-    if rule == "cpu" and failure.library_frame("parallel/distributed.py", "__init__"):
-        message = "DistributedDataParallel wraps a model that is on the CPU, but NCCL carries only GPU tensors."
-        fix = "Move the model to this rank's GPU before wrapping it."
-        return failure.finding(KIND, message, failure.crash, fix, [made])
     if rule == "cpu":
-        message = f"{call} gets a tensor on the CPU, but NCCL carries only GPU tensors."
-        fix = "Put the tensor on this rank's GPU, or give the group a CPU backend too: 'cpu:gloo,cuda:nccl'."
-        return failure.finding(KIND, message, made or failure.crash, fix)
+        return _on_cpu(failure, call, made)
     if rule == "dtype":
         dtype = record["dtype"]
         fix = (
@@ -92,6 +87,23 @@ def gloo_only(failure: Failure) -> Finding | None:
         return None
     fix = "Call it on a group made with new_group(backend='gloo'), or use barrier."
     return failure.finding(KIND, "NCCL has no monitored_barrier.", failure.crash, fix)
+
+
+def _on_cpu(failure: Failure, call: str, made: Location | None) -> Finding:
+    message = f"{call} gets a tensor on the CPU, but NCCL carries only GPU tensors."
+    fix = "Put the tensor on this rank's GPU, or give the group a CPU backend too: 'cpu:gloo,cuda:nccl'."
+    cause = made or failure.crash
+    if wrapper := failure.library_frame("parallel/distributed.py", "__init__"):
+        message = "DistributedDataParallel wraps a model that is on the CPU, but NCCL carries only GPU tensors."
+        cause, fix = failure.crash, "Move the model to this rank's GPU before wrapping it."
+        tensors = [tensor for _, tensor in wrapper.locals["module"].state()] if "module" in wrapper.locals else []
+    else:
+        frame = failure.library_frame("distributed_c10d.py", call)
+        tensors = [tensor for value in (frame.locals.values() if frame else ()) for tensor in value.tensors()]
+    tensor = next((each for each in tensors if each.device == "cpu"), None)
+    if tensor and (verdict := stray.explain(failure, tensor, "cuda")) and verdict.cause:
+        return failure.finding(KIND, f"{message} {verdict.why}", verdict.cause, verdict.fix or fix, verdict.related)
+    return failure.finding(KIND, message, cause, fix, [made])
 
 
 def _wrong_gpu(failure: Failure, record: Record, call: str) -> Finding:
@@ -144,9 +156,10 @@ def _upstream(failure: Failure, *, every: bool = False) -> list[ast.AST]:
 
 def _typed(failure: Failure, dtype: str) -> Location | None:
     words = (dtype, *_ALIASES.get(dtype, ()))
-    mentions = (
-        node for node in _upstream(failure) if (called(node) or getattr(node, "attr", "") or literal(node)) in words
-    )
+    nodes = _upstream(failure)
+    if failure.library_frame("parallel/distributed.py"):  # then it is a buffer, anywhere in the model
+        nodes += [node for word in words for node in failure.sources.nodes(word)]
+    mentions = (node for node in nodes if (called(node) or getattr(node, "attr", "") or literal(node)) in words)
     return next((where(node) for node in mentions), None)
 
 

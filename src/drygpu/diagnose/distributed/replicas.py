@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from drygpu.diagnose.distributed.evidence import Cluster, Standing, line_of, oth
 from drygpu.diagnose.distributed.lineage import Lineage
 from drygpu.diagnose.distributed.parting import enclosing
 from drygpu.diagnose.failure import located
-from drygpu.diagnose.source import called, class_of, keyword, literal, scope_of, start, text, where
+from drygpu.diagnose.source import called, class_of, keyword, literal, receiver, scope_of, start, text, where
 from drygpu.findings import Finding, Location
 from drygpu.machine.nccl.wire import Site
 
@@ -72,7 +73,12 @@ def _finding(cluster: Cluster, ranks: list[Standing], key: object, wrap: Site, d
         why = "Every forward pass before the optimizer's step runs under no_sync, so the gradients are never averaged"
         fix = "Run the last forward and backward pass of each step outside no_sync."
     elif "bypass" in suspects or "idle" in suspects:
-        kind, cause = "forward-bypasses-ddp", _bypass(cluster, *suspects["bypass"]) if "bypass" in suspects else None
+        kind, cause = (
+            "forward-bypasses-ddp",
+            _bypass(cluster, *suspects["bypass"])
+            if "bypass" in suspects
+            else _unhooked_bypass(cluster) or line_of(wrap),
+        )
         why = "The forward pass goes to the inner module and not through DDP, so the gradients are never averaged"
         fix = "Call the DDP wrapper itself in training, and keep `.module` for evaluation and saving."
     else:
@@ -91,6 +97,19 @@ def _bypass(cluster: Cluster, site: Site, classes: list[str]) -> Location | None
         if statement is None or getattr(class_of(statement), "name", None) not in classes:
             return Location(frame.file, frame.line)
     return line_of(site)
+
+
+def _unhooked_bypass(cluster: Cluster) -> Location | None:
+    """No hook saw the call, so look for one behind a backward pass that names `.module` or `.forward`."""
+    losses = filter(None, map(receiver, cluster.sources.calls("backward")))
+
+    def goes_round(node: ast.AST) -> bool:
+        return isinstance(node, ast.Call) and bool(
+            re.search(r"\.(module|forward)\b", ast.unparse(node.func).rpartition(")")[2])
+        )
+
+    nodes = Lineage(cluster.sources).upstream(*losses)
+    return next((where(node) for node in nodes if goes_round(node)), None)
 
 
 def _no_sync(cluster: Cluster, site: Site) -> Location | None:
