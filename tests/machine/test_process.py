@@ -17,7 +17,8 @@ def test_visible_devices_may_be_set_until_the_first_use(run):
         torch.ones(1, device="cuda:0")
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         gpu = torch.cuda.get_device_properties(1)
-        print(torch.cuda.device_count(), gpu.name, gpu.major, gpu.total_memory >> 30, torch.cuda.is_bf16_supported(False))
+        bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        print(torch.cuda.device_count(), gpu.name, gpu.major, gpu.total_memory >> 30, bfloat16)
         """,
         *("--gpus", "64", "--gpu-model", "T4"),
     )

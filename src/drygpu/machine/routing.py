@@ -19,6 +19,9 @@ _WHOLE = ("convolution", "_convolution", "convolution_backward", "mode.values", 
 # Their CPU kernels change only a tensor's shape or storage, or call other operators.
 _DIRECT = frozenset("view_as_real view_as_complex unfold set is_set_to _nested_view_from_buffer".split())
 
+# For sparse and nested tensors, these and the `*_like` factories only pass the work on to dense members.
+_DIRECT_FOR_LAYOUTS = ("_to_copy", "copy", "copy_sparse_to_sparse", "native_dropout")
+
 _CPU_RESULTS = {
     "_scaled_dot_product_efficient_attention": (2, 3),
     "_nested_tensor_size": (0,),
@@ -40,7 +43,7 @@ def _rule(name: str, entry: schema.Entry, layout: str) -> Rule:
         rule.cpu_arguments = names(devices.CPU_ARGUMENTS[group])
     rule.same_dtype = group in dtypes.SAME_DTYPE
     if layout:
-        rule.direct = group.endswith("_like") or group in ("_to_copy", "copy", "copy_sparse_to_sparse")
+        rule.direct = group.endswith("_like") or group in _DIRECT_FOR_LAYOUTS
         rule.widened_dtypes = mask(dtypes.WIDENED_SPARSE.get(group, ()))
         return rule
     rule.direct = group in _DIRECT

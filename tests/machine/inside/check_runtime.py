@@ -16,6 +16,7 @@ DRAWS = {
     "randperm": lambda: torch.randperm(64, device="cuda"),
     "multinomial": lambda: torch.ones(64, device="cuda").multinomial(32),
     "dropout": lambda: F.dropout(torch.ones(64, device="cuda")),
+    "nested dropout": lambda: F.dropout(torch.nested.nested_tensor([torch.ones(64)], device="cuda"))[0],
     "attention": lambda: F.scaled_dot_product_attention(*[torch.ones(1, 1, 32, 8, device="cuda")] * 3, dropout_p=0.5),
     "rnn": lambda: torch.rnn_tanh(
         *[torch.ones(2, 9, 4, device="cuda")] * 2, [torch.eye(4, device="cuda")] * 4, False, 2, 0.5, True, False, False

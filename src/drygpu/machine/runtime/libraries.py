@@ -90,6 +90,7 @@ def install(settings: Settings) -> None:
     setting("_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit", 10)
     setting("_cuda_getCublasWorkspaceSize", "_cuda_setCublasWorkspaceSize", settings.model.blas_workspace)
     setting("_cuda_getCublasLtWorkspaceSize", "_cuda_setCublasLtWorkspaceSize", 1 << 20)
+    torch._C._jit_override_can_fuse_on_gpu(False)  # TorchScript would compile its hot paths with NVRTC
     replace(torch.cuda.nvtx, _nvtx=nvtx)
     replace(torch.cuda, _cudart=cudart, device_memory_used=_memory_used)
     replace(
