@@ -8,8 +8,7 @@ import re
 from drygpu.lint.flow.distributed import POINT_TO_POINT
 from drygpu.lint.flow.events import Assignment, Call, Collective, Divergence, Mismatch
 from drygpu.lint.flow.interpreter import Interpreter
-from drygpu.lint.flow.joins import EITHER
-from drygpu.lint.flow.values import CPU, GUESS, SURE, UNKNOWN, Const, Device, Module, Origin, Tensor, Value, leaves
+from drygpu.lint.flow.values import CPU, GUESS, SURE, Const, Device, Module, Origin, Tensor
 from drygpu.lint.source import Site, last_name
 
 
@@ -75,17 +74,6 @@ def sees_one_gpu(it: Interpreter) -> bool:
 def is_one_process(it: Interpreter) -> bool:
     started = it.world.get("process_group")
     return isinstance(started, Site) and "world_size=1" in re.findall(r"world_size=\w+", started.code)
-
-
-def holder_of(owner: Value | None, layer: Module) -> tuple[str, Site] | None:
-    """The attribute of `owner` that hides `layer` in a plain container, and the line that sets that attribute."""
-    if not (isinstance(owner, Module) and owner.containers):
-        return None
-    for name, site in owner.containers.items():
-        hidden = (leaf for leaf in leaves(owner.attributes.get(name, UNKNOWN)) if isinstance(leaf, Module))
-        if any(leaf is layer or (leaf.type == EITHER and layer in leaf.tree()) for leaf in hidden):
-            return (name, site) if layer not in owner.tree() else None
-    return None
 
 
 def is_trainable(assignment: Assignment) -> bool:

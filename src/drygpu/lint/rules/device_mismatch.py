@@ -6,7 +6,7 @@ import ast
 
 from drygpu.lint.flow.events import Mismatch, Placement
 from drygpu.lint.flow.values import CPU, Module, Tensor
-from drygpu.lint.hints import holder_of, stray_origin
+from drygpu.lint.hints import stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -54,8 +54,7 @@ class DeviceMismatch(Rule):
             return
         if stray.device == CPU and origin.how in ("factory", "loader", "weight"):
             return
-        is_hidden = isinstance(mismatch.other, Module) and holder_of(self.it.receiver, mismatch.other)
-        if is_hidden or origin.how in ("load", "none"):
+        if origin.how in ("load", "none"):
             return
         if origin.site in self._placed_in_forward and not _has_layers_apart(self.it.calling):
             return  # hardcoded-device's

@@ -7,7 +7,7 @@ import ast
 from drygpu.lint.flow.events import Forward, Mismatch
 from drygpu.lint.flow.modules import DDP, DP
 from drygpu.lint.flow.values import CPU, Module
-from drygpu.lint.hints import holder_of, is_distributed, moved_to_none, stray_origin
+from drygpu.lint.hints import is_distributed, moved_to_none, stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -53,12 +53,6 @@ class ModuleNotMoved(Rule):
             layer = origin.receiver
         if not isinstance(layer, Module) or "replaced" in layer.state or moved_to_none(mismatch):
             return
-        if any(
-            holder_of(frame.function and frame.function.receiver, part)
-            for frame in self.it.frames
-            for part in self.it.calling
-        ):
-            return  # unregistered-module's
         whole = next((module for module in self.it.calling if module.device == CPU and layer in module.tree()), layer)
         made_late = getattr(whole.site.enclosing(ast.FunctionDef), "name", "") == "forward"
         self.report(

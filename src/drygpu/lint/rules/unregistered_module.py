@@ -6,8 +6,9 @@ import ast
 
 from drygpu.lint.edits import Edit, replace, spelling_of_nn
 from drygpu.lint.flow.events import Forward
-from drygpu.lint.flow.values import FALSE, Mapping, Module, Value
-from drygpu.lint.hints import holder_of
+from drygpu.lint.flow.joins import EITHER
+from drygpu.lint.flow.modules import relocate
+from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Module, Value, leaves
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -77,7 +78,7 @@ class UnregisteredModule(Rule):
 
     def on_forward(self, event: Forward) -> None:
         owner, layer = self.it.receiver, event.module
-        found = holder_of(owner, layer)
+        found = _holder_of(owner, layer)
         if not (isinstance(owner, Module) and found and layer.has_weights()):
             return
         name, site = found
@@ -98,6 +99,7 @@ class UnregisteredModule(Rule):
             changes_keys=True,
             severity="error" if elsewhere else "warning",
         )
+        relocate(self.it, layer, owner.device, None)  # go on as if it were mended, so that one bug is one finding
 
 
 def _wrapped(site: Site, container: Value, proper: str) -> tuple[Edit, ...]:
@@ -110,3 +112,14 @@ def _wrapped(site: Site, container: Value, proper: str) -> tuple[Edit, ...]:
     if isinstance(statement.value, ast.Tuple) and "= (" not in site.lines:
         return ()
     return (replace(site.at(statement.value), f"{nn}.{proper}({{layers}})", layers=statement.value),)
+
+
+def _holder_of(owner: Value | None, layer: Module) -> tuple[str, Site] | None:
+    """The attribute of `owner` that hides `layer` in a plain container, and the line that sets that attribute."""
+    if not (isinstance(owner, Module) and owner.containers):
+        return None
+    for name, site in owner.containers.items():
+        hidden = (leaf for leaf in leaves(owner.attributes.get(name, UNKNOWN)) if isinstance(leaf, Module))
+        if any(leaf is layer or (leaf.type == EITHER and layer in leaf.tree()) for leaf in hidden):
+            return (name, site) if layer not in owner.tree() else None
+    return None
