@@ -189,6 +189,15 @@ class Failure:
     def sources(self) -> Sources:
         return Sources({**(self.outer.sources.texts if self.outer else {}), **self.record.get("sources", {})})
 
+    @cached_property
+    def instances(self) -> dict[str, list[Value]]:
+        """The objects and modules of the snapshot, by the name of each of their classes."""
+        found: dict[str, list[Value]] = {}
+        for value in self.objects:
+            for base in value.facts.get("bases", ()):
+                found.setdefault(base, []).append(value)
+        return found
+
     @property
     def user_frames(self) -> list[Frame]:
         """Innermost first."""

@@ -86,7 +86,7 @@ class Flow:
     def _instance_of(self, definition: ast.ClassDef | None) -> Value | None:
         if definition is None:
             return None
-        instances = [value for value in self.failure.objects if value.is_a(definition.name)]
+        instances = self.failure.instances.get(definition.name, [])
         return self.failure.instance(definition.name) or (instances[0] if len(instances) == 1 else None)
 
     def definitions(self, use: ast.Name) -> tuple[list[Binding], list[ast.expr]]:
@@ -104,7 +104,7 @@ class Flow:
         return found or self._imported(use), []
 
     def _imported(self, use: ast.Name) -> list[Binding]:
-        for node in ast.walk(self.sources.tree(source.file_of(use)) or use):
+        for node in source.within(self.sources.tree(source.file_of(use)) or use):
             if isinstance(node, ast.ImportFrom):
                 for alias in node.names:
                     if use.id == (alias.asname or alias.name) or alias.name == "*":
@@ -166,11 +166,7 @@ class Flow:
             or (holder and holder.sort in ("tensor", "container", "scalar"))
         ):
             return []
-        found = [
-            node
-            for node in self.sources.nodes(f"def {name}")
-            if isinstance(node, ast.FunctionDef) and node.name == name
-        ]
+        found = [node for node in self.sources.named(name) if isinstance(node, ast.FunctionDef)]
         if holder and holder.type not in ("module", "type"):
             bases = holder.facts.get("bases", [])
             methods = {owner.name: node for node in found if (owner := source.class_of(node))}
@@ -210,28 +206,25 @@ class Flow:
 
     def stores(self, use: ast.Attribute) -> list[Binding]:
         """The assignments to an attribute of this name; to `self`'s, those of its own class if it has any."""
-        nodes = self.sources.nodes(use.attr)
-        found = [
-            node
-            for node in nodes
-            if isinstance(node, ast.Attribute) and node.attr == use.attr and isinstance(node.ctx, ast.Store)
-        ]
+        nodes = self.sources.named(use.attr)
+        found = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
         own = [node for node in found if source.class_of(node) is source.class_of(use)]
         assigned = [
             bindings.binding_of(node) for node in reversed(own if own and source.text(use.value) == "self" else found)
         ]
         if not assigned and isinstance(use.value, ast.Name):
             assigned = self._global(use.value.id, use.attr)
-        for node in () if assigned else self.sources.nodes(use.attr):
-            if isinstance(node, ast.ClassDef):
-                assigned += bindings.all_in(node, use.attr)
+        for file, text in () if assigned else self.sources.texts.items():
+            if use.attr in text and (tree := self.sources.tree(file)):
+                classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
+                assigned += [binding for each in classes for binding in bindings.all_in(each, use.attr)]
         return assigned
 
     def fillings(self, container: ast.Name | ast.Attribute) -> list[ast.expr]:
         """What was put into a container: by `append` and its like, or by assigning to an item."""
         name, found = source.text(container), []
         region = source.class_of(container) if isinstance(container, ast.Attribute) else None
-        for node in ast.walk(region or source.scope_of(container)):
+        for node in source.everything_in(region or source.scope_of(container)):
             holder = source.receiver(node)
             if (
                 isinstance(node, ast.Call)

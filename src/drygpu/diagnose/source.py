@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -29,19 +30,22 @@ class Sources:
         """Every node of the files whose text has `mentioning` in it."""
         for file, text in self.texts.items():
             if mentioning in text and (tree := self.tree(file)):
-                yield from ast.walk(tree)
+                yield from everything_in(tree)
+
+    def named(self, name: str) -> list[ast.AST]:
+        """The attributes, calls and functions of that name."""
+        trees = (self.tree(file) for file, text in self.texts.items() if name in text)
+        return [node for tree in trees if tree for node in vars(tree)["named"].get(name, ())]
 
     def calls(self, *names: str) -> list[ast.Call]:
-        return [
-            node for name in names for node in self.nodes(name) if isinstance(node, ast.Call) and called(node) == name
-        ]
+        return [node for name in names for node in self.named(name) if isinstance(node, ast.Call)]
 
     def at(self, site: Sequence[Any] | None) -> ast.AST | None:
         """The statement on a line, or the expression at a span. If the columns are unknown, the line's main one."""
         if not site or not (tree := self.tree(site[0])):
             return None
         line, statement = site[1], None
-        for node in ast.walk(tree):  # outer nodes come first, so the last statement found is the innermost
+        for node in everything_in(tree):  # outer nodes come first, so the last statement found is the innermost
             if isinstance(node, ast.expr) and len(site) == 5 and _spans(node, *site[1:]):
                 return node
             if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or node.lineno):
@@ -67,8 +71,11 @@ def _parse(text: str, file: str) -> ast.Module | None:
             tree = ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
         return None
-    for node in ast.walk(tree):
+    named = vars(tree)["named"] = collections.defaultdict(list)
+    for node in everything_in(tree):
         vars(node)["file"] = file
+        if isinstance(node, ast.Attribute | ast.FunctionDef | ast.Call):
+            named[called(node) or getattr(node, "attr", "") or getattr(node, "name", "")].append(node)
         for child in ast.iter_child_nodes(node):
             if child._fields or isinstance(
                 child, ast.stmt
@@ -123,6 +130,13 @@ def loop_of(node: ast.AST) -> Loop | None:
         if isinstance(above, Loop | Function):
             return above if isinstance(above, Loop) else None
     return None
+
+
+def everything_in(whole: ast.AST) -> list[ast.AST]:
+    """`ast.walk`, remembered: a diagnosis asks about the same file or class hundreds of times."""
+    if "everything" not in vars(whole):
+        vars(whole)["everything"] = list(ast.walk(whole))
+    return vars(whole)["everything"]
 
 
 def within(scope: ast.AST) -> list[ast.AST]:

@@ -17,6 +17,7 @@ class Decoder(nn.Module):
         for step in range(3):
             scores = self(token)
             if step == 0:
+                print("teacher forcing")
                 token = teacher[1:2]
             else:
                 token = torch.LongTensor([scores.argmax().item()])  # cause

@@ -46,13 +46,16 @@ def of(subject: object, frame: FrameType) -> History:
     return _histories[key]
 
 
-def living(kind: type) -> list[Any]:
-    subjects = (history.subject() for history in list(_histories.values()))
-    return [subject for subject in subjects if issubclass(type(subject), kind)]
+def living(kind: type, after: object = None) -> list[Any]:
+    """The objects of a kind that have a history, oldest first; if `after` is given, those that are newer than it."""
+    keys = list(_histories)
+    subjects = map(subject, keys if after is None else keys[keys.index(id(after)) :])
+    return [each for each in subjects if issubclass(type(each), kind)]
 
 
 def subject(key: int) -> Any:
-    return _histories[key].subject() if key in _histories else None
+    known = _histories.get(key)
+    return known.subject() if known else None
 
 
 def user_site(frame: FrameType | None) -> Site | None:

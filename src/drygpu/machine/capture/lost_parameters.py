@@ -40,7 +40,7 @@ def review() -> None:
     """Judge the suspects, now that the program has had time to register their parameters somewhere."""
     if not _suspects:
         return
-    held = {id(parameter) for module in history.living(nn.Module) for parameter in module._parameters.values()}
+    held = _registered_parameters()
     for optimizer in history.living(torch.optim.Optimizer):
         held.update(id(parameter) for group in optimizer.param_groups for parameter in group["params"])
     while _suspects:
@@ -51,6 +51,18 @@ def review() -> None:
         copied = [_copied_parameter(item) for item in itertools.islice(items, 16)]
         if any(parameter is not None and id(parameter) not in held for parameter in copied):
             _report(module, name, site)
+
+
+def _registered_parameters() -> set[int]:
+    """The children of a copied or unpickled module have no history, so they are reached through their parent."""
+    pending, seen, held = history.living(nn.Module), set[int](), set[int]()
+    while pending:
+        module = pending.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            held.update(map(id, module.__dict__.get("_parameters", {}).values()))
+            pending += module.__dict__.get("_modules", {}).values()
+    return held
 
 
 def _report(module: nn.Module, name: str, site: history.Site) -> None:

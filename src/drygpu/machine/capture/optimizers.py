@@ -88,9 +88,9 @@ def _stepping(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
 
 
 def _review_idle(optimizer: Optimizer, built: list[history.Site], optimized: set[int]) -> None:
-    """No parameter of this optimizer has a gradient. Is a copy of its model being trained in their place?"""
+    """No parameter of this optimizer has a gradient. Is a newer copy of its model being trained in their place?"""
     shapes = [parameter.shape for parameter in _parameters(optimizer) if parameter.requires_grad]
-    for module in history.living(nn.Module):
+    for module in history.living(nn.Module, after=optimizer):
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if [parameter.shape for parameter in trained] == shapes and _any_neglected(trained, optimized):
             if notes.is_new("stale-optimizer", built[0]):

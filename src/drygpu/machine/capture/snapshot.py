@@ -151,7 +151,7 @@ def _locals(frame: FrameType) -> list[tuple[str, Any]]:
     # Before Python 3.13 the frame keeps this copy, and with it every tensor that a running function later drops.
     # Three references (the frame's, ours, the argument) mean that neither locals() nor a debugger is using it.
     if type(table) is dict and sys.getrefcount(table) == 3 and sys.gettrace() is None:
-        for name in frame.f_code.co_varnames:
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
             table.pop(name, None)
     return found
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from drygpu import records
 from drygpu.machine.capture import history, notes
 from drygpu.usercode import is_user_file
 
@@ -19,6 +18,8 @@ def assigning(caller: FrameType, wrapper: nn.Module, name: str, value: Any) -> N
     inner = wrapper.__dict__.get("_modules", {}).get("module")
     if inner is None or not is_user_file(caller.f_code.co_filename) or hasattr(type(wrapper), name):
         return
+    if caller.f_code.co_name in ("__init__", "__setattr__"):
+        return  # a subclass of the wrapper, minding its own attributes
     held = _held(inner, name)
     if held is _ABSENT or held is value or name == "module" or name.startswith("_"):
         return
@@ -27,7 +28,7 @@ def assigning(caller: FrameType, wrapper: nn.Module, name: str, value: Any) -> N
     site = history.user_site(caller)
     if notes.is_new("wrapper-write", site):
         names = {"wrapper": type(wrapper).__name__, "module": type(inner).__name__, "attribute": name}
-        records.write("wrapper-write", site=site, **names)
+        notes.write_with_source("wrapper-write", [caller.f_code.co_filename], site=site, **names)
 
 
 def _held(module: nn.Module, name: str) -> Any:
