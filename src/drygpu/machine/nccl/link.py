@@ -23,7 +23,7 @@ from drygpu.settings import Settings
 How = Literal["host", "stream", "eager"]
 
 _NAP = 0.02  # the longest that a thread oversleeps when another has read its reply
-_QUIET = 0.05  # shorter waits are routine, and not worth telling the arbiter about
+_QUIET = 0.1  # shorter waits are routine, and not worth telling the arbiter about
 _RECHECK = 0.5
 _CANNOT_WORK = 125
 
