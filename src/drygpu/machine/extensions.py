@@ -33,7 +33,7 @@ def _route_new(at_start: bool = False) -> None:
         built_in = at_start and namespace not in ("torchvision", "torchaudio")
         if op not in with_cuda and (built_in or namespace in cuda_builds or not _is_native(op, "CPU")):
             continue
-        if _has_kernel(op, "CPU"):
+        if _has_kernel(op, "CPU") or _has_kernel(op, "CompositeExplicitAutograd"):
             routing.route(op, "", Rule())
         else:
             routing.route_missing(op)
