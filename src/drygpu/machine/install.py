@@ -36,7 +36,7 @@ def install(settings: Settings) -> None:
         raise SetupError("this process has already used a real GPU. Enable drygpu before the first use of CUDA.")
     before_torch(settings)
 
-    from drygpu.machine import capture, core, extensions, frames, kernels, nccl, races, routing, runtime
+    from drygpu.machine import capture, core, extensions, frames, kernels, nccl, races, routing, runtime, stacks
     from drygpu.machine.rules import schema
 
     core.load()
@@ -54,6 +54,7 @@ def install(settings: Settings) -> None:
         kernels.install()
         extensions.install()
         runtime.install(settings)
+    stacks.install(settings)
     nccl.install(settings)
     capture.install(settings)
     records.write("process", torch=torch.__version__)

@@ -1,0 +1,12 @@
+"""What training stacks need beyond devices and operators. Libraries are patched only when they are imported."""
+
+from __future__ import annotations
+
+from drygpu.machine.stacks import binaries, compilers, graphs, hub, pools, profiler, sharing, triton
+from drygpu.settings import Settings
+
+
+def install(settings: Settings) -> None:
+    for part in (binaries, compilers, graphs, hub, pools, profiler, triton):
+        part.install()
+    sharing.install(settings)
