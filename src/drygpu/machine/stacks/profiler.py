@@ -24,7 +24,9 @@ def install() -> None:
     def create_for_host(profile: Any, *args: Any, **options: Any) -> None:
         create(profile, *args, **options)
         if getattr(profile, "use_device", None) == "cuda":
-            records.write_note("The profiler recorded operators and memory, but no GPU kernels: its times are the CPU's.")
+            records.write_note(
+                "The profiler recorded operators and memory, but no GPU kernels: its times are the CPU's."
+            )
             profile.kineto_activities = {ProfilerActivity.CPU}
             profile.profiler_kind = profiler.ProfilerState.KINETO
 
