@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+
 from drygpu.lint.flow.devices import FIRST
 from drygpu.lint.flow.events import Call, Collective
 from drygpu.lint.flow.interpreter import Interpreter
+from drygpu.lint.flow.names import look_up
 from drygpu.lint.flow.values import (
     NONE,
     SEVERAL,
@@ -137,6 +140,12 @@ def _agree(it: Interpreter, call: Call) -> None:
     """After a collective, what it was given no longer differs between ranks."""
     for tensor in tensors_in(*call.values):
         tensor.varies = None
+    node = call.node_of(0, "tensor")
+    while isinstance(node, (ast.Call, ast.Attribute, ast.Subscript)):  # `loss.detach()` shares the memory of `loss`
+        node = node.func if isinstance(node, ast.Call) else node.value
+    if isinstance(node, ast.Name):
+        for tensor in tensors_in(look_up(it, node.id)):
+            tensor.varies = None
     for value in call.values:
         if isinstance(value, Sequence):
             items = tuple(item if isinstance(item, Tensor) else unknown(None) for item in value.row.items)

@@ -240,6 +240,8 @@ def _other(it: Interpreter, name: str, call: Call) -> Value:
         return unknown(next(filter(None, (part.varies for part in call.args)), None))
     if name in ("multiprocessing.Process", "multiprocessing.Pool"):
         return distributed.process(it, call) if name.endswith("Process") else distributed.pool(it, call)
+    if name in ("drygpu.place", "drygpu.placement.place"):
+        return modules.place(it, call)
     if name == "typing.cast":
         return call.get(1) or UNKNOWN
     if name in ("copy.deepcopy", "copy.copy") and isinstance(original := call.get(0), Module):

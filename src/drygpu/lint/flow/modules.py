@@ -131,6 +131,21 @@ def relocate(it: Interpreter, module: Module, device: Device | None, site: Site 
                 it.store(part.attributes, name, UNKNOWN)
 
 
+def place(it: Interpreter, call: Call) -> Value:
+    """`drygpu.place`, which also reaches what `.to()` misses."""
+    module, node = call.get(0, "obj"), call.node_of(1, "device")
+    if not isinstance(module, Module):
+        escape(it, call.values)
+        return UNKNOWN
+    device = as_device(it, call.get(1, "device"), node)
+    relocate(it, module, device and settle(it, device, call.site, module, node), call.site)
+    for part in module.tree():
+        for name, value in tuple(part.attributes.items()):
+            if isinstance(value, (Tensor, Sequence, Mapping)):
+                it.store(part.attributes, name, UNKNOWN)
+    return module
+
+
 def escape(it: Interpreter, values: list[Value]) -> None:
     """Code that is not followed gets these values, and may move or switch the modules among them."""
     for value in values:
@@ -140,9 +155,9 @@ def escape(it: Interpreter, values: list[Value]) -> None:
             it.store(value.state, "escaped", TRUE)
         for module in leaves(value, 1):
             if isinstance(module, Module) and not it.calling and module is not it.receiver:
-                if not (module.device and module.device.is_gpu):
-                    relocate(it, module, None, None)
                 for part in module.tree():
+                    if part.device == CPU:
+                        relocate(it, part, None, None)
                     it.store(part.state, "eval", UNKNOWN)
                     it.store(part.state, "cast", UNKNOWN)
 

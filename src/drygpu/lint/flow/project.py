@@ -17,7 +17,7 @@ from drygpu.lint.source import Source, Unreadable
 
 _KEPT_CHARACTERS = 10 << 20  # a syntax tree is some 25 times its text, so a large project's cannot all stay
 _MAX_IMPORT_DEPTH = 8
-_NEVER_FOLLOWED = frozenset({"torch", "numpy", *sys.stdlib_module_names})
+_NEVER_FOLLOWED = frozenset({"torch", "numpy", "drygpu", *sys.stdlib_module_names})
 
 
 @dataclass(eq=False)

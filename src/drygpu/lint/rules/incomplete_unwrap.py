@@ -70,9 +70,7 @@ class IncompleteUnwrap(Rule):
         if isinstance(model, Module) and not model.opaque:
             self.it.project.exercised.add(here)
             missed = [
-                each
-                for each in (model, *model.state.get("rivals", ()))
-                if (each.inner or each.type == COMPILED) and each.type not in known
+                each for each in (model, *model.state.get("rivals", ())) if _is_wrapper(each) and each.type not in known
             ]
             if missed:
                 wrapper = COMPILED if missed[0].type == COMPILED else missed[0].name
@@ -91,6 +89,14 @@ class IncompleteUnwrap(Rule):
     def _report(self, site: Site, message: str, wrapped: Site | None, severity: Any) -> None:
         fix = "Use drygpu.unwrap(model), or test for every wrapper that the project uses."
         self.report(site, message, fix, related={"the model is wrapped here": wrapped}, severity=severity)
+
+
+def _is_wrapper(module: Module) -> bool:
+    """A model that merely has a child named `module` is not one."""
+    if module.cls is None:
+        return module.inner is not None or module.type == COMPILED
+    holds_only_that = module.children() == [module.inner] and not module.has_own_weights()
+    return holds_only_that and bool(re.search("Parallel|Wrap|DDP|Distributed", module.name))
 
 
 def _only_unwraps(function: ast.FunctionDef) -> bool:

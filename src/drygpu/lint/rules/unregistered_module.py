@@ -85,6 +85,7 @@ class UnregisteredModule(Rule):
         moved = layer.device is None or layer.device.is_gpu
         elsewhere = bool(layer.device and owner.device and layer.device.differs_from(owner.device))
         frozen = "frozen" in layer.state or layer.noted("eval") or self.it.world["grad"] is FALSE
+        frozen = frozen or "requires_grad" in site.at(site.enclosing(ast.ClassDef) or site.node).lines
         if moved and frozen and not elsewhere:
             return  # kept out of the checkpoint on purpose, and moved by hand
         container = owner.attributes[name]
