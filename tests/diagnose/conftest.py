@@ -47,7 +47,7 @@ def run_all(tmp_path_factory):
         driver = Path(__file__).with_name("forking.py").read_text()
         environment = {name: value for name, value in os.environ.items() if name != settings.VARIABLE}
         done = subprocess.run(
-            [sys.executable, "-m", "drygpu", "run", "--", sys.executable, "-c", driver, json.dumps(jobs)],
+            [sys.executable, "-m", "drygpu", "run", "--gpus=4", "--", sys.executable, "-c", driver, json.dumps(jobs)],
             env=environment | {"OMP_NUM_THREADS": "1"},
             capture_output=True,
             text=True,

@@ -3,7 +3,7 @@
 import torch
 
 
-@torch.jit.script
+@torch.jit._script.script  # torch 2.16 dropped the public name
 def shifted(x, offset):
     return x + offset
 

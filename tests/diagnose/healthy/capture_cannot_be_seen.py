@@ -31,7 +31,7 @@ model, x = Net().cuda(), torch.ones(2, 4).cuda()
 assert vars(model).keys() == {*vars(nn.Module()), "last"}
 assert b"drygpu" not in pickle.dumps(model.layer)
 assert torch.equal(copy.deepcopy(model)(x), model(x))
-assert torch.equal(torch.jit.script(model.layer)(x), model.layer(x))
+assert torch.equal(torch.jit._script.script(model.layer)(x), model.layer(x))
 assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
 torch.utils.swap_tensors(nn.Linear(2, 2).cuda().weight, nn.Linear(2, 2).cuda().weight)
 if sys.version_info >= (3, 11):  # before that, a frame cannot take itself out
