@@ -12,6 +12,7 @@ from drygpu.machine.capture import endings, history, lost_parameters, replicas, 
 from drygpu.machine.capture.watch import hook, watch
 
 _PLAIN = (int, float, bool, str, type(None))
+_REPLICATING = {id(nn.Module._replicate_for_data_parallel.__code__), id(nn.parallel.replicate.__code__)}
 _MOVES_KEPT = 6
 _VERBS = {
     "cpu": ("cpu", None),
@@ -33,6 +34,8 @@ def install() -> None:
 
 
 def _assigning(caller: FrameType, module: nn.Module, name: str, value: Any) -> None:
+    if id(caller.f_code) in _REPLICATING:  # DataParallel, at every step
+        return
     if name == "training":  # every module gets this at each train() and eval(), and only RNNs are hurt by it
         if isinstance(module, nn.RNNBase) and module.__dict__.get("training") != value:
             history.of(module, caller).events["mode"] = history.entry(caller)

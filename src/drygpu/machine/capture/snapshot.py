@@ -104,7 +104,8 @@ def _wrapped(error: BaseException) -> BaseException | None:
         return error.__cause__
     frame, _, instruction = stack[-1]
     raised = frame is handled.__traceback__.tb_frame and frame.f_code.co_code[instruction] == _RAISE
-    return handled if raised or _headline(handled) in text(error) else None
+    repeated = _headline(handled) in text(error) or "due to a previous error" in text(error)
+    return handled if raised or repeated else None
 
 
 def _frames_being_compiled(error: BaseException) -> list[dict[str, Any]]:
