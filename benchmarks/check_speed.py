@@ -48,7 +48,11 @@ def growth(texts: list[str]) -> None:
             path.write_text(sample, encoding="utf-8")
         long = Path(folder, "long.py")
         long.write_text(sample * 10, encoding="utf-8")
-        once, many, longer = (min(seconds(checking(paths)) for _ in range(5)) for paths in (files[:1], files, [long]))
+        # Ten separate checks give the unit, so that all three measurements last equally long on a noisy machine.
+        works = (lambda: [checking([path])() for path in files], checking(files), checking([long]))
+        rounds = [[seconds(work) for work in works] for _ in range(3)]
+    separate, many, longer = map(min, zip(*rounds, strict=True))
+    once = separate / 10
     print(f"ten times the files: {many / once:.1f} times the time; ten times the length: {longer / once:.1f} times")
 
 
