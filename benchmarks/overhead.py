@@ -100,7 +100,9 @@ def start_up(prefix: list[str]) -> float:
 
 
 def main() -> None:
-    plain, virtual = zip(*((child([], "steps", "cpu"), child(DRYGPU, "steps", "cuda")) for _ in range(ROUNDS)), strict=True)
+    plain, virtual = zip(
+        *((child([], "steps", "cpu"), child(DRYGPU, "steps", "cuda")) for _ in range(ROUNDS)), strict=True
+    )
     ratios = {name: min(row[name] for row in virtual) / min(row[name] for row in plain) for name in plain[0]}
     for name, ratio in (ratios | child(DRYGPU, "autocast", "cuda") | child(DRYGPU, "long_run", "cuda")).items():
         print(f"{name:46}{ratio:.2f}")

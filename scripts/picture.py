@@ -20,7 +20,9 @@ def diagnosis() -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         shutil.copyfile(Path(drygpu.__file__).with_name("demos") / "ensemble/bug.py", Path(folder, "train.py"))
         command = [sys.executable, "-m", "drygpu", "run", "train.py"]
-        done = subprocess.run(command, cwd=folder, env=os.environ | {"FORCE_COLOR": "1"}, capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=folder, env=os.environ | {"FORCE_COLOR": "1"}, capture_output=True, text=True
+        )
     lines = done.stderr.splitlines()
     error = next(number for number, line in enumerate(lines) if line.startswith("RuntimeError"))
     return ["\x1b[1m$ drygpu run train.py\x1b[0m", "\x1b[2m...\x1b[0m", *lines[error:]]
@@ -51,7 +53,8 @@ def rows(line: str) -> list[str]:
 def main() -> None:
     drawn = [row for line in diagnosis() for row in rows(line)]
     width, height = round(COLUMNS * CHARACTER) + 2 * MARGIN, len(drawn) * LINE + 2 * MARGIN
-    print(f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="monospace" font-size="14">')
+    font = 'font-family="monospace" font-size="14"'
+    print(f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" {font}>')
     print(f'<rect width="{width}" height="{height}" rx="8" fill="#0d1117"/>')
     for number, row in enumerate(drawn):
         print(f'<text x="{MARGIN}" y="{MARGIN + 14 + number * LINE}" xml:space="preserve">{row}</text>')

@@ -99,3 +99,21 @@ def test_portable_frame_reader_agrees_with_the_native_one(run):
         """
     )
     assert result.stdout == "5 True\n"
+
+
+def test_a_tensor_that_only_the_host_cannot_hold_is_not_the_programs_fault(run):
+    result = run(
+        """
+        import resource, torch
+        column = torch.ones(1 << 19, 1, device="cuda")
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 38, 1 << 38))
+        for make in (lambda: torch.empty(1 << 38, device="cuda"), lambda: column * column.T):
+            try:
+                make()
+            except RuntimeError as error:
+                print(error)
+        """,
+        *("--memory", "2048GiB"),
+    )
+    assert result.stdout.count("but not in this machine's memory") == 2
+    assert result.report["outcome"] == "unsupported"

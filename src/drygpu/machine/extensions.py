@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from drygpu.machine import core, routing
-from drygpu.machine.rules.rule import Rule
+from drygpu.machine.rules import judge
+from drygpu.machine.rules.rule import EVERY_DTYPE, Rule
 
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _OURS = ("aten::", "c10d::", "_c10d_functional", "drygpu::")
@@ -33,7 +34,10 @@ def _route_new(at_start: bool = False) -> None:
         built_in = at_start and namespace not in ("torchvision", "torchaudio")
         if op not in with_cuda and (built_in or namespace in cuda_builds or not _is_native(op, "CPU")):
             continue
-        if _has_kernel(op, "CPU") or _has_kernel(op, "CompositeExplicitAutograd"):
+        if op not in with_cuda:
+            judge.cpu_only.add(op)
+            routing.route(op, "", Rule(judged_dtypes=EVERY_DTYPE))
+        elif _has_kernel(op, "CPU") or _has_kernel(op, "CompositeExplicitAutograd"):
             routing.route(op, "", Rule())
         else:
             routing.route_missing(op)

@@ -24,14 +24,14 @@ static auto with_ledger(DeviceIndex device, Action action) {
   using c10::CachingAllocator::format_size;
   std::string message = with_ledger(device, [&](Ledger& ledger) {
     ledger.stats.num_ooms++;
-    return c10::str(
-        "CUDA out of memory. Tried to allocate ", format_size(Ledger::segment_size(Ledger::rounded(bytes))), ". GPU ",
-        static_cast<int>(device), " has a total capacity of ", format_size(ledger.capacity), " of which ",
-        format_size(ledger.capacity - ledger.reserved()), " is free. ",
-        ledger.fraction < 1 ? format_size(ledger.allowed()) + " allowed; " : "", "Of the allocated memory ",
-        format_size(ledger.allocated()), " is allocated by PyTorch, and ", format_size(ledger.reserved() - ledger.allocated()),
-        " is reserved by PyTorch but unallocated. If reserved but unallocated memory is large try setting "
-        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.");
+    return c10::str("CUDA out of memory. Tried to allocate ", format_size(Ledger::segment_size(Ledger::rounded(bytes))),
+                    ". GPU ", static_cast<int>(device), " has a total capacity of ", format_size(ledger.capacity),
+                    " of which ", format_size(ledger.capacity - ledger.reserved()), " is free. ",
+                    ledger.fraction < 1 ? format_size(ledger.allowed()) + " allowed; " : "", "Of the allocated memory ",
+                    format_size(ledger.allocated()), " is allocated by PyTorch, and ",
+                    format_size(ledger.reserved() - ledger.allocated()),
+                    " is reserved by PyTorch but unallocated. If reserved but unallocated memory is large try setting "
+                    "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.");
   });
   TORCH_CHECK_WITH(OutOfMemoryError, false, message);
 }
@@ -45,7 +45,8 @@ void refuse_if_hopeless(size_t bytes, DeviceIndex device) {
 static void tell_profiler(const Block& block, int64_t change) {
   if (C10_LIKELY(!c10::memoryProfilingEnabled())) return;
   const Ledger& ledger = g_ledgers[block.device];
-  c10::reportMemoryUsageToProfiler(block.host.get(), change, ledger.allocated(), ledger.reserved(), {kCuda, block.device});
+  c10::reportMemoryUsageToProfiler(block.host.get(), change, ledger.allocated(), ledger.reserved(),
+                                   {kCuda, block.device});
 }
 
 static void free_block(void* context) {
@@ -58,7 +59,8 @@ static void free_block(void* context) {
 using BlockPointer = std::unique_ptr<Block, void (*)(void*)>;
 
 static BlockPointer enter_block(size_t bytes, DeviceIndex device, const Site* site) {
-  if (C10_UNLIKELY(!g_used[device].load(std::memory_order_relaxed)) && !g_used[device].exchange(true)) ask("first_use", {device});
+  if (C10_UNLIKELY(!g_used[device].load(std::memory_order_relaxed)) && !g_used[device].exchange(true))
+    ask("first_use", {device});
   auto block = std::make_unique<Block>();
   block->requested = bytes;
   block->device = device;
@@ -85,7 +87,8 @@ void resize_storage(c10::StorageImpl& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   c10::DeviceGuard guard(storage.device());
   c10::DataPtr fresh = gpu_allocator()->allocate(bytes);
-  if (Block* block = block_of(storage); block && block->deferred && bytes) ask("deferred_use", {block->deferred.load()});
+  if (Block* block = block_of(storage); block && block->deferred && bytes)
+    ask("deferred_use", {block->deferred.load()});
   if (bytes && storage.data()) std::memcpy(fresh.get(), storage.data(), std::min(bytes, storage.nbytes()));
   storage.set_data_ptr(std::move(fresh));
   storage.set_nbytes(bytes);
@@ -117,14 +120,20 @@ struct GpuAllocator final : c10::DeviceAllocator {
     DeviceIndex device = resolve(-1);
     if (!bytes) return relabel({}, 0, device, nullptr);
     BlockPointer block = enter_block(bytes, device, here());
-    return back_with(std::move(block), allocate_host(bytes, nullptr));
+    try {
+      return back_with(std::move(block), allocate_host(bytes, nullptr));
+    } catch (const c10::Error&) {
+      ask("host_is_full", {});
+      throw;
+    }
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 
   bool initialized() override { return true; }
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
   void emptyCache(c10::MempoolId_t) override {
-    for (DeviceIndex device = 0; device < kMaxGpus; device++) with_ledger(device, [](Ledger& ledger) { ledger.empty_cache(); });
+    for (DeviceIndex device = 0; device < kMaxGpus; device++)
+      with_ledger(device, [](Ledger& ledger) { ledger.empty_cache(); });
   }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
     return with_ledger(checked(device), [](Ledger& ledger) { return ledger.snapshot(); });
@@ -132,18 +141,21 @@ struct GpuAllocator final : c10::DeviceAllocator {
   void resetAccumulatedStats(DeviceIndex device) override {
     with_ledger(checked(device), [](Ledger& ledger) {
       ledger.each_stat([](auto& stat) { stat.reset_accumulated(); });
-      ledger.stats.num_ooms = ledger.stats.num_alloc_retries = ledger.stats.num_device_alloc = ledger.stats.num_device_free = 0;
+      ledger.stats.num_ooms = ledger.stats.num_alloc_retries = ledger.stats.num_device_alloc =
+          ledger.stats.num_device_free = 0;
     });
   }
   void resetPeakStats(DeviceIndex device) override {
     with_ledger(checked(device), [](Ledger& ledger) { ledger.each_stat([](auto& stat) { stat.reset_peak(); }); });
   }
   std::pair<size_t, size_t> getMemoryInfo(DeviceIndex device) override {
-    return with_ledger(resolve(device), [](Ledger& ledger) { return std::pair(ledger.capacity - ledger.reserved(), ledger.capacity); });
+    return with_ledger(resolve(device),
+                       [](Ledger& ledger) { return std::pair(ledger.capacity - ledger.reserved(), ledger.capacity); });
   }
 
   static DeviceIndex checked(DeviceIndex device) {
-    TORCH_CHECK(device >= 0 && device < device_count(), "Invalid device argument ", static_cast<int>(device), ": did you call init?");
+    TORCH_CHECK(device >= 0 && device < device_count(), "Invalid device argument ", static_cast<int>(device),
+                ": did you call init?");
     return device;
   }
 };

@@ -49,11 +49,14 @@ void drygpu_install(int gpus, size_t memory, size_t blas_workspace) {
     g_blas_workspace_bytes = blas_workspace;
     for (int device = 0; device < kMaxGpus; device++) g_ledgers[device].capacity = memory;
     install_hooks();
-    new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<DefinitionCounter>()));
+    new c10::RegistrationHandleRAII(
+        c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<DefinitionCounter>()));
   });
 }
 void drygpu_install_native_kernels() { guarded(install_native_kernels); }
-void drygpu_route(const char* name, const char* layout, const Rule* rule) { guarded([&] { route(name, layout, *rule); }); }
+void drygpu_route(const char* name, const char* layout, const Rule* rule) {
+  guarded([&] { route(name, layout, *rule); });
+}
 int64_t drygpu_definitions() { return DefinitionCounter::count; }
 int drygpu_dtype_bit(c10::TensorImpl* tensor) { return static_cast<int>(tensor->dtype().toScalarType()); }
 void drygpu_set_frame_reader(const Site* (*reader)()) { g_frame_reader = reader; }
@@ -75,11 +78,17 @@ void drygpu_start() {
     ask("default_generators", generators);
   });
 }
-int drygpu_physical_index(int index) { return guarded([&] { return visible_devices()[ordinal(index)]; }); }
+int drygpu_physical_index(int index) {
+  return guarded([&] { return visible_devices()[ordinal(index)]; });
+}
 int drygpu_get_device() { return current_device(); }
-void drygpu_set_device(int index) { guarded([&] { set_device(ordinal(index)); }); }
+void drygpu_set_device(int index) {
+  guarded([&] { set_device(ordinal(index)); });
+}
 bool drygpu_is_used(int index) { return index >= 0 && index < kMaxGpus && g_used[index]; }
-uint64_t drygpu_draw_seed() { return guarded([] { return draw_seed(default_generator(-1)); }); }
+uint64_t drygpu_draw_seed() {
+  return guarded([] { return draw_seed(default_generator(-1)); });
+}
 
 void drygpu_reset() {
   for (auto& asserted : g_asserted) asserted = false;
@@ -88,7 +97,8 @@ void drygpu_reset() {
   t_device = 0;
   g_sync_debug_mode = 0;
   Clock all;
-  for (int slot = 0; slot < g_installed_gpus * kStreamsPerGpu; slot++) merge(all, end_epoch(static_cast<StreamSlot>(slot)));
+  for (int slot = 0; slot < g_installed_gpus * kStreamsPerGpu; slot++)
+    merge(all, end_epoch(static_cast<StreamSlot>(slot)));
   host_waits(all);
 }
 
@@ -113,7 +123,9 @@ void drygpu_drain_autograd() {
 
 // ---- Streams
 
-int drygpu_get_stream(int index) { return guarded([&] { return static_cast<int>(t_stream[ordinal(index)]); }); }
+int drygpu_get_stream(int index) {
+  return guarded([&] { return static_cast<int>(t_stream[ordinal(index)]); });
+}
 void drygpu_set_stream(int index, int id) {
   guarded([&] {
     set_device(ordinal(index));
@@ -127,14 +139,20 @@ void drygpu_set_capturing(bool capturing) { g_capturing[current_stream(current_d
 
 // ---- Memory
 
-double drygpu_get_memory_fraction(int index) { return guarded([&] { return g_ledgers[ordinal(index)].fraction; }); }
-void drygpu_set_memory_fraction(double fraction, int index) { guarded([&] { g_ledgers[ordinal(index)].fraction = fraction; }); }
+double drygpu_get_memory_fraction(int index) {
+  return guarded([&] { return g_ledgers[ordinal(index)].fraction; });
+}
+void drygpu_set_memory_fraction(double fraction, int index) {
+  guarded([&] { g_ledgers[ordinal(index)].fraction = fraction; });
+}
 void drygpu_free_blas_workspaces() {
   for (auto& workspace : g_blas_workspaces) free_block(workspace.exchange(nullptr));
 }
 void drygpu_pin(void* pointer, size_t bytes) { pin(pointer, bytes); }
 void drygpu_unpin(void* pointer) { unpin(pointer); }
-void drygpu_resize(c10::StorageImpl* storage, size_t bytes) { guarded([&] { resize_storage(*storage, bytes); }); }
+void drygpu_resize(c10::StorageImpl* storage, size_t bytes) {
+  guarded([&] { resize_storage(*storage, bytes); });
+}
 
 // From now on `storage` lives in the memory of `host`, which other processes may share.
 void drygpu_back_with(c10::StorageImpl* storage, c10::StorageImpl* host) {
@@ -147,7 +165,8 @@ void drygpu_back_with(c10::StorageImpl* storage, c10::StorageImpl* host) {
 
 PyObject* drygpu_host_view(c10::TensorImpl* tensor) {
   return guarded([&] {
-    const at::TensorBase& view = host_view(Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor)));
+    const at::TensorBase& view =
+        host_view(Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor)));
     return THPVariable_Wrap(view);
   });
 }

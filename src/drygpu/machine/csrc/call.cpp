@@ -14,7 +14,8 @@ constexpr c10::DispatchKeySet kLazyKeys({DispatchKey::Conjugate, DispatchKey::Ne
 
 // A tensor like `like`, over another storage.
 static Tensor rewrap(const Tensor& like, c10::Storage storage) {
-  auto keys = c10::DispatchKeySet(storage.device_type() == kCuda ? DispatchKey::CUDA : DispatchKey::CPU) | (like.key_set() & kLazyKeys);
+  auto keys = c10::DispatchKeySet(storage.device_type() == kCuda ? DispatchKey::CUDA : DispatchKey::CPU) |
+              (like.key_set() & kLazyKeys);
   Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
   return tensor;
@@ -46,7 +47,8 @@ static void assign_sparse(const Tensor& to, const Tensor& from, Convert convert)
   } else {
     auto* source = static_cast<at::SparseCsrTensorImpl*>(from.unsafeGetTensorImpl());
     static_cast<at::SparseCsrTensorImpl*>(to.unsafeGetTensorImpl())
-        ->set_member_tensors(convert(source->compressed_indices()), convert(source->plain_indices()), convert(source->values()), source->sizes());
+        ->set_member_tensors(convert(source->compressed_indices()), convert(source->plain_indices()),
+                             convert(source->values()), source->sizes());
   }
 }
 
@@ -55,32 +57,39 @@ template <class Convert>
 static Tensor rebuild(const Tensor& like, Device device, Convert convert) {
   if (like.is_nested()) {
     auto* nested = static_cast<at::native::NestedTensorImpl*>(like.unsafeGetTensorImpl());
-    return at::detail::make_tensor<at::native::NestedTensorImpl>(convert(nested->get_unsafe_storage_as_tensor()), nested->get_nested_sizes(),
-                                                                 nested->get_nested_strides(), nested->get_storage_offsets());
+    return at::detail::make_tensor<at::native::NestedTensorImpl>(
+        convert(nested->get_unsafe_storage_as_tensor()), nested->get_nested_sizes(), nested->get_nested_strides(),
+        nested->get_storage_offsets());
   }
   c10::DispatchKeySet keys(c10::computeDispatchKey(like.scalar_type(), like.layout(), device));
-  Tensor tensor = like.is_sparse() ? at::detail::make_tensor<at::SparseTensorImpl>(keys, like.dtype())
-                                   : at::detail::make_tensor<at::SparseCsrTensorImpl>(keys, device, like.layout(), like.dtype());
+  Tensor tensor = like.is_sparse()
+                      ? at::detail::make_tensor<at::SparseTensorImpl>(keys, like.dtype())
+                      : at::detail::make_tensor<at::SparseCsrTensorImpl>(keys, device, like.layout(), like.dtype());
   assign_sparse(tensor, like, convert);
   return tensor;
 }
 
 static bool is_dense(const Tensor& tensor) {
-  return !tensor.key_set().has_any(c10::sparse_ks | c10::sparse_csr_ks | c10::DispatchKeySet(DispatchKey::NestedTensor));
+  return !tensor.key_set().has_any(c10::sparse_ks | c10::sparse_csr_ks |
+                                   c10::DispatchKeySet(DispatchKey::NestedTensor));
 }
 
 class Call {
  public:
   // `python_sees_it`: tensors that had a Python object can be neither reused nor relabelled in place.
   Call(DeviceIndex device, bool python_sees_it)
-      : device_(device), outer_device_(std::exchange(t_device, device)), outer_computing_(std::exchange(t_computing_for, device)),
-        site_(here()), thrifty_(!python_sees_it) {}
+      : device_(device),
+        outer_device_(std::exchange(t_device, device)),
+        outer_computing_(std::exchange(t_computing_for, device)),
+        site_(here()),
+        thrifty_(!python_sees_it) {}
 
   ~Call() {
     t_device = outer_device_;
     t_computing_for = outer_computing_;
     for (Pair& pair : pairs_)
-      if (pair.reusable && pair.host.use_count() == 1 && pair.host.storage().use_count() == 1 && spare_aliases().size() < 32)
+      if (pair.reusable && pair.host.use_count() == 1 && pair.host.storage().use_count() == 1 &&
+          spare_aliases().size() < 32)
         spare_aliases().push_back(std::move(pair.host));
   }
 
@@ -106,7 +115,8 @@ class Call {
       if (pair.storage == &storage) shadow = &pair.host.storage();
     }
     bool reusable = thrifty_ && !shadow && !tensor.key_set().has_any(kLazyKeys);
-    Tensor host = reusable && !spare_aliases().empty() ? reuse_alias(tensor, storage) : new_alias(tensor, storage, shadow);
+    Tensor host =
+        reusable && !spare_aliases().empty() ? reuse_alias(tensor, storage) : new_alias(tensor, storage, shadow);
     pairs_.push_back({tensor, host, &storage, writes, reusable});
     return host;
   }
@@ -130,12 +140,15 @@ class Call {
   Tensor adopt(Tensor result) {
     result = original(std::move(result));
     if (!result.is_cpu()) return result;
-    if (C10_UNLIKELY(result.is_quantized() || result.is_mkldnn())) ask("unsupported", {"quantized and MKL-DNN tensors on a GPU"});
-    if (C10_UNLIKELY(!is_dense(result))) return rebuild(result, {kCuda, device_}, [this](const Tensor& member) { return adopt(member); });
+    if (C10_UNLIKELY(result.is_quantized() || result.is_mkldnn()))
+      ask("unsupported", {"quantized and MKL-DNN tensors on a GPU"});
+    if (C10_UNLIKELY(!is_dense(result)))
+      return rebuild(result, {kCuda, device_}, [this](const Tensor& member) { return adopt(member); });
 
     c10::StorageImpl& storage = *result.storage().unsafeGetStorageImpl();
     for (Pair& pair : pairs_)
-      if (pair.storage && pair.host.storage().unsafeGetStorageImpl() == &storage) return rewrap(result, pair.gpu.storage());
+      if (pair.storage && pair.host.storage().unsafeGetStorageImpl() == &storage)
+        return rewrap(result, pair.gpu.storage());
     if (std::ranges::count(host_arguments_, &storage)) return adopt(result.clone());
 
     if (thrifty_ && result.use_count() == 1 && result.storage().use_count() == 1) {
@@ -171,11 +184,15 @@ class Call {
     return spare;
   }
 
-  static c10::DataPtr borrow(const c10::StorageImpl& storage) { return {const_cast<void*>(storage.data()), Device(c10::kCPU)}; }
+  static c10::DataPtr borrow(const c10::StorageImpl& storage) {
+    return {const_cast<void*>(storage.data()), Device(c10::kCPU)};
+  }
 
   static Tensor new_alias(const Tensor& tensor, c10::StorageImpl& storage, const c10::Storage* shadow) {
     c10::InferenceMode ordinary(false);  // it may be reused outside inference mode
-    return rewrap(tensor, shadow ? *shadow : c10::Storage({}, storage.nbytes(), borrow(storage), c10::GetAllocator(c10::kCPU), storage.resizable()));
+    return rewrap(tensor, shadow ? *shadow
+                                 : c10::Storage({}, storage.nbytes(), borrow(storage), c10::GetAllocator(c10::kCPU),
+                                                storage.resizable()));
   }
 
   static Tensor reuse_alias(const Tensor& tensor, c10::StorageImpl& storage) {
@@ -187,7 +204,8 @@ class Call {
     shadow.set_nbytes(storage.nbytes());
     shadow.set_resizable(storage.resizable());
     if (impl.dtype() != tensor.dtype()) impl.set_storage_and_dtype(impl.unsafe_storage(), tensor.dtype());
-    if (impl.sizes() != tensor.sizes() || impl.strides() != tensor.strides() || impl.storage_offset() != tensor.storage_offset())
+    if (impl.sizes() != tensor.sizes() || impl.strides() != tensor.strides() ||
+        impl.storage_offset() != tensor.storage_offset())
       impl.set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
     return host;
   }
@@ -206,9 +224,12 @@ class Call {
 
   void use(const Tensor& tensor, c10::StorageImpl& storage, bool writes) {
     if (!tensor.numel() || tensor._is_zerotensor()) return;
-    size_t needed = tensor.is_contiguous() ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
-                                           : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
-    if (C10_UNLIKELY(needed > storage.nbytes() || !storage.data())) throw_cuda_error(700, "an illegal memory access was encountered");
+    size_t needed = tensor.is_contiguous()
+                        ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
+                        : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                           tensor.storage_offset());
+    if (C10_UNLIKELY(needed > storage.nbytes() || !storage.data()))
+      throw_cuda_error(700, "an illegal memory access was encountered");
     Block* block = block_of(storage);
     if (!block) return;
     if (int64_t token = block->deferred.load(std::memory_order_acquire); C10_UNLIKELY(token)) {
@@ -220,7 +241,8 @@ class Call {
   }
 
   Tensor written(Tensor tensor) {
-    if (Block* block = block_of(*tensor.storage().unsafeGetStorageImpl())) block->write = access_now(tensor, current_stream(block->device), site_);
+    if (Block* block = block_of(*tensor.storage().unsafeGetStorageImpl()))
+      block->write = access_now(tensor, current_stream(block->device), site_);
     return tensor;
   }
 
@@ -228,12 +250,16 @@ class Call {
     const Tensor &gpu = pair.gpu, &host = pair.host;
     c10::StorageImpl& shadow = *host.storage().unsafeGetStorageImpl();
     if (shadow.data() != pair.storage->data()) {
-      c10::DataPtr grown = shadow.data_ptr().get_context() && host.storage().use_count() == 1 ? shadow.set_data_ptr(borrow(shadow)) : hold(host.storage());
-      pair.storage->set_data_ptr_noswap(relabel(std::move(grown), shadow.nbytes(), static_cast<DeviceIndex>(gpu.get_device()), site_));
+      c10::DataPtr grown = shadow.data_ptr().get_context() && host.storage().use_count() == 1
+                               ? shadow.set_data_ptr(borrow(shadow))
+                               : hold(host.storage());
+      pair.storage->set_data_ptr_noswap(
+          relabel(std::move(grown), shadow.nbytes(), static_cast<DeviceIndex>(gpu.get_device()), site_));
       pair.storage->set_nbytes(shadow.nbytes());
       pair.reusable = false;
     }
-    if (gpu.sizes() != host.sizes() || gpu.strides() != host.strides() || gpu.storage_offset() != host.storage_offset()) {
+    if (gpu.sizes() != host.sizes() || gpu.strides() != host.strides() ||
+        gpu.storage_offset() != host.storage_offset()) {
       gpu.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides(), host.storage_offset());
       written(gpu);
     }

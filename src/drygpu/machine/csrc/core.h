@@ -29,7 +29,8 @@ constexpr int kStreamsPerGpu = 65;  // the default stream, and CUDA's two pools 
 template <class Owner>
 std::mutex& fork_safe_mutex() {
   static std::mutex mutex;
-  [[maybe_unused]] static int once = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+  [[maybe_unused]] static int once =
+      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
   return mutex;
 }
 

@@ -105,7 +105,8 @@ struct Caches {
 };
 
 const File* file_of(Caches& caches, PyObject* name) {
-  std::string_view characters(static_cast<const char*>(PyUnicode_DATA(name)), PyUnicode_GET_LENGTH(name) * PyUnicode_KIND(name));
+  std::string_view characters(static_cast<const char*>(PyUnicode_DATA(name)),
+                              PyUnicode_GET_LENGTH(name) * PyUnicode_KIND(name));
   const File*& file = caches.files[(reinterpret_cast<uintptr_t>(name) >> 4) % 251];
   if (!file || file->characters != characters) file = intern_file(name, characters);
   return file;
@@ -114,8 +115,8 @@ const File* file_of(Caches& caches, PyObject* name) {
 const Site* site_of(Caches& caches, const File* file, PyCodeObject* code, int at) {
   auto& entry = caches.sites[((reinterpret_cast<uintptr_t>(code) >> 4) + at / 2) % 509];
   PyObject* lines = code->co_linetable;
-  if (entry.code != code || entry.at != at || entry.file != file || entry.lines != lines || entry.lines_size != Py_SIZE(lines) ||
-      entry.first_line != code->co_firstlineno)
+  if (entry.code != code || entry.at != at || entry.file != file || entry.lines != lines ||
+      entry.lines_size != Py_SIZE(lines) || entry.first_line != code->co_firstlineno)
     entry = {code, file, lines, Py_SIZE(lines), code->co_firstlineno, at, intern_site(file, code, at)};
   return entry.site;
 }
@@ -136,7 +137,8 @@ const Site* drygpu_read_frames() {
   for (Frame* frame = thread ? innermost(thread) : nullptr; frame; frame = caller(frame)) {
     PyCodeObject* code = code_of(frame);
     if (!code) continue;
-    if (const File* file = file_of(caches, code->co_filename); file->is_users) return site_of(caches, file, code, offset(frame));
+    if (const File* file = file_of(caches, code->co_filename); file->is_users)
+      return site_of(caches, file, code, offset(frame));
   }
   return nullptr;
 }

@@ -77,7 +77,8 @@ const at::Generator& default_generator(DeviceIndex index) {
 }
 
 uint64_t draw_seed(const at::Generator& gpu) {
-  TORCH_CHECK(gpu.device().is_cuda(), "Expected a 'cuda' device type for generator but found '", gpu.device().type(), "'");
+  TORCH_CHECK(gpu.device().is_cuda(), "Expected a 'cuda' device type for generator but found '", gpu.device().type(),
+              "'");
   auto* generator = gpu.get<GpuGenerator>();
   std::lock_guard lock(generator->mutex_);
   uint64_t seed = generator->state->seed;

@@ -40,7 +40,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   c10::Stream getStream(Device device) const override { return stream(device, t_stream[resolve(device.index())]); }
   c10::Stream getDefaultStream(Device device) const override { return stream(device, 0); }
-  c10::Stream getNewStream(Device device, int priority) const override { return getStreamFromGlobalPool(device, priority < 0); }
+  c10::Stream getNewStream(Device device, int priority) const override {
+    return getStreamFromGlobalPool(device, priority < 0);
+  }
   c10::Stream getStreamFromGlobalPool(Device device, bool urgent) const override {
     static std::atomic<unsigned> handed_out[kMaxGpus][2];
     return stream(device, 1 + 32 * urgent + handed_out[resolve(device.index())][urgent]++ % 32);
@@ -73,7 +75,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     host_waits(all);
   }
   // Not an override before 2.15.
-  void waitStream(const c10::Stream& waiter, const c10::Stream& source) const { stream_waits(slot(waiter), slot(source)); }
+  void waitStream(const c10::Stream& waiter, const c10::Stream& source) const {
+    stream_waits(slot(waiter), slot(source));
+  }
 
   void record(void** handle, const c10::Stream& stream, const DeviceIndex index, const c10::EventFlag) const override {
     TORCH_CHECK(index == -1 || index == stream.device_index(), "Event device ", static_cast<int>(index),
@@ -94,7 +98,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   double elapsedTime(void* start, void* end, const DeviceIndex) const override {
     TORCH_CHECK(start && end, "Both events must be recorded before calculating elapsed time.");
-    return std::chrono::duration<double, std::milli>(static_cast<Event*>(end)->time - static_cast<Event*>(start)->time).count();
+    return std::chrono::duration<double, std::milli>(static_cast<Event*>(end)->time - static_cast<Event*>(start)->time)
+        .count();
   }
   void destroyEvent(void* event, const DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
 };

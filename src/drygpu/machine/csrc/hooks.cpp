@@ -41,7 +41,9 @@ struct Hooks final : at::CUDAHooksInterface {
 
   static inline int64_t plan_cache_limit[kMaxGpus];  // 0 stands for the default
   int64_t cuFFTGetPlanCacheMaxSize(DeviceIndex index) const override { return plan_cache_limit[resolve(index)] + 4096; }
-  void cuFFTSetPlanCacheMaxSize(DeviceIndex index, int64_t size) const override { plan_cache_limit[resolve(index)] = size - 4096; }
+  void cuFFTSetPlanCacheMaxSize(DeviceIndex index, int64_t size) const override {
+    plan_cache_limit[resolve(index)] = size - 4096;
+  }
   int64_t cuFFTGetPlanCacheSize(DeviceIndex) const override { return 0; }
   void cuFFTClearPlanCache(DeviceIndex) const override {}
 };
@@ -77,8 +79,9 @@ struct ReducerTimer final : c10d::Timer {
   }
 };
 
-static int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
-                                double dropout, bool causal, std::optional<double>, bool grouped) {
+static int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                const std::optional<Tensor>& mask, double dropout, bool causal, std::optional<double>,
+                                bool grouped) {
   IValue answer = ask("attention_backend", {query, key, value, mask, dropout, causal, grouped});
   throw_if_refusal(answer);
   return answer.toInt();
@@ -92,7 +95,8 @@ static void install_hooks() {
   c10::SetAllocator(kCuda, gpu_allocator(), UINT8_MAX);
   c10::SetAllocator(c10::kCPU, new HostAllocator, 1);
   torch::profiler::impl::registerCUDAMethods(new ProfilerStubs);
-  c10d::TimerRegistry()->Register(kCuda, [](Device) { return std::make_unique<ReducerTimer>(); }, c10::REGISTRY_PREFERRED);
+  c10d::TimerRegistry()->Register(
+      kCuda, [](Device) { return std::make_unique<ReducerTimer>(); }, c10::REGISTRY_PREFERRED);
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
 }
 

@@ -26,7 +26,8 @@ static void map_tensors(IValue& value, Convert&& convert) {
   } else if (value.isList() && std::ranges::any_of(value.toListRef(), &IValue::isTensor)) {
     auto list = value.toList().copy();
     for (size_t i = 0; i < list.size(); i++)
-      if (IValue item = list.get(i); item.isTensor() && item.toTensor().defined()) list.set(i, convert(std::move(item).toTensor()));
+      if (IValue item = list.get(i); item.isTensor() && item.toTensor().defined())
+        list.set(i, convert(std::move(item).toTensor()));
     value = std::move(list);
   }
 }
@@ -50,7 +51,8 @@ class Widening {
   }
 
   void write_back() {
-    for (auto& [narrow, wide] : outputs_) (narrow.sizes() == wide.sizes() ? narrow : narrow.resize_(wide.sizes())).copy_(wide);
+    for (auto& [narrow, wide] : outputs_)
+      (narrow.sizes() == wide.sizes() ? narrow : narrow.resize_(wide.sizes())).copy_(wide);
   }
 
   Tensor narrow(Tensor result, bool stays_wide) {
@@ -70,14 +72,18 @@ class Kernel final : public c10::OperatorKernel {
  public:
   Kernel(const c10::OperatorHandle& op, DispatchKey host_key, const Rule& rule)
       : rule_(rule), host_key_(host_key), count_(op.schema().arguments().size()) {
-    auto listed = [](const char* names, const std::string& name) { return names && std::strstr(names, ("," + name + ",").c_str()); };
+    auto listed = [](const char* names, const std::string& name) {
+      return names && std::strstr(names, ("," + name + ",").c_str());
+    };
     for (size_t i = 0; i < std::min<size_t>(count_, 64); i++) {
       const c10::Argument& argument = op.schema().arguments()[i];
       uint64_t bit = uint64_t{1} << i;
-      if (argument.alias_info() && (argument.alias_info()->isWrite() || writes_items(*argument.alias_info()))) written_ |= bit;
+      if (argument.alias_info() && (argument.alias_info()->isWrite() || writes_items(*argument.alias_info())))
+        written_ |= bit;
       if (listed(rule.cpu_scalars, argument.name())) cpu_scalars_ |= bit;
       if (listed(rule.cpu_arguments, argument.name())) cpu_arguments_ |= bit;
-      if (auto optional = argument.type()->cast<c10::OptionalType>(); optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType)
+      if (auto optional = argument.type()->cast<c10::OptionalType>();
+          optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType)
         generator_ = static_cast<int>(i);
     }
     rule_.cpu_scalars = rule_.cpu_arguments = nullptr;  // the caller owns these
@@ -96,7 +102,9 @@ class Kernel final : public c10::OperatorKernel {
       if (C10_UNLIKELY(rule_.missing)) ask("missing", {name(op), c10::toString(host_key_)});
       compute(op, *stack, base, device, survey.dtype);
       if (rule_.foreach && has(written_, 0) && !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::ADInplaceOrView))
-        each_tensor(arguments[0], [](const Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });  // no key above does it
+        each_tensor(arguments[0], [](const Tensor& tensor) {
+          tensor.unsafeGetTensorImpl()->bump_version();
+        });  // no key above does it
     } catch (const c10::Error& error) {
       IValue answer = ask("failure", {name(op), list(arguments), error.what_without_backtrace()});
       if (answer.isBool() && device >= 0) throw_device_assert(device);
@@ -118,7 +126,9 @@ class Kernel final : public c10::OperatorKernel {
   uint64_t written_ = 0, cpu_scalars_ = 0, cpu_arguments_ = 0;
   int generator_ = -1;
 
-  static bool writes_items(const c10::AliasInfo& info) { return std::ranges::any_of(info.containedTypes(), &c10::AliasInfo::isWrite); }
+  static bool writes_items(const c10::AliasInfo& info) {
+    return std::ranges::any_of(info.containedTypes(), &c10::AliasInfo::isWrite);
+  }
   static IValue name(const c10::OperatorHandle& op) { return c10::toString(op.operator_name()); }
 
   Survey look_over(c10::ArrayRef<IValue> arguments) const {
@@ -136,7 +146,8 @@ class Kernel final : public c10::OperatorKernel {
         if (survey.dtype == c10::ScalarType::Undefined) survey.dtype = tensor.scalar_type();
         survey.doubtful |= rule_.same_dtype && tensor.scalar_type() != survey.dtype;
         if (tensor.is_cuda()) return on(static_cast<DeviceIndex>(tensor.get_device()));
-        bool excused = has(cpu_arguments_, i) || (has(cpu_scalars_, i) && !has(written_, i) && tensor.dim() == 0 && !scalars++);
+        bool excused =
+            has(cpu_arguments_, i) || (has(cpu_scalars_, i) && !has(written_, i) && tensor.dim() == 0 && !scalars++);
         survey.doubtful |= !tensor.is_cpu() || !excused;
       });
     }
@@ -167,7 +178,8 @@ class Kernel final : public c10::OperatorKernel {
     host_waits(stream);
   }
 
-  void compute(const c10::OperatorHandle& op, c10::Stack& stack, size_t base, DeviceIndex device, c10::ScalarType dtype) const {
+  void compute(const c10::OperatorHandle& op, c10::Stack& stack, size_t base, DeviceIndex device,
+               c10::ScalarType dtype) const {
     check_usable(device);
     if (rule_.blas) reserve_blas_workspace(device);
     if (rule_.synchronizes) synchronize(op, c10::ArrayRef<IValue>(stack).slice(base), device);
@@ -181,24 +193,33 @@ class Kernel final : public c10::OperatorKernel {
       IValue& argument = stack[base + i];
       if (argument.isDevice() && argument.toDevice().is_cuda()) argument = Device(c10::kCPU);
       map_tensors(argument, [&](Tensor tensor) { return call.alias(tensor, has(written_, i), rule_.resizes); });
-      if (widening) map_tensors(argument, [&](Tensor tensor) { return widening->widen(std::move(tensor), has(written_, i)); });
+      if (widening)
+        map_tensors(argument, [&](Tensor tensor) { return widening->widen(std::move(tensor), has(written_, i)); });
     }
     if (generator_ >= 0) {
       IValue& generator = stack[base + generator_];
-      generator = host_generator(generator.isGenerator() && generator.toGenerator().defined() ? generator.toGenerator() : default_generator(device));
+      generator =
+          host_generator(generator.isGenerator() && generator.toGenerator().defined() ? generator.toGenerator()
+                                                                                      : default_generator(device));
     }
 
-    if (substituted) op.callBoxedForDispatchKey(kPythonKey, stack);
-    else op.redispatchBoxed(c10::DispatchKeySet(host_key_), &stack);
+    if (substituted)
+      op.callBoxedForDispatchKey(kPythonKey, stack);
+    else
+      op.redispatchBoxed(c10::DispatchKeySet(host_key_), &stack);
 
     if (widening) widening->write_back();
     if (written_) call.write_back();
     for (size_t i = 0; base + i < stack.size(); i++) {
-      if (widening) map_tensors(stack[base + i], [&](Tensor result) { return widening->narrow(std::move(result), has(rule_.wide_results, i)); });
+      if (widening)
+        map_tensors(stack[base + i],
+                    [&](Tensor result) { return widening->narrow(std::move(result), has(rule_.wide_results, i)); });
       const c10::AliasInfo* alias = op.schema().returns()[i].alias_info();
       bool is_argument = alias && alias->isWrite();  // which may rightly be on the CPU, as in cpu.fill_(gpu_scalar)
       if (!has(rule_.cpu_results, i))
-        map_tensors(stack[base + i], [&](Tensor result) { return is_argument ? call.original(std::move(result)) : call.adopt(std::move(result)); });
+        map_tensors(stack[base + i], [&](Tensor result) {
+          return is_argument ? call.original(std::move(result)) : call.adopt(std::move(result));
+        });
     }
   }
 };
@@ -216,7 +237,8 @@ static torch::Library& library(const std::string& space, DispatchKey key) {
 // `layout` is the prefix that a dispatch key has before "CUDA" and "CPU".
 static void route(const std::string& name, const std::string& layout, const Rule& rule) {
   size_t dot = name.find('.');
-  auto op = c10::Dispatcher::singleton().findSchema({name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)});
+  auto op = c10::Dispatcher::singleton().findSchema(
+      {name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)});
   if (!op) return;
   QuietWarnings quiet;
   auto kernel = std::make_unique<Kernel>(*op, c10::parseDispatchKey(layout + "CPU"), rule);

@@ -38,7 +38,8 @@ class Ledger {
     if (block.size > kMiB) {
       if (!(block.extent = take_extent(block.size))) return false;
       block.size = block.extent->size;
-    } else if (stats.allocated_bytes[kSmall].current + static_cast<int64_t>(block.size) > stats.reserved_bytes[kSmall].current &&
+    } else if (stats.allocated_bytes[kSmall].current + static_cast<int64_t>(block.size) >
+                   stats.reserved_bytes[kSmall].current &&
                !reserve(kSmall, 2 * kMiB)) {
       return false;
     }
@@ -70,7 +71,8 @@ class Ledger {
       delete extent;
       return true;
     });
-    while (stats.reserved_bytes[kSmall].current - stats.allocated_bytes[kSmall].current >= static_cast<int64_t>(2 * kMiB))
+    while (stats.reserved_bytes[kSmall].current - stats.allocated_bytes[kSmall].current >=
+           static_cast<int64_t>(2 * kMiB))
       release(kSmall, 2 * kMiB);
   }
 
@@ -91,7 +93,8 @@ class Ledger {
 
   template <class Visit>
   void each_stat(Visit visit) {
-    for (auto* row : {&stats.allocation, &stats.segment, &stats.allocated_bytes, &stats.reserved_bytes, &stats.requested_bytes})
+    for (auto* row :
+         {&stats.allocation, &stats.segment, &stats.allocated_bytes, &stats.reserved_bytes, &stats.requested_bytes})
       for (auto& stat : *row) visit(stat);
   }
 
@@ -99,7 +102,9 @@ class Ledger {
   static constexpr size_t kAll = 0, kSmall = 1, kLarge = 2;
 
   struct Smaller {
-    bool operator()(const Extent* a, const Extent* b) const { return std::tie(a->size, a->address) < std::tie(b->size, b->address); }
+    bool operator()(const Extent* a, const Extent* b) const {
+      return std::tie(a->size, a->address) < std::tie(b->size, b->address);
+    }
   };
   std::set<Extent*, Smaller> spare_;
   uint64_t next_address_ = 0;

@@ -20,8 +20,10 @@ static Device target(std::optional<Device> device, std::optional<bool> pinned) {
 // Deterministic mode fills new memory, and the CPU's `empty` knows with what.
 static Tensor filled_if_asked(Tensor tensor) {
   const auto& context = at::globalContext();
-  if (C10_UNLIKELY(context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory() && tensor.numel())) {
-    Tensor fill = at::cpu::empty({static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize())}, tensor.scalar_type());
+  if (C10_UNLIKELY(context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory() &&
+                   tensor.numel())) {
+    Tensor fill =
+        at::cpu::empty({static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize())}, tensor.scalar_type());
     std::memcpy(tensor.storage().mutable_data(), fill.const_data_ptr(), fill.nbytes());
   }
   return tensor;
@@ -30,20 +32,23 @@ static Tensor filled_if_asked(Tensor tensor) {
 static Tensor empty(c10::SymIntArrayRef size, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
                     std::optional<Device> device, std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
   c10::DeviceGuard guard(target(device, pinned));
-  return filled_if_asked(at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(size), gpu_allocator(), kCudaKeys, c10::dtype_or_default(dtype), format));
+  return filled_if_asked(at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(size), gpu_allocator(), kCudaKeys,
+                                                   c10::dtype_or_default(dtype), format));
 }
 
 static Tensor empty_strided(c10::SymIntArrayRef size, c10::SymIntArrayRef stride, std::optional<c10::ScalarType> dtype,
                             std::optional<c10::Layout>, std::optional<Device> device, std::optional<bool> pinned) {
   c10::DeviceGuard guard(target(device, pinned));
-  return filled_if_asked(at::detail::empty_strided_generic(C10_AS_INTARRAYREF_SLOW(size), C10_AS_INTARRAYREF_SLOW(stride), gpu_allocator(),
-                                                           kCudaKeys, c10::dtype_or_default(dtype)));
+  return filled_if_asked(at::detail::empty_strided_generic(C10_AS_INTARRAYREF_SLOW(size),
+                                                           C10_AS_INTARRAYREF_SLOW(stride), gpu_allocator(), kCudaKeys,
+                                                           c10::dtype_or_default(dtype)));
 }
 
 static Tensor zero_tensor(c10::SymIntArrayRef size, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
                           std::optional<Device> device, std::optional<bool> pinned) {
   c10::Storage nothing({}, 0, c10::DataPtr(nullptr, target(device, pinned)), nullptr, false);
-  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(nothing), kCudaKeys | c10::DispatchKeySet(DispatchKey::ZeroTensor),
+  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(nothing),
+                                                           kCudaKeys | c10::DispatchKeySet(DispatchKey::ZeroTensor),
                                                            c10::scalarTypeToTypeMeta(c10::dtype_or_default(dtype)));
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(C10_AS_INTARRAYREF_SLOW(size));
   tensor.storage().set_nbytes(tensor.nbytes());
@@ -76,19 +81,25 @@ static Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   if (between_gpus) stream_waits(source, stream);
 
   // Only pinned memory is filled behind the host's back.
-  if (to.is_cpu() && non_blocking && to.numel() && is_pinned(to.const_data_ptr())) note_copy_to_host(to, stream, call.site());
-  else if (to.is_cpu() || (with_host && !non_blocking)) host_waits(stream);
+  if (to.is_cpu() && non_blocking && to.numel() && is_pinned(to.const_data_ptr()))
+    note_copy_to_host(to, stream, call.site());
+  else if (to.is_cpu() || (with_host && !non_blocking))
+    host_waits(stream);
   return to;
 }
 
-static Tensor& set_storage(Tensor& tensor, c10::Storage storage, c10::SymInt offset, c10::SymIntArrayRef size, c10::SymIntArrayRef stride) {
-  TORCH_CHECK(!stride.data() || size.size() == stride.size(), "unequal size length (", size.size(), ") and stride length (", stride.size(), ")");
-  TORCH_CHECK(storage.device() == tensor.device(), "Attempted to set the storage of a tensor on device \"", tensor.device(),
-              "\" to a storage on different device \"", storage.device(), "\".  This is no longer allowed; the devices must match.");
+static Tensor& set_storage(Tensor& tensor, c10::Storage storage, c10::SymInt offset, c10::SymIntArrayRef size,
+                           c10::SymIntArrayRef stride) {
+  TORCH_CHECK(!stride.data() || size.size() == stride.size(), "unequal size length (", size.size(),
+              ") and stride length (", stride.size(), ")");
+  TORCH_CHECK(storage.device() == tensor.device(), "Attempted to set the storage of a tensor on device \"",
+              tensor.device(), "\" to a storage on different device \"", storage.device(),
+              "\".  This is no longer allowed; the devices must match.");
   TORCH_CHECK(offset.expect_int() >= 0, "Tensor: invalid storage offset ", offset);
   auto sizes = C10_AS_INTARRAYREF_SLOW(size);
   at::detail::check_size_nonnegative(sizes);
-  c10::DimVector strides = stride.data() ? c10::DimVector(C10_AS_INTARRAYREF_SLOW(stride)) : c10::contiguous_strides(sizes);
+  c10::DimVector strides =
+      stride.data() ? c10::DimVector(C10_AS_INTARRAYREF_SLOW(stride)) : c10::contiguous_strides(sizes);
   size_t needed = at::detail::computeStorageNbytes(sizes, strides, tensor.itemsize(), offset.expect_int());
   if (needed > storage.nbytes()) resize_storage(*storage.unsafeGetStorageImpl(), needed);
   tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));

@@ -14,7 +14,8 @@ static void unpin(void* pointer) {
   std::lock_guard lock(fork_safe_mutex<c10::Allocator>());
   auto range = g_pinned_ranges.find(static_cast<char*>(pointer));
   if (range == g_pinned_ranges.end()) return;
-  g_copies_in_flight.erase(g_copies_in_flight.lower_bound(range->first), g_copies_in_flight.lower_bound(range->first + range->second));
+  g_copies_in_flight.erase(g_copies_in_flight.lower_bound(range->first),
+                           g_copies_in_flight.lower_bound(range->first + range->second));
   g_pinned_ranges.erase(range);
 }
 
@@ -50,7 +51,9 @@ bool is_pinned(const void* pointer) {
 }
 
 static void check_host_read(const Tensor& tensor) {
-  if (!tensor.defined() || !tensor.is_cpu() || !tensor.has_storage() || tensor.unsafeGetTensorImpl()->is_python_dispatch()) return;
+  if (!tensor.defined() || !tensor.is_cpu() || !tensor.has_storage() ||
+      tensor.unsafeGetTensorImpl()->is_python_dispatch())
+    return;
   Access read = access_now(tensor, 0, nullptr);
   if (read.begin == read.end) read.end += tensor.numel() > 0;  // a view with gaps reads at least its first element
   const Site* copied_at;
@@ -69,7 +72,9 @@ static std::unique_ptr<at::ObserverContext> watch_host_reads(const at::RecordFun
   auto name = call.operator_name();
   if (t_computing_for >= 0 || !name) return nullptr;
   auto inputs = call.inputs();
-  auto on_gpu = [](const IValue& input) { return input.isTensor() && input.toTensor().defined() && input.toTensor().is_cuda(); };
+  auto on_gpu = [](const IValue& input) {
+    return input.isTensor() && input.toTensor().defined() && input.toTensor().is_cuda();
+  };
   if (std::ranges::any_of(inputs, on_gpu)) return nullptr;
   if (name->name == "aten::copy_") {
     inputs = inputs.slice(1, 1);
@@ -93,7 +98,8 @@ void note_copy_to_host(const Tensor& pinned, StreamSlot stream, const Site* site
   std::lock_guard lock(fork_safe_mutex<c10::Allocator>());
   g_copies_in_flight[copy.begin] = copy;
   if (!g_watching.exchange(true))
-    g_watcher = at::addGlobalCallback(at::RecordFunctionCallback(watch_host_reads).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+    g_watcher = at::addGlobalCallback(
+        at::RecordFunctionCallback(watch_host_reads).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
 }
 
 void forget_finished_copies() {

@@ -19,7 +19,9 @@ static StreamSlot slot_of(DeviceIndex device, c10::StreamId id) {
   return static_cast<StreamSlot>(device * kStreamsPerGpu + id);
 }
 
-StreamSlot current_stream(DeviceIndex index) { return static_cast<StreamSlot>(index * kStreamsPerGpu + t_stream[index]); }
+StreamSlot current_stream(DeviceIndex index) {
+  return static_cast<StreamSlot>(index * kStreamsPerGpu + t_stream[index]);
+}
 
 static void merge(Clock& into, const Clock& from) {
   for (auto [stream, epochs] : from) into[stream] = std::max(into[stream], epochs);
@@ -75,13 +77,15 @@ bool syncs_are_watched(StreamSlot stream) { return g_sync_debug_mode || g_captur
 // A view with gaps gets an empty range: another stream may rightly own what lies between its elements.
 Access access_now(const Tensor& tensor, StreamSlot stream, const Site* site) {
   const auto* impl = tensor.unsafeGetTensorImpl();
-  const char* begin = static_cast<const char*>(impl->unsafe_storage().data()) + impl->storage_offset() * impl->itemsize();
+  const char* begin =
+      static_cast<const char*>(impl->unsafe_storage().data()) + impl->storage_offset() * impl->itemsize();
   size_t bytes = impl->is_non_overlapping_and_dense() ? impl->numel() * impl->itemsize() : 0;
   return {begin, begin + bytes, site, g_epoch[stream].load(std::memory_order_relaxed), stream};
 }
 
 static bool races(const Access& earlier, const Access& now) {
-  if (earlier.stream == now.stream || std::max(earlier.begin, now.begin) >= std::min(earlier.end, now.end)) return false;
+  if (earlier.stream == now.stream || std::max(earlier.begin, now.begin) >= std::min(earlier.end, now.end))
+    return false;
   std::lock_guard lock(fork_safe_mutex<Clock>());
   return !covers(g_stream_clocks[now.stream], earlier) && !covers(g_host_clock, earlier);
 }

@@ -100,8 +100,17 @@ def check(call: Call) -> Refusal | None:
     return checker(call) if checker else None
 
 
+def refuse_for_host_memory() -> None:
+    unsupported.refuse(
+        "a tensor that fits on the GPU but not in this machine's memory",
+        "Use a smaller model or batch for this run, or a machine with more RAM.",
+    )
+
+
 def refuse_if_cuda_differs(call: Call, message: str) -> None:
     """The CPU's kernel failed where CUDA's would not: that is no fault of the program."""
+    if "DefaultCPUAllocator" in message:
+        refuse_for_host_memory()
     if _CPU_LACKS.search(message) and not message.startswith("Input type"):
         unsupported.refuse(
             f"this call of {call.op}, because the CPU's kernel lacks it ({message.splitlines()[0][:160]})"

@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 
+from drygpu import records
 from drygpu.machine import core, unsupported
 from drygpu.machine.rules import arguments, asserts, determinism, devices, dtypes, waits
 from drygpu.machine.rules.call import Call, Refusal, refusal
+
+# Other packages' operators that were built for the CPU alone, and stand for their CUDA build.
+cpu_only: set[str] = set()
 
 
 def _judge(op: str, values: Sequence[Any]) -> Refusal | int | None:
@@ -21,6 +25,8 @@ def _judge(op: str, values: Sequence[Any]) -> Refusal | int | None:
     wrong = devices.check(call) or arguments.check(call) or dtypes.check(call) or determinism.check(call)
     if wrong:
         return wrong
+    if op in cpu_only:
+        records.write_note(f"{op} has no CUDA kernel in this build of its package. It ran as if it had one.")
     if isinstance(call["device"], torch.device):
         if call["device"].type != "cuda":
             unsupported.refuse(f"{op} from a GPU to {call['device']}")
@@ -50,6 +56,7 @@ def _missing(op: str, host_key: str) -> None:
 
 
 def install() -> None:
+    core.answers("host_is_full")(arguments.refuse_for_host_memory)
     core.answers("missing")(_missing)
     core.answers("synchronizes")(lambda op, values: waits.does_wait(Call(op, values)))
     core.answers("judge")(_judge)
