@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
-from drygpu import records
+import sys
+
+from drygpu import records, usercode
 from drygpu.findings import Finding, Location
 from drygpu.machine import core
 from drygpu.machine.sites import site_at
+
+# A library orders its own streams, or gets by without, as Lightning does around DDP. No line of the user's could.
+_library_streams: set[tuple[int, int]] = set()
+
+
+def note_new_stream(device: int, stream: int) -> None:
+    frame = sys._getframe(1)
+    while frame.f_code.co_name == "__new__" and frame.f_back:
+        frame = frame.f_back
+    if usercode.is_user_file(frame.f_code.co_filename):
+        _library_streams.discard((device, stream))
+    else:
+        _library_streams.add((device, stream))
 
 
 def _location(site: int, note: str | None = None) -> Location | None:
@@ -18,6 +33,8 @@ def _stream(number: int) -> str:
 
 
 def _stream_race(site: int, writes: bool, stream: int, other_site: int, wrote: bool, other: int, device: int) -> None:
+    if all(not number or (device, number) in _library_streams for number in (stream, other)):
+        return
     verb, earlier = "written" if writes else "read", "writing" if wrote else "reading"
     related = _location(other_site, f"{_stream(other)} is {earlier} it here")
     records.write_finding(

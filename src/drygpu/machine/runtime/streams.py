@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from drygpu.machine import core
+from drygpu.machine import core, races
 from drygpu.machine.runtime.bindings import bind, replace
 from drygpu.machine.unsupported import refusing
 
@@ -28,7 +28,9 @@ class _CudaStreamBase(torch.Stream):
             )
         if identity:
             return super().__new__(cls, **identity)
-        return super().__new__(cls, torch.device("cuda", torch.cuda.current_device()), priority=priority)
+        stream = super().__new__(cls, torch.device("cuda", torch.cuda.current_device()), priority=priority)
+        races.note_new_stream(stream.device_index, stream.stream_id)
+        return stream
 
     @property
     def cuda_stream(self) -> int:

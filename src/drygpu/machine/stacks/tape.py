@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 class Memory:
-    """A storage. One that the graph allocates is not kept alive, so that temporaries cost what they do in eager mode."""
+    """A storage. One that the graph allocates is not kept alive, so temporaries cost what they do in eager mode."""
 
     def __init__(self, storage: UntypedStorage, *, allocated: bool) -> None:
         self._weak = StorageWeakRef(storage)  # it also keeps the storage's address from being reused

@@ -1,0 +1,53 @@
+"""Whole stacks, with tiny random models. Sharding, pipelines and distributed checkpoints are in tests/nccl."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+
+def needs(*packages):
+    """As importorskip, without the seconds that the import costs."""
+    missing = [name for name in packages if not importlib.util.find_spec(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+def test_wrappers_on_two_ranks(program):
+    program("ranks", ranks=2, passes=False)
+
+
+@needs("transformers", "accelerate")
+@pytest.mark.parametrize("ranks", [0, 2], ids=["DataParallel", "DDP"])
+def test_transformers(program, ranks):
+    program("transformers_trainer", ranks=ranks, passes=False)
+
+
+@needs("lightning")
+def test_lightning(program):
+    program("lightning_trainer", passes=False)
+
+
+@needs("torchvision")
+def test_torchvision(program):
+    program("vision")
+
+
+@needs("kernels")
+def test_hub_kernels(program):
+    assert any("Hub" in note for note in program("hub_kernels").report["notes"])
+
+
+@needs("transformers")
+def test_example_matches_its_cpu_run(run, request, plain_environment):
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors"), str):
+        pytest.skip("needs distilbert/distilgpt2: run examples/finetune_gpt2.py once to download it")
+    example, offline = request.config.rootpath / "examples/finetune_gpt2.py", {"HF_HUB_OFFLINE": "1"}
+    on_cpu = subprocess.check_output([sys.executable, example], env=plain_environment | offline, text=True)
+    on_gpus = run(example.read_text(), "--gpus", "4", ranks=4, env=offline)
+    assert (on_gpus.status, on_gpus.findings) == (0, []), on_gpus.stderr
+    assert on_gpus.report["exercised"]["gpus"] == [0, 1, 2, 3]
+    expected, losses = ([float(line.split()[3]) for line in text.splitlines()] for text in (on_cpu, on_gpus.stdout))
+    assert len(losses) == 3 and losses == pytest.approx(expected, abs=2e-4)
