@@ -14,18 +14,18 @@ def needs(*packages):
 
 
 def test_wrappers_on_two_ranks(program):
-    program("ranks", ranks=2, passes=False)
+    program("ranks", ranks=2, status=1)
 
 
 @needs("transformers", "accelerate")
 @pytest.mark.parametrize("ranks", [0, 2], ids=["DataParallel", "DDP"])
 def test_transformers(program, ranks):
-    program("transformers_trainer", ranks=ranks, passes=False)
+    program("transformers_trainer", ranks=ranks, status=1)
 
 
 @needs("lightning")
 def test_lightning(program):
-    program("lightning_trainer", passes=False)
+    program("lightning_trainer", status=1)
 
 
 @needs("torchvision")
@@ -35,7 +35,7 @@ def test_torchvision(program):
 
 @needs("kernels")
 def test_hub_kernels(program):
-    assert any("Hub" in note for note in program("hub_kernels").report["notes"])
+    assert any("Hub" in note for note in program("hub_kernels", status=125).report["notes"])
 
 
 @needs("transformers")

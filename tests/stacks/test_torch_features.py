@@ -38,12 +38,12 @@ def test_compilers_run_without_triton_and_say_so_once(program):
 def test_gpu_code_is_refused_by_name(program, tmp_path):
     command = ["c++", "-shared", "-fPIC", "-x", "c++", "-", "-o", tmp_path / "fused.so"]
     subprocess.run(command, input=EXTENSION, text=True, check=True)
-    assert program("gpu_code").report["outcome"] == "unsupported"
+    assert program("gpu_code", status=125).report["outcome"] == "unsupported"
 
 
 @needs_triton
 def test_triton_kernels_are_refused_by_name(program):
-    assert program("triton_kernels").report["outcome"] == "unsupported"
+    assert program("triton_kernels", status=125).report["outcome"] == "unsupported"
 
 
 @needs_triton

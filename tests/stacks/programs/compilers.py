@@ -26,6 +26,13 @@ static.neg_()
 graph.replay()
 assert_close(result.cpu(), -x.sin() * 2)
 
+# Attention and convolution choose the strides of their results, and the traced views rely on them.
+block = nn.Sequential(nn.Conv1d(4, 4, 1), nn.TransformerEncoderLayer(16, 2, 8, 0.0, batch_first=True)).cuda()
+tokens = torch.randn(2, 4, 16, device="cuda")
+with torch.autocast("cuda", torch.bfloat16):
+    losses = [each(tokens).sin().mean() for each in (block, torch.compile(block, fullgraph=True))]
+assert_close(*(torch.autograd.grad(loss, block[0].weight) for loss in losses), atol=2e-3, rtol=0.02)
+
 query = torch.randn(1, 1, 128, 16, requires_grad=True)
 expected = nn.functional.scaled_dot_product_attention(query, query, query, is_causal=True)
 mask = create_block_mask(lambda batch, head, row, column: row >= column, None, None, 128, 128, device="cuda")

@@ -17,7 +17,7 @@ tokens = torch.randint(3, 64, (8, 8))
 data = [{"input_ids": row, "labels": row} for row in tokens]
 
 reference, expected = copy.deepcopy(start), []
-optimizer = torch.optim.AdamW(reference.parameters(), lr=0.01, weight_decay=0)
+optimizer = torch.optim.AdamW(reference.parameters(), lr=0.01, eps=1e-2, weight_decay=0)
 for _ in range(4):
     optimizer.zero_grad()
     loss = reference(tokens, labels=tokens).loss
@@ -30,7 +30,7 @@ for _ in range(4):
 def train(dtype, tolerance, resume=None, **options):
     model, seen = copy.deepcopy(start), set()
     model.lm_head.register_forward_hook(lambda module, inputs, output: seen.add((output.get_device(), output.dtype)))
-    schedule = {"max_steps": 3, "learning_rate": 0.01, "lr_scheduler_type": "constant"}
+    schedule = {"max_steps": 3, "learning_rate": 0.01, "adam_epsilon": 1e-2, "lr_scheduler_type": "constant"}
     output = {"logging_steps": 1, "save_steps": 2, "report_to": [], "disable_tqdm": True}
     arguments = TrainingArguments("out", per_device_train_batch_size=4, **schedule, **output, **options)
     trainer = Trainer(model=model, args=arguments, train_dataset=data, eval_dataset=data)
@@ -45,8 +45,8 @@ def train(dtype, tolerance, resume=None, **options):
 
 train(torch.float32, 1e-3)
 train(torch.float32, 1e-3, resume="out/checkpoint-2")
-train(torch.bfloat16, 3e-2, bf16=True)
-train(torch.float16, 1e-2, fp16=True)
+train(torch.bfloat16, 1e-2, bf16=True)
+train(torch.float16, 2e-3, fp16=True)
 
 if "RANK" in os.environ:
     torch.distributed.barrier()

@@ -10,6 +10,7 @@ import functools
 import importlib.machinery
 import os
 import struct
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -74,6 +75,11 @@ def _guard_members(owner: Any, prefix: str) -> None:
             _guard_members(member, f"{prefix}.{name}")
 
 
+def _guard_extension(module: types.ModuleType, path: str) -> None:
+    if not path.startswith(_TORCH) and has_gpu_code(path):
+        _guard_members(module, module.__name__)
+
+
 def _patch_extension_loader() -> None:
     loader: Any = importlib.machinery.ExtensionFileLoader
     create, execute = loader.create_module, loader.exec_module
@@ -88,10 +94,13 @@ def _patch_extension_loader() -> None:
 
     def exec_module(self: Any, module: types.ModuleType) -> None:
         execute(self, module)
-        if not self.path.startswith(_TORCH) and has_gpu_code(self.path):
-            _guard_members(module, module.__name__)
+        _guard_extension(module, self.path)
 
     loader.create_module, loader.exec_module = create_module, exec_module
+    for module in list(sys.modules.values()):
+        earlier = vars(module).get("__loader__") if type(module) is types.ModuleType else None
+        if isinstance(earlier, loader):
+            _guard_extension(module, earlier.path)
 
 
 def _patch_ctypes() -> None:

@@ -20,10 +20,15 @@ _NOTE = (
 
 def _without_code_generation(graph: Any, inputs: Any, *args: Any, **options: Any) -> Any:
     """Dynamo and AOTAutograd raise the errors that a program can cause, and both still run."""
-    from torch._dynamo.backends.debugging import aot_eager
+    from torch._dynamo.backends.debugging import aot_eager, boxed_nop
+
+    from drygpu.machine.stacks.layouts import conform
+
+    def interpret(module: Any, examples: Any) -> Any:
+        return boxed_nop(conform(module), examples)
 
     records.write_note(_NOTE)
-    return aot_eager(graph, inputs)
+    return aot_eager(graph, inputs, fw_compiler=interpret, bw_compiler=interpret)
 
 
 def _patch_inductor(module: Any) -> None:

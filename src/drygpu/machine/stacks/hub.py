@@ -15,7 +15,8 @@ _FIX = 'Use the plain PyTorch path for this run, such as attn_implementation="sd
 
 
 def _keep_layers(model: Any, *args: Any, **options: Any) -> Any:
-    records.write_note(_NOTE)
+    if any(hasattr(type(layer), "kernel_layer_name") for layer in model.modules()):
+        records.write_note(_NOTE)
     return model
 
 
