@@ -105,7 +105,10 @@ def _heads_inside(tensor: Tensor) -> Tensor:
 
 
 def _laid_out_like(tensor: Tensor, query: Tensor) -> Tensor:
-    return _heads_inside(tensor) if query.stride(1) < query.stride(2) else tensor.contiguous()
+    """As `empty_like(query)`, though the last dimension may differ."""
+    strides = torch.empty_like(query).stride()
+    order = [*sorted(range(tensor.dim() - 1), key=lambda dim: -strides[dim]), tensor.dim() - 1]
+    return tensor.permute(order).contiguous().movedim(tuple(range(tensor.dim())), order)
 
 
 @substitute("_scaled_dot_product_efficient_attention")
