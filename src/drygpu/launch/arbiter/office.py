@@ -16,7 +16,7 @@ from drygpu.machine.nccl import wire
 
 # A proof needs no delay. These let a failing launcher end its ranks first, and late ranks reach the table.
 _GRACE = 0.5
-_GRACE_FOR_RUNNING = 1.5
+_GRACE_FOR_RUNNING = 1.0
 _GRACE_AFTER_CRASH = 3.0
 
 
@@ -126,9 +126,9 @@ class Office:
                     )
             return
         settled = all(rank in proof.stuck or rank.dead or rank.left for rank in ranks)
-        if stuck_for >= (_GRACE if settled else _GRACE_FOR_RUNNING):
-            from drygpu.launch.arbiter import testimony
+        from drygpu.launch.arbiter import testimony  # it takes a while, so let it do so during the grace
 
+        if stuck_for >= (_GRACE if settled else _GRACE_FOR_RUNNING):
             self.verdicts[job] = testimony.hang(job, proof, certain=bool(Proof(job, now, lazy=True).stuck))
             self.hung = True
 

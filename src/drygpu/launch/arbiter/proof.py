@@ -5,7 +5,7 @@ from __future__ import annotations
 from drygpu.launch.arbiter.matching import Job, Operation, Rank, Slot
 
 # A rank that has destroyed a group will never post on it, but may be on its way to an error that explains more.
-_TIME_TO_FAIL = 0.8
+_TIME_TO_FAIL = 0.5
 
 
 class Proof:
