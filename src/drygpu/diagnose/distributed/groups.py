@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from drygpu.diagnose.distributed.evidence import Cluster, Standing, line_of, lines_of, others
 from drygpu.diagnose.distributed.parting import SOME_RANKS, partings
 from drygpu.findings import Finding, Location
+from drygpu.machine.nccl.wire import Site
 
 FIX = "Call new_group on every rank, members or not, in the same order and with the same ranks."
 
@@ -60,7 +61,8 @@ def _slip(cluster: Cluster, counter: int, one: Standing, other: Standing) -> Sli
     )
     message += ", so the ranks no longer agree on the names of their groups."
     call = line_of(site, "new_group is called here")
-    found = partings(cluster, one, site, other, their_site)
     same_line = lines_of(site) == lines_of(their_site)
+    # From one line, the ranks are in different visits to it, so a branch around both may still be the cause.
+    found = partings(cluster, one, site, other, Site() if same_line else their_site)
     found = [each for each in found if not same_line or each.score >= 70]
     return Slip(counter, (one.rank, other.rank), message, found[0].place if found else line_of(site), call)
