@@ -35,12 +35,12 @@ _CRASH_FIX = (
 )
 
 
-def request(folder: str, living: Iterable[psutil.Process]) -> dict[int, str]:
+def request(folder: str, living: Iterable[psutil.Process], patience: float = _PATIENCE) -> dict[int, str]:
     """Ask each process that has imported torch for its threads' stacks."""
     asked = {process: path for process in living if (path := Path(folder, f"{process.pid}{SUFFIX}")).exists()}
     start = {process: len(_read(path)) for process, path in asked.items()}
     processes.send(asked, REQUEST)
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + patience
     dumps: dict[int, str] = {}
     while asked and time.monotonic() < deadline:
         time.sleep(0.05)

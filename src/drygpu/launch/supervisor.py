@@ -54,7 +54,8 @@ class Supervisor:
             if not status and any(statuses):
                 status, last_call = next(filter(None, statuses)), time.monotonic() + _GRACE_FOR_NODES
             if arbiter.hung.is_set():
-                stacks.request(self._session.folder, self._living())  # makes the ranks flush their output
+                # This makes the ranks flush their output. One that is already exiting never answers.
+                stacks.request(self._session.folder, self._living(), patience=0.25)
                 return Ending(status, hung=True)
             if None not in statuses:
                 return self._end_stragglers(status)

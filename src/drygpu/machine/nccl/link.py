@@ -136,6 +136,8 @@ class Link:
     def wait(self, operation: Operation, how: How) -> None:
         """Block until the arbiter ends the operation. If it never can, the arbiter ends the run."""
         if not self.wait_at_most(operation, _QUIET):
+            with contextlib.suppress(Exception):  # the rank may be killed here, and its output should not be lost
+                sys.stdout.flush()
             with self.blocked(operation, how) as announcement:
                 while not self.wait_at_most(operation, _RECHECK):
                     if announcement.alone != self._alone():
