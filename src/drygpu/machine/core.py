@@ -39,6 +39,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "set_device": (None, c_int),
     "is_used": (c_bool, c_int),
     "draw_seed": (c_uint64,),
+    "fill_keep_mask": (None, c_void_p, c_size_t, c_double, c_uint64),
     "reset": (None,),
     "get_stream": (c_int, c_int),
     "set_stream": (None, c_int, c_int),

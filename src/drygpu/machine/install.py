@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import gc
 import sys
 import warnings
+from collections.abc import Iterator
 
 from drygpu import records
 from drygpu.machine import build
@@ -25,6 +28,19 @@ def before_torch(settings: Settings) -> None:
     _hide_driver()
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """One full collection over torch's objects would take as long as the whole installation."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def install(settings: Settings) -> None:
     """Switch the devices on, once torch is imported. Whatever can fail is done before torch is changed."""
     global _installed

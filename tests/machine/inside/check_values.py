@@ -177,3 +177,15 @@ def test_a_hot_torchscript_function_is_not_fused_for_a_gpu():
     function = torch.jit.trace(lambda x: (x * 2 + 1).tanh() * x, torch.ones(3, device="cuda"))
     for _ in range(4):
         assert_matches_cpu(function, (3,), reference=lambda x: (x * 2 + 1).tanh() * x)
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_dropout_keeps_its_share_and_backward_uses_the_same_mask(p):
+    x = torch.ones(201, 201, device="cuda", requires_grad=True)
+    y = F.dropout(x.t(), p)
+    y.sum().backward()
+    kept = (y > 0).float()
+    assert torch.equal(x.grad.t(), y)
+    assert y.max().item() == pytest.approx(1 / (1 - p))
+    assert kept.mean().item() == pytest.approx(1 - p, abs=0.01)
+    assert (kept[1:] * kept[:-1]).mean().item() == pytest.approx((1 - p) ** 2, abs=0.01)

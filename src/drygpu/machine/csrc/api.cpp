@@ -89,6 +89,9 @@ bool drygpu_is_used(int index) { return index >= 0 && index < kMaxGpus && g_used
 uint64_t drygpu_draw_seed() {
   return guarded([] { return draw_seed(default_generator(-1)); });
 }
+void drygpu_fill_keep_mask(bool* mask, size_t count, double keep, uint64_t seed) {
+  fill_keep_mask(mask, count, keep, seed);
+}
 
 void drygpu_reset() {
   for (auto& asserted : g_asserted) asserted = false;

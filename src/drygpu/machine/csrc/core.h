@@ -118,6 +118,7 @@ void forget_finished_copies();
 const at::Generator& default_generator(DeviceIndex index);
 at::Generator new_generator(DeviceIndex index);
 uint64_t draw_seed(const at::Generator& gpu);
+void fill_keep_mask(bool* mask, size_t count, double keep, uint64_t seed);
 at::Generator host_generator(const at::Generator& gpu);
 
 // ---- call.cpp

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from drygpu.machine import core
-from drygpu.machine.kernels.registry import aten, keep_mask, next_seed, substitute, wide
+from drygpu.machine.kernels.registry import aten, dropped, keep_mask, next_seed, substitute, wide
 from drygpu.machine.rules.attention import Attention
 
 
@@ -41,15 +41,18 @@ class Problem:
         self.cpu_has_it = not self.dropout and self.q.shape[-1] == self.v.shape[-1] and self.q.numel() > 0
 
     def _scores(self) -> Tensor:
-        scores = (self.q @ self.k.mT).mul_(self.factor)
+        scores = (self.q @ self.k.mT).contiguous().mul_(self.factor)
         if self.mask is not None:
             scores += self.mask
         if self.causal:
             scores.masked_fill_(torch.ones(scores.shape[-2:], dtype=torch.bool).triu_(1), -math.inf)
         return scores
 
-    def _kept(self, weights: Tensor) -> Tensor:
-        return keep_mask(weights, self.dropout, self.seed or 0).mul_(1 / (1 - self.dropout) if self.dropout < 1 else 0)
+    def _dropped(self, weights: Tensor) -> Tensor:
+        """The same elements each time."""
+        if not self.dropout:
+            return weights
+        return dropped(weights, keep_mask(weights, self.dropout, self.seed or 0), self.dropout)
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The output and the log of each row's sum. A row that is all masked gives zeros."""
@@ -61,9 +64,7 @@ class Problem:
         scores = self._scores()
         weights = aten._safe_softmax(scores, -1)
         log_sums = (scores.amax(-1) - weights.amax(-1).log()).nan_to_num_(0.0)
-        return ((weights.mul_(self._kept(weights)) if self.dropout else weights) @ self.v).to(
-            self.query.dtype
-        ), log_sums
+        return (self._dropped(weights) @ self.v).to(self.query.dtype), log_sums
 
     def backward(
         self, grad: Tensor, out: Tensor, log_sums: Tensor, for_bias: bool = False
@@ -85,13 +86,10 @@ class Problem:
             )
         else:
             weights = aten._safe_softmax(self._scores(), -1)
-            grad_weights, dropped = grad @ self.v.mT, weights
-            if self.dropout:
-                kept = self._kept(weights)
-                grad_weights, dropped = grad_weights.mul_(kept), kept.mul_(weights)
+            grad_weights = self._dropped(grad @ self.v.mT)
             grad_scores = aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
             grad_q, grad_k = (grad_scores @ self.k).mul_(self.factor), (grad_scores.mT @ self.q).mul_(self.factor)
-            grad_v = dropped.mT @ grad
+            grad_v = self._dropped(weights).mT @ grad
             if for_bias and self.bias is not None:
                 grad_bias = grad_scores.to(self.bias.dtype)
         if self.repeats > 1:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from drygpu.machine import core
-from drygpu.machine.kernels.registry import aten, keep_mask, next_seed, wide
+from drygpu.machine.kernels.registry import aten, dropped, keep_mask, next_seed, wide
 from drygpu.machine.rules.dtypes import name_of
 
 _CUDNN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -56,7 +56,9 @@ class CudnnRnnInputs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _GradientsToGpu.apply(ctx.device, *grads)
+        if torch.is_grad_enabled():
+            return _GradientsToGpu.apply(ctx.device, *grads)
+        return _GradientsToGpu.forward(None, ctx.device, *grads)
 
 
 class CudnnRnn(torch.autograd.Function):
@@ -70,8 +72,7 @@ class CudnnRnn(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if not ctx.train:
             raise RuntimeError("cudnn RNN backward can only be called in training mode")
-        with torch.no_grad():
-            return None, None, *(None if grad is None else _to_host(grad) for grad in grads)
+        return None, None, *(None if grad is None else core.host_view(grad) for grad in grads)
 
 
 def _layers(
@@ -89,7 +90,7 @@ def _layers(
     finals = []
     for layer in range(count):
         if layer:
-            x = x * keep_mask(x, p, next_seed()) * (1 / (1 - p) if p < 1 else 0)
+            x = dropped(x, keep_mask(x, p, next_seed()), p)
         own_states = [state.chunk(count)[layer] for state in states]
         x, *final = run(x, own_states, weights[layer * per_layer : (layer + 1) * per_layer], 1)
         finals.append(final)
@@ -142,7 +143,7 @@ def _recurrent(op: Any, *args: Any) -> Any:
         hidden = states if isinstance(state, list) else states[0]
         return op(x, *batch_sizes, hidden, weights, has_biases, count, 0.0, train, *layout)
 
-    with torch.cuda.device(x.device), torch.autocast("cpu", enabled=False):
+    with torch.cuda.device(x.device), torch._C._DisableAutocast():
         host_x, *rest = map(wide, CudnnRnnInputs.apply(*tensors))
         results = _layers(run, host_x, rest[: len(states)], rest[len(states) :], count, p if train else 0)
         return CudnnRnn.apply(x.device, train, *(result.to(dtype) for result in results))

@@ -51,6 +51,13 @@ def next_seed() -> int:
     return core.native.draw_seed() >> 1
 
 
-def keep_mask(like: torch.Tensor, p: float, seed: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Dropout's ones and zeros."""
-    return torch.empty_like(like, dtype=dtype).bernoulli_(1 - p, generator=torch.Generator().manual_seed(seed))
+def keep_mask(like: torch.Tensor, p: float, seed: int) -> torch.Tensor:
+    """Which elements dropout keeps."""
+    mask = torch.empty_like(like, dtype=torch.bool)
+    core.native.fill_keep_mask(mask.data_ptr(), mask.numel(), 1 - p, seed)
+    return mask
+
+
+def dropped(x: torch.Tensor, mask: torch.Tensor, p: float) -> torch.Tensor:
+    # The CPU converts bytes much faster than booleans.
+    return mask.view(torch.uint8).to(x.dtype).mul_(x).mul_(1 / (1 - p) if p < 1 else 0)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drygpu.machine.kernels.registry import aten, keep_mask, next_seed, substitute
+from drygpu.machine.kernels.registry import aten, dropped, keep_mask, next_seed, substitute
 from drygpu.machine.rules import dtypes
 
 
@@ -20,7 +20,14 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if not x.is_floating_point() and p < 1:
         raise NotImplementedError(dtypes.not_implemented("fused_dropout", x.dtype)[1])
     mask = keep_mask(x, p, next_seed())
-    return (x * mask).mul_(1 / (1 - p) if p < 1 else 0), mask.bool()
+    return dropped(x, mask, p), mask
+
+
+@substitute("native_dropout_backward", dtypes=dtypes.FLOATS)
+def _dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if mask.dtype != torch.bool or mask.shape != grad.shape:
+        return aten.native_dropout_backward(grad, mask, scale)
+    return dropped(grad, mask, 0).mul_(scale)
 
 
 @substitute("_fused_dropout")

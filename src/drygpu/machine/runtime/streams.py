@@ -90,7 +90,23 @@ def _from_handle(handle: int, index: int) -> tuple[int, int, int]:
     return handle % _STREAMS_PER_GPU, _index(index), _CUDA
 
 
+def _shorten_capture_check() -> None:
+    """At each step torch asks the accelerator, at length, about graph capture: a tenth of a small model's step."""
+    check = getattr(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", None)
+    if check is None:
+        return
+
+    def check_if_it_matters(optimizer: torch.optim.Optimizer) -> None:
+        if not torch.compiler.is_compiling() and (
+            core.native.is_capturing() or optimizer.param_groups[0].get("capturable")
+        ):
+            check(optimizer)
+
+    torch.optim.Optimizer._accelerator_graph_capture_health_check = check_if_it_matters
+
+
 def install() -> None:
+    _shorten_capture_check()
     bind(
         _CudaStreamBase=_CudaStreamBase,
         _CudaEventBase=_CudaEventBase,
