@@ -42,11 +42,12 @@ assert_close(attended, expected)
 assert_close(*(torch.autograd.grad(each.sum(), query) for each in (attended, expected)), atol=1e-4, rtol=1e-4)
 
 
-@torch.jit.script
 def fusable(x):
     return (x * 2 + 1).tanh() * x
 
 
-for _ in range(4):
-    assert_close(fusable(x.cuda()).cpu(), (x * 2 + 1).tanh() * x)
+if hasattr(torch.jit, "script"):
+    scripted = torch.jit.script(fusable)
+    for _ in range(4):
+        assert_close(scripted(x.cuda()).cpu(), fusable(x))
 print("finished")
