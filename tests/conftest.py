@@ -55,6 +55,8 @@ def run(tmp_path, plain_environment):
             capture_output=True,
             text=True,
         )
-        return Run(done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None)
+        return Run(
+            done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None
+        )
 
     return run_program
