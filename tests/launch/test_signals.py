@@ -10,11 +10,12 @@ import pytest
 
 COUNTS_SIGNALS = """
     import signal, sys
-    for number in (signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, lambda number, _: print(signal.Signals(number).name, flush=True))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(5))
+    wanted = {signal.SIGINT, signal.SIGUSR1, signal.SIGTERM}
+    signal.pthread_sigmask(signal.SIG_BLOCK, wanted)  # a handler could interrupt the print below
     print("ready", flush=True)
-    sys.stdin.read()
+    while (number := signal.sigwait(wanted)) != signal.SIGTERM:
+        print(number.name, flush=True)
+    sys.exit(5)
 """
 DEBUGGED = """
     import pdb, time

@@ -192,3 +192,26 @@ WARNINGS = {
 def test_a_silent_bug_gets_a_warning(expect, name):
     kind, source = WARNINGS[name]
     assert expect("passed", kind, source).findings[0].severity == "warning"
+
+
+def test_compiled_ddp_gets_no_warning_and_a_reset_after_the_wrap_is_named(run):
+    result = run(
+        """
+        import os, warnings, torch
+        from torch.nn.parallel import DistributedDataParallel
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.distributed.init_process_group("nccl")
+        warnings.filterwarnings("error", message=".*global hooks")
+        model = torch.compile(DistributedDataParallel(torch.nn.Linear(2, 2).cuda()), backend="eager")
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            model(torch.randn(4, 2, device="cuda")).sum().backward()
+            optimizer.step()
+        untrained = DistributedDataParallel(torch.nn.Linear(2, 2).cuda())
+        untrained.module.reset_parameters()
+        torch.distributed.destroy_process_group()
+        """,
+        ranks=2,
+    )
+    assert result.status == 0, result.stderr
+    assert [(each["kind"], each["cause"]["line"]) for each in result.findings] == [("replicas-diverge", 12)]

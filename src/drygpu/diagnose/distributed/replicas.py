@@ -72,17 +72,14 @@ def _finding(cluster: Cluster, ranks: list[Standing], key: object, wrap: Site, d
         cause = _no_sync(cluster, suspects["no_sync"][0])
         why = "Every forward pass before the optimizer's step runs under no_sync, so the gradients are never averaged"
         fix = "Run the last forward and backward pass of each step outside no_sync."
-    elif "bypass" in suspects or "idle" in suspects:
-        kind, cause = (
-            "forward-bypasses-ddp",
-            _bypass(cluster, *suspects["bypass"])
-            if "bypass" in suspects
-            else _unhooked_bypass(cluster) or line_of(wrap),
-        )
-        why = "The forward pass goes to the inner module and not through DDP, so the gradients are never averaged"
-        fix = "Call the DDP wrapper itself in training, and keep `.module` for evaluation and saving."
     else:
-        cause, why = _rank_local_change(cluster, wrap)
+        bypass = _bypass(cluster, *suspects["bypass"]) if "bypass" in suspects else None
+        bypass = bypass or (_unhooked_bypass(cluster) if "idle" in suspects else None)
+        cause, why = (None, "") if bypass else _rank_local_change(cluster, wrap)
+        if not cause and (bypass or "idle" in suspects):
+            kind, cause = "forward-bypasses-ddp", bypass or line_of(wrap)
+            why = "The forward pass goes to the inner module and not through DDP, so the gradients are never averaged"
+            fix = "Call the DDP wrapper itself in training, and keep `.module` for evaluation and saving."
     some = drifted[0] + (f" and {len(drifted) - 1} more parameters differ" if len(drifted) > 1 else " differs")
     message = f"{why}. {some} between the ranks." if why else f"The replicas drift apart: {some} between the ranks."
     return Finding(

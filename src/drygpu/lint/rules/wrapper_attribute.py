@@ -36,9 +36,9 @@ class WrapperAttribute(Rule):
         Faulty(
             """
             model = DDP(nn.Linear(4, 2).to(device))
-            model.reset_parameters()  # <-
+            model.weight.norm()  # <-
             """,
-            fixed="model.module.reset_parameters()",
+            fixed="model.module.weight.norm()",
             on_ranks=True,
         ),
         Clean(

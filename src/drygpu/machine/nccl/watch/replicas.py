@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any
 
@@ -113,6 +114,8 @@ class Replica:
         """Catch the next forward pass that goes round the wrapper. A global hook leaves the model itself untouched."""
         if "bypass" in self._suspected or self._trap is not None or not self._trap_steps:
             return
+        if any(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {}).values()):
+            return  # a compiled module warns the user of any global hook
         inside = {id(module) for module in ddp.module.modules()}
         methods = {cls.__name__ for module in ddp.module.modules() for cls in type(module).__mro__}
 
