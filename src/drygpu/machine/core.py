@@ -55,6 +55,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "resize": (None, c_void_p, c_size_t),
     "back_with": (None, c_void_p, c_void_p),
     "host_view": (ctypes.py_object, c_void_p),
+    "lend_to_host": (ctypes.py_object, c_void_p),
+    "take_from_host": (ctypes.py_object, c_void_p, c_int),
     "defer": (None, c_void_p, c_int64),
     "origin": (c_void_p, c_void_p),
     "memory_by_site": (None, c_int, _SiteTotal),
@@ -158,6 +160,16 @@ def host_view(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over a dense GPU tensor's memory: no copy, no check, no wait and no autograd."""
     with torch._C.DisableTorchFunction():
         return native.host_view(tensor._cdata)
+
+
+def lend_to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A kernel's input, as a CPU tensor that may be kept. Unlike `.cpu()`, it makes the host wait for nothing."""
+    return native.lend_to_host(tensor._cdata)
+
+
+def take_from_host(tensor: torch.Tensor, device: int) -> torch.Tensor:
+    """A kernel's result as a GPU tensor. The caller gives `tensor` up, since the two may share memory."""
+    return native.take_from_host(tensor._cdata, device)
 
 
 def memory_by_site(device: int) -> list[tuple[Site | None, int, int]]:

@@ -1,5 +1,7 @@
 """What CUDA accepts and refuses. The expectations were compared with the host code of torch's CUDA build."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -93,6 +95,35 @@ def test_second_derivative_of_cudnn_rnn_is_refused_unless_cudnn_is_off():
     with torch.backends.cudnn.flags(enabled=False):
         penalty()
     assert model.weight_ih_l0.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("changed", ["input", "state", "weight", "output"])
+def test_what_cudnn_saves_may_not_change_before_backward(kind, changed):
+    model, x, state = kind(2, 2).cuda(), gpu(3, 1, 2), gpu(1, 1, 2)
+    output, _ = model(x, (state, gpu(1, 1, 2)) if kind is nn.LSTM else state)
+    with torch.no_grad():
+        {"input": x, "state": state, "weight": model.bias_hh_l0, "output": output}[changed].add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("length", [1, 3])
+def test_rnn_gradients_survive_what_cudnn_allows(kind, length):
+    reference, x = kind(2, 2), cpu(length, 1, 2)
+    model = copy.deepcopy(reference).cuda()
+    for _ in range(2):  # gradients that shared memory would be added up wrongly
+        reference(x)[0].square().sum().backward()
+        output, last = model(x.cuda())
+        (last[0] if kind is nn.LSTM else last).mul_(7)
+        storage = model.weight_hh_l0.untyped_storage()
+        values = storage.clone()
+        storage.resize_(0)  # as FSDP does between the passes
+        storage.resize_(values.nbytes()).copy_(values)
+        model.flatten_parameters()
+        output.square().sum().backward()
+    torch.testing.assert_close([p.grad.cpu() for p in model.parameters()], [p.grad for p in reference.parameters()])
 
 
 def test_deterministic_mode():

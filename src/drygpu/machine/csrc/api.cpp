@@ -29,6 +29,12 @@ static auto guarded(Action action) -> decltype(action()) {
 
 static DeviceIndex ordinal(int index) { return resolve(static_cast<DeviceIndex>(std::min(index, kMaxGpus))); }
 
+static Tensor from_python(c10::TensorImpl* tensor) {
+  return Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
+}
+
+static PyObject* to_python(const at::TensorBase& tensor) { return THPVariable_Wrap(tensor); }
+
 static Block* block_behind(c10::TensorImpl* tensor) {
   return tensor->has_storage() ? block_of(*tensor->unsafe_storage().unsafeGetStorageImpl()) : nullptr;
 }
@@ -167,11 +173,15 @@ void drygpu_back_with(c10::StorageImpl* storage, c10::StorageImpl* host) {
 }
 
 PyObject* drygpu_host_view(c10::TensorImpl* tensor) {
-  return guarded([&] {
-    const at::TensorBase& view =
-        host_view(Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor)));
-    return THPVariable_Wrap(view);
-  });
+  return guarded([&] { return to_python(host_view(from_python(tensor))); });
+}
+
+PyObject* drygpu_lend_to_host(c10::TensorImpl* tensor) {
+  return guarded([&] { return to_python(lend_to_host(from_python(tensor))); });
+}
+
+PyObject* drygpu_take_from_host(c10::TensorImpl* tensor, int device) {
+  return guarded([&] { return to_python(take_from_host(from_python(tensor), ordinal(device))); });
 }
 
 void drygpu_defer(c10::TensorImpl* tensor, int64_t token) {

@@ -270,4 +270,26 @@ class Call {
   }
 };
 
+// Counts as a kernel's read. The result keeps the bytes even if the GPU's storage is resized, as FSDP's is.
+Tensor lend_to_host(const Tensor& tensor) {
+  Call call(static_cast<DeviceIndex>(tensor.get_device()), true);
+  Tensor alias = call.alias(tensor, false);
+  Block* block = block_of(*tensor.storage().unsafeGetStorageImpl());
+  if (!block) return alias.clone();
+  if (!block->lent) {
+    c10::DataPtr borrowed(block->host.get(), Device(c10::kCPU));
+    block->lent = c10::Storage({}, block->requested, std::exchange(block->host, std::move(borrowed)), nullptr, false);
+  }
+  return rewrap(tensor, c10::Storage({}, block->requested, hold(block->lent), nullptr, false));
+}
+
+// Counts as a kernel's result. Memory that another tensor shares, or that is not all this one's, is copied.
+Tensor take_from_host(const Tensor& tensor, DeviceIndex device) {
+  const c10::Storage& storage = tensor.storage();
+  bool alone = storage.use_count() == 1 && storage.resizable() && storage.nbytes() == tensor.nbytes() &&
+               tensor.is_non_overlapping_and_dense();
+  c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  return Call(device, true).adopt(alone ? tensor : tensor.clone());
+}
+
 }  // namespace drygpu

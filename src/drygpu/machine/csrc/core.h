@@ -83,6 +83,7 @@ struct Extent;
 // GPU memory: host memory, and what is known about it.
 struct Block {
   c10::DataPtr host;
+  c10::Storage lent;  // owns the memory instead, once a CPU tensor may outlive the block
   size_t requested = 0, size = 0;
   Extent* extent = nullptr;  // its place in the large pool
   Block *previous = nullptr, *next = nullptr;
@@ -124,5 +125,7 @@ at::Generator host_generator(const at::Generator& gpu);
 // ---- call.cpp
 
 Tensor host_view(const Tensor& tensor);
+Tensor lend_to_host(const Tensor& tensor);
+Tensor take_from_host(const Tensor& tensor, DeviceIndex device);
 
 }  // namespace drygpu

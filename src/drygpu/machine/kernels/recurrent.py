@@ -22,57 +22,52 @@ _NO_SECOND_DERIVATIVE = (
 )
 
 
-# Unlike .cpu() and .cuda(), these two make the host wait for nothing, as cuDNN does not.
-def _to_host(tensor: Tensor) -> Tensor:
-    return core.host_view(tensor.clone())
-
-
-def _to_gpu(tensor: Tensor, device: torch.device) -> Tensor:
-    result = torch.empty_like(tensor, device=device)
-    core.host_view(result).copy_(tensor)
-    return result
-
-
 class _GradientsToGpu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, device: torch.device, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(None if grad is None else _to_gpu(grad, device) for grad in grads)
+    def forward(ctx: Any, device: int, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(None if grad is None else core.take_from_host(grad, device) for grad in grads)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
         raise NotImplementedError(_NO_SECOND_DERIVATIVE)
 
 
+# Between these two nodes lies the CPU's own graph. They save what cuDNN does: all arguments and the first result.
+# Reading them back raises if one has been changed in place.
 class CudnnRnnInputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.device = tensors[0].device
+        ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        copies = tuple(map(_to_host, tensors))
+        lent = tuple(map(core.lend_to_host, tensors))
         ctx.mark_non_differentiable(
-            *(copy for copy, needed in zip(copies, ctx.needs_input_grad, strict=True) if not needed)
+            *(tensor for tensor, needed in zip(lent, ctx.needs_input_grad, strict=True) if not needed)
         )
-        return copies
+        return lent
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        device = ctx.saved_tensors[0].get_device()
         if torch.is_grad_enabled():
-            return _GradientsToGpu.apply(ctx.device, *grads)
-        return _GradientsToGpu.forward(None, ctx.device, *grads)
+            return _GradientsToGpu.apply(device, *grads)
+        return _GradientsToGpu.forward(None, device, *grads)
 
 
 class CudnnRnn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, device: torch.device, train: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, device: int, train: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.train = train
         ctx.set_materialize_grads(False)
-        return tuple(_to_gpu(tensor, device) for tensor in tensors)
+        results = tuple(core.take_from_host(tensor, device) for tensor in tensors)
+        ctx.save_for_backward(results[0])
+        return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors
         if not ctx.train:
             raise RuntimeError("cudnn RNN backward can only be called in training mode")
-        return None, None, *(None if grad is None else core.host_view(grad) for grad in grads)
+        return None, None, *(None if grad is None else core.lend_to_host(grad) for grad in grads)
 
 
 def _layers(
@@ -99,7 +94,7 @@ def _layers(
 
 def _suits_cudnn(tensors: Sequence[Tensor]) -> bool:
     first = tensors[0]
-    plain = not any(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) for tensor in tensors)
+    plain = all(type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ for tensor in tensors)
     return (
         plain
         and torch.backends.cudnn.enabled
@@ -117,8 +112,9 @@ def _recurrent(op: Any, *args: Any) -> Any:
     states = state if isinstance(state, list) else [state]
     tensors = [x, *states, *weights]
     roles = ["input", *["hidden"] * len(states), *["parameter"] * len(weights)]
+    device = x.get_device()
     for role, tensor in zip(roles, tensors, strict=True):
-        if tensor.device != x.device:
+        if tensor.get_device() != device:
             raise RuntimeError(
                 f"Input and {role} tensors are not at the same device, found input tensor at {x.device} and {role} "
                 f"tensor at {tensor.device}"
@@ -143,10 +139,10 @@ def _recurrent(op: Any, *args: Any) -> Any:
         hidden = states if isinstance(state, list) else states[0]
         return op(x, *batch_sizes, hidden, weights, has_biases, count, 0.0, train, *layout)
 
-    with torch.cuda.device(x.device), torch._C._DisableAutocast():
+    with torch.cuda.device(device), torch._C._DisableAutocast():
         host_x, *rest = map(wide, CudnnRnnInputs.apply(*tensors))
         results = _layers(run, host_x, rest[: len(states)], rest[len(states) :], count, p if train else 0)
-        return CudnnRnn.apply(x.device, train, *(result.to(dtype) for result in results))
+        return CudnnRnn.apply(device, train, *(result.to(dtype) for result in results))
 
 
 def _flatten_weights(weights: list[Tensor], *description: Any) -> Tensor:
