@@ -12,6 +12,9 @@ from drygpu.settings import SetupError
 
 OLDEST, NEWEST_TESTED = (2, 13), (2, 16)
 
+# What the supported releases do differently, and the first that does it.
+CONVOLUTION_CHECKS_DEVICES_FIRST = (2, 16)
+
 
 @dataclass(frozen=True)
 class Torch:
@@ -46,6 +49,10 @@ def find_torch() -> Torch:
     if fields.get("hip"):
         raise SetupError(f"torch {torch.version} is a ROCm build. Install a CPU or CUDA build of torch.")
     return torch
+
+
+def since(release: tuple[int, int]) -> bool:
+    return find_torch().release >= release
 
 
 def supported() -> str:

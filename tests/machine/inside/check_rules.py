@@ -17,6 +17,9 @@ def on(device):
 cpu, gpu, other = on("cpu"), on("cuda:0"), on("cuda:1")
 LONG, HALF = torch.int64, torch.float16
 TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices"
+CPU_WEIGHT = r"weight type \(torch.FloatTensor\)"
+if torch.__version__ >= (2, 16):
+    CPU_WEIGHT = "got weight is on cpu, different from other tensors on cuda:0$"
 
 ACCEPTED = {
     "cpu scalar": (lambda: cpu() - other(3), "cuda:1"),
@@ -47,7 +50,7 @@ REFUSED = {
     "out": (lambda: torch.sum(gpu(2, 2), 0, out=other(2)), RuntimeError, "Expected out tensor to have device"),
     "mask": (lambda: gpu(2).masked_fill(cpu(2) > 0, 0), RuntimeError, "expected self and mask to be on the same"),
     "gpu index": (lambda: cpu(3)[gpu(1, dtype=LONG)], RuntimeError, r"same device as the indexed tensor \(cpu\)"),
-    "conv weight": (lambda: nn.Conv2d(1, 1, 1)(gpu(1, 1, 2, 2)), RuntimeError, r"weight type \(torch.FloatTensor\)"),
+    "conv weight": (lambda: nn.Conv2d(1, 1, 1)(gpu(1, 1, 2, 2)), RuntimeError, CPU_WEIGHT),
     "conv half": (lambda: F.conv1d(gpu(1, 1, 2, dtype=HALF), gpu(1, 1, 1)), RuntimeError, "torch.cuda.HalfTensor"),
     "rnn input": (lambda: nn.GRU(2, 2).cuda()(cpu(1, 1, 2)), RuntimeError, "Input and parameter tensors are not at"),
     "rnn eval": (lambda: nn.GRU(2, 2).cuda().eval()(gpu(1, 2))[0].sum().backward(), RuntimeError, "training mode"),

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from drygpu.diagnose.distributed.lineage import Lineage
-from drygpu.diagnose.source import ancestors, called, literal, parent, scope_of, start, within
+from drygpu.diagnose.source import ancestors, called, parent, scope_of, start, within
+from drygpu.idioms import COMPARISONS, RANK_VARIABLES
 
 Dependence = Literal["rank", "data", "agreed", "none"]
 
@@ -27,12 +28,7 @@ _AGREEING = {"all_reduce", "broadcast", "all_gather", "all_gather_object", "broa
 _HARMLESS = {"manual_seed", "seed", "default_rng", "Random", "RandomState", "DistributedSampler"}
 _HARMLESS |= {"device", "set_device", "DDP", "DistributedDataParallel"}
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
+    **COMPARISONS,
     ast.In: lambda item, items: item in items,
     ast.NotIn: lambda item, items: item not in items,
     ast.Add: operator.add,
@@ -45,13 +41,15 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 def is_global_rank(lineage: Lineage, node: ast.AST) -> bool:
     if isinstance(node, ast.Constant):
-        return node.value in ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+        return RANK_VARIABLES.get(node.value) == "global"
     return bool(_GLOBAL_RANK.fullmatch(_word(node)))
 
 
 def is_rank(lineage: Lineage, node: ast.AST) -> bool:
     """By torch's names for it, by the field's, or as the index that mp.spawn passes."""
-    if is_global_rank(lineage, node) or _OTHER_RANK.fullmatch(_word(node)) or literal(node) == "LOCAL_RANK":
+    if isinstance(node, ast.Constant):
+        return node.value in RANK_VARIABLES
+    if is_global_rank(lineage, node) or _OTHER_RANK.fullmatch(_word(node)):
         return True
     for binding in lineage.bindings(node) if isinstance(node, ast.Name) else ():
         function = scope_of(binding)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from drygpu.idioms import RANK_VARIABLES
 from drygpu.lint.flow.devices import FIRST
 from drygpu.lint.flow.events import Call, Collective
 from drygpu.lint.flow.interpreter import Interpreter
@@ -57,14 +58,12 @@ CHECKPOINTING = frozenset(
 )
 # Methods of accelerate's and Lightning's objects, which are recognised by their names alone.
 FRAMEWORK_COLLECTIVES = frozenset({"wait_for_everyone", "gather_for_metrics", "barrier", "all_gather", "all_reduce"})
-_RANK_VARIABLES = {"RANK": "global", "SLURM_PROCID": "global", "OMPI_COMM_WORLD_RANK": "global", "PMI_RANK": "global"}
-_RANK_VARIABLES |= {"LOCAL_RANK": "local", "SLURM_LOCALID": "local", "OMPI_COMM_WORLD_LOCAL_RANK": "local"}
 
 
 def environment_variable(name: Value | None, call: Call) -> Value:
     key = constant(name)
-    if key in _RANK_VARIABLES:
-        return Rank(_RANK_VARIABLES[key], call.site)  # type: ignore[arg-type]
+    if key in RANK_VARIABLES:
+        return Rank(RANK_VARIABLES[key], call.site)
     return SEVERAL if key in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS") else UNKNOWN
 
 

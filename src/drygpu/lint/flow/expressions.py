@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from drygpu.idioms import COMPARISONS
 from drygpu.lint.flow import containers, distributed, tensors
 from drygpu.lint.flow.calls import evaluate_call
 from drygpu.lint.flow.devices import numbered_gpu
@@ -48,14 +49,6 @@ from drygpu.lint.source import Site, last_name
 MAX_UNROLLED = 4  # a loop over no more items than this is followed item by item
 _GPU_SWITCHES = {"cuda": True, "use_cuda": True, "use_gpu": True, "has_cuda": True, "cuda_available": True}
 _GPU_SWITCHES |= {"no_cuda": False, "use_cpu": False, "no_gpu": False}
-_COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
 
 
 def condition(it: Interpreter, node: ast.expr) -> tuple[Value, bool | None]:
@@ -189,7 +182,7 @@ def _compare(it: Interpreter, node: ast.Compare) -> Value:
         if is_none(right) and certain:
             return TRUE if is_none(left) == isinstance(op, ast.Is) else FALSE
         return UNKNOWN
-    compare = _COMPARISONS.get(type(op)) if len(others) == 1 else None
+    compare = COMPARISONS.get(type(op)) if len(others) == 1 else None
     if compare and (isinstance(left, Tensor) or isinstance(right, Tensor)):
         return tensors.arithmetic(it, op, left, right, it.site(node))
     if compare and isinstance(right, Const):

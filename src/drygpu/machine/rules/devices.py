@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from drygpu.machine import versions
 from drygpu.machine.rules import schema
 from drygpu.machine.rules.call import Call, Operand, Refusal, refusal
 
@@ -55,7 +56,7 @@ _SWAP_TERMS = " However, CPU Scalar support for tensor2 is supported, please swa
 _SAME = "Expected all tensors to be on the same device"
 
 
-def wrapper_check(operands: Iterable[Operand], method: str) -> Refusal | None:
+def wrapper_check(operands: Iterable[Operand], method: str | None = None) -> Refusal | None:
     """The generated check: `out=` tensors first, then positional ones, with no excuse for scalars."""
     operands = list(operands)
     visited = [each for each in operands if each.is_out] + [each for each in operands if not each.keyword]
@@ -63,7 +64,7 @@ def wrapper_check(operands: Iterable[Operand], method: str) -> Refusal | None:
         if operand.tensor.device != visited[0].tensor.device:
             return refusal(
                 f"{_SAME}, but got {operand.name} is on {operand.tensor.device}, different from other tensors on "
-                f"{visited[0].tensor.device} (when checking argument in method {method})"
+                f"{visited[0].tensor.device}" + (f" (when checking argument in method {method})" if method else "")
             )
     return None
 
@@ -151,6 +152,8 @@ def _addcmul(call: Call) -> Refusal | None:
 
 
 def _convolution(call: Call) -> Refusal | None:
+    if versions.since(versions.CONVOLUTION_CHECKS_DEVICES_FIRST):
+        return wrapper_check(call.operands)
     image, weight, bias = call["input"], call["weight"], call["bias"]
     if image.is_cpu and not _goes_to_mkldnn(image, weight, call["groups"]):
         dimensions = max(weight.dim() - 2, 2)
