@@ -75,6 +75,6 @@ def test_save_and_load_keep_device_and_sharing(zipped):
     x, file = torch.arange(4.0, device="cuda:1"), io.BytesIO()
     torch.save([x, x[2:]], file, _use_new_zipfile_serialization=zipped)
     file.seek(0)
-    whole, tail = torch.load(file)
+    whole, tail = torch.load(file, weights_only=zipped)  # torch 2.16 refuses the old format otherwise
     tail += 10
     assert (str(whole.device), whole.tolist()) == ("cuda:1", [0, 1, 12, 13])

@@ -174,7 +174,8 @@ def test_gradient_of_sign_is_a_zero_tensor():
 
 
 def test_a_hot_torchscript_function_is_not_fused_for_a_gpu():
-    function = torch.jit.trace(lambda x: (x * 2 + 1).tanh() * x, torch.ones(3, device="cuda"))
+    trace = torch.jit._trace.trace  # torch 2.16 has no public name for it
+    function = trace(lambda x: (x * 2 + 1).tanh() * x, torch.ones(3, device="cuda"))
     for _ in range(4):
         assert_matches_cpu(function, (3,), reference=lambda x: (x * 2 + 1).tanh() * x)
 
