@@ -5,6 +5,7 @@ The marks are model-labelled. `# after:` names the public report that a bug was 
 
 import copy
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ HERE = Path(__file__).parent
 BUGS = sorted([*HERE.glob("bugs/*.py"), *HERE.glob("bugs/*/main.py")])
 HEALTHY = sorted(HERE.glob("healthy/*.py"))
 ORDINARY = sorted(HERE.glob("ordinary/*.py"))
+NEED_COLUMNS = ["predictions_joined_then_numpy"]  # two like calls on one line, and only one is on the way to the cause
 
 
 def name(script):
@@ -46,7 +48,8 @@ def test_the_cause_is_named(outcomes, script):
     (finding,) = outcomes[script].findings
     assert finding.kind == re.search(r"^# kind: (\S+)", script.read_text(), re.M)[1]
     assert finding.kind in kinds()
-    assert (finding.cause.file, finding.cause.line) in marked(script)
+    if sys.version_info >= (3, 11) or name(script) not in NEED_COLUMNS:
+        assert (finding.cause.file, finding.cause.line) in marked(script)
     assert finding.fix
     assert (finding.severity == "error") == ("Traceback" in outcomes[script].output or outcomes[script].status != 0)
 
@@ -72,7 +75,7 @@ def test_without_source_no_rule_breaks_and_history_still_answers(outcomes):
     assert (finding.kind, finding.cause) == ("unregistered-module", _found(outcomes, "heads_in_plain_dict").cause)
 
 
-def test_without_columns_nine_in_ten_causes_are_still_named(outcomes):
+def test_without_columns_the_causes_are_still_named(outcomes):
     """Python 3.10 gives a line, and no expression on it."""
     missed = []
     for script in BUGS:
@@ -85,7 +88,7 @@ def test_without_columns_nine_in_ten_causes_are_still_named(outcomes):
         causes = [(finding.cause.file, finding.cause.line) for finding in diagnose(records) if finding.cause]
         if not marked(script).intersection(causes):
             missed.append(name(script))
-    assert len(missed) <= len(BUGS) / 10, missed
+    assert missed == NEED_COLUMNS
 
 
 def _found(outcomes, wanted):

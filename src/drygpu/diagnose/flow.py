@@ -25,6 +25,11 @@ class Flow:
         # The user's frames, innermost first, each with the expression that it was running.
         self.stack: list[tuple[Frame, ast.AST]] = [(frame, node) for frame, node in sited if node]
         self._entered: dict[ast.AST, ast.Call] = {}  # the call through which the walk went into a function
+        for position, (frame, node) in enumerate(self.stack[1:], 1):
+            if frame.span is None:  # of the line's calls, the running one is that of the next frame's function
+                inner = source.scope_of(self.stack[position - 1][1])
+                calls = (each for each in self.sources.candidates(frame.site) if isinstance(each, ast.Call))
+                self.stack[position] = (frame, next((call for call in calls if inner in self.callees(call)), node))
 
     @property
     def crash(self) -> ast.AST | None:

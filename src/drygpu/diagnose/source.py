@@ -54,6 +54,15 @@ class Sources:
             return getattr(statement, "value", None) or statement
         return statement
 
+    def candidates(self, site: Sequence[Any] | None) -> list[ast.AST]:
+        """What `at` gives and, if the columns are unknown, the other calls on the line, any of which it may be."""
+        if not site or (main := self.at(site)) is None:
+            return []
+        if len(site) == 5 and site[2] is not None:
+            return [main]
+        calls = (node for node in everything_in(statement_of(main)) if isinstance(node, ast.Call))
+        return [main, *(call for call in calls if call is not main and call.lineno <= site[1] <= end(call)[0])]
+
 
 def _spans(node: ast.expr, line: int, column: int | None, end_line: int | None, end_column: int | None) -> bool:
     if (node.end_lineno, node.end_col_offset) != (end_line, end_column):

@@ -77,7 +77,8 @@ def _is_in_a_module(node: ast.AST | None) -> bool:
 def _numpy(failure: Failure) -> Finding:
     flow = Flow(failure)
     message = "NumPy can read only CPU memory, and this call gives it a GPU tensor."
-    given = operands(flow.crash) if flow.crash else []
+    calls = failure.sources.candidates(failure.user_frames[0].site) if flow.crash else []
+    given = [node for call in calls for node in operands(call)]
     elsewhere = [
         node for node in given if (value := flow.value(node)) and not any(each.on_gpu for each in value.tensors())
     ]

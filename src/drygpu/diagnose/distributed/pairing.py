@@ -177,8 +177,12 @@ def _skipped_by_jump(cluster: Cluster, call: Call, other: Call, depth: int) -> b
 
 def is_filler(cluster: Cluster, call: Call) -> bool:
     """A rank that has run out of work may join in on purpose, with a constant."""
-    if call.site.via or call.part.call == "barrier" or not (made := cluster.sources.at(call.part.origin)):
+    if call.site.via or call.part.call == "barrier":
         return False
+    return any(map(_is_constant, cluster.sources.candidates(call.part.origin)))
+
+
+def _is_constant(made: ast.AST) -> bool:
     while called(made) in ("to", "cuda") and (inner := receiver(made)):
         made = inner
     given = next(iter(getattr(made, "args", ())), None)
