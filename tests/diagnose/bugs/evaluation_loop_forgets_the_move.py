@@ -21,6 +21,7 @@ def evaluate(model, loader):
 
 
 model = nn.Linear(4, 3).cuda()
-loader = DataLoader(TensorDataset(torch.randn(8, 4), torch.randint(3, (8,))), batch_size=4, num_workers=1)
+data = TensorDataset(torch.randn(8, 4), torch.randint(3, (8,)))
+loader = DataLoader(data, batch_size=4, num_workers=1, multiprocessing_context="fork")
 train(model, loader)
 evaluate(model, loader)

@@ -11,5 +11,5 @@ def score(seed):
 
 if __name__ == "__main__":
     print(torch.ones(1).cuda())  # cause
-    with multiprocessing.Pool(1) as pool:  # cause
+    with multiprocessing.get_context("fork").Pool(1) as pool:  # cause
         print(pool.map(score, [1, 2]))

@@ -82,6 +82,6 @@ def _copied_parameter(value: Any) -> nn.Parameter | None:
 
 
 def _is_held_by_the_copy_alone(value: torch.Tensor) -> bool:
-    parameter = _copied_parameter(value)
-    # References: the name above, getrefcount's argument, and the one with which torch keeps the object for the graph.
-    return sys.getrefcount(parameter) <= 3
+    parameter, unheld = _copied_parameter(value), object()
+    # Python versions count a local differently, hence the yardstick. torch adds one, to keep the object for the graph.
+    return sys.getrefcount(parameter) <= sys.getrefcount(unheld) + 1
