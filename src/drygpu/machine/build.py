@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -107,7 +108,11 @@ def prepare() -> None:
 def prebuild(folder: str | Path) -> None:
     """Put this interpreter's libraries in a folder, for a wheel to carry."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for library in (core(), frames(), no_driver()):
+    libraries = [core(), no_driver()]
+    with contextlib.suppress(SetupError):  # where it does not build, frames.py has a slower way
+        frames().locate()
+        libraries.append(frames())
+    for library in libraries:
         cache.store(Path(folder, library.name), functools.partial(_copy, library.locate()))
 
 

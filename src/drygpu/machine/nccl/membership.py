@@ -150,8 +150,14 @@ def _watch_exit() -> None:
 
     sys.exit, os._exit = exit, _exit
     known = getattr(sys, "last_value", None)
-    # pytest leaves a failed test's exception in sys.last_value too, and then the process has failed as well.
-    atexit.register(lambda: _at_exit(clean=not _exit_code and getattr(sys, "last_value", None) is known))
+
+    @atexit.register
+    def ending() -> None:
+        caller = sys._getframe().f_back
+        if caller and caller.f_globals.get("__package__") in ("multiprocessing", "multiprocess"):
+            return  # newer Pythons run these hooks in a forked child too, whose status only `_exit` then learns
+        # pytest leaves a failed test's exception in sys.last_value too, and then the process has failed as well.
+        _at_exit(clean=not _exit_code and getattr(sys, "last_value", None) is known)
 
 
 def _at_exit(*, clean: bool) -> None:
