@@ -14,7 +14,8 @@ from drygpu.machine.rules.rule import EVERY_DTYPE, Rule, mask, names
 LAYOUTS = ("", "Sparse", "SparseCsr", "NestedTensor", "Quantized")
 
 # Composite operators that would choose a GPU library or kernel by the device, past the dispatcher.
-_WHOLE = ("convolution", "_convolution", "convolution_backward", "mode.values", "_nested_tensor_from_tensor_list")
+_WHOLE = """convolution _convolution convolution_backward ldexp.Tensor ldexp.out mode.values
+    _nested_tensor_from_tensor_list""".split()
 
 # Their CPU kernels change only a tensor's shape or storage, or call other operators.
 _DIRECT = frozenset("view_as_real view_as_complex unfold set is_set_to _nested_view_from_buffer".split())

@@ -149,6 +149,14 @@ def test_pieces_of_sync_batch_norm_equal_batch_norm_on_the_whole_batch():
     )
 
 
+def test_ldexp_with_an_integer_exponent_stays_away_from_the_real_runtime():
+    x, exponent = torch.ones(3, device="cuda:1"), torch.arange(3, device="cuda:1")
+    assert torch.ldexp(x, exponent).tolist() == x.clone().ldexp_(exponent).tolist() == [1, 2, 4]
+    assert torch.ldexp(x, torch.tensor(1.0)).tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="found at least two devices, cuda:1 and cpu"):
+        torch.ldexp(x, torch.tensor(1))
+
+
 def test_dtypes_that_only_cuda_has():
     assert_matches_cpu(lambda x: x.log_softmax(0, dtype=torch.float32), (5,), dtype=torch.float16)
     assert_matches_cpu(lambda x: torch.fft.irfft(torch.fft.rfft(x)), (8,), dtype=torch.float16)

@@ -22,7 +22,7 @@ _POLYNOMIALS = [f"{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted
 ]
 _BINARY = """add sub rsub mul div floor_divide remainder fmod pow eq ne lt le gt ge maximum minimum fmax fmin atan2
     hypot copysign xlogy heaviside bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
-    __lshift__ __rshift__ logical_and logical_or logical_xor ldexp special_xlog1py special_zeta""".split()
+    __lshift__ __rshift__ logical_and logical_or logical_xor special_xlog1py special_zeta""".split()
 
 # Where the generated check is off, one of these arguments may be a 0-dim CPU tensor.
 CPU_SCALARS = {
@@ -151,6 +151,13 @@ def _addcmul(call: Call) -> Refusal | None:
     return iterator_check(call.operands, ["tensor2"])
 
 
+def _ldexp(call: Call) -> Refusal | None:
+    """An integer exponent has a kernel of its own, which takes no CPU scalar. Any other ends in `mul`."""
+    base, exponent = call["self"], call["other"]
+    own_kernel = base.is_floating_point() and not (exponent.is_floating_point() or exponent.is_complex())
+    return iterator_check(call.operands, () if own_kernel else ("self", "other"))
+
+
 def _convolution(call: Call) -> Refusal | None:
     if versions.since(versions.CONVOLUTION_CHECKS_DEVICES_FIRST):
         return wrapper_check(call.operands)
@@ -209,6 +216,7 @@ def _foreach(call: Call) -> Refusal | None:
 
 _SPECIAL: dict[str, Callable[[Call], Refusal | None]] = {
     "index": _index,
+    "ldexp": _ldexp,
     "_index_put_impl": _index_put,
     "masked_fill": _masked_fill,
     "index_fill": lambda call: iterator_check(_without(call, "value")),
