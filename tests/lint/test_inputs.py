@@ -56,9 +56,11 @@ def test_a_file_that_cannot_be_checked_is_named_and_the_rest_are_checked(content
     assert line in (None, refusal["cause"]["line"])
 
 
-def test_a_pipe_and_a_loop_of_links_do_not_hang(write, check, tmp_path):
+def test_a_pipe_and_a_loop_of_links_do_not_hang(check, tmp_path, request):
     os.mkfifo(tmp_path / "pipe.py")
     os.symlink(tmp_path, tmp_path / "loop")
+    for name in ("pipe.py", "loop"):  # pytest keeps its folders, and other programs that walk them might hang
+        request.addfinalizer((tmp_path / name).unlink)
     assert check(".").found == [("unreadable-file", "pipe.py", 1)]
 
 
