@@ -207,3 +207,17 @@ HEALTHY = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_program_is_left_alone(expect, name):
     expect("passed", None, HEALTHY[name], ranks=3)
+
+
+def test_gloo_may_free_tensors_while_the_next_call_is_queued(expect):
+    """Its thread then wants the GIL and holds the queue's lock, which the caller wants."""
+    source = """
+        on_gloo = dist.new_group(backend="gloo")
+        for step in range(100):
+            for _ in range(4):
+                dist.all_reduce(torch.ones(2), group=on_gloo, async_op=True)
+            dist.all_reduce(total := torch.ones(2, device=device), group=on_gloo)
+            dist.barrier(on_gloo)
+        assert total.tolist() == [world, world]
+    """
+    expect("passed", None, source)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -66,59 +65,63 @@ _OPERATORS: dict[str, tuple[str, Callable[..., Plan] | None]] = {
     "recv_any_source_": ("recv", None),
 }
 _MISSING = {"allgather_coalesced_": "allgather_coalesced", "recv_any_source_": "recvAnysource"}
-_KEYS = ("CPU", "CUDA", "SparseCPU", "SparseCUDA")
+_Key = torch._C.DispatchKey
+_ON_HOST = {_Key.CPU: _Key.CPU, _Key.CUDA: _Key.CPU, _Key.SparseCPU: _Key.SparseCPU, _Key.SparseCUDA: _Key.SparseCPU}
 
 _library: Any = None
 
 
 def install() -> None:
+    """Step in just above the backends' kernels, and leave them in place for `redispatch`, which lets go of the GIL.
+
+    gloo's threads take the GIL while they hold the lock of its queue, so a call that kept it would deadlock.
+    """
     global _library
     _library = torch.library.Library("c10d", "IMPL")
-    names = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of any kernel that replaces another
-        for name in names:
-            keys = [key for key in _KEYS if torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", key)]
-            if "CUDA" in keys and name != "check_for_nan":
-                operator = _Operator(name, keys)
-                for key in keys:
-                    _library.impl(name, operator.kernel(key), key, with_keyset=True)
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("c10d::") and name != "c10d::check_for_nan":
+            keys = {key for key in _ON_HOST if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
+            if _Key.CUDA in keys:
+                operator = _Operator(name.removeprefix("c10d::"), keys)
+                _library.impl(name, operator.kernel(), "BackendSelect", with_keyset=True)
 
 
 class _Operator:
-    def __init__(self, name: str, keys: list[str]) -> None:
-        self._name = name
+    def __init__(self, name: str, keys: set[Any]) -> None:
+        self._name, self._keys = name, keys
         self._call, self._plan = _OPERATORS.get(name, (name, None))
-        overload = getattr(torch.ops.c10d, name).default
-        self._parameters = [argument.name for argument in overload._schema.arguments]
-        self._returns_outputs = len(overload._schema.returns) == 2
-        self._originals = {key: torch.library.get_kernel(overload, key) for key in keys}
+        self._overload = getattr(torch.ops.c10d, name).default
+        self._parameters = [argument.name for argument in self._overload._schema.arguments]
+        self._returns_outputs = len(self._overload._schema.returns) == 2
 
-    def kernel(self, key: str) -> Callable[..., Any]:
+    def kernel(self) -> Callable[..., Any]:
         @core.untraced
         def c10d_operator(keyset: Any, *given: Any) -> Any:
             try:
                 with torch._C.DisableTorchFunction():
-                    return self._run(key, keyset, given)
+                    return self._run(keyset.remove(_Key.BackendSelect), given)
             except (RuntimeError, TypeError, ValueError) as refusal:
                 refusal.__traceback__ = None  # it is torch's error, and drygpu's insides would only bury it
                 raise
 
         return c10d_operator
 
-    def _run(self, key: str, keyset: Any, given: tuple[Any, ...]) -> Any:
+    def _run(self, keyset: Any, given: tuple[Any, ...]) -> Any:
+        key = keyset.highestPriorityTypeId()
+        if key not in self._keys:
+            return self._overload.redispatch(keyset, *given)
         arguments = dict(zip(self._parameters, given, strict=False))
-        on_gpu = key.endswith("CUDA")
+        on_gpu = key != _ON_HOST[key]
         nccl, gloo = membership.groups_of(dist.ProcessGroup.unbox(arguments["process_group"]), on_gpu=on_gpu)
         if nccl and on_gpu:
             return self._on_nccl(nccl, arguments)
         if gloo:
-            original = self._originals[key.replace("CUDA", "CPU")]
-            return gloo.run(self._call, arguments, lambda host: original.call_boxed(keyset, *host.values()))
+            on_host = torch._C.DispatchKeySet(_ON_HOST[key])
+            return gloo.run(self._call, arguments, lambda host: self._overload.redispatch(on_host, *host.values()))
         if nccl:
             tensor = next(leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor))
             refusals.record("cpu", self._call, "No backend type associated with device type cpu", tensor)
-        return self._originals[key].call_boxed(keyset, *given)
+        return self._overload.redispatch(keyset, *given)
 
     def _on_nccl(self, group: Any, arguments: dict[str, Any]) -> Any:
         if self._name in _MISSING:
