@@ -21,7 +21,7 @@ from drygpu.settings import SetupError
 
 SOURCES = Path(__file__).with_name("csrc")
 PREBUILT = Path(__file__).with_name("prebuilt")
-_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden")
+_FLAGS = ("-std=c++20", "-O3", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
 _MACOS = sys.platform == "darwin"
 
 
@@ -83,7 +83,7 @@ def _compiler() -> list[str] | None:
 def core() -> Library:
     torch = versions.find_torch()
     flags = ("-isystem", f"{torch.folder}/include", f"-L{torch.folder}/lib", "-lc10", "-ltorch_cpu", "-ltorch_python")
-    progress = f"building the core for torch {torch.version}; this happens once and takes under a minute"
+    progress = f"building the core for torch {torch.version}; this happens once and takes about a minute"
     return Library("core", f"torch {torch.version} @{torch.commit}", flags, progress)
 
 

@@ -28,6 +28,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "install": (None, c_int, c_size_t, c_size_t),
     "install_native_kernels": (None,),
     "route": (None, c_char_p, c_char_p, c_void_p),
+    "route_recurrent": (None, c_char_p),
     "definitions": (c_int64,),
     "dtype_bit": (c_int, c_void_p),
     "set_frame_reader": (None, c_void_p),
@@ -55,8 +56,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "resize": (None, c_void_p, c_size_t),
     "back_with": (None, c_void_p, c_void_p),
     "host_view": (ctypes.py_object, c_void_p),
-    "lend_to_host": (ctypes.py_object, c_void_p),
-    "take_from_host": (ctypes.py_object, c_void_p, c_int),
     "defer": (None, c_void_p, c_int64),
     "origin": (c_void_p, c_void_p),
     "memory_by_site": (None, c_int, _SiteTotal),
@@ -160,16 +159,6 @@ def host_view(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over a dense GPU tensor's memory: no copy, no check, no wait and no autograd."""
     with torch._C.DisableTorchFunction():
         return native.host_view(tensor._cdata)
-
-
-def lend_to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A kernel's input, as a CPU tensor that may be kept. Unlike `.cpu()`, it makes the host wait for nothing."""
-    return native.lend_to_host(tensor._cdata)
-
-
-def take_from_host(tensor: torch.Tensor, device: int) -> torch.Tensor:
-    """A kernel's result as a GPU tensor. The caller gives `tensor` up, since the two may share memory."""
-    return native.take_from_host(tensor._cdata, device)
 
 
 def memory_by_site(device: int) -> list[tuple[Site | None, int, int]]:

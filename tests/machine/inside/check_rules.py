@@ -53,6 +53,9 @@ REFUSED = {
     "conv weight": (lambda: nn.Conv2d(1, 1, 1)(gpu(1, 1, 2, 2)), RuntimeError, CPU_WEIGHT),
     "conv half": (lambda: F.conv1d(gpu(1, 1, 2, dtype=HALF), gpu(1, 1, 1)), RuntimeError, "torch.cuda.HalfTensor"),
     "rnn input": (lambda: nn.GRU(2, 2).cuda()(cpu(1, 1, 2)), RuntimeError, "Input and parameter tensors are not at"),
+    "rnn state": (lambda: nn.GRU(2, 2).cuda()(gpu(1, 2), other(1, 2)), RuntimeError, "hidden tensor at cuda:1"),
+    "rnn dtype": (lambda: nn.GRU(2, 2).cuda()(gpu(1, 2), gpu(1, 2, dtype=HALF)), RuntimeError, "tensor with Half"),
+    "rnn strides": (lambda: nn.GRU(2, 2).cuda()(gpu(1, 2), gpu(1, 4)[:, ::2]), RuntimeError, "hx is not contiguous"),
     "rnn eval": (lambda: nn.GRU(2, 2).cuda().eval()(gpu(1, 2))[0].sum().backward(), RuntimeError, "training mode"),
     "cpu generator": (lambda: gpu(2).normal_(generator=torch.Generator()), RuntimeError, "Expected a 'cuda' device"),
     "gpu generator": (lambda: cpu(2).normal_(generator=torch.Generator("cuda")), RuntimeError, "Expected a 'cpu'"),
@@ -98,6 +101,12 @@ def test_second_derivative_of_cudnn_rnn_is_refused_unless_cudnn_is_off():
     with torch.backends.cudnn.flags(enabled=False):
         penalty()
     assert model.weight_ih_l0.grad.abs().sum() > 0
+
+
+def test_forward_derivative_of_cudnn_rnn_is_refused():
+    dual = torch.autograd.forward_ad
+    with dual.dual_level(), pytest.raises(NotImplementedError, match="forward AD with _cudnn_rnn"):
+        nn.GRU(2, 2).cuda()(dual.make_dual(gpu(1, 2), gpu(1, 2)))
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 aten = torch.ops.aten
 LOOSE = {"rtol": 3e-2, "atol": 3e-2}
@@ -69,6 +70,67 @@ def test_gru_cell_by_cell_and_packed():
     assert_matches_cpu(Packed(3, 4, 2), (4, 2, 3))
     with torch.backends.cudnn.flags(enabled=False):
         assert_matches_cpu(Packed(3, 4, 2), (4, 2, 3))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_rnn_dropout_follows_the_gpus_generator_and_has_its_gradient(kind):
+    model = kind(2, 3, 3, dropout=0.4, bidirectional=True).to("cuda:1", torch.float64)
+    x = torch.randn(3, 2, 2, device="cuda:1", dtype=torch.float64, requires_grad=True)
+
+    def seeded(x, seed=0):
+        torch.cuda.default_generators[1].manual_seed(seed)
+        return tuple(tree_leaves(model(x)))
+
+    on_cpu = torch.get_rng_state()
+    assert torch.equal(seeded(x)[0], seeded(x)[0])
+    assert not torch.equal(seeded(x)[0], seeded(x, 1)[0])
+    assert torch.equal(torch.get_rng_state(), on_cpu)
+    assert torch.autograd.gradcheck(seeded, x)
+
+
+def test_rnn_dropout_keeps_its_share_and_scales_it():
+    model = nn.RNN(50, 50, 2, nonlinearity="relu", bias=False, dropout=0.2).cuda()
+    for name, weight in model.named_parameters():
+        (nn.init.eye_ if "_ih_" in name else nn.init.zeros_)(weight)
+    output, last = model(torch.ones(1, 200, 50, device="cuda"))
+    assert output.unique().tolist() == [0, 1.25]
+    assert output.mean().item() == pytest.approx(1, abs=0.03)
+    assert last.shape == (2, 200, 50) and last[0].eq(1).all() and torch.equal(last[1], output[0])
+
+
+AROUND_AN_RNN = {
+    "inference mode": torch.inference_mode,
+    "no_grad": torch.no_grad,
+    "saved on the CPU": torch.autograd.graph.save_on_cpu,
+    "a dispatch mode": lambda: FlopCounterMode(display=False),
+    "autocast": lambda: torch.autocast("cuda", torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("name", AROUND_AN_RNN)
+def test_lstm_with_a_frozen_weight_under(name):
+    reference, x = nn.LSTM(3, 4), torch.randn(5, 2, 3)
+    reference.weight_ih_l0.requires_grad_(False)
+    model = copy.deepcopy(reference).cuda()
+    with AROUND_AN_RNN[name]():
+        output, _ = model(x.cuda())
+    assert output.dtype == (torch.float16 if name == "autocast" else torch.float32)  # cuDNN's, whatever is asked for
+    assert output.requires_grad == (name not in ("inference mode", "no_grad"))
+    torch.testing.assert_close(output.float().cpu(), wanted := reference(x)[0], **LOOSE)
+    if output.requires_grad:
+        output.sum().backward()
+        wanted.sum().backward()
+        assert model.weight_ih_l0.grad is None
+        torch.testing.assert_close(model.weight_hh_l0.grad.cpu(), reference.weight_hh_l0.grad, **LOOSE)
+
+
+def test_lstm_under_compiled_autograd():
+    model, x = nn.LSTM(3, 4).cuda(), torch.randn(5, 2, 3, device="cuda")
+    wanted = torch.autograd.grad(model(x)[0].sum(), list(model.parameters()))
+    loss = model(x)[0].sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], wanted)
 
 
 @pytest.mark.parametrize(

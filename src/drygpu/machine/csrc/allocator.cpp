@@ -1,11 +1,8 @@
 // GPU memory: host blocks that say they are on a device, entered in that device's ledger.
 #include <c10/core/DeviceGuard.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "core.h"
-
-namespace torch::autograd {
-TORCH_API int get_current_graph_task_id();  // its header takes as long to compile as the rest
-}
 
 namespace drygpu {
 

@@ -63,6 +63,9 @@ void drygpu_install_native_kernels() { guarded(install_native_kernels); }
 void drygpu_route(const char* name, const char* layout, const Rule* rule) {
   guarded([&] { route(name, layout, *rule); });
 }
+void drygpu_route_recurrent(const char* name) {
+  guarded([&] { route_recurrent(name); });
+}
 int64_t drygpu_definitions() { return DefinitionCounter::count; }
 int drygpu_dtype_bit(c10::TensorImpl* tensor) { return static_cast<int>(tensor->dtype().toScalarType()); }
 void drygpu_set_frame_reader(const Site* (*reader)()) { g_frame_reader = reader; }
@@ -174,14 +177,6 @@ void drygpu_back_with(c10::StorageImpl* storage, c10::StorageImpl* host) {
 
 PyObject* drygpu_host_view(c10::TensorImpl* tensor) {
   return guarded([&] { return to_python(host_view(from_python(tensor))); });
-}
-
-PyObject* drygpu_lend_to_host(c10::TensorImpl* tensor) {
-  return guarded([&] { return to_python(lend_to_host(from_python(tensor))); });
-}
-
-PyObject* drygpu_take_from_host(c10::TensorImpl* tensor, int device) {
-  return guarded([&] { return to_python(take_from_host(from_python(tensor), ordinal(device))); });
 }
 
 void drygpu_defer(c10::TensorImpl* tensor, int64_t token) {

@@ -270,7 +270,8 @@ class Call {
   }
 };
 
-// Counts as a kernel's read. The result keeps the bytes even if the GPU's storage is resized, as FSDP's is.
+// Counts as a kernel's read, and makes the host wait for nothing. The result keeps the bytes even if the GPU's storage
+// is resized, as FSDP's is.
 Tensor lend_to_host(const Tensor& tensor) {
   Call call(static_cast<DeviceIndex>(tensor.get_device()), true);
   Tensor alias = call.alias(tensor, false);
@@ -283,7 +284,8 @@ Tensor lend_to_host(const Tensor& tensor) {
   return rewrap(tensor, c10::Storage({}, block->requested, hold(block->lent), nullptr, false));
 }
 
-// Counts as a kernel's result. Memory that another tensor shares, or that is not all this one's, is copied.
+// Counts as a kernel's result, and the caller gives `tensor` up. Memory that another tensor shares, or that is not all
+// this one's, is copied.
 Tensor take_from_host(const Tensor& tensor, DeviceIndex device) {
   const c10::Storage& storage = tensor.storage();
   bool alone = storage.use_count() == 1 && storage.resizable() && storage.nbytes() == tensor.nbytes() &&

@@ -14,4 +14,5 @@
 #include "call.cpp"
 #include "kernel.cpp"
 #include "native.cpp"
+#include "recurrent.cpp"
 #include "api.cpp"
