@@ -96,8 +96,9 @@ class Call {
   Call(const Call&) = delete;
   const Site* site() const { return site_; }
 
-  // `resized`: the operator is about to give the tensor storage, so it need not have enough now.
-  Tensor alias(const Tensor& tensor, bool writes, bool resized = false) {
+  // The caller keeps `tensor` alive until the call ends. The result is good for the call's first six dense tensors,
+  // and otherwise until the next. `resized`: the operator is about to give it storage, so it need not have enough now.
+  const Tensor& alias(const Tensor& tensor, bool writes, bool resized = false) {
     if (!tensor.is_cuda()) {
       if (tensor.has_storage()) host_arguments_.push_back(tensor.storage().unsafeGetStorageImpl());
       return tensor;
@@ -108,7 +109,7 @@ class Call {
 
     const c10::Storage* shadow = nullptr;  // one for each storage, so that the kernel's overlap checks work
     for (Pair& pair : pairs_) {
-      if (pair.gpu.is_same(tensor)) {
+      if (pair.gpu->is_same(tensor)) {
         pair.written |= writes;
         return pair.host;
       }
@@ -117,23 +118,24 @@ class Call {
     bool reusable = thrifty_ && !shadow && !tensor.key_set().has_any(kLazyKeys);
     Tensor host =
         reusable && !spare_aliases().empty() ? reuse_alias(tensor, storage) : new_alias(tensor, storage, shadow);
-    pairs_.push_back({tensor, host, &storage, writes, reusable});
-    return host;
+    return pairs_.emplace_back(Pair{Gpu::borrowed(tensor), std::move(host), &storage, writes, reusable}).host;
   }
 
   // The kernel may have resized what it wrote to.
   void write_back() {
     for (size_t i = 0; i < pairs_.size(); i++)
       if (pairs_[i].written && pairs_[i].storage) write_back_dense(pairs_[i]);
-    for (size_t i = 0; i < pairs_.size(); i++)
-      if (Pair pair = pairs_[i]; pair.written && !pair.storage && !pair.gpu.is_nested())
-        assign_sparse(pair.gpu, pair.host, [this](const Tensor& member) { return adopt(member); });
+    for (size_t i = 0; i < pairs_.size(); i++) {
+      if (!pairs_[i].written || pairs_[i].storage || pairs_[i].gpu->is_nested()) continue;
+      Pair pair = pairs_[i];  // adopting may move the pairs
+      assign_sparse(*pair.gpu, pair.host, [this](const Tensor& member) { return adopt(member); });
+    }
   }
 
   // The argument that this alias stands for; any other tensor as it is.
   Tensor original(Tensor tensor) const {
     for (const Pair& pair : pairs_)
-      if (pair.host.is_same(tensor)) return pair.gpu;
+      if (pair.host.is_same(tensor)) return *pair.gpu;
     return tensor;
   }
 
@@ -148,7 +150,7 @@ class Call {
     c10::StorageImpl& storage = *result.storage().unsafeGetStorageImpl();
     for (Pair& pair : pairs_)
       if (pair.storage && pair.host.storage().unsafeGetStorageImpl() == &storage)
-        return rewrap(result, pair.gpu.storage());
+        return rewrap(result, pair.gpu->storage());
     if (std::ranges::count(host_arguments_, &storage)) return adopt(result.clone());
 
     if (thrifty_ && result.use_count() == 1 && result.storage().use_count() == 1) {
@@ -161,13 +163,15 @@ class Call {
     }
     c10::DataPtr memory = relabel(hold(result.storage()), storage.nbytes(), device_, site_);
     Tensor gpu = rewrap(result, c10::Storage({}, storage.nbytes(), std::move(memory), gpu_allocator(), true));
-    pairs_.push_back({gpu, result, gpu.storage().unsafeGetStorageImpl(), false, false});
+    pairs_.push_back({Gpu::owned(Tensor(gpu)), result, gpu.storage().unsafeGetStorageImpl(), false, false});
     return written(std::move(gpu));
   }
 
  private:
+  using Gpu = c10::MaybeOwned<Tensor>;  // a second reference to a tensor that Python holds would take the GIL
   struct Pair {
-    Tensor gpu, host;
+    Gpu gpu;
+    Tensor host;
     c10::StorageImpl* storage;  // the GPU's; null for a sparse or nested tensor
     bool written, reusable;
   };
@@ -177,6 +181,7 @@ class Call {
   bool thrifty_;
   c10::SmallVector<Pair, 6> pairs_;
   c10::SmallVector<c10::StorageImpl*, 4> host_arguments_;
+  std::vector<Tensor> members_;  // of sparse and nested arguments, which may drop them
 
   // Making an alias costs three allocations, a fifth of a small operator's time.
   static std::vector<Tensor>& spare_aliases() {
@@ -210,16 +215,16 @@ class Call {
     return host;
   }
 
-  Tensor alias_composite(const Tensor& tensor, bool writes) {
+  const Tensor& alias_composite(const Tensor& tensor, bool writes) {
     for (Pair& pair : pairs_) {
-      if (!pair.gpu.is_same(tensor)) continue;
+      if (!pair.gpu->is_same(tensor)) continue;
       pair.written |= writes;
       return pair.host;
     }
-    Tensor host = rebuild(tensor, Device(c10::kCPU), [&](const Tensor& member) { return alias(member, writes); });
+    Tensor host = rebuild(tensor, Device(c10::kCPU),
+                          [&](const Tensor& member) { return alias(members_.emplace_back(member), writes); });
     for (Pair& pair : pairs_) pair.reusable = false;
-    pairs_.push_back({tensor, host, nullptr, writes, false});
-    return host;
+    return pairs_.emplace_back(Pair{Gpu::borrowed(tensor), std::move(host), nullptr, writes, false}).host;
   }
 
   void use(const Tensor& tensor, c10::StorageImpl& storage, bool writes) {
@@ -247,7 +252,7 @@ class Call {
   }
 
   void write_back_dense(Pair& pair) {
-    const Tensor &gpu = pair.gpu, &host = pair.host;
+    const Tensor &gpu = *pair.gpu, &host = pair.host;
     c10::StorageImpl& shadow = *host.storage().unsafeGetStorageImpl();
     if (shadow.data() != pair.storage->data()) {
       c10::DataPtr grown = shadow.data_ptr().get_context() && host.storage().use_count() == 1

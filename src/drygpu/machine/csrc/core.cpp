@@ -13,6 +13,8 @@
 #include "hooks.cpp"
 #include "call.cpp"
 #include "kernel.cpp"
+#include "unboxed.cpp"
+#include "routing.cpp"
 #include "native.cpp"
 #include "recurrent.cpp"
 #include "api.cpp"

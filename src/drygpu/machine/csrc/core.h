@@ -1,6 +1,7 @@
 // What the files of the core offer one another. They are compiled as one unit, since each would otherwise
 // spend most of its time reading the same torch headers.
 #pragma once
+#define AT_PER_OPERATOR_HEADERS
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
@@ -105,7 +106,7 @@ Device device_of_pointer(const void* pointer);
 
 c10::DataPtr allocate_host(size_t bytes, const Site* site);
 const Site* host_site(const c10::DataPtr& pointer);
-extern thread_local DeviceIndex t_computing_for;  // the GPU whose kernel this thread is running, or -1
+extern constinit thread_local DeviceIndex t_computing_for;  // the GPU whose kernel this thread is running, or -1
 
 // ---- pinned.cpp
 

@@ -6,7 +6,7 @@
 
 namespace drygpu {
 
-thread_local DeviceIndex t_computing_for = -1;
+constinit thread_local DeviceIndex t_computing_for = -1;
 
 struct HostHeader {
   const Site* site;

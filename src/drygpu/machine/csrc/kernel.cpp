@@ -1,7 +1,5 @@
 // The one boxed kernel behind nearly every operator. It lets the common case through (one GPU, a dtype that both
 // backends have) and asks Python to judge anything else.
-#include <torch/library.h>
-
 #include "core.h"
 #include "rule.h"
 
@@ -18,18 +16,25 @@ static void each_tensor(const IValue& value, Visit&& visit) {
   }
 }
 
-// Replaces each defined tensor. A list belongs to the caller, so it is copied.
+// `value` with each defined tensor converted.
 template <class Convert>
-static void map_tensors(IValue& value, Convert&& convert) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) value.toTensor() = convert(std::move(value.toTensor()));
-  } else if (value.isList() && std::ranges::any_of(value.toListRef(), &IValue::isTensor)) {
-    auto list = value.toList().copy();
-    for (size_t i = 0; i < list.size(); i++)
-      if (IValue item = list.get(i); item.isTensor() && item.toTensor().defined())
-        list.set(i, convert(std::move(item).toTensor()));
-    value = std::move(list);
-  }
+static IValue map_tensors(const IValue& value, Convert&& convert) {
+  if (value.isTensor()) return value.toTensor().defined() ? IValue(convert(value.toTensor())) : value;
+  if (!value.isList() || std::ranges::none_of(value.toListRef(), &IValue::isTensor)) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  list.reserve(value.toListRef().size());
+  for (const IValue& item : value.toListRef())
+    list.push_back(item.isTensor() && item.toTensor().defined() ? IValue(convert(item.toTensor())) : item);
+  return list;
+}
+
+// The same for a result, which hands its tensors over: one that nothing else holds is relabelled in place.
+template <class Convert>
+static void replace_tensors(IValue& value, Convert&& convert) {
+  if (value.isTensor() && value.toTensor().defined())
+    value.toTensor() = convert(std::move(value.toTensor()));
+  else if (value.isList())
+    value = map_tensors(value, convert);
 }
 
 static bool has(uint64_t mask, size_t bit) { return bit < 64 && (mask >> bit & 1); }
@@ -89,37 +94,71 @@ class Kernel final : public c10::OperatorKernel {
     rule_.cpu_scalars = rule_.cpu_arguments = nullptr;  // the caller owns these
   }
 
+  // What the arguments say of a call. Python judges a doubtful one.
+  struct Survey {
+    DeviceIndex device = -1;
+    c10::ScalarType dtype = c10::ScalarType::Undefined;
+    bool doubtful = false;
+    int scalars = 0;
+
+    void on(DeviceIndex index) {
+      doubtful |= device >= 0 && device != index;
+      if (device < 0) device = index;
+    }
+  };
+
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) {
     if (rule_.direct) return op.redispatchBoxed(c10::DispatchKeySet(host_key_), stack);
     size_t base = stack->size() - count_;
-    c10::SmallVector<IValue, 8> arguments(stack->begin() + base, stack->end());  // the kernel consumes the stack's
+    c10::SmallVector<IValue, 8> arguments(std::make_move_iterator(stack->begin() + base),
+                                          std::make_move_iterator(stack->end()));
     DeviceIndex device = -1;
     try {
       Survey survey = look_over(arguments);
       device = survey.device;
-      if (C10_UNLIKELY(survey.doubtful)) device = judge(op, arguments, device);
-      if (rule_.foreach && survey.doubtful) return op.redispatchBoxed(c10::DispatchKeySet(host_key_), stack);
+      if (C10_UNLIKELY(is_doubtful(survey))) {
+        device = judge(op, arguments, device);
+        if (rule_.foreach) {
+          std::ranges::copy(arguments, stack->begin() + base);
+          return op.redispatchBoxed(c10::DispatchKeySet(host_key_), stack);
+        }
+      }
       if (C10_UNLIKELY(rule_.missing)) ask("missing", {name(op), c10::toString(host_key_)});
-      compute(op, *stack, base, device, survey.dtype);
+      compute(op, arguments, *stack, device, survey.dtype);
       if (rule_.foreach && has(written_, 0) && !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::ADInplaceOrView))
         each_tensor(arguments[0], [](const Tensor& tensor) {
           tensor.unsafeGetTensorImpl()->bump_version();
         });  // no key above does it
     } catch (const c10::Error& error) {
-      IValue answer = ask("failure", {name(op), list(arguments), error.what_without_backtrace()});
-      if (answer.isBool() && device >= 0) throw_device_assert(device);
-      throw_if_refusal(answer);
+      reword(error, op, arguments, device);
       throw;
     }
   }
 
- private:
-  struct Survey {
-    DeviceIndex device = -1;
-    c10::ScalarType dtype = c10::ScalarType::Undefined;
-    bool doubtful = false;
-  };
+  void see(Survey& survey, size_t position, const Tensor& tensor) const {
+    if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+    if (survey.dtype == c10::ScalarType::Undefined) survey.dtype = tensor.scalar_type();
+    survey.doubtful |= rule_.same_dtype && tensor.scalar_type() != survey.dtype;
+    if (tensor.is_cuda()) return survey.on(static_cast<DeviceIndex>(tensor.get_device()));
+    bool excused = has(cpu_arguments_, position) ||
+                   (has(cpu_scalars_, position) && !has(written_, position) && tensor.dim() == 0 && !survey.scalars++);
+    survey.doubtful |= !tensor.is_cpu() || !excused;
+  }
 
+  bool is_doubtful(const Survey& survey) const {
+    return survey.doubtful || survey.device < 0 || has(rule_.judged_dtypes, survey.dtype) ||
+           (rule_.nondeterministic && at::globalContext().deterministicAlgorithms());
+  }
+
+  // Tells Python of an error, and throws CUDA's in its place if that is another.
+  static void reword(const c10::Error& error, const c10::OperatorHandle& op, c10::ArrayRef<IValue> arguments,
+                     DeviceIndex device) {
+    IValue answer = ask("failure", {name(op), list(arguments), error.what_without_backtrace()});
+    if (answer.isBool() && device >= 0) throw_device_assert(device);
+    throw_if_refusal(answer);
+  }
+
+ private:
   Rule rule_;
   DispatchKey host_key_;
   size_t count_;
@@ -133,26 +172,12 @@ class Kernel final : public c10::OperatorKernel {
 
   Survey look_over(c10::ArrayRef<IValue> arguments) const {
     Survey survey;
-    int scalars = 0;
-    auto on = [&](DeviceIndex index) {
-      survey.doubtful |= survey.device >= 0 && survey.device != index;
-      if (survey.device < 0) survey.device = index;
-    };
     for (size_t i = 0; i < count_; i++) {
-      if (arguments[i].isDevice() && arguments[i].toDevice().is_cuda()) on(resolve(arguments[i].toDevice().index()));
+      if (arguments[i].isDevice() && arguments[i].toDevice().is_cuda())
+        survey.on(resolve(arguments[i].toDevice().index()));
       survey.doubtful |= arguments[i].isDevice() && !arguments[i].toDevice().is_cuda();
-      each_tensor(arguments[i], [&](const Tensor& tensor) {
-        if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
-        if (survey.dtype == c10::ScalarType::Undefined) survey.dtype = tensor.scalar_type();
-        survey.doubtful |= rule_.same_dtype && tensor.scalar_type() != survey.dtype;
-        if (tensor.is_cuda()) return on(static_cast<DeviceIndex>(tensor.get_device()));
-        bool excused =
-            has(cpu_arguments_, i) || (has(cpu_scalars_, i) && !has(written_, i) && tensor.dim() == 0 && !scalars++);
-        survey.doubtful |= !tensor.is_cpu() || !excused;
-      });
+      each_tensor(arguments[i], [&](const Tensor& tensor) { see(survey, i, tensor); });
     }
-    survey.doubtful |= survey.device < 0 || has(rule_.judged_dtypes, survey.dtype) ||
-                       (rule_.nondeterministic && at::globalContext().deterministicAlgorithms());
     return survey;
   }
 
@@ -178,11 +203,13 @@ class Kernel final : public c10::OperatorKernel {
     host_waits(stream);
   }
 
-  void compute(const c10::OperatorHandle& op, c10::Stack& stack, size_t base, DeviceIndex device,
+  // The top of the stack has an empty place for each argument, and gets the results.
+  void compute(const c10::OperatorHandle& op, c10::ArrayRef<IValue> arguments, c10::Stack& stack, DeviceIndex device,
                c10::ScalarType dtype) const {
+    size_t base = stack.size() - count_;
     check_usable(device);
     if (rule_.blas) reserve_blas_workspace(device);
-    if (rule_.synchronizes) synchronize(op, c10::ArrayRef<IValue>(stack).slice(base), device);
+    if (rule_.synchronizes) synchronize(op, arguments, device);
     bool substituted = has(rule_.substituted_dtypes, dtype);
     std::optional<Widening> widening;
     if (has(rule_.widened_dtypes, dtype)) widening.emplace(dtype);
@@ -191,10 +218,11 @@ class Kernel final : public c10::OperatorKernel {
     Call call(device, substituted);
     for (size_t i = 0; i < count_; i++) {
       IValue& argument = stack[base + i];
+      argument = map_tensors(arguments[i],
+                             [&](const Tensor& tensor) { return call.alias(tensor, has(written_, i), rule_.resizes); });
       if (argument.isDevice() && argument.toDevice().is_cuda()) argument = Device(c10::kCPU);
-      map_tensors(argument, [&](Tensor tensor) { return call.alias(tensor, has(written_, i), rule_.resizes); });
       if (widening)
-        map_tensors(argument, [&](Tensor tensor) { return widening->widen(std::move(tensor), has(written_, i)); });
+        replace_tensors(argument, [&](Tensor tensor) { return widening->widen(std::move(tensor), has(written_, i)); });
     }
     if (generator_ >= 0) {
       IValue& generator = stack[base + generator_];
@@ -212,38 +240,16 @@ class Kernel final : public c10::OperatorKernel {
     if (written_) call.write_back();
     for (size_t i = 0; base + i < stack.size(); i++) {
       if (widening)
-        map_tensors(stack[base + i],
-                    [&](Tensor result) { return widening->narrow(std::move(result), has(rule_.wide_results, i)); });
+        replace_tensors(stack[base + i],
+                        [&](Tensor result) { return widening->narrow(std::move(result), has(rule_.wide_results, i)); });
       const c10::AliasInfo* alias = op.schema().returns()[i].alias_info();
       bool is_argument = alias && alias->isWrite();  // which may rightly be on the CPU, as in cpu.fill_(gpu_scalar)
       if (!has(rule_.cpu_results, i))
-        map_tensors(stack[base + i], [&](Tensor result) {
+        replace_tensors(stack[base + i], [&](Tensor result) {
           return is_argument ? call.original(std::move(result)) : call.adopt(std::move(result));
         });
     }
   }
 };
-
-struct QuietWarnings final : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-  c10::WarningUtils::WarningHandlerGuard guard{this};  // torch warns when a kernel is replaced
-};
-
-static torch::Library& library(const std::string& space, DispatchKey key) {
-  static auto& libraries = *new std::map<std::pair<std::string, DispatchKey>, torch::Library>;
-  return libraries.try_emplace({space, key}, torch::Library::IMPL, space, key, __FILE__, __LINE__).first->second;
-}
-
-// `layout` is the prefix that a dispatch key has before "CUDA" and "CPU".
-static void route(const std::string& name, const std::string& layout, const Rule& rule) {
-  size_t dot = name.find('.');
-  auto op = c10::Dispatcher::singleton().findSchema(
-      {name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)});
-  if (!op) return;
-  QuietWarnings quiet;
-  auto kernel = std::make_unique<Kernel>(*op, c10::parseDispatchKey(layout + "CPU"), rule);
-  library(name.substr(0, name.find(':')), c10::parseDispatchKey(layout + "CUDA"))
-      .impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
-}
 
 }  // namespace drygpu
