@@ -1,22 +1,25 @@
 """What a virtual GPU costs over plain CPU PyTorch, as ratios within one run: python benchmarks/overhead.py
 
-The two sides run in separate processes, in turn, on one thread, so all that drygpu installs counts against it.
-Times are CPU seconds, the best of several rounds.
+The two sides run in separate processes, on one thread, so all that drygpu installs counts against it. They take many
+short turns, and a figure is the median over the pairs of turns, so that a busy spell of the machine hits both alike.
 """
 
-import json
+import contextlib
+import functools
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 DRYGPU = [sys.executable, "-m", "drygpu", "run", "--"]
 # glibc's adaptive thresholds otherwise make large allocations fault at random.
 STEADY = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-ROUNDS = 5
+TURNS, STARTS = 60, 15
+REPEATS = {"small MLP": 100, "convolution": 4, "transformer": 2, "LSTM": 5}
 
 
 def trainer(name: str, device: str, autocast: Any = None) -> Callable[[], None]:
@@ -46,51 +49,46 @@ def trainer(name: str, device: str, autocast: Any = None) -> Callable[[], None]:
     return step
 
 
-def seconds(action: Callable[[], Any], repeats: int, tries: int = 7) -> float:
-    def once() -> float:
-        start = time.process_time()
-        for _ in range(repeats):
-            action()
-        return time.process_time() - start
-
-    return min(once() for _ in range(tries)) / repeats
+def seconds(action: Callable[[], Any], repeats: int) -> float:
+    start = time.process_time()
+    for _ in range(repeats):
+        action()
+    return time.process_time() - start
 
 
-def peak_memory() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def steps(device: str) -> dict[str, float]:
+def serve(device: str) -> None:
+    """Answer each line of input, which names a measurement, with its value."""
     import torch
 
-    ones = torch.ones(16, device=device)
-    repeats = {"small MLP": 200, "convolution": 4, "transformer": 2, "LSTM": 5}
-    times = {f"{name} step": seconds(trainer(name, device), count) for name, count in repeats.items()}
-    return {"16-element add": seconds(lambda: ones + ones, 20000), **times, "peak memory": peak_memory()}
+    ones, other = torch.ones(16, device=device), torch.ones(16, device=device)
+    step = functools.cache(lambda name, dtype=None: trainer(name, device, dtype and getattr(torch, dtype)))
+    for line in sys.stdin:
+        name, *dtype = line.strip().split(", ")
+        if name == "peak memory":
+            value: float = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        elif name == "16-element add":
+            value = seconds(lambda: ones + other, 20000)
+        else:
+            value = seconds(step(name, *dtype), REPEATS[name])
+        print(value, flush=True)
 
 
-def autocast(device: str) -> dict[str, float]:
-    import torch
+@contextlib.contextmanager
+def side(device: str) -> Iterator[Callable[[str], float]]:
+    command = [*(DRYGPU if device == "cuda" else []), sys.executable, __file__, device]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, env=os.environ | STEADY, stdin=pipe, stdout=pipe, text=True) as process:
 
-    ratios = {}
-    for name, count in {"small MLP": 100, "convolution": 3, "transformer": 2, "LSTM": 4}.items():
-        plain = seconds(trainer(name, device), count)
-        for dtype in (torch.float16, torch.bfloat16):
-            ratios[f"{name}, {dtype} over float32"] = seconds(trainer(name, device, dtype), count) / plain
-    return ratios
+        def measure(name: str) -> float:
+            assert process.stdin and process.stdout
+            print(name, file=process.stdin, flush=True)
+            return float(process.stdout.readline())
 
-
-def long_run(device: str) -> dict[str, float]:
-    step = trainer("small MLP", device)
-    early, early_memory = seconds(step, 100, 10), peak_memory()
-    seconds(step, 8000, 1)
-    late = seconds(step, 100, 10)
-    return {"time of step 10,000 over 1,000": late / early, "memory at 10,000 over 1,000": peak_memory() / early_memory}
+        yield measure
 
 
-def child(prefix: list[str], part: str, device: str) -> dict[str, float]:
-    command = [*prefix, sys.executable, __file__, part, device]
-    return json.loads(subprocess.run(command, env=os.environ | STEADY, capture_output=True, check=True).stdout)
+def ratio(over: Callable[[], float], under: Callable[[], float], turns: int = TURNS) -> float:
+    return statistics.median(over() / under() for _ in range(turns))
 
 
 def start_up(prefix: list[str]) -> float:
@@ -99,19 +97,29 @@ def start_up(prefix: list[str]) -> float:
     return time.perf_counter() - start
 
 
-def main() -> None:
-    plain, virtual = zip(
-        *((child([], "steps", "cpu"), child(DRYGPU, "steps", "cuda")) for _ in range(ROUNDS)), strict=True
-    )
-    ratios = {name: min(row[name] for row in virtual) / min(row[name] for row in plain) for name in plain[0]}
-    for name, ratio in (ratios | child(DRYGPU, "autocast", "cuda") | child(DRYGPU, "long_run", "cuda")).items():
-        print(f"{name:46}{ratio:.2f}")
-    bare, with_drygpu = map(min, zip(*((start_up([]), start_up(DRYGPU)) for _ in range(ROUNDS)), strict=True))
-    print(f"{'start-up over import torch':46}{with_drygpu / bare:.2f} ({with_drygpu - bare:+.2f} s of wall time)")
+def figures() -> Iterator[tuple[str, float]]:
+    bound = functools.partial
+    with side("cuda") as virtual, side("cpu") as plain:
+        for name in ("16-element add", *REPEATS, "peak memory"):
+            yield name, ratio(bound(virtual, name), bound(plain, name))
+        for name in REPEATS:
+            for narrow in (f"{name}, float16", f"{name}, bfloat16"):
+                yield f"{narrow} over float32", ratio(bound(virtual, narrow), bound(virtual, name), TURNS // 3)
+    with side("cuda") as old, side("cuda") as young:
+        for _ in range(10_000 // REPEATS["small MLP"]):
+            old("small MLP")
+        for _ in range(1_000 // REPEATS["small MLP"]):
+            young("small MLP")
+        yield "memory at step 10,000 over 1,000", old("peak memory") / young("peak memory")
+        yield "time from step 10,000 over 1,000", ratio(bound(old, "small MLP"), bound(young, "small MLP"), 10)
+    starts = [(start_up(DRYGPU), start_up([])) for _ in range(STARTS)]
+    yield "start-up over import torch", statistics.median(ours / bare for ours, bare in starts)
+    yield "start-up, seconds more", statistics.median(ours - bare for ours, bare in starts)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        print(json.dumps({part.__name__: part for part in (steps, autocast, long_run)}[sys.argv[1]](sys.argv[2])))
+    if len(sys.argv) == 2:
+        serve(sys.argv[1])
     else:
-        main()
+        for label, figure in figures():
+            print(f"{label:40}{figure:.2f}", flush=True)
