@@ -260,3 +260,32 @@ def test_dropout_keeps_its_share_and_backward_uses_the_same_mask(p):
     assert y.max().item() == pytest.approx(1 / (1 - p))
     assert kept.mean().item() == pytest.approx(1 - p, abs=0.01)
     assert (kept[1:] * kept[:-1]).mean().item() == pytest.approx((1 - p) ** 2, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["add", "mul", "div"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("numbers", [0.1, 3, 1e300, 0.0, [0.3, -7.7, 1e-50], [2, 0.7, 5]], ids=str)
+def test_foreach_arithmetic_has_the_cpus_very_bits(name, dtype, numbers):
+    bases = [torch.randn(5, 8), torch.randn(()), torch.randn(70, dtype=dtype)]
+    on_gpu = [base.cuda() for base in bases]
+    for tensors in (bases, on_gpu):
+        getattr(torch, f"_foreach_{name}_")([tensors[0][:, ::2], *tensors[1:]], numbers)
+    torch.testing.assert_close([tensor.cpu() for tensor in on_gpu], bases, rtol=0, atol=0, equal_nan=True)
+    assert [tensor._version for tensor in on_gpu] == [1, 1, 1]
+
+
+def test_foreach_wants_a_number_for_each_tensor():
+    with pytest.raises(RuntimeError, match="same number of elements as scalar list"):
+        torch._foreach_mul_([torch.ones(2, device="cuda")] * 2, [2.0])
+
+
+@pytest.mark.parametrize("other", [3, torch.tensor(3.0), torch.full((2,), 3.0)], ids=["number", "CPU scalar", "GPU"])
+def test_small_operators_leave_their_arguments_and_results_apart(other):
+    x = torch.ones(2, device="cuda:1")
+    other = other.to(x.device) if torch.is_tensor(other) and other.dim() else other
+    results = [x + other, x * other, x.neg(), x + x]
+    assert x.mul_(other) is x and x.add_(x, alpha=2) is x
+    assert [each.tolist() for each in (*results, x)] == [[4, 4], [3, 3], [-1, -1], [2, 2], [9, 9]]
+    assert {each.device for each in results} == {x.device}
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[:1].expand(2).add_(other)

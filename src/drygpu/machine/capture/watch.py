@@ -66,8 +66,10 @@ def hook(function: Callable[..., None]) -> Callable[..., None]:
 
     def hooked(*arguments: Any) -> None:
         if not is_dynamo_compiling():
-            with contextlib.suppress(Exception):
+            try:  # noqa: SIM105
                 function(sys._getframe(1), *arguments)
+            except Exception:
+                pass
 
     never_compile(hooked)
     return hooked

@@ -12,6 +12,7 @@
 #include "generator.cpp"
 #include "hooks.cpp"
 #include "call.cpp"
+#include "foreach.cpp"
 #include "kernel.cpp"
 #include "unboxed.cpp"
 #include "routing.cpp"

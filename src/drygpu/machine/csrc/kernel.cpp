@@ -76,7 +76,10 @@ class Widening {
 class Kernel final : public c10::OperatorKernel {
  public:
   Kernel(const c10::OperatorHandle& op, DispatchKey host_key, const Rule& rule)
-      : rule_(rule), host_key_(host_key), count_(op.schema().arguments().size()) {
+      : rule_(rule),
+        host_key_(host_key),
+        count_(op.schema().arguments().size()),
+        update_(update_of(op.operator_name())) {
     auto listed = [](const char* names, const std::string& name) {
       return names && std::strstr(names, ("," + name + ",").c_str());
     };
@@ -162,6 +165,7 @@ class Kernel final : public c10::OperatorKernel {
   Rule rule_;
   DispatchKey host_key_;
   size_t count_;
+  Update update_;
   uint64_t written_ = 0, cpu_scalars_ = 0, cpu_arguments_ = 0;
   int generator_ = -1;
 
@@ -233,7 +237,7 @@ class Kernel final : public c10::OperatorKernel {
 
     if (substituted)
       op.callBoxedForDispatchKey(kPythonKey, stack);
-    else
+    else if (!update_ || !update_each(update_, stack))
       op.redispatchBoxed(c10::DispatchKeySet(host_key_), &stack);
 
     if (widening) widening->write_back();
