@@ -42,6 +42,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "draw_seed": (c_uint64,),
     "fill_keep_mask": (None, c_void_p, c_size_t, c_double, c_uint64),
     "reset": (None,),
+    "try_keep_backward": (c_bool, c_void_p),
+    "end_kept_backward": (None,),
     "get_stream": (c_int, c_int),
     "set_stream": (None, c_int, c_int),
     "get_sync_debug_mode": (c_int,),

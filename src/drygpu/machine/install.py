@@ -52,7 +52,19 @@ def install(settings: Settings) -> None:
         raise SetupError("this process has already used a real GPU. Enable drygpu before the first use of CUDA.")
     before_torch(settings)
 
-    from drygpu.machine import capture, core, extensions, frames, kernels, nccl, races, routing, runtime, stacks
+    from drygpu.machine import (
+        backward,
+        capture,
+        core,
+        extensions,
+        frames,
+        kernels,
+        nccl,
+        races,
+        routing,
+        runtime,
+        stacks,
+    )
     from drygpu.machine.rules import schema
 
     core.load()
@@ -70,6 +82,7 @@ def install(settings: Settings) -> None:
         kernels.install()
         extensions.install()
         runtime.install(settings)
+    backward.install()
     stacks.install(settings)
     nccl.install(settings)
     capture.install(settings)

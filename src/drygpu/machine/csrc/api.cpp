@@ -114,6 +114,15 @@ void drygpu_reset() {
   host_waits(all);
 }
 
+// ---- Autograd
+
+bool drygpu_try_keep_backward(c10::TensorImpl* output) {
+  bool kept = guarded([&] { return may_keep_backward_here(from_python(output)); });
+  if (kept) keep_backward_here(true);
+  return kept;
+}
+void drygpu_end_kept_backward() { keep_backward_here(false); }
+
 // Called at exit, without the GIL. A device's autograd thread drops its last task after backward() has returned, and
 // if that needs the GIL once Python is finalizing, the process aborts. An empty task behind it proves it is done.
 void drygpu_drain_autograd() {

@@ -82,7 +82,9 @@ class Call {
         outer_device_(std::exchange(t_device, device)),
         outer_computing_(std::exchange(t_computing_for, device)),
         site_(here()),
-        thrifty_(!python_sees_it) {}
+        thrifty_(!python_sees_it) {
+    note_saved_tensor_hooks();
+  }
 
   ~Call() {
     t_device = outer_device_;

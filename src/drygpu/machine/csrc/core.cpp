@@ -18,4 +18,5 @@
 #include "routing.cpp"
 #include "native.cpp"
 #include "recurrent.cpp"
+#include "backward.cpp"
 #include "api.cpp"

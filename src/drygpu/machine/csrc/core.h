@@ -129,4 +129,8 @@ Tensor host_view(const Tensor& tensor);
 Tensor lend_to_host(const Tensor& tensor);
 Tensor take_from_host(const Tensor& tensor, DeviceIndex device);
 
+// ---- backward.cpp
+
+void note_saved_tensor_hooks();
+
 }  // namespace drygpu

@@ -5,10 +5,11 @@
 namespace drygpu {
 
 static std::atomic<const Site* (*)()> g_frame_reader{nullptr};
+static thread_local bool t_frames_hidden = false;
 
 const Site* here() {
   auto* read = g_frame_reader.load(std::memory_order_relaxed);
-  return read ? read() : nullptr;
+  return read && !t_frames_hidden ? read() : nullptr;
 }
 
 IValue list(c10::ArrayRef<IValue> values) {

@@ -1,0 +1,40 @@
+"""Keeps a backward pass on the caller's thread when nothing in it could tell. csrc/backward.cpp decides."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from drygpu.machine import core
+from drygpu.machine.capture.watch import never_compile
+
+
+def install() -> None:
+    original = torch.autograd._engine_run_backward
+
+    @functools.wraps(original)
+    def run_backward(outputs: Sequence[Any], *arguments: Any, **named: Any) -> Any:
+        kept = False
+        try:
+            kept = len(outputs) == 1 and bool(arguments) and _keep_here(outputs[0], arguments[0])
+            return original(outputs, *arguments, **named)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        finally:
+            if kept:
+                core.native.end_kept_backward()
+
+    never_compile(run_backward, or_its_calls=False)
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run_backward
+
+
+@core.untraced
+def _keep_here(output: Any, gradients: Sequence[Any]) -> bool:
+    if any(type(tensor) is not torch.Tensor for tensor in (output, *gradients)):
+        return False
+    with torch._C.DisableTorchFunction():
+        return core.native.try_keep_backward(output._cdata)
