@@ -3,6 +3,7 @@
 #pragma once
 #define AT_PER_OPERATOR_HEADERS
 
+#include <ATen/Context.h>
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
