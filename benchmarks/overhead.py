@@ -115,6 +115,8 @@ def figures() -> Iterator[tuple[str, float]]:
     starts = [(start_up(DRYGPU), start_up([])) for _ in range(STARTS)]
     yield "start-up over import torch", statistics.median(ours / bare for ours, bare in starts)
     yield "start-up, seconds more", statistics.median(ours - bare for ours, bare in starts)
+    ours, bare = map(min, zip(*starts, strict=True))
+    yield "fastest start-up, seconds more", ours - bare
 
 
 if __name__ == "__main__":

@@ -117,3 +117,17 @@ def test_a_tensor_that_only_the_host_cannot_hold_is_not_the_programs_fault(run):
     )
     assert result.stdout.count("but not in this machine's memory") == 2
     assert result.report["outcome"] == "unsupported"
+
+
+@pytest.mark.parametrize("before", ["pass", "gc.disable()", "gc.freeze()"])
+def test_importing_torch_leaves_the_collector_as_the_program_set_it(run, before):
+    result = run(
+        f"""
+        import gc
+        {before}
+        state = gc.isenabled(), gc.get_freeze_count() > 0
+        import torch
+        print(state == (gc.isenabled(), gc.get_freeze_count() > 0))
+        """
+    )
+    assert (result.status, result.stdout) == (0, "True\n")

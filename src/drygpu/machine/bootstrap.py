@@ -84,5 +84,8 @@ class _TorchLoader:
 
     def exec_module(self, module: "ModuleType") -> None:
         module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
-        self._loader.exec_module(module)
-        _stage("after_torch", self._settings)
+        from drygpu.machine.install import without_collection
+
+        with without_collection():
+            self._loader.exec_module(module)
+            _stage("after_torch", self._settings)

@@ -29,18 +29,21 @@ def before_torch(settings: Settings) -> None:
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """One full collection over torch's objects would take as long as the whole installation."""
+def without_collection() -> Iterator[None]:
+    """torch's objects live as long as the process, and scanning them as they are made outlasts the installation."""
     enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if enabled:
+            if not gc.get_freeze_count():  # this makes them old, so that young collections pass over them
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 
-@_without_collection()
+@without_collection()
 def install(settings: Settings) -> None:
     """Switch the devices on, once torch is imported. Whatever can fail is done before torch is changed."""
     global _installed

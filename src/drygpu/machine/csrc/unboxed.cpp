@@ -1,5 +1,5 @@
 // A short cut past the boxed kernel for the commonest signatures, those of pointwise operators and matrix products.
-// Boxing costs a third of what the core adds to a small operator. Any call with something to it takes the long way.
+// Boxing is much of what the core adds to a small operator. Any call with something to it takes the long way.
 #include <torch/library.h>
 
 #include "core.h"
