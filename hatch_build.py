@@ -21,7 +21,7 @@ _HAS_TORCH = "import importlib.util, sys; sys.exit(importlib.util.find_spec('tor
 _PREBUILD = """
 import pathlib, sys
 sys.path.insert(0, sys.argv[1])
-from drygpu.machine import build
+from drygpu.machine.start import build
 try:
     build.prebuild(pathlib.Path(sys.argv[2]))
 except build.SetupError as error:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from drygpu import __version__
-from drygpu.launch.status import CANNOT_WORK
+from drygpu.protocol.status import CANNOT_WORK
 
 
 class _Command(NamedTuple):

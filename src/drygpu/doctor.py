@@ -78,7 +78,7 @@ def _facts() -> Iterator[tuple[str, str]]:
     if python != sys.executable:
         yield "python", f"{python}, from PATH, because drygpu's own has no torch"
     else:
-        from drygpu.machine import build
+        from drygpu.machine.start import build
 
         yield "python", f"{platform.python_version()} at {python}"
         with contextlib.suppress(SetupError):  # the trial run says it, with the remedy

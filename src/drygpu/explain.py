@@ -8,7 +8,7 @@ import re
 import sys
 
 from drygpu import findings
-from drygpu.launch.status import CANNOT_WORK
+from drygpu.protocol.status import CANNOT_WORK
 
 _INTRODUCTION = """\
 # Findings

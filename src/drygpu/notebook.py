@@ -12,12 +12,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from drygpu import config, records
+from drygpu import config
 from drygpu.findings import Exercised, Report
-from drygpu.launch import gathering, status, values
+from drygpu.launch import gathering, option_values
 from drygpu.launch.host import Host
-from drygpu.machine import startup
-from drygpu.records import Record
+from drygpu.machine.start import startup
+from drygpu.protocol import records, status
+from drygpu.protocol.records import Record
 from drygpu.report import terminal
 from drygpu.settings import Settings, SetupError
 
@@ -31,7 +32,11 @@ def enable(gpus: int = 2, *, memory: str | int | None = None, gpu_model: str = "
     Under `drygpu run` or `pytest --drygpu` it does nothing. Raises SetupError if drygpu cannot work here.
     """
     global _enabled
-    shape = Settings(values.gpus(gpus), values.gpu_model(gpu_model), None if memory is None else values.memory(memory))
+    shape = Settings(
+        option_values.gpus(gpus),
+        option_values.gpu_model(gpu_model),
+        None if memory is None else option_values.memory(memory),
+    )
     if _enabled:
         if shape != _enabled.shape:
             raise SetupError("drygpu is already enabled with other settings. Restart Python to change them.")
@@ -123,14 +128,14 @@ class _Cells(_Watcher):
         self._cell.enter_context(self._host.step())
 
     def _after_cell(self, result: Any) -> None:
-        from drygpu.machine import capture
+        from drygpu.machine import observe
 
         self._cell.close()
         if error := result and result.error_in_exec:
-            capture.record_failure(error)
+            observe.record_failure(error)
         report = self._news()
         records.forget()
-        capture.forget()
+        observe.forget()
         if report.findings or report.notes:
             in_browser = hasattr(self._shell, "kernel") and not os.environ.get("NO_COLOR")
             colour = in_browser or terminal.use_colour(sys.stderr)

@@ -6,15 +6,15 @@ import os
 
 import pytest
 
-from drygpu.launch import values
+from drygpu.launch import option_values
 from drygpu.settings import VARIABLE
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("drygpu", "virtual GPUs").addoption
-    add("--drygpu", type=values.gpus, metavar="N", help="run the tests on N virtual GPUs")
-    add("--drygpu-model", type=values.gpu_model, metavar="NAME", help="the GPUs' model (default: A100)")
-    add("--drygpu-memory", type=values.memory, metavar="SIZE", help="each GPU's memory (default: the model's)")
+    add("--drygpu", type=option_values.gpus, metavar="N", help="run the tests on N virtual GPUs")
+    add("--drygpu-model", type=option_values.gpu_model, metavar="NAME", help="the GPUs' model (default: A100)")
+    add("--drygpu-memory", type=option_values.memory, metavar="SIZE", help="each GPU's memory (default: the model's)")
     add("--drygpu-report", metavar="FILE", help="write the findings of all tests as JSON")
     add("--drygpu-strict", action="store_true", help="fail a test that passes with a finding")
 

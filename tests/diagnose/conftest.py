@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from drygpu import records, settings
+from drygpu import settings
 from drygpu.diagnose import diagnose
+from drygpu.protocol import records
 
 
 @dataclass

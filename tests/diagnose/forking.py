@@ -13,7 +13,7 @@ import sys
 import torch
 import torch._dynamo  # the first optimizer imports it, which takes longer than any of the programs
 
-from drygpu import records
+from drygpu.protocol import records
 from drygpu.settings import Settings
 
 

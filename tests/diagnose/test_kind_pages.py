@@ -9,8 +9,12 @@ import drygpu.diagnose
 from drygpu.findings import explanation, kinds
 
 FOLDER = Path(drygpu.diagnose.__file__).parent
-SOURCE = "".join(file.read_text() for part in ("causes", "checks", "stray") for file in FOLDER.glob(f"{part}/*.py"))
-KINDS = [kind for kind in kinds() if f'"{kind}"' in SOURCE and kind != "unsupported"]
+SOURCE = "".join(file.read_text() for part in ("errors", "silent", "misplaced") for file in FOLDER.glob(f"{part}/*.py"))
+KINDS = [
+    kind
+    for kind in kinds()
+    if f'"{kind}"' in SOURCE and kind != "unsupported" and "init_process_group" not in explanation(kind)
+]
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 
 import drygpu
 from drygpu import cli, findings
-from drygpu.launch import values
+from drygpu.launch import option_values
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_bad_configuration_stops_the_run_before_it_starts(here):
     [("16GiB", 16 << 30), ("16g", 16 << 30), ("1.5 GB", 1_500_000_000), ("512Mi", 512 << 20), (1 << 30, 1 << 30)],
 )
 def test_memory_sizes(text, size):
-    assert values.memory(text) == size
+    assert option_values.memory(text) == size
 
 
 def test_explain(call):

@@ -9,7 +9,7 @@ import pytest
 SPY = """
 import importlib.machinery, importlib.util, sys, types
 steps = []
-spy = sys.modules["drygpu.machine.startup"] = types.ModuleType("spy")
+spy = sys.modules["drygpu.machine.start.startup"] = types.ModuleType("spy")
 spy.before_torch = lambda settings: steps.append(("before", "torch" in sys.modules))
 spy.after_torch = lambda settings: steps.append(("after", sys.modules["torch"].complete))
 sys.path.insert(0, "stand-in")

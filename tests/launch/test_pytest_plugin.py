@@ -54,7 +54,7 @@ def test_bug():
 """
 LEAKS = """
 import pytest, torch
-from drygpu import records
+from drygpu.protocol import records
 from drygpu.findings import Finding
 
 def test_spoils():
@@ -228,7 +228,7 @@ def test_without_the_option_it_is_idle(here):
 )
 def test_exit_status_when_a_passing_test_has_a_finding(here, severity, flags, status):
     source = f"""
-        from drygpu import findings, records
+        from drygpu import findings; from drygpu.protocol import records
         def test_passes():
             records.write_finding(findings.Finding("unsupported", {severity!r}, "Words."))
     """

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 RECORDING = """
-from drygpu import records
+from drygpu.protocol import records
 from drygpu.findings import Finding, Location
 from drygpu.settings import Settings
 records.start(Settings.from_environment())

@@ -61,13 +61,13 @@ def test_timeout_shows_where_each_rank_stands(here):
         "train.py",
         """
         import os, threading, time
-        from drygpu import records, settings
-        from drygpu.machine import stackdump
+        from drygpu import settings; from drygpu.protocol import records
+        from drygpu.machine.start import stack_dump
         def wait_for_data():
             threading.Event().wait()
         run = settings.Settings.from_environment()
         records.start(run)
-        stackdump.install(run)
+        stack_dump.install(run)
         rank = 2 * bool(os.fork()) + bool(os.fork())
         records.set_rank(rank)
         records.write("gpu", index=0)

@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from drygpu.machine import build, cache, versions
+from drygpu.machine import compat
+from drygpu.machine.start import build, cache
 from drygpu.settings import SetupError
 
-LOCATE = "from drygpu.machine import build; print(build.no_driver().locate())"
+LOCATE = "from drygpu.machine.start import build; print(build.no_driver().locate())"
 
 
 @pytest.fixture(autouse=True)
@@ -103,6 +104,6 @@ def test_a_torch_that_will_not_do(tmp_path, version, words):
     (tmp_path / "torch/__init__.py").touch()
     if version:
         (tmp_path / "torch/version.py").write_text(version)
-    code = f"from {versions.__name__} import find_torch; find_torch()"
+    code = f"from {compat.__name__} import find_torch; find_torch()"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ, capture_output=True, text=True)
     assert words in done.stderr

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from drygpu import records
 from drygpu.diagnose import diagnose
-from drygpu.launch.arbiter import Arbiter
+from drygpu.launch.arbiter.server import Arbiter
+from drygpu.protocol import records
 from drygpu.settings import Settings
 
 SERVER = Path(__file__).with_name("programs") / "forkserver.py"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from drygpu.launch.arbiter.office import Office, Process
-from drygpu.machine.nccl import wire
+from drygpu.launch.arbiter.jobs import Office, Process
+from drygpu.protocol import wire
 
 SMALL, LARGE = 4, 1 << 22
 

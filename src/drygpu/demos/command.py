@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from drygpu.launch import status
+from drygpu.protocol import status
 
 _HERE = Path(__file__).parent
 DEFAULT = "ensemble"

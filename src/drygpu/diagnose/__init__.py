@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from drygpu.diagnose import fatal
-from drygpu.diagnose.causes import CAUSES
-from drygpu.diagnose.checks import CHECKS
+from drygpu.diagnose.errors import CAUSES
 from drygpu.diagnose.failure import Failure
+from drygpu.diagnose.silent import CHECKS
 from drygpu.findings import Finding
-from drygpu.records import Record
+from drygpu.protocol.records import Record
 
 _log = logging.getLogger(__name__)
 _IMPORTANCE = {"error": 0, "unsupported": 1, "warning": 2}

@@ -37,9 +37,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from drygpu.diagnose.source import Sources
+from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Finding, Location
-from drygpu.records import Record
+from drygpu.protocol.records import Record
 
 _NO_COLUMNS = (None, None, None)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 
-from drygpu.diagnose import source
 from drygpu.diagnose.failure import Failure
-from drygpu.records import Record
+from drygpu.diagnose.source import syntax
+from drygpu.protocol.records import Record
 
 
 def chains(records: Sequence[Record]) -> Iterator[list[Failure]]:
@@ -49,12 +49,12 @@ def _handler_gave_up(record: Record, run: Sequence[Record]) -> bool:
         return False
     statement = Failure(record).sources.at(record["handler"])
     handlers = (
-        [above for above in source.ancestors(statement) if isinstance(above, ast.ExceptHandler)] if statement else []
+        [above for above in syntax.ancestors(statement) if isinstance(above, ast.ExceptHandler)] if statement else []
     )
     if not handlers:
         return False
     last = handlers[0].body[-1]
-    if isinstance(last, ast.Raise) and isinstance(last.exc, ast.Call) and source.called(last.exc) == "SystemExit":
+    if isinstance(last, ast.Raise) and isinstance(last.exc, ast.Call) and syntax.called(last.exc) == "SystemExit":
         return any(not isinstance(status, ast.Constant) or status.value for status in last.exc.args)
     statuses = [other["status"] for other in later if other["type"] == "exit"]
-    return isinstance(last, ast.Return | ast.Assign) and source.literal(last.value) in statuses
+    return isinstance(last, ast.Return | ast.Assign) and syntax.literal(last.value) in statuses

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.diagnose import source
 from drygpu.diagnose.failure import Value
-from drygpu.diagnose.flow import Flow
+from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.flow import Flow
 
 
 def stores_into(flow: Flow, container: Value) -> list[ast.AST]:
@@ -31,7 +31,7 @@ def _last_name(node: ast.AST) -> str:
 
 
 def _is_grown(node: ast.AST) -> bool:
-    above = source.parent(node)
+    above = syntax.parent(node)
     if isinstance(above, ast.Attribute):
         return above.attr in ("append", "extend", "add", "setdefault")
     stored = isinstance(above, ast.Subscript) and above.value is node and isinstance(above.ctx, ast.Store)

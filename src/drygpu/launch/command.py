@@ -10,10 +10,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from drygpu import config, records
+from drygpu import config
 from drygpu.findings import Report
-from drygpu.launch import program, status, values
+from drygpu.launch import option_values, program
 from drygpu.launch.report_file import ReportFile
+from drygpu.protocol import records, status
 from drygpu.report import json, terminal
 from drygpu.settings import GPU_MODELS, Settings, SetupError
 
@@ -40,14 +41,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "drygpu run [OPTIONS] [--] PROGRAM [ARGS...]"
     parser.epilog = _EPILOG
     add, default = parser.add_argument, Settings()
-    add("--gpus", type=values.gpus, default=default.gpus, metavar="N", help="GPUs on each node, 0 to 64 (default: 2)")
-    add("--nodes", type=values.nodes, default=1, metavar="N", help="run the command once on each of N virtual nodes")
+    add(
+        "--gpus",
+        type=option_values.gpus,
+        default=default.gpus,
+        metavar="N",
+        help="GPUs on each node, 0 to 64 (default: 2)",
+    )
+    add(
+        "--nodes",
+        type=option_values.nodes,
+        default=1,
+        metavar="N",
+        help="run the command once on each of N virtual nodes",
+    )
     models = f"{', '.join(GPU_MODELS)} (default: {default.gpu_model})"
-    add("--gpu-model", type=values.gpu_model, default=default.gpu_model, metavar="NAME", help=models)
-    add("--memory", type=values.memory, metavar="SIZE", help="of each GPU, such as 16GiB (default: the model's)")
+    add("--gpu-model", type=option_values.gpu_model, default=default.gpu_model, metavar="NAME", help=models)
+    add("--memory", type=option_values.memory, metavar="SIZE", help="of each GPU, such as 16GiB (default: the model's)")
     add("--report", metavar="FILE", help="write the result as JSON, after a clean run too")
     add("--strict", action="store_true", help="exit with 1 if the program passes with any finding")
-    add("--timeout", type=values.seconds, metavar="S", help="end the run after S seconds and show each rank's stack")
+    add(
+        "--timeout",
+        type=option_values.seconds,
+        metavar="S",
+        help="end the run after S seconds and show each rank's stack",
+    )
 
 
 def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:
@@ -77,7 +95,7 @@ def _run(options: argparse.Namespace) -> int:
     from drygpu.launch.session import Session
     from drygpu.launch.signals import Relay
     from drygpu.launch.supervisor import Supervisor
-    from drygpu.machine import build
+    from drygpu.machine.start import build
 
     report_file = None if options.report is None else ReportFile(options.report)
     command = program.resolve(options.program)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from drygpu.config import Config
 from drygpu.findings import Finding, Location, Outcome
-from drygpu.records import Record
+from drygpu.protocol.records import Record
 
 _ORDER = {"error": 0, "unsupported": 1, "warning": 2}
 _ROUTINE = {"process", "gpu", "note", "broken", "owner"}

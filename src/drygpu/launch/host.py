@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-from drygpu import records
 from drygpu.findings import Finding
-from drygpu.launch import environment, processes, stacks
+from drygpu.launch import environment, processes, stack_dumps
 from drygpu.launch.session import Session
+from drygpu.protocol import records
 from drygpu.settings import Settings, SetupError
 
 _INTERRUPT = signal.SIGVTALRM  # SIGALRM is pytest-timeout's, and programs use SIGUSR1 and SIGUSR2
@@ -102,7 +102,7 @@ class Host:
     def _watch(self) -> None:
         while not self._closed.wait(_TICK):
             if self.session.arbiter.hung.is_set():
-                stacks.request(self.session.folder, self._involved())  # makes the ranks flush their output
+                stack_dumps.request(self.session.folder, self._involved())  # makes the ranks flush their output
                 self._on_hang()
 
     def _recover(self) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
-from drygpu.machine.stackdump import SUFFIX
+from drygpu.machine.start.stack_dump import SUFFIX
 from drygpu.settings import VARIABLE
 
 Finder = Callable[[], list[psutil.Process]]

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from drygpu.launch.status import CANNOT_EXECUTE, NOT_FOUND, Refusal
+from drygpu.protocol.status import CANNOT_EXECUTE, NOT_FOUND, Refusal
 
 _HAS_TORCH = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import tempfile
 
-from drygpu.launch.status import Refusal
+from drygpu.protocol.status import Refusal
 
 
 class ReportFile:

@@ -9,8 +9,8 @@ import shutil
 import tempfile
 import time
 
-from drygpu.launch.arbiter import Arbiter
-from drygpu.launch.warden import Warden
+from drygpu.launch.arbiter.server import Arbiter
+from drygpu.launch.cleanup import Warden
 from drygpu.settings import Settings, SetupError
 
 _LONGEST_PARENT = 60  # the folder holds Unix sockets, whose whole path must fit in about 100 bytes

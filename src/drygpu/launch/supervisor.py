@@ -14,12 +14,12 @@ from collections.abc import Sequence
 
 import psutil
 
-from drygpu import records
-from drygpu.launch import environment, processes, stacks
+from drygpu.launch import environment, processes, stack_dumps
 from drygpu.launch.session import Session
 from drygpu.launch.signals import Relay
-from drygpu.launch.status import CANNOT_EXECUTE, NOT_FOUND, Refusal
 from drygpu.launch.verdict import Ending
+from drygpu.protocol import records
+from drygpu.protocol.status import CANNOT_EXECUTE, NOT_FOUND, Refusal
 
 _TICK = 0.1
 _GRACE_FOR_NODES = 10.0  # after one node has failed
@@ -55,14 +55,14 @@ class Supervisor:
                 status, last_call = next(filter(None, statuses)), time.monotonic() + _GRACE_FOR_NODES
             if arbiter.hung.is_set():
                 # This makes the ranks flush their output. One that is already exiting never answers.
-                stacks.request(self._session.folder, self._living(), patience=0.25)
+                stack_dumps.request(self._session.folder, self._living(), patience=0.25)
                 return Ending(status, hung=True)
             if None not in statuses:
                 return self._end_stragglers(status)
             if time.monotonic() > last_call:
                 return Ending(status, notes=("One node failed, so drygpu ended the others.",))
             if timeout and time.monotonic() > deadline:
-                stall = stacks.timeout_finding(self._session, self._living(), timeout)
+                stall = stack_dumps.timeout_finding(self._session, self._living(), timeout)
                 return Ending(status, hung=True, findings=(stall,))
             if number := self._relay.wait(_TICK):
                 for node in self._nodes:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from drygpu.config import Config
 from drygpu.findings import Exercised, Finding, Report
-from drygpu.launch import gathering, stacks, status
+from drygpu.launch import gathering, stack_dumps
 from drygpu.launch.session import Session
-from drygpu.records import Record
+from drygpu.protocol import status
+from drygpu.protocol.records import Record
 
 _NO_TORCH = "No process imported torch under drygpu. A Python of another environment is not reached with -I, -E or -S."
 
@@ -42,7 +43,7 @@ def judge(session: Session, written: Sequence[Record], ending: Ending, config: C
 
 def _findings(session: Session, written: Sequence[Record], ending: Ending) -> list[Finding]:
     diagnosed = gathering.diagnoses(gathering.without_expected_errors(written))
-    crashes = stacks.crash_findings(session.folder, written, ending.status) if ending.status else []
+    crashes = stack_dumps.crash_findings(session.folder, written, ending.status) if ending.status else []
     return [*diagnosed, *crashes, *session.arbiter.findings(), *ending.findings]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from drygpu.machine import core
-from drygpu.machine.capture.watch import never_compile
+from drygpu.machine.observe.watch import never_compile
 
 
 def install() -> None:

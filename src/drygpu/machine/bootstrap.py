@@ -33,7 +33,7 @@ def _stage(name: str, settings: str) -> None:
     if _TOO_OLD:
         print("drygpu:", sys.executable, "is too old. Use Python 3.10 or newer.", file=sys.stderr, flush=True)
         os._exit(125)
-    from drygpu.machine import startup
+    from drygpu.machine.start import startup
 
     getattr(startup, name)(settings)
 
@@ -84,7 +84,7 @@ class _TorchLoader:
 
     def exec_module(self, module: "ModuleType") -> None:
         module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
-        from drygpu.machine.install import without_collection
+        from drygpu.machine.start.install import without_collection
 
         with without_collection():
             self._loader.exec_module(module)

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from drygpu.machine import build
-from drygpu.machine.sites import Site, site_at
+from drygpu.machine.start import build
+from drygpu.protocol.site import Site, site_at
 from drygpu.settings import SetupError
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -10,8 +10,9 @@ from types import CodeType, FrameType
 from typing import Any
 
 from drygpu import usercode
-from drygpu.machine import build, core
-from drygpu.machine.sites import NativeSite
+from drygpu.machine import core
+from drygpu.machine.start import build
+from drygpu.protocol.site import NativeSite
 from drygpu.settings import SetupError
 
 _interned: dict[tuple[str, CodeType, int], NativeSite] = {}

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from drygpu import records, usercode
+from drygpu import usercode
 from drygpu.findings import Finding
+from drygpu.protocol import records
 
 
 class Unsupported(RuntimeError):

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from drygpu import config as configuration
-from drygpu import records
 from drygpu.launch.report_file import ReportFile
-from drygpu.launch.status import Refusal
-from drygpu.machine import bootstrap, startup
+from drygpu.machine import bootstrap
+from drygpu.machine.start import startup
+from drygpu.protocol import records
+from drygpu.protocol.status import Refusal
 from drygpu.settings import Settings, SetupError
 from drygpu.testing import rank
 from drygpu.testing.diagnosis import Diagnosis
@@ -81,7 +82,7 @@ def _host(config: pytest.Config, options: Any, *, early: bool) -> Host:
         raise SetupError("--drygpu needs Linux or macOS. On Windows, use WSL2.")
     # A guest may be of an environment that lacks what these import.
     from drygpu.launch.host import Host
-    from drygpu.machine import build
+    from drygpu.machine.start import build
 
     capture = config.pluginmanager.get_plugin("capturemanager")
     uncaptured = capture.global_and_fixture_disabled if capture else contextlib.nullcontext

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from drygpu import records
 from drygpu.config import Config
 from drygpu.findings import Exercised, Finding, Report
 from drygpu.launch import gathering
-from drygpu.records import Record
+from drygpu.protocol import records
+from drygpu.protocol.records import Record
 from drygpu.report import terminal
 from drygpu.settings import Settings
 from drygpu.testing.ranks import RankFailed
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     AnyReport = pytest.TestReport | pytest.CollectReport
 
-_CAPTURE = "drygpu.machine.capture"  # loaded only once a test has imported torch
+_CAPTURE = "drygpu.machine.observe"  # loaded only once a test has imported torch
 
 
 class Diagnosis:

@@ -34,7 +34,7 @@ class Isolation:
         self._reset(next(reversed(self._chosen.values()), 0))
 
     def _reset(self, device: int) -> None:
-        if "torch" in sys.modules and (install := sys.modules.get("drygpu.machine.install")):
+        if "torch" in sys.modules and (install := sys.modules.get("drygpu.machine.start.install")):
             install.reset()
             if device:
                 sys.modules["torch"].cuda.set_device(device)

@@ -7,8 +7,9 @@ from typing import Any
 import pytest
 
 from drygpu.findings import Exercised, Finding, Report
-from drygpu.launch import gathering, status
+from drygpu.launch import gathering
 from drygpu.launch.report_file import ReportFile
+from drygpu.protocol import status
 from drygpu.report import json, terminal
 from drygpu.settings import Settings
 

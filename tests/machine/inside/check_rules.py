@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from drygpu.machine import install, unsupported
+from drygpu.machine import unsupported
+from drygpu.machine.start import install
 
 
 def on(device):

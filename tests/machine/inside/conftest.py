@@ -5,7 +5,7 @@ import pytest
 def fresh_machine():
     import torch
 
-    from drygpu.machine import install
+    from drygpu.machine.start import install
 
     torch.manual_seed(0)
     yield
@@ -16,7 +16,7 @@ def fresh_machine():
 @pytest.fixture
 def findings(monkeypatch):
     """The findings that the machine reports during a test. They are kept out of the run's own report."""
-    from drygpu import records
+    from drygpu.protocol import records
 
     found = []
     monkeypatch.setattr(records, "write_finding", found.append)

@@ -9,7 +9,8 @@ import traceback
 import torch
 import torch._dynamo  # the first optimizer would import it, in every rank
 
-from drygpu.machine import capture, install
+from drygpu.machine import observe
+from drygpu.machine.start import install
 from drygpu.settings import Settings
 
 
@@ -27,7 +28,7 @@ def be_rank(rank, request):
     except SystemExit as exit:
         status = exit.code or 0
     except BaseException as error:
-        capture.record_failure(error)
+        observe.record_failure(error)
         traceback.print_exc()
         status = 1
     sys.stdout.flush()

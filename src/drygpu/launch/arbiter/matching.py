@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from drygpu.machine.nccl import wire
+from drygpu.protocol import wire
 
 Lines = tuple[tuple[str, int], ...]
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drygpu import records, usercode
+from drygpu import usercode
 from drygpu.findings import Finding
 from drygpu.machine.kernels.registry import aten, substitute
 from drygpu.machine.rules.dtypes import INTEGERS
+from drygpu.protocol import records
 
 _OPERATORS = """div.Tensor_mode div_.Tensor_mode div.out_mode floor_divide floor_divide_.Tensor floor_divide.out
     fmod.Tensor fmod_.Tensor fmod.Tensor_out remainder.Tensor remainder_.Tensor remainder.Tensor_out

@@ -10,9 +10,9 @@ def install(settings: Settings) -> None:
 
     if torch.distributed.is_available():
         from drygpu.machine.nccl import backend, link, loopback
-        from drygpu.machine.nccl.watch import devices
+        from drygpu.machine.observe import rank_devices
 
         link.configure(settings)
         loopback.install()
         backend.install()
-        devices.install()
+        rank_devices.install()

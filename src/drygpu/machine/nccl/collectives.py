@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from drygpu.machine import core
-from drygpu.machine.nccl import parcels, refusals
+from drygpu.machine.nccl import payloads, refusals
 from drygpu.machine.nccl.reductions import Reduction
-from drygpu.machine.nccl.wire import Parcel, Signature
+from drygpu.protocol.wire import Parcel, Signature
 
 Parcels = Sequence[Parcel]  # one for each seat
 
@@ -51,10 +51,10 @@ def all_reduce(seat: Seat, tensors: Sequence[Tensor], reduction: Reduction) -> P
     def deliver(sources: Parcels) -> None:
         shared = seat.size > 3 and len(tensors) == 1  # or every member would read every other's input
         for index, result in enumerate(map(_memory, tensors)):
-            if not (shared and parcels.take_shared(sources[0], result)):
+            if not (shared and payloads.take_shared(sources[0], result)):
                 reduction.run(sources, result, index)
                 if shared:
-                    parcels.share(sources[0], result)
+                    payloads.share(sources[0], result)
 
     return Plan("all_reduce", signature, tensors[0], tensors, tensors, deliver, reduction)
 
@@ -80,7 +80,7 @@ def broadcast(seat: Seat, tensor: Tensor, root: int) -> Plan:
     signature = _checked("broadcast", [tensor])._replace(root=_root(seat, root))
     if seat.number == root:
         return Plan("broadcast", signature, tensor, [tensor], [], lambda sources: None)
-    return Plan("broadcast", signature, tensor, [], [tensor], lambda got: parcels.unpack(got[root], _memory(tensor)))
+    return Plan("broadcast", signature, tensor, [], [tensor], lambda got: payloads.unpack(got[root], _memory(tensor)))
 
 
 def all_gather(seat: Seat, outputs: Sequence[Tensor], tensor: Tensor) -> Plan:
@@ -91,7 +91,7 @@ def all_gather(seat: Seat, outputs: Sequence[Tensor], tensor: Tensor) -> Plan:
 
     def deliver(sources: Parcels) -> None:
         for source, output in zip(sources, outputs, strict=True):
-            parcels.unpack(source, core.host_view(output) if output.is_cuda else output)
+            payloads.unpack(source, core.host_view(output) if output.is_cuda else output)
 
     return Plan("all_gather", signature, tensor, [tensor], outputs, deliver, staged=True)
 
@@ -105,7 +105,7 @@ def all_gather_flat(seat: Seat, outputs: Sequence[Tensor], inputs: Sequence[Tens
     def deliver(sources: Parcels) -> None:
         for index, output in enumerate(outputs):
             for source, row in zip(sources, _rows(output, seat.size), strict=True):
-                parcels.unpack(source, row, index)
+                payloads.unpack(source, row, index)
 
     return Plan("all_gather", signature, inputs[0], inputs, outputs, deliver)
 
@@ -123,7 +123,7 @@ def gather(seat: Seat, outputs: Sequence[Tensor], tensor: Tensor, root: int, *, 
     def deliver(sources: Parcels) -> None:
         rows = _rows(outputs[0], seat.size) if flat else map(_memory, outputs)
         for source, row in zip(sources, rows, strict=True):
-            parcels.unpack(source, row)
+            payloads.unpack(source, row)
 
     return Plan("gather", signature, tensor, [tensor], outputs, deliver)
 
@@ -135,7 +135,7 @@ def scatter(seat: Seat, output: Tensor, inputs: Sequence[Tensor], root: int) -> 
         refusals.check_list("scatter", inputs, output, seat.size, None)
 
     def deliver(sources: Parcels) -> None:
-        parcels.unpack(sources[root], _memory(output), seat.number)
+        payloads.unpack(sources[root], _memory(output), seat.number)
 
     return Plan("scatter", signature, output, inputs, [output], deliver)
 
@@ -174,7 +174,7 @@ def all_to_all(seat: Seat, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) 
 
     def deliver(sources: Parcels) -> None:
         for source, output in zip(sources, outputs, strict=True):
-            parcels.unpack(source, _memory(output), seat.number)
+            payloads.unpack(source, _memory(output), seat.number)
 
     return Plan("all_to_all", signature, inputs[0], inputs, outputs, deliver)
 
@@ -191,7 +191,9 @@ def send(tensor: Tensor, peer: int) -> Plan:
 
 def recv(tensor: Tensor, peer: int) -> Plan:
     signature = _checked("recv", [tensor])._replace(operation="transfer")
-    return Plan("recv", signature, tensor, [], [tensor], lambda got: parcels.unpack(got[0], _memory(tensor)), peer=peer)
+    return Plan(
+        "recv", signature, tensor, [], [tensor], lambda got: payloads.unpack(got[0], _memory(tensor)), peer=peer
+    )
 
 
 def _checked(call: str, tensors: Sequence[Tensor], reduction: Reduction | None = None) -> Signature:

@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from drygpu.machine.nccl import gloo, link, membership, operators, pending, standin, wire, work
+from drygpu.machine.nccl import gloo, link, membership, operators, pending, standin, work
 from drygpu.machine.nccl.collectives import Seat
 from drygpu.machine.nccl.group import Group
 from drygpu.machine.nccl.sites import Stack
+from drygpu.protocol import wire
 
 _NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
 _Kind = dist.ProcessGroup.BackendType

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from drygpu.machine import core
-from drygpu.machine.nccl import link, pending, wire, work
+from drygpu.machine.nccl import link, pending, work
 from drygpu.machine.nccl.collectives import Seat
 from drygpu.machine.nccl.sites import Stack
-from drygpu.machine.nccl.watch import batches
+from drygpu.machine.observe import batches
+from drygpu.protocol import wire
 
 # A program that sets a shorter timeout may mean to catch it, so its waits are left for gloo to end.
 SHORTEST_WATCHED = timedelta(seconds=30)

@@ -14,10 +14,11 @@ import torch.distributed as dist
 
 from drygpu.findings import Location
 from drygpu.machine import core
-from drygpu.machine.nccl import link, pending, refusals, wire, work
+from drygpu.machine.nccl import link, pending, refusals, work
 from drygpu.machine.nccl.collectives import Plan, Seat
 from drygpu.machine.nccl.sites import Stack
-from drygpu.machine.nccl.watch import batches, devices
+from drygpu.machine.observe import batches, rank_devices
+from drygpu.protocol import wire
 
 _ZERO = wire.Parcel((0, 4), bytes(4))  # what a barrier reduces
 _DUPLICATE = (
@@ -139,10 +140,10 @@ class Group:
                 # Every member fails, and all must give the account of the rank that is out of place.
                 facts |= {"twins": twins, "current": ranks[twins[-1]], "bystander": channel.members[seat] not in twins}
                 refusals.refuse(error, "duplicate-gpu", call, subject, **facts)
-        devices.communicates_on(device)
+        rank_devices.communicates_on(device)
 
     def _facts(self) -> dict[str, Any]:
-        return {"current": torch.cuda.current_device(), "gpus": core.device_count(), **devices.facts()}
+        return {"current": torch.cuda.current_device(), "gpus": core.device_count(), **rank_devices.facts()}
 
     def _post(self, plans: Sequence[Plan], device: int, *, batched: bool) -> pending.Pending:
         first = plans[0]

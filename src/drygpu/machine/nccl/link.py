@@ -15,9 +15,10 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from drygpu.machine.nccl import threads, wire
-from drygpu.machine.nccl.parcels import Outbox
+from drygpu.machine.nccl import threads
+from drygpu.machine.nccl.payloads import Outbox
 from drygpu.machine.nccl.sites import Stack, is_python_thread
+from drygpu.protocol import wire
 from drygpu.settings import Settings
 
 How = Literal["host", "stream", "eager"]

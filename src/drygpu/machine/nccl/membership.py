@@ -15,12 +15,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from drygpu import records
 from drygpu.machine import unsupported
-from drygpu.machine.nccl import gloo, group, link, wire
+from drygpu.machine.nccl import gloo, group, link
 from drygpu.machine.nccl.collectives import Seat
 from drygpu.machine.nccl.sites import Stack
-from drygpu.machine.nccl.watch import devices, training
+from drygpu.machine.observe import rank_devices, training
+from drygpu.protocol import records, wire
 from drygpu.usercode import is_user_file
 
 Groups = tuple[group.Group | None, gloo.GlooGroup | None]
@@ -45,7 +45,7 @@ def join(store: Any, rank: int, size: int) -> None:
     started_all = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     agent = os.getppid() if started_all and os.environ.get("RANK") == str(rank) else None
     link.current().send(wire.Join(_meeting(store), rank, size, _pid, link.settings.node, agent))
-    devices.joined(Stack().site(values=False))
+    rank_devices.joined(Stack().site(values=False))
     training.joined()
     files = (vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys))
     link.current().send(

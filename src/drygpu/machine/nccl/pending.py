@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from drygpu import records
 from drygpu.findings import Finding, Location
 from drygpu.machine import core
-from drygpu.machine.nccl import link, wire
+from drygpu.machine.nccl import link
+from drygpu.protocol import records, wire
 from drygpu.usercode import user_line
 
 _BACKLOG = 32

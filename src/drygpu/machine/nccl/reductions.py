@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from drygpu.machine import unsupported
-from drygpu.machine.nccl import parcels
+from drygpu.machine.nccl import payloads
 from drygpu.machine.nccl.sites import Stack
-from drygpu.machine.nccl.wire import Parcel
+from drygpu.protocol.wire import Parcel
 
 _CHUNK = 1 << 17  # elements: stays in the cache, and keeps the scratch memory small
 _COMBINE = {"PRODUCT": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum}
@@ -44,12 +44,12 @@ class Reduction(NamedTuple):
     def _run_chunk(
         self, sources: Sequence[Parcel], chunk: torch.Tensor, scratch: torch.Tensor, index: int, skip: int
     ) -> None:
-        parcels.unpack(sources[0], chunk, index, skip)
+        payloads.unpack(sources[0], chunk, index, skip)
         # Narrow floats are summed in float32: the CPU has no float8 arithmetic, and AVG must not overflow on the way.
         total = chunk.float() if chunk.is_floating_point() and chunk.element_size() < 4 else chunk
         combine = _COMBINE.get(self.name, torch.add)
         for source in sources[1:]:
-            parcels.unpack(source, scratch, index, skip)
+            payloads.unpack(source, scratch, index, skip)
             combine(total, scratch.to(total.dtype), out=total)
         if self.name == "AVG":
             total.div_(len(sources), rounding_mode=None if total.is_floating_point() else "trunc")

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 import torch
 
-from drygpu import records
 from drygpu.machine import core
 from drygpu.machine.nccl.reductions import Reduction
+from drygpu.protocol import records
 
 _CARRIED = {"bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 _CARRIED |= {"complex32", "complex64", "complex128"}

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from drygpu.machine.nccl.wire import Frame, Site
+from drygpu.protocol.wire import Frame, Site
 from drygpu.usercode import is_user_file
 
 _OWN = os.path.dirname(os.path.dirname(__file__))

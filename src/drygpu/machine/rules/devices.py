@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from drygpu.machine import versions
+from drygpu.machine import compat
 from drygpu.machine.rules import schema
 from drygpu.machine.rules.call import Call, Operand, Refusal, refusal
 
@@ -159,7 +159,7 @@ def _ldexp(call: Call) -> Refusal | None:
 
 
 def _convolution(call: Call) -> Refusal | None:
-    if versions.since(versions.CONVOLUTION_CHECKS_DEVICES_FIRST):
+    if compat.since(compat.CONVOLUTION_CHECKS_DEVICES_FIRST):
         return wrapper_check(call.operands)
     image, weight, bias = call["input"], call["weight"], call["bias"]
     if image.is_cpu and not _goes_to_mkldnn(image, weight, call["groups"]):

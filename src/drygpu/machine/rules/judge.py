@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from drygpu import records
 from drygpu.machine import core, unsupported
 from drygpu.machine.rules import arguments, asserts, determinism, devices, dtypes, waits
 from drygpu.machine.rules.call import Call, Refusal, refusal
+from drygpu.protocol import records
 
 # Other packages' operators that were built for the CPU alone, and stand for their CUDA build.
 cpu_only: set[str] = set()

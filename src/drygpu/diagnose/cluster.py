@@ -1,0 +1,152 @@
+"""What the arbiter knows about a job, as plain data."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from drygpu.diagnose.source.syntax import Sources
+from drygpu.findings import Location
+from drygpu.protocol.wire import Part, Site
+
+Lines = tuple[tuple[str, int], ...]
+
+
+@dataclass
+class Call:
+    rank: int
+    part: Part
+    site: Site
+    labels: dict[str, str]  # the strings in the caller's variables
+    handling: str | None  # the exception that was in flight
+
+    @property
+    def name(self) -> str:
+        """The function that the user called, if it was one of torch.distributed's."""
+        return self.site.entry if self.site.entry and not self.site.via else self.part.call
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} (in {self.site.via})" if self.site.via else self.name
+
+    @property
+    def peer(self) -> int | None:
+        members = self.part.channel.members
+        return members[1 - self.part.seat] if self.part.call in ("send", "recv") and len(members) == 2 else None
+
+    @property
+    def payload(self) -> str:
+        signature = self.part.signature
+        if not signature.dtype or self.part.call == "barrier":
+            return ""
+        counts = ", ".join(map(str, signature.counts[:8])) + (", ..." if len(signature.counts) > 8 else "")
+        return f"{signature.dtype}[{counts}]"
+
+
+@dataclass
+class Standing:
+    """Where a rank is. `state`: starting, running, waiting, left (its groups), exited, crashed or absent."""
+
+    rank: int
+    state: str
+    node: int = 0
+    call: Call | None = None  # the oldest that has not ended
+    site: Site = field(default_factory=Site)  # where it waits, or left
+    visited: Mapping[Lines, Site] = field(default_factory=dict)  # every place of a call, as it was the first time
+    notes: Mapping[str, Mapping[Any, Any]] = field(default_factory=dict)
+
+    @property
+    def position(self) -> Site:
+        """The place of its oldest call, with the latest values of the frames that are still there."""
+        if self.call is None:
+            return self.site
+        now = {(frame.file, frame.function): frame.values for frame in self.site.frames}
+        frames = (f._replace(values=now.get((f.file, f.function)) or f.values) for f in self.call.site.frames)
+        return self.call.site._replace(frames=tuple(frames))
+
+    def noted(self, topic: str) -> Mapping[Any, Any]:
+        return self.notes.get(topic, {})
+
+
+@dataclass
+class Knot:
+    """A call that can never end: those who made it, and those who will not."""
+
+    calls: list[Call]
+    missing: list[int]
+    mismatched: bool
+
+
+@dataclass
+class Cluster:
+    ranks: dict[int, Standing]
+    pairings: list[list[Call]]  # collectives that matched though the ranks stood at different places, oldest first
+    buffered: list[Call]  # sends that ended only because a buffer took them
+
+    @cached_property
+    def sources(self) -> Sources:
+        files = {file for rank in self.ranks.values() for file in rank.noted("files").get(None, ())}
+        for rank in self.ranks.values():
+            files |= {frame.file for site in (rank.site, *rank.visited.values()) for frame in site.frames}
+        return Sources(_Files(files))
+
+
+class _Files(Mapping[str, str]):
+    """Files that are read when they are first needed."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._texts: dict[str, str | None] = dict.fromkeys(sorted(name for name in names if not name.endswith(".so")))
+
+    def __getitem__(self, name: str) -> str:
+        if (text := self._texts[name]) is None:
+            linecache.checkcache(name)
+            text = self._texts[name] = "".join(linecache.getlines(name))
+        return text
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._texts)
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+
+def lines_of(site: Site) -> Lines:
+    return tuple((frame.file, frame.line) for frame in site.frames)
+
+
+def line_of(site: Site, note: str | None = None) -> Location | None:
+    return Location(site.frames[-1].file, site.frames[-1].line, note) if site.frames else None
+
+
+def others(shown: Iterable[Location | None], *places: Location | None) -> tuple[Location, ...]:
+    """The places that are worth a line of their own."""
+    seen = {(place.file, place.line) for place in shown if place}
+    kept = []
+    for place in places:
+        if place and (place.file, place.line) not in seen:
+            seen.add((place.file, place.line))
+            kept.append(place)
+    return tuple(kept)
+
+
+def spans(ranks: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+
+
+def named(ranks: Iterable[int], one: str = "", several: str = "") -> str:
+    """ "rank 0 waits", or "ranks 1-3 wait"."""
+    ranks = set(ranks)
+    return (f"rank {spans(ranks)} {one}" if len(ranks) == 1 else f"ranks {spans(ranks)} {several}").strip()
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,72 @@
+"""One file for each kind of cause. The first function that recognises a failure explains it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from drygpu.diagnose import rank_devices
+from drygpu.diagnose.errors import (
+    autocast_refusal,
+    checkpoint_device,
+    cuda_after_fork,
+    device_assert,
+    device_mismatch,
+    dtype_mismatch,
+    dtype_not_on_cuda,
+    generator_device,
+    graph_capture,
+    invalid_ordinal,
+    module_not_moved,
+    must_be_on_cpu,
+    nccl_refusal,
+    nondeterministic_operator,
+    optimizer_before_move,
+    out_of_memory,
+    parameter_lost,
+    replica_parameters,
+    replica_state_lost,
+    rnn_backward_in_eval,
+    ungatherable_output,
+    unsupported,
+    unused_parameter,
+    wrapper_attribute,
+    wrapper_prefix,
+    wrong_first_device,
+    wrong_split,
+)
+from drygpu.diagnose.failure import Failure
+from drygpu.findings import Finding
+
+CAUSES: list[Callable[[Failure], Finding | None]] = [
+    unsupported.explain,
+    # Causes that only a process group has come early, since they refine the general ones.
+    nccl_refusal.refusal,
+    nccl_refusal.gloo_only,
+    rank_devices.global_rank_as_device,
+    unused_parameter.unused_parameter,
+    parameter_lost.explain,
+    wrapper_prefix.explain,
+    wrapper_attribute.explain,
+    checkpoint_device.explain,
+    cuda_after_fork.explain,
+    graph_capture.explain,
+    invalid_ordinal.explain,
+    device_assert.explain,
+    out_of_memory.explain,
+    generator_device.explain,
+    wrong_first_device.explain,
+    replica_parameters.explain,
+    must_be_on_cpu.explain,
+    optimizer_before_move.explain,
+    module_not_moved.explain,
+    replica_state_lost.explain_shared,
+    device_mismatch.explain,
+    autocast_refusal.explain,
+    nondeterministic_operator.explain,
+    rnn_backward_in_eval.explain,
+    dtype_mismatch.explain,
+    dtype_not_on_cuda.explain,
+    wrong_split.explain,
+    ungatherable_output.explain,
+    replica_state_lost.explain,
+]

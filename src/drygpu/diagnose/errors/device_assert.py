@@ -1,0 +1,194 @@
+"""A kernel met a value that is out of range. A GPU says only that; this names the call, value and source."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+
+from drygpu.diagnose.failure import Failure, Operator, Value, located
+from drygpu.diagnose.misplaced import family
+from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.flow import Flow, operands
+from drygpu.findings import Finding, Location
+
+_KIND = "device-assert"
+
+
+@dataclass
+class _Overrun:
+    indices: Value
+    table: Value | None
+    value: int
+    size: int | None
+
+
+def explain(failure: Failure) -> Finding | None:
+    if "device-side assert" not in failure.headline:
+        return None
+    operator = failure.operator
+    if operator is None:
+        return failure.finding(
+            _KIND, "A kernel met a value that is out of range.", None, "Check indices, class labels and probabilities."
+        )
+    call = located(operator.site, "the kernel that asserts is called here")
+    if overrun := _overrun(operator):
+        return _out_of_range(failure, operator, overrun, call)
+    given = [tensor for _, tensor in operator.operands if "low" in tensor.facts]
+    odd = next((tensor for tensor in given if not 0 <= tensor.facts["low"] <= tensor.facts["high"] <= 1), None)
+    message = f"A kernel asserts in `{operator.name}`: {operator.message.strip().partition(chr(10))[0].rstrip('.')}."
+    if odd:
+        message += f" One operand ranges from {odd.facts['low']:.4g} to {odd.facts['high']:.4g}."
+    fix = "Bring the values into range before this call."
+    if "binary_cross_entropy" in operator.name:
+        fix = "Give it probabilities and targets in [0, 1], or use `BCEWithLogitsLoss` on raw scores."
+        loss = failure.instance("BCELoss")
+        if odd is given[0] and loss and loss.history.get("made"):
+            return failure.finding(
+                _KIND, message, located(loss.history["made"][0]), fix, [located(odd.origin, "the scores are made here")]
+            )
+    return failure.finding(_KIND, message, (odd and located(odd.origin)) or located(operator.site), fix, [call])
+
+
+def _overrun(operator: Operator) -> _Overrun | None:
+    integers = [
+        tensor for _, tensor in operator.operands if tensor.dtype.startswith(("int", "uint")) and "low" in tensor.facts
+    ]
+    named = [tensor for name, tensor in operator.operands if tensor in integers and re.match("ind|target", name)]
+    if not (candidates := named or integers):
+        return None
+    table = next((tensor for _, tensor in operator.operands if tensor not in candidates), None)
+    size = int(stated[1]) if (stated := re.search(r"size (\d+)", operator.message)) else None
+    if size is None and table and table.shape:
+        size = table.shape[min(1, len(table.shape) - 1) if "loss" in operator.name else 0]
+    wraps = (
+        operator.name in ("aten::index", "aten::index_put_", "aten::_index_put_impl_")
+        or "index.Tensor" in operator.name
+    )
+    for indices in candidates:
+        low, high = indices.facts["low"], indices.facts["high"]
+        if low < (-(size or 0) if wraps else 0):
+            return _Overrun(indices, table, low, size)
+        if size is None or high >= size:
+            return _Overrun(indices, table, high, size)
+    return None
+
+
+def _out_of_range(failure: Failure, operator: Operator, overrun: _Overrun, call: Location | None) -> Finding:
+    flow, value, size = Flow(failure), overrun.value, overrun.size
+    loss = "loss" in operator.name
+    what, room = ("label", "classes") if loss else ("index", "entries")
+    message = f"The {what} {value} reaches `{operator.name}`" + (
+        f", which has {size} {room} (0 to {size - 1})." if size else "."
+    )
+    nodes = _history_of(flow, overrun.indices)
+    sized = _sizing(failure, overrun.table)
+    related = [call, sized and Location(sized.file, sized.line, f"the {size} {room} are set here")]
+    if value == size and (shift := next(filter(_counts_from_one, nodes), None)) and overrun.indices.facts["low"] >= 1:
+        return failure.finding(
+            _KIND, f"{message} The values count from 1.", syntax.where(shift), "Number them from 0.", related
+        )
+    marker = next((node for node in nodes if syntax.literal(node) == value and _is_filler(node)), None)
+    if marker is not None and (value < 0 or value != size or loss):
+        fix = (
+            f"Pass `ignore_index={value}` to the loss, or mark with -100."
+            if loss
+            else "Replace or mask this marker before the lookup."
+        )
+        used = _first_use(flow, marker, nodes)
+        return failure.finding(_KIND, f"{message} It is written into the data here.", syntax.where(used), fix, related)
+    made = located(overrun.indices.origin, f"the {what} tensor is made here")
+    if value < 0 or sized is None:
+        return failure.finding(
+            _KIND,
+            message,
+            _root(flow, nodes) or (made and Location(made.file, made.line)) or failure.crash,
+            "Keep the values in range.",
+            related,
+        )
+    fix = f"Give the layer at least {value + 1} {room}, or keep the values below {size}."
+    return failure.finding(_KIND, f"{message} Its size is set here.", sized, fix, [call, made])
+
+
+def _history_of(flow: Flow, indices: Value) -> list[ast.AST]:
+    """The expressions behind the indices. A loader hides its dataset from the source, so every dataset's follow."""
+    starts = [
+        node
+        for _, now in flow.stack
+        for node in operands(now)
+        if (held := flow.value(node)) and held.is_tensor and held.same_memory(indices)
+    ]
+    nodes = list(flow.upstream(*starts[:1], flow.sources.at(indices.origin)))
+    if any(syntax.called(node) == "DataLoader" for node in nodes) or flow.failure.library_frame("trainer.py"):
+        functions = [node for node in flow.sources.nodes() if isinstance(node, ast.FunctionDef)]
+        feeding = [each for each in functions if each.name in ("__getitem__", "__iter__") or "collate" in each.name]
+        returned = [
+            node.value for each in feeding for node in syntax.within(each) if isinstance(node, ast.Return | ast.Yield)
+        ]
+        nodes += flow.upstream(*returned, *flow.sources.calls("TensorDataset"))
+    return nodes
+
+
+def _counts_from_one(node: ast.AST) -> bool:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        return 1 in (syntax.literal(node.left), syntax.literal(node.right))
+    if isinstance(node, ast.Dict | ast.List | ast.Tuple):
+        numbers = [syntax.literal(each) for each in (node.values if isinstance(node, ast.Dict) else node.elts)]
+        return (
+            len(numbers) > 1
+            and all(type(each) is int for each in numbers)
+            and min(numbers) == 1
+            and set(numbers) == set(range(1, max(numbers) + 1))
+        )
+    if not isinstance(node, ast.Call):
+        return False
+    if syntax.called(node) == "enumerate":
+        return syntax.literal(syntax.keyword(node, "start") or next(iter(node.args[1:]), None)) == 1
+    first = syntax.keyword(node, "low") or (node.args[0] if len(node.args) > 1 else None)
+    return syntax.called(node) in ("range", "arange", "randint", "integers") and syntax.literal(first) == 1
+
+
+def _is_filler(node: ast.AST) -> bool:
+    """A number that is stored, as opposed to a dimension, a size or a position."""
+    above = syntax.parent(node)
+    if isinstance(above, ast.keyword):
+        return bool(re.search("value|pad|fill|default", above.arg or ""))
+    if isinstance(above, ast.Call):
+        return bool(re.search("fill|full|where|get$", syntax.called(above))) and node is not above.args[0]
+    return isinstance(above, ast.Assign | ast.AnnAssign | ast.IfExp | ast.Dict | ast.List | ast.arguments) or (
+        isinstance(above, ast.Tuple) and isinstance(syntax.parent(above), ast.Assign)
+    )
+
+
+def _first_use(flow: Flow, marker: ast.AST, nodes: list[ast.AST]) -> ast.AST:
+    """For `VOID = 255`, the line that writes VOID into the data."""
+    return next(
+        (node for node in nodes if isinstance(node, ast.Name) and marker in flow.inputs(node) and _is_filler(node)),
+        marker,
+    )
+
+
+def _root(flow: Flow, nodes: list[ast.AST]) -> Location | None:
+    """The nearest line that computes the values, as opposed to passing, reshaping or moving them."""
+    arithmetic = next((node for node in nodes[:12] if isinstance(node, ast.BinOp)), None)
+    return syntax.where(arithmetic) if arithmetic else None
+
+
+def _sizing(failure: Failure, table: Value | None) -> Location | None:
+    """The line that gave the indexed tensor its size: an embedding's or a classifier's constructor, or a factory."""
+    if table is None:
+        return None
+    for alias in family.aliases(failure, table):
+        if link := family.registrar(alias):
+            module = family.original(link[0], failure)
+            made = module.history.get("made") if not module.facts.get("users") else None
+            return located(made[0]) if made else family.assignment(module, link[1], failure)
+    if not table.facts.get("grad_fn") and not (failure.operator and "loss" in failure.operator.name):
+        return located(table.origin)
+    classes = table.shape[min(1, len(table.shape) - 1)] if table.shape else None
+    heads = [
+        each
+        for each in failure.objects
+        if each.is_module and classes in (each.scalar("out_features"), each.scalar("out_channels"))
+    ]
+    return next((located(head.history["made"][0]) for head in reversed(heads) if head.history.get("made")), None)

@@ -1,0 +1,165 @@
+"""Two tensors met on different devices. Each gets an account of why it is where it is, and the worst one is blamed."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import re
+
+from drygpu.diagnose import misplaced
+from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.misplaced import family
+from drygpu.diagnose.misplaced.trace import Trace
+from drygpu.diagnose.misplaced.verdict import DEFECT, NEUTRAL, OMISSION, Verdict
+from drygpu.diagnose.source.flow import Flow, operands
+from drygpu.findings import Finding
+
+_WORDS = re.compile(
+    r"same device|same GPU|different devices?|two devices|device type|expected device|[Ee]xpected .*to have device"
+    r"|must be on (the )?(current )?device|should be on (the )?(GPU|device)|same dtype, memory and device"
+    r"|Input type \((torch\.cuda\.\w+\) and \w+ type \(torch\.[A-Z]|torch\.[A-Z]\w+\) and \w+ type \(torch\.cuda)"
+    r"|Input type \((CUDA\w+\) and \w+ type \((CPU|torch\.[A-Z])|CPU\w+\) and \w+ type \((CUDA|torch\.cuda))"
+    r"|is on (CPU|cpu|cuda:\d+), but expected|too many CPU scalars|assigned grad .*(different|device)"
+)
+_MAX_CANDIDATES = 6
+
+
+def is_mismatch(failure: Failure) -> bool:
+    return (
+        bool(_WORDS.search(failure.headline))
+        and "generator" not in failure.headline
+        and not failure.headline.startswith("Caught ")
+    )
+
+
+def explain(failure: Failure) -> Finding | None:
+    if not is_mismatch(failure):
+        return None
+    candidates = candidates_of(failure)
+    devices = list(dict.fromkeys([*(tensor.device for tensor in candidates), *_named_devices(failure)]))
+    home = _home(failure)
+    accounts = []
+    for device in devices:
+        other = next((each for each in (home, *devices) if each in devices and each != device), "another device")
+        if device == family.replica_device(failure) and len(devices) > 1:
+            continue
+        here = [tensor for tensor in candidates if tensor.device == device][:_MAX_CANDIDATES]
+        for tensor in here or [None]:  # type: ignore[list-item]
+            verdict = misplaced.explain(failure, tensor, other) if tensor else Trace(Flow(failure), device).unseen()
+            if verdict and verdict.cause:
+                accounts.append((_blame(failure, verdict, tensor, device, other, home), verdict, tensor, device, other))
+    accounts = [account for account in accounts if account[0] > 0]  # the others are of tensors that are in place
+    if not accounts and len(devices) < 2 and "same device" not in failure.headline:
+        return None
+    if not accounts:
+        fix = "Move one operand with `.to(other.device)`."
+        return failure.finding("device-mismatch", f"Tensors on different devices meet: {failure.headline}", None, fix)
+    _, verdict, tensor, device, other = max(accounts, key=lambda account: account[0])
+    partner = max((each for each in candidates if each.device == other), key=lambda each: len(each.shape), default=None)
+    if verdict.weight <= NEUTRAL and tensor and partner and family.registrar(_kept_alias(failure, partner)):
+        verdict = _at_the_layer(failure, verdict, tensor)
+    subject = verdict.subject or (misplaced.name_of(failure, tensor) if tensor else None)
+    partner_name = partner and misplaced.name_of(failure, partner)
+    met = f"`{partner_name}` on {other}" if partner_name else f"a tensor on {other}"
+    return misplaced.finding(failure, verdict, f"{_quoted(subject)} is on {device} but meets {met}.")
+
+
+def _quoted(subject: str | None) -> str:
+    return "A tensor" if not subject else subject if subject.startswith("The ") else f"`{subject}`"
+
+
+def _kept_alias(failure: Failure, tensor: Value) -> Value:
+    return next((alias for alias in family.aliases(failure, tensor) if family.registrar(alias)), tensor)
+
+
+def _at_the_layer(failure: Failure, verdict: Verdict, tensor: Value) -> Verdict:
+    """An activation that enters a layer on the next GPU lacks a move at the call, wherever it was computed."""
+    why = "The model is split over GPUs, and this call does not move the layer's input."
+    related = (located(tensor.origin, "the input is computed here"),)
+    return Verdict(
+        verdict.kind, failure.crash, why, "Move the input to the layer's device in this call.", NEUTRAL, None, related
+    )
+
+
+def candidates_of(failure: Failure) -> list[Value]:
+    """The operands of the failed call: the kernel's own, or else those of the innermost frame that has a mix."""
+    groups = [[tensor for _, tensor in failure.operator.operands]] if failure.operator else []
+    flow = Flow(failure)
+    shown = [value for node in (operands(flow.crash) if flow.crash else ()) for value in _values(flow, node)]
+    for frame in reversed(failure.frames):
+        if frame.user:
+            break
+        own = frame.locals.get("self")
+        held = [tensor for name, value in frame.locals.items() if name != "self" for tensor in value.tensors()]
+        groups.append(
+            held + [tensor for _, tensor in own.state()]
+            if own and own.is_module and frame.function == "forward"
+            else held
+        )
+    if failure.library_frame("_dynamo/convert_frame.py"):
+        groups = []  # the compiler's stand-ins for the tensors
+    for group in (*groups, shown):
+        unexcused = [tensor for tensor in group if tensor.shape or tensor.on_gpu]
+        for tensors in (unexcused, group):
+            if len({tensor.device for tensor in tensors}) > 1:
+                return list(dict.fromkeys(tensors))
+    return [tensor for tensor in shown if tensor.shape or tensor.on_gpu]
+
+
+def _values(flow: Flow, node: ast.AST) -> list[Value]:
+    if value := flow.value(node):
+        return list(value.tensors()) if value.sort != "object" else []
+    parts = node.elts if isinstance(node, ast.List | ast.Tuple) else []
+    return [tensor for part in parts for tensor in _values(flow, part)]
+
+
+def _named_devices(failure: Failure) -> list[str]:
+    found = re.findall(r"\bcuda:\d+|\bcpu\b", failure.headline.replace("either on cpu", ""))
+    return [*found, "cpu"] if re.search(r"\(torch\.[A-Z]|CPU", failure.headline) else found
+
+
+def _home(failure: Failure) -> str | None:
+    """The device that the program means to compute on, if there is just one."""
+    if replica := family.replica_device(failure):
+        return replica
+    if failure.record.get("device"):
+        return f"cuda:{failure.record['device']}"
+    running = [own for frame in failure.frames if (own := frame.locals.get("self")) and own.is_module]
+    placed = [model for model in running[:1] if any(tensor.on_gpu for _, tensor in model.state())]
+    models = placed or [*running[:1], *(failure.objects[each] for each in failure.record["modules"])]
+    counts = collections.Counter(tensor.device for model in models for _, tensor in model.state())
+    gpus = [device for device in counts if device.startswith("cuda")]
+    return gpus[0] if len(gpus) == 1 else "cpu" if counts and not gpus else None
+
+
+def _blame(
+    failure: Failure, verdict: Verdict, tensor: Value | None, device: str, other: str, home: str | None
+) -> float:
+    score = verdict.weight
+    if device != "cpu" and other == "cpu":
+        # A GPU is where things belong, unless the model is on the CPU and one line insists on a GPU.
+        loaded = home == "cpu" and verdict.kind == "checkpoint-device"
+        insists = loaded or (verdict.fixed_gpu and score > OMISSION and (home == "cpu" or _chose_the_cpu(failure)))
+        score = score if insists else score - DEFECT
+    elif device == home and device != "cpu" and not _misplaces_the_home(failure, verdict, device):
+        score -= OMISSION
+    elif device == "cpu" == home and verdict.kind in ("factory-without-device", "input-not-moved"):
+        score -= 1.5
+    if tensor and not tensor.dtype.startswith(("float", "bfloat")):
+        score += 0.4  # an index, a mask or a label follows the data
+    if tensor and not tensor.facts.get("grad_fn"):
+        score += 0.2
+    return score - int(device.partition(":")[2] or 0) / 1000  # in a pipeline, what is left behind is on the earlier GPU
+
+
+def _chose_the_cpu(failure: Failure) -> bool:
+    """Whether every `module.to(device)` of the program was given the CPU."""
+    moves = [move for value in failure.objects for move in value.history.get("moves", ())]
+    return {move["device"] for move in moves if move["verb"] == "to" and move["device"]} == {"cpu"}
+
+
+def _misplaces_the_home(failure: Failure, verdict: Verdict, device: str) -> bool:
+    """Whether the model itself may be on this GPU by accident: by a bare `.cuda()`, or by a checkpoint."""
+    is_model = verdict.subject is not None
+    by_default = verdict.fixed_gpu and device == "cuda:0" and bool(is_model or failure.rank)
+    return by_default or (is_model and verdict.kind == "checkpoint-device")

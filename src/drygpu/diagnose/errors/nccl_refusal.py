@@ -1,0 +1,209 @@
+"""The causes of NCCL's refusals. The rank records each one with its tensor, as it raises it."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+
+from drygpu.diagnose import misplaced, rank_devices
+from drygpu.diagnose.cluster import named, sentence
+from drygpu.diagnose.failure import Failure, located
+from drygpu.diagnose.source.lineage import Lineage, header, tensor_argument
+from drygpu.diagnose.source.syntax import called, file_of, literal, start, statement_of, text, where
+from drygpu.findings import Finding, Location
+from drygpu.protocol.records import Record
+
+KIND = "nccl-refusal"
+_STRIDING = {
+    "t",
+    "T",
+    "mT",
+    "H",
+    "mH",
+    "transpose",
+    "permute",
+    "movedim",
+    "swapaxes",
+    "swapdims",
+    "expand",
+    "expand_as",
+}
+_STRIDING |= {"diagonal", "unfold", "as_strided", "real", "imag", "broadcast_to"}
+_CUTTING = {"narrow", "select", "chunk", "split", "tensor_split", "unbind", "hsplit"}
+_ALIASES = {"int16": ("short", "ShortTensor")}
+_WIDER = {"int16": "int32", "uint16": "int32"}
+
+
+def refusal(failure: Failure) -> Finding | None:
+    records = (
+        record for record in reversed(failure.records_of("nccl-refusal")) if record["pid"] == failure.record["pid"]
+    )
+    record = next((record for record in records if record["message"][:40] in failure.message), None)
+    if record is None:
+        return None
+    if record.get("bystander"):
+        twins = (each for each in failure.run if each["type"] == "nccl-refusal" and each.get("bystander") is False)
+        record = next(twins, record)
+    rule, call = record["rule"], _called(failure, record)
+    made = located(record.get("origin"), "the tensor is made here")
+    if rule in ("duplicate-gpu", "bound-device"):
+        return _wrong_gpu(failure, record, call)
+    if rule == "cpu":
+        return _on_cpu(failure, call, made)
+    if rule == "dtype":
+        dtype = record["dtype"]
+        fix = (
+            f"Send it as torch.{_WIDER.get(dtype, 'int64')}, or view it as torch.uint8 for a call that does not reduce."
+        )
+        message = f"{call} gets a tensor of {dtype}, for which NCCL has no type."
+        return failure.finding(KIND, message, _typed(failure, dtype) or made or failure.crash, fix, [made])
+    if rule == "contiguous":
+        message = f"{call} gets a tensor that is not contiguous. gloo takes that, and NCCL does not."
+        fix = "Call .contiguous() on it, and use the result afterwards: the collective writes to the copy."
+        return failure.finding(KIND, message, _strided(failure, record) or made or failure.crash, fix, [made])
+    if rule == "sparse":
+        embedding = next((node for node in failure.sources.nodes("sparse") if _is_sparse_flag(node)), None)
+        cause = where(embedding) if embedding and failure.library_frame("autograd/graph.py") else failure.crash
+        return failure.finding(KIND, "NCCL carries only dense tensors.", cause, "Make the tensor dense (sparse=False).")
+    if rule in ("bitwise", "reduction"):
+        name = record["reduction"]
+        use = next((node for node in _upstream(failure, every=True) if getattr(node, "attr", "") == name), None)
+        fix = "For flags use MIN (all) or MAX (any). For bit masks, all_gather them and combine them locally."
+        fix = fix if rule == "bitwise" else "Convert the tensor to a real floating-point dtype first."
+        message = f"NCCL cannot reduce {record['dtype']} with ReduceOp.{name}."
+        return failure.finding(KIND, message, where(use) if use else failure.crash, fix)
+    if rule == "pair":
+        message = f"The buffers of {call} do not fit together: {failure.headline.rstrip('.')}."
+        fix = "Make the buffers from the tensor itself, with its dtype and one piece for each member of the group."
+        return failure.finding(KIND, message, made or failure.crash, fix)
+    return failure.finding(
+        KIND, f"{failure.headline}.", failure.crash, "Name the source rank, or use a gloo group for this."
+    )
+
+
+def gloo_only(failure: Failure) -> Finding | None:
+    if "monitored_barrier is only implemented for GLOO" not in failure.message:
+        return None
+    fix = "Call it on a group made with new_group(backend='gloo'), or use barrier."
+    return failure.finding(KIND, "NCCL has no monitored_barrier.", failure.crash, fix)
+
+
+def _on_cpu(failure: Failure, call: str, made: Location | None) -> Finding:
+    message = f"{call} gets a tensor on the CPU, but NCCL carries only GPU tensors."
+    fix = "Put the tensor on this rank's GPU, or give the group a CPU backend too: 'cpu:gloo,cuda:nccl'."
+    cause = made or failure.crash
+    if wrapper := failure.library_frame("parallel/distributed.py", "__init__"):
+        message = "DistributedDataParallel wraps a model that is on the CPU, but NCCL carries only GPU tensors."
+        cause, fix = failure.crash, "Move the model to this rank's GPU before wrapping it."
+        tensors = [tensor for _, tensor in wrapper.locals["module"].state()] if "module" in wrapper.locals else []
+    else:
+        frame = failure.library_frame("distributed_c10d.py", call)
+        tensors = [tensor for value in (frame.locals.values() if frame else ()) for tensor in value.tensors()]
+    tensor = next((each for each in tensors if each.device == "cpu"), None)
+    if tensor and (verdict := misplaced.explain(failure, tensor, "cuda")) and verdict.cause:
+        return failure.finding(KIND, f"{message} {verdict.why}", verdict.cause, verdict.fix or fix, verdict.related)
+    return failure.finding(KIND, message, cause, fix, [made])
+
+
+def _wrong_gpu(failure: Failure, record: Record, call: str) -> Finding:
+    if record["rule"] == "bound-device":
+        message = f"The group is bound to cuda:{record['bound']} by device_id=, but {call} is on {record['device']}."
+        message += " device_id= does not set the current GPU."
+        record = {**record, "index": int(record["device"].partition(":")[2])}
+    else:
+        message = f"{sentence(named(record['twins']))} use the same GPU in {call}. NCCL needs one GPU for each rank."
+        if int(record.get("local") or 0) >= record["gpus"] > 1 or max(record["twins"]) >= record["gpus"] == 1:
+            fix = "Start at most one rank for each GPU that the node has, and let each see its own."
+            return failure.finding(
+                "duplicate-gpu", f"{message} This rank sees {record['gpus']}.", _modulo(failure), fix
+            )
+    wrong = rank_devices.wrong_gpu(failure.sources, call, record.get("origin") or _site(failure), record)
+    return failure.finding(wrong.kind, f"{message} {wrong.why}".strip(), wrong.cause, wrong.fix, wrong.related)
+
+
+def _modulo(failure: Failure) -> Location | None:
+    """The line that folds more ranks onto fewer GPUs, or hides the others."""
+    for node in failure.sources.nodes("CUDA_VISIBLE_DEVICES"):
+        if literal(node) == "CUDA_VISIBLE_DEVICES":
+            return where(node)
+    folds = (
+        node for node in failure.sources.nodes("%") if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)
+    )
+    return next((where(node) for node in folds if "device_count" in text(node.right)), None)
+
+
+def _site(failure: Failure) -> list | None:
+    return failure.user_frames[0].site if failure.user_frames else None
+
+
+def _called(failure: Failure, record: Record) -> str:
+    frames = (frame for frame in failure.frames if frame.file.endswith("distributed_c10d.py"))
+    return next((frame.function for frame in frames), record["call"])
+
+
+def _upstream(failure: Failure, *, every: bool = False) -> list[ast.AST]:
+    """What the failing call's tensors, or `every` argument of it, are computed from."""
+    node = failure.sources.at(_site(failure))
+    calls = [each for each in (header(node) if isinstance(node, ast.stmt) else [node]) if isinstance(each, ast.Call)]
+    if not calls:
+        return []
+    given = [*calls[0].args, *(each.value for each in calls[0].keywords)] if every else tensor_argument(calls[0])
+    # An input says more than the buffers that were made like it, and comes after them.
+    upstream = Lineage(failure.sources).upstream(*reversed(given), through=lambda each: called(each) != "contiguous")
+    return list(itertools.islice(upstream, 400))
+
+
+def _typed(failure: Failure, dtype: str) -> Location | None:
+    words = (dtype, *_ALIASES.get(dtype, ()))
+    nodes = _upstream(failure)
+    if failure.library_frame("parallel/distributed.py"):  # then it is a buffer, anywhere in the model
+        nodes += [node for word in words for node in failure.sources.nodes(word)]
+    mentions = (node for node in nodes if (called(node) or getattr(node, "attr", "") or literal(node)) in words)
+    return next((where(node) for node in mentions), None)
+
+
+def _strided(failure: Failure, record: Record) -> Location | None:
+    """The view that has the strides. If an operator returned them itself, the line that keeps its result."""
+    nodes = _upstream(failure)
+    origin = failure.sources.at(record.get("origin"))
+    for node in nodes:
+        if _makes_strides(node) and not _is_consumed(node, origin):
+            return where(node)
+    if origin is None or not isinstance(unpacked := statement_of(origin), ast.Assign):
+        return None
+    names = {
+        name.id
+        for target in unpacked.targets
+        if isinstance(target, ast.Tuple)
+        for name in target.elts
+        if isinstance(name, ast.Name)
+    }
+    kept = (node for node in nodes if getattr(node, "id", None) in names and file_of(node) == file_of(origin))
+    return next((where(node) for node in kept if getattr(statement_of(node), "value", None) is node), None)
+
+
+def _makes_strides(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.slice, ast.Tuple) or getattr(node.slice, "step", None) is not None
+    if called(node) in _CUTTING and isinstance(node, ast.Call):
+        return len(node.args) + len(node.keywords) > 1 or called(node) == "unbind"
+    return (called(node) or getattr(node, "attr", "")) in _STRIDING
+
+
+def _is_consumed(view: ast.AST, origin: ast.AST | None) -> bool:
+    """A view that went into a product or a decomposition has no say in the strides of its result."""
+    if origin is None:
+        return False
+    dense = called(origin) in ("eigh", "eig", "svd", "qr", "inv", "inverse", "cholesky", "solve", "matmul", "mm")
+    dense = dense or isinstance(getattr(origin, "op", None), ast.MatMult)
+    product = isinstance(getattr(vars(view).get("parent"), "op", None), ast.MatMult)
+    return product or (
+        dense
+        and file_of(view) == file_of(origin)
+        and start(view)[0] <= start(origin)[0]
+        and origin not in ast.walk(view)
+    )
+
+
+def _is_sparse_flag(node: ast.AST) -> bool:
+    return isinstance(node, ast.keyword) and node.arg == "sparse" and literal(node.value) is True

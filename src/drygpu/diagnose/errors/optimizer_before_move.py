@@ -1,0 +1,37 @@
+"""An optimizer's state stays where the parameters were when the state was made or loaded."""
+
+from __future__ import annotations
+
+from drygpu.diagnose.errors.device_mismatch import is_mismatch
+from drygpu.diagnose.failure import Failure, located
+from drygpu.diagnose.misplaced import family
+from drygpu.findings import Finding
+
+
+def explain(failure: Failure) -> Finding | None:
+    optimizer = failure.instance("Optimizer")
+    if optimizer is None or not (is_mismatch(failure) or "state_steps" in failure.headline):
+        return None
+    parameters = [tensor for tensor in optimizer.members["param_groups"].tensors(4) if tensor.shape]
+    homes = {tensor.device for tensor in parameters}
+    left = [tensor for tensor in optimizer.members["state"].tensors() if tensor.shape and tensor.device not in homes]
+    if not left or not parameters:
+        return None
+    link = family.registrar(parameters[0])
+    moved = link and family.last_move(link[0])
+    move = located(moved[1]["site"], "the model is moved here") if moved else None
+    loaded, built = optimizer.history.get("events", {}).get("loaded"), optimizer.history.get("made", [None])[:1]
+    situation = f"{optimizer.type}'s state is on {left[0].device} but its parameters are on {parameters[0].device}."
+    if loaded:
+        why = "`load_state_dict` put the state where the parameters were at the time, and they moved later."
+        cause, fix = located(loaded["site"]), "Move the model first, then load the optimizer's state."
+    elif built and left[0].origin and left[0].origin[:2] == built[0]:
+        why = "It makes its state when it is built, and the model moved later."
+        cause, fix = located(built[0]), "Move the model first, then build the optimizer."
+    else:
+        why = "It had already taken steps when the model moved, and its state does not follow."
+        cause, fix = (
+            moved and located(moved[1]["site"]),
+            "After the move, run `optimizer.load_state_dict(optimizer.state_dict())`.",
+        )
+    return failure.finding("optimizer-before-move", f"{situation} {why}", cause or None, fix, [move])

@@ -1,0 +1,174 @@
+"""A GPU is full. The lines that allocated the most are listed, and the one that keeps it all alive is blamed."""
+
+from __future__ import annotations
+
+import ast
+import re
+from pathlib import PurePath
+
+from drygpu.diagnose import growth
+from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.flow import Flow
+from drygpu.findings import Finding, Location
+
+_KIND = "out-of-memory"
+_UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+
+
+def explain(failure: Failure) -> Finding | None:
+    if "CUDA out of memory" not in failure.headline:
+        return None
+    gpu = int(match[1]) if (match := re.search(r"GPU (\d+)", failure.headline)) else 0
+    rows = _by_line([row for row in failure.record.get("memory", ()) if row["device"] == gpu])
+    held = sum(row["bytes"] for row in rows)
+    asked = (
+        float(match[1]) * _UNITS[match[2]] if (match := re.search(r"allocate ([\d.]+) (\w+)", failure.headline)) else 0
+    )
+    situation = f"cuda:{gpu} is full: it holds {_size(held)} when {_size(asked)} more is needed."
+    cause, why, fix = _reason(Flow(failure), rows, held, asked)
+    return failure.finding(_KIND, f"{situation} {why}", cause, fix, detail=_table(rows))
+
+
+def _by_line(rows: list[dict]) -> list[dict]:
+    lines: dict[str, dict] = {}
+    for row in rows:
+        total = lines.setdefault(str(row["site"]), {"site": row["site"], "bytes": 0, "blocks": 0})
+        total["bytes"] += row["bytes"]
+        total["blocks"] += row["blocks"]
+    return sorted(lines.values(), key=lambda row: -row["bytes"])
+
+
+def _reason(flow: Flow, rows: list[dict], held: float, asked: float) -> tuple[Location | None, str, str]:
+    failure = flow.failure
+    if kept := _hoard(flow, held):
+        return kept
+    if asked > held:
+        return failure.crash, "This one allocation is most of it.", "Compute this step in chunks, or on smaller inputs."
+    if carried := _carried(flow):
+        return carried
+    if evaluation := _evaluation_with_graph(flow):
+        return (
+            evaluation,
+            "The model is in eval mode, yet autograd keeps every activation.",
+            "Run this call under `torch.no_grad()`.",
+        )
+    top = next((row for row in rows if row["site"]), None)
+    fix = "Use a smaller batch or model, mixed precision or activation checkpointing."
+    if top is None or top["bytes"] < held / 4:
+        return None, "No one line holds much of it.", fix
+    return located(top["site"]), f"What this line allocated holds {top['bytes'] / held:.0%} of it.", fix
+
+
+def _hoard(flow: Flow, held: float) -> tuple[Location, str, str] | None:
+    """A container that grows by a graph or a GPU tensor at every step."""
+    grown = [
+        value
+        for value in flow.failure.objects
+        if value.facts.get("graphs", 0) > 2 or value.facts.get("gpu_bytes", 0) > held / 3
+    ]
+    grown.sort(key=lambda value: (value.facts["graphs"] > 2, value.facts["length"]), reverse=True)
+    for container in grown:
+        for node in growth.stores_into(flow, container):
+            name, count = syntax.text(node), container.facts["length"]
+            if container.facts["graphs"] > 2:
+                why = f"`{name}` keeps {count} results, each with its whole autograd graph."
+                return (
+                    syntax.where(node),
+                    why,
+                    "Store `.item()` or `.detach()` of the result, and evaluate under `torch.no_grad()`.",
+                )
+            why = f"`{name}` keeps {count} results, {_size(container.facts['gpu_bytes'])} in all, on the GPU."
+            return syntax.where(node), why, "Store `.cpu()` of each result, or only what is needed of it."
+    return None
+
+
+def _carried(flow: Flow) -> tuple[Location, str, str] | None:
+    """A running total or a recurrent state whose graph reaches back through every step so far."""
+    best: tuple[int, ast.AST, ast.AST] | None = None
+    for node in flow.sources.nodes():
+        if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript) or not isinstance(node.ctx, ast.Store):
+            continue
+        statement = syntax.statement_of(node)
+        reads = [
+            each
+            for each in ast.walk(statement)
+            if each is not node and type(each) is type(node) and syntax.text(each) == syntax.text(node)
+        ]
+        repeated = syntax.loop_of(node) is not None or not isinstance(node, ast.Name)
+        if (
+            repeated
+            and (reads or isinstance(statement, ast.AugAssign))
+            and getattr(syntax.scope_of(node), "name", "") != "__init__"
+        ):
+            for value in _held(flow, node):
+                nodes = max((tensor.facts.get("graph_nodes", 0) for tensor in value.tensors()), default=0)
+                local = isinstance(node, ast.Name) and getattr(syntax.scope_of(node), "name", "") == "forward"
+                if nodes > (best[0] if best else 0) and not local and not _is_reset_each_step(node):
+                    best = nodes, node, statement
+    if best is None:
+        return None
+    why = (
+        f"`{syntax.text(best[1])}` is carried from step to step with its autograd graph, "
+        "so no step's activations are freed."
+    )
+    return syntax.where(best[2]), why, "Carry `.item()` or `.detach()` of the value."
+
+
+def _held(flow: Flow, node: ast.AST) -> list[Value]:
+    if value := flow.value(node, even_if_rebound=True):
+        return [value]
+    owner = syntax.class_of(node)
+    if not isinstance(node, ast.Attribute) or owner is None:
+        return []
+    return [
+        each.members[node.attr] for each in flow.failure.objects if each.is_a(owner.name) and node.attr in each.members
+    ]
+
+
+def _is_reset_each_step(target: ast.AST) -> bool:
+    """`loss = f(x); loss = loss + penalty` and `x = x.cuda()` carry nothing from the step before."""
+    loop = syntax.loop_of(target)
+    earlier = (
+        node
+        for node in (ast.walk(loop) if loop else ())
+        if syntax.start(node) < syntax.start(syntax.statement_of(target))
+    )
+    return any(
+        isinstance(getattr(node, "ctx", None), ast.Store) and syntax.text(node) == syntax.text(target)
+        for node in earlier
+    )
+
+
+def _evaluation_with_graph(flow: Flow) -> Location | None:
+    frames = flow.failure.frames
+    for position, frame in enumerate(frames):
+        own = frame.locals.get("self")
+        if own and own.is_module and frame.function == "_call_impl":
+            graphs = any(
+                tensor.facts.get("grad_fn")
+                for later in frames[position:]
+                for value in later.locals.values()
+                for tensor in value.tensors(0)
+            )
+            caller = next((earlier for earlier in reversed(frames[:position]) if earlier.user), None)
+            return caller.location() if caller and graphs and own.scalar("training") is False else None
+    return None
+
+
+def _table(rows: list[dict]) -> str | None:
+    lines = [
+        f"{_size(row['bytes']):>10}  {row['blocks']:>5} "
+        f"{'tensor ' if row['blocks'] == 1 else 'tensors'}  {_place(row['site'])}"
+        for row in rows[:6]
+    ]
+    return "\n".join(["Live GPU memory, by the line that allocated it:", *lines]) if lines else None
+
+
+def _place(site: list | None) -> str:
+    return f"{PurePath(site[0]).name}:{site[1]}" if site else "backward passes and libraries"
+
+
+def _size(count: float) -> str:
+    unit = next((unit for unit in ("GiB", "MiB", "KiB") if count >= _UNITS[unit]), "bytes")
+    return f"{count / _UNITS[unit]:.1f} {unit}".replace(".0 ", " ")

@@ -1,0 +1,96 @@
+"""A wrapper such as DataParallel passes on calls, and nothing else. The model's own attributes are one level down."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.misplaced import family
+from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.flow import Flow
+from drygpu.findings import Finding
+
+_MISSING = re.compile(r"'(\w+)' object has no attribute '(\w+)'")
+_PROTOCOL = re.compile(
+    r"'(\w*DataParallel)' (?:object is not (?:subscriptable|iterable)|object does not support item|has no len)"
+)
+_INNER = ("module", "_orig_mod")
+_WRAPPERS = re.compile(r"Parallel|DDP|FSDP|\bDP\b|OptimizedModule")
+
+
+def explain(failure: Failure) -> Finding | None:
+    flow = Flow(failure)
+    if protocol := _PROTOCOL.search(failure.headline):
+        message = f"{protocol[1]} passes calls on to the model inside it, but not indexing, iteration or `len`."
+        return failure.finding("wrapper-attribute", message, failure.crash, "Use `model.module` here.")
+    match, frame = _MISSING.search(failure.headline), failure.library_frame("nn/modules/module.py", "__getattr__")
+    if failure.type != "AttributeError" or not match or not frame:
+        return None
+    holder, name = frame.locals["self"], match[2]
+    if name == "module":
+        return _not_wrapped(failure, holder)
+    inner = _inner(holder)
+    if inner is None or not (name in inner.members or name in inner.facts.get("offers", ())):
+        return None  # a misspelt name is an ordinary bug
+    situation = (
+        f"`{name}` belongs to the {inner.type} inside {holder.type}, and the wrapper does not pass attributes on."
+    )
+    start = flow.crash.value if isinstance(flow.crash, ast.Attribute) else flow.crash
+    if start and (finding := incomplete_unwrap(flow, start, holder.type, situation)):
+        return finding
+    made = holder.history.get("made") or [None]
+    fix = f"Ask the model inside: `drygpu.unwrap(model).{name}`, or `model.module.{name}` if it is always wrapped."
+    return failure.finding(
+        "wrapper-attribute", situation, failure.crash, fix, [located(made[0], "the model is wrapped here")]
+    )
+
+
+def _inner(wrapper: Value) -> Value | None:
+    """The model at the bottom of one or more wrappers."""
+    names = wrapper.facts.get("registered", [])
+    known = [name for name in names if name in _INNER] or (
+        names if len(names) == 1 and _WRAPPERS.search(wrapper.type) else []
+    )
+    child = wrapper.members.get(known[0]) if known else None
+    return (_inner(child) or child) if child and child.is_module else None
+
+
+def incomplete_unwrap(flow: Flow, start: ast.AST, wrapper: str, situation: str) -> Finding | None:
+    """On the way to `start`, code takes `.module` under a condition, and the model stayed wrapped all the same."""
+    for node in flow.upstream(start):
+        choice = next(
+            (above for above in (node, *syntax.ancestors(node)) if isinstance(above, ast.If | ast.IfExp | ast.While)),
+            None,
+        )
+        if isinstance(node, ast.Attribute) and node.attr in _INNER and choice and _tests_for_wrapper(choice.test):
+            why = f"The test `{syntax.text(choice.test, 90)}` lets this {wrapper} through still wrapped."
+            fix = "Unwrap by structure instead of by class, and repeatedly: `drygpu.unwrap(model)` does both."
+            return flow.failure.finding("incomplete-unwrap", f"{situation} {why}", syntax.where(choice.test), fix)
+    return None
+
+
+def _tests_for_wrapper(test: ast.AST) -> bool:
+    return any(
+        syntax.called(node) in ("isinstance", "type", "hasattr")
+        or "parallel" in syntax.called(node).lower()
+        or getattr(node, "attr", "") == "__class__"
+        for node in ast.walk(test)
+    )
+
+
+def _not_wrapped(failure: Failure, model: Value) -> Finding | None:
+    wraps = [
+        call for call in failure.sources.nodes() if isinstance(call, ast.Call) and _WRAPPERS.search(syntax.called(call))
+    ]
+    if not wraps:
+        return None
+    message = f"`.module` exists only on a wrapper, and in this run `{family.dotted(model, failure)}` is not one."
+    fix = "Use `drygpu.unwrap(model)`, which works whether or not the model is wrapped."
+    return failure.finding(
+        "wrapper-attribute",
+        message,
+        failure.crash,
+        fix,
+        [syntax.where(wraps[0], "the model is wrapped here, in some runs")],
+    )

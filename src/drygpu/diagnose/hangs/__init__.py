@@ -1,0 +1,1 @@
+"""Why ranks wait for each other forever."""

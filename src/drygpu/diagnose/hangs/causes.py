@@ -1,0 +1,293 @@
+"""From a proved hang to its finding: who waits for whom, and the branch, loop or size on which they parted."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from drygpu.diagnose import rank_devices
+from drygpu.diagnose.cluster import Call, Cluster, Knot, line_of, lines_of, named, others, sentence
+from drygpu.diagnose.failure import located
+from drygpu.diagnose.hangs import groups, pairing, table
+from drygpu.diagnose.hangs.divergence import SOME_RANKS, Parting, enclosing, fork, partings
+from drygpu.diagnose.source.lineage import Lineage, header
+from drygpu.diagnose.source.syntax import called, text, where
+from drygpu.findings import Finding, Location
+
+_log = logging.getLogger(__name__)
+MISMATCH, DEADLOCK = "collective-mismatch", "send-recv-deadlock"
+PAIR_UP = "Put the sends and receives in one batch_isend_irecv, or let one side send first while the other receives."
+_ONLY_EAGER = (
+    " A real host might run on here, since it does not wait for the GPU, but drygpu needs the result at once: "
+    "this may hang, and the rest of the run was not checked."
+)
+_GONE = {"left": "has destroyed its process group", "exited": "has exited", "absent": "exited before it joined"}
+
+
+@dataclass
+class Reason:
+    kind: str
+    message: str
+    cause: Location | None
+    fix: str
+    related: tuple[Location | None, ...] = ()
+
+
+def explain(cluster: Cluster, knot: Knot, *, certain: bool) -> Finding:
+    """The proof stands whatever becomes of the search for its cause."""
+    reason = Reason(SOME_RANKS, _scene(cluster, knot), None, "Make the same calls in the same order on every rank.")
+    rules: tuple[Callable[[Cluster, Knot], Reason | None], ...] = (_group_names, _communicators, _sizes, _ring, _parted)
+    for rule in rules:
+        try:
+            if found := rule(cluster, knot):
+                reason = found
+                break
+        except Exception:
+            _log.debug("a rule of the diagnosis failed", exc_info=True)
+    crash = line_of(knot.calls[0].site, f"rank {knot.calls[0].rank} waits here")
+    return Finding(
+        reason.kind,
+        "error" if certain else "warning",
+        reason.message + ("" if certain else _ONLY_EAGER),
+        reason.cause,
+        crash,
+        others([reason.cause, crash], *reason.related),
+        reason.fix,
+        tuple(rank.rank for rank in cluster.ranks.values() if rank.state == "waiting"),
+        table.render(cluster),
+    )
+
+
+def _camps(knot: Knot) -> tuple[Call, Call]:
+    """Two calls that disagree. The second is of the smaller camp."""
+    first = knot.calls[0]
+    unlike = [call for call in knot.calls if call.part.signature != first.part.signature] or knot.calls[1:] or [first]
+    return (first, unlike[0]) if 2 * len(unlike) <= len(knot.calls) else (unlike[0], first)
+
+
+def _scene(cluster: Cluster, knot: Knot) -> str:
+    first = knot.calls[0]
+    if knot.mismatched:
+        one, other = sorted(_camps(knot), key=lambda call: call.rank)
+        theirs = f"a different {other.title}" if other.title == one.title else other.title
+        return f"Rank {one.rank} waits in {one.title} while rank {other.rank} waits in {theirs}."
+    waiting = sentence(named((call.rank for call in knot.calls), "waits", "wait"))
+    culprit = cluster.ranks[_absentee(cluster, knot)]
+    doing = _GONE.get(culprit.state) or (f"waits in {culprit.call.title}" if culprit.call else "never makes that call")
+    if culprit.call and culprit.call.title == first.title:
+        doing = doing.replace("waits in", "waits in a different")
+    if not knot.missing:
+        return f"{waiting} in {first.title}, which cannot start on rank {culprit.rank} because that {doing}."
+    return f"{waiting} in {first.title} for rank {culprit.rank}, which {doing}."
+
+
+def _absentee(cluster: Cluster, knot: Knot) -> int:
+    """The rank that holds the call up: it has not made it, or has made it behind another."""
+    behind = [call.rank for call in knot.calls if (own := cluster.ranks[call.rank].call) and own.part is not call.part]
+    ranks = knot.missing or behind or [knot.calls[-1].rank]
+    return min(ranks, key=lambda rank: (cluster.ranks[rank].state not in _GONE, cluster.ranks[rank].state != "waiting"))
+
+
+def _group_names(cluster: Cluster, knot: Knot) -> Reason | None:
+    slip = groups.first_slip(cluster)
+    calls = (*knot.calls, *(cluster.ranks[rank].call for rank in knot.missing))
+    names = [call.part.channel.group for call in calls if call and call.part.channel.purpose == "connect"]
+    if slip is None or not any(name.isdecimal() and int(name) >= slip.counter for name in names):
+        return None
+    involved = [cluster.ranks[rank].noted("new_group") for rank in knot.calls[0].part.channel.members]
+    if all(made.keys() == involved[0].keys() for made in involved) and not _differ(involved):
+        return None  # only outsiders have slipped
+    return Reason(SOME_RANKS, f"{slip.message} {_scene(cluster, knot)}", slip.cause, groups.FIX, (slip.call,))
+
+
+def _differ(histories: list[Mapping[int, Any]]) -> bool:
+    return len({tuple(call[0] for call in made.values()) for made in histories}) > 1
+
+
+def _communicators(cluster: Cluster, knot: Knot) -> Reason | None:
+    """A rank that uses a second GPU needs a second communicator, which the others see no reason to make."""
+    for rank in knot.calls[0].part.channel.members:
+        standing = cluster.ranks[rank]
+        call = standing.call
+        if call is None or call.part.channel.purpose != "connect" or call.part.channel.gloo:
+            continue
+        made = [
+            facts for (group, _), facts in standing.noted("communicator").items() if group == call.part.channel.group
+        ]
+        if made and (facts := made[-1])["earlier"] and call.peer is None:
+            message = (
+                f"Rank {rank} has used cuda:{facts['earlier'][0]} in this group, but its {call.name} is on "
+                f"cuda:{facts['index']}. It waits to build a second communicator, which the other ranks never join."
+            )
+            wrong = rank_devices.wrong_gpu(cluster.sources, call.name, call.part.origin, facts)
+            related = (*wrong.related, line_of(call.site, f"rank {rank} waits here"))
+            return Reason(wrong.kind, f"{message} {wrong.why}".strip(), wrong.cause, wrong.fix, related)
+    return None
+
+
+def _sizes(cluster: Cluster, knot: Knot) -> Reason | None:
+    """The ranks mean the same call, and differ in what they pass."""
+    usual, odd = _camps(knot)
+    mine, theirs = usual.part.signature, odd.part.signature
+    if not knot.mismatched or mine.operation != theirs.operation or "barrier" in (usual.part.call, odd.part.call):
+        return None
+    same_line = lines_of(usual.site) == lines_of(odd.site)
+    if (
+        not same_line
+        and usual.peer is None
+        and not (pairing.is_deliberate(cluster, usual, odd) and _alike(cluster, usual, odd))
+    ):
+        return None
+    if any(_slips(cluster)):
+        return None
+    if found := pairing.keyed_loop(cluster, usual, odd):
+        loop, name = found
+        message = f"The ranks go through `{text(loop.iter)}` differently: {usual.name} meets "
+        message += f"{usual.labels.get(name)!r} of rank {usual.rank} with {odd.labels.get(name)!r} of rank {odd.rank}."
+        return Reason(
+            pairing.KIND, message, pairing.unordered(cluster, loop), pairing.SORT, (where(loop.iter, "the loop"),)
+        )
+    return _mismatch(cluster, usual, odd)
+
+
+def _alike(cluster: Cluster, one: Call, other: Call) -> bool:
+    """Two arms of a branch hold one collective if they call the same function, and not the same two in turn."""
+    if (one.name, one.site.via) != (other.name, other.site.via):
+        return False
+    depth = fork(one.site, other.site)
+    frames = [call.site.frames[depth] for call in (one, other) if depth < len(call.site.frames)]
+    statements = [cluster.sources.at(frame[:2]) for frame in frames]
+    if len(statements) < 2 or statements[0] is None or statements[1] is None:
+        return True
+    block = next(enclosing(statements[0]))
+    twins = [
+        node for node in ast.walk(block) if isinstance(node, ast.stmt) and ast.dump(node) == ast.dump(statements[1])
+    ]
+    return len(twins) < 2 or ast.dump(statements[0]) == ast.dump(statements[1])
+
+
+def _mismatch(cluster: Cluster, usual: Call, odd: Call) -> Reason:
+    mine, theirs = usual.part.signature, odd.part.signature
+    if usual.part.call == "recv" or (theirs.root == odd.rank and mine.root == theirs.root):
+        usual, odd, mine, theirs = odd, usual, theirs, mine  # it is the receiver's buffer that must fit
+    here = line_of(odd.site)
+    if mine.root != theirs.root:
+        what, fix = (
+            f"root {mine.root} on rank {usual.rank} and {theirs.root}",
+            "Pass the same root, a global rank, on every rank.",
+        )
+    elif mine.reduction != theirs.reduction:
+        what, fix = (
+            f"{mine.reduction} on rank {usual.rank} and {theirs.reduction}",
+            "Pass the same ReduceOp on every rank.",
+        )
+    else:
+        here = _made(cluster, odd) or here
+        what = f"{usual.payload} on rank {usual.rank} and {odd.payload}"
+        fix = "Give the tensor the same dtype on every rank: name it, do not let it be inferred."
+        if mine.dtype == theirs.dtype:
+            fix = "Exchange the sizes first, and then pad the tensors or size the buffers to match."
+            what += f", which expects {list(theirs.expects)}," if theirs.expects else ""
+    message = f"{sentence(odd.title) if odd.site.via else odd.title} gets {what} on rank {odd.rank}. "
+    message += "NCCL does not compare them: it hangs, or corrupts the data."
+    related = (_made(cluster, usual), line_of(odd.site, "the call"))
+    return Reason(MISMATCH, message, here, fix, related)
+
+
+def _made(cluster: Cluster, call: Call) -> Location | None:
+    note = f"rank {call.rank}'s tensor is made here"
+    if isinstance(node := cluster.sources.at(call.part.origin), ast.expr):
+        return where(Lineage(cluster.sources).before_moves(node), note)
+    return located(call.part.origin, note)
+
+
+def _ring(cluster: Cluster, knot: Knot) -> Reason | None:
+    """Every rank of a cycle is in a send or a receive for the next."""
+    path: list[Call] = []
+    call: Call | None = knot.calls[0]
+    while call is not None and call.peer is not None and all(call.rank != seen.rank for seen in path):
+        path.append(call)
+        call = cluster.ranks[call.peer].call if cluster.ranks[call.peer].state == "waiting" else None
+    if call is None or call.peer is None:
+        return None
+    cycle = path[[seen.rank for seen in path].index(call.rank) :]
+    steps = [
+        f"rank {each.rank} to {'send to' if each.part.call == 'send' else 'receive from'} {each.peer}" for each in cycle
+    ]
+    message = f"The ranks wait for each other: {', '.join(steps[:4])}{', and so on' if len(steps) > 4 else ''}."
+    if any(each.name in ("isend", "irecv") for each in cycle):
+        message += " NCCL runs isend and irecv in order too, unless they are batched."
+    related = tuple(line_of(each.site, f"rank {each.rank} waits here") for each in cycle)
+    return Reason(DEADLOCK, message, line_of(cycle[0].site), PAIR_UP, related)
+
+
+def _slips(cluster: Cluster) -> Iterator[tuple[Parting, Call, Call]]:
+    """Earlier calls that paired up from different lines: the ranks may have parted long before they hung."""
+    for one, other in pairing.strays(cluster):
+        found = partings(cluster, cluster.ranks[one.rank], one.site, cluster.ranks[other.rank], other.site)
+        if found and not pairing.is_filler(cluster, one) and not pairing.is_filler(cluster, other):
+            yield found[0], one, other
+
+
+def _parted(cluster: Cluster, knot: Knot) -> Reason | None:
+    call = knot.calls[0]
+    one, other = cluster.ranks[call.rank], cluster.ranks[_absentee(cluster, knot)]
+    if knot.mismatched:
+        call, theirs = _camps(knot)
+        one, other = cluster.ranks[call.rank], cluster.ranks[theirs.rank]
+    at = one.position if one.call and one.call.part is call.part else call.site
+    found = partings(cluster, one, at, other, other.position)
+    message = _scene(cluster, knot)
+    related = [line_of(other.position, f"rank {other.rank} {'is' if other.call else 'left'} here")]
+    slip = next(_slips(cluster), None)
+    if slip and (not found or slip[0].score >= min(found[0].score, 70)):
+        found = [slip[0], *found]
+        related += [line_of(each.site, f"earlier, rank {each.rank} paired up from here") for each in slip[1:]]
+    if not found:
+        return _unexplained(cluster, call, other.rank, message)
+    best = found[0]
+    rivals = [
+        dataclasses.replace(each.place, note="this may differ by rank too")
+        for each in found
+        if each.score >= best.score - 10
+    ]
+    kind = pairing.KIND if _makes_it_later(cluster, call, other.rank) else best.kind
+    fix = "Make the same collectives in the same order on every rank." if kind == pairing.KIND else best.fix
+    if call.site.via.startswith("DistributedDataParallel.") and kind == SOME_RANKS and call.part.call == "broadcast":
+        fix = "DDP's forward is a collective too: call it on every rank, or use `model.module` on one rank alone."
+    return Reason(kind, f"{message} They part because {best.why}.", best.place, fix, (best.via, *related, *rivals[:3]))
+
+
+def _makes_it_later(cluster: Cluster, call: Call, rank: int) -> bool:
+    """Whether the other rank's arm of the branch holds the same call, further down."""
+    theirs = cluster.ranks[rank].call
+    if theirs is None or (depth := fork(call.site, theirs.site)) >= min(len(call.site.frames), len(theirs.site.frames)):
+        return False
+    mine, statement = (cluster.sources.at(each.site.frames[depth][:2]) for each in (call, theirs))
+    block = next(enclosing(statement), None) if statement else None
+    if mine is None or not isinstance(block, ast.If) or not any(called(node) for node in header(mine)):
+        return False
+    arm = block.body if statement in block.body else block.orelse
+    return any(ast.dump(later) == ast.dump(mine) for later in arm if later is not statement)
+
+
+def _unexplained(cluster: Cluster, call: Call, rank: int, message: str) -> Reason | None:
+    """No construct stands out. It is still a fact if the other rank has never come this way."""
+    theirs = cluster.ranks[rank]
+    if (
+        lines_of(call.site) == lines_of(theirs.position)
+        and theirs.call
+        and theirs.call.part.channel != call.part.channel
+    ):
+        message += " They make the same call on different groups."
+        return Reason(MISMATCH, message, line_of(call.site), "Pass the same group on each of its members.")
+    if lines_of(call.site) in theirs.visited:
+        return None
+    depth = min(fork(call.site, theirs.position), len(call.site.frames) - 1) if theirs.position.frames else None
+    frames = call.site.frames if depth is None else call.site.frames[: depth + 1]
+    cause = line_of(call.site._replace(frames=frames), f"rank {rank} never comes here")
+    return Reason(SOME_RANKS, message, cause, "Make this call on every rank of the group.")

@@ -1,0 +1,256 @@
+"""Where two ranks parted: of the branches, jumps and loops between them, the one that the evidence supports best."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from drygpu.diagnose.cluster import Cluster, Standing, lines_of
+from drygpu.diagnose.hangs.rank_dependence import dependence, evaluate, is_rank, rank_use
+from drygpu.diagnose.source.lineage import Lineage, header
+from drygpu.diagnose.source.syntax import (
+    Function,
+    Loop,
+    ancestors,
+    called,
+    end,
+    loop_of,
+    scope_of,
+    start,
+    text,
+    where,
+    within,
+)
+from drygpu.findings import Location
+from drygpu.protocol.wire import Frame, Site
+
+SOME_RANKS, UNEVEN = "collective-on-some-ranks", "uneven-steps"
+
+# How well each sort of evidence supports a cause. Seen values beat what the source merely allows.
+_SEEN, _RANK, _DATA, _SWALLOWED, _POSSIBLE, _UNLIKELY = 100, 90, 70, 65, 55, 20
+_SHARED = 15  # less for a construct that both ranks are still inside
+
+_EVERY_RANK = "Make the call on every rank of the group, and keep only what follows from it under the condition."
+_AGREE = "Let the ranks agree first: all_reduce or broadcast the value, and then test it on every rank."
+_EVEN = "Give every rank the same number of steps (DistributedSampler, or drop or pad the rest), or use `model.join()`."
+_RERAISE = "Let the error end the job, or all_reduce a flag so that every rank skips the same calls."
+
+
+@dataclass(frozen=True)
+class Parting:
+    score: int
+    kind: str
+    place: Location
+    why: str
+    fix: str
+    via: Location | None = None  # the loop, where `place` is what made its length differ
+
+
+def partings(cluster: Cluster, one: Standing, at: Site, other: Standing, other_at: Site) -> list[Parting]:
+    """The candidates, best first."""
+    found = [*_Side(cluster, one, at, other, other_at).candidates()]
+    if other.state in ("waiting", "running") or other_at is not other.site:
+        found += _Side(cluster, other, other_at, one, at).candidates()
+    return sorted((each for each in found if each.score > 0), key=lambda each: -each.score)
+
+
+def fork(one: Site, other: Site) -> int:
+    """How many outer frames two stacks share."""
+    pairs = zip(lines_of(one), lines_of(other), strict=False)
+    return next((depth for depth, (a, b) in enumerate(pairs) if a != b), min(len(one.frames), len(other.frames)))
+
+
+def arm(node: ast.AST, line: int) -> int | None:
+    """Which of a statement's blocks holds a line."""
+    handlers = (handler.body for handler in getattr(node, "handlers", getattr(node, "cases", ())))
+    blocks = (getattr(node, "body", []), getattr(node, "orelse", []), *handlers)
+    inside = (index for index, block in enumerate(blocks) if block and start(block[0])[0] <= line <= end(block[-1])[0])
+    return next(inside, None)
+
+
+def enclosing(statement: ast.AST) -> Iterator[ast.AST]:
+    for above in ancestors(statement):
+        if isinstance(above, Function | ast.ClassDef):
+            return
+        yield above
+
+
+def guards(statement: ast.AST) -> Iterator[tuple[ast.If, ast.AST]]:
+    """Each `if` whose jump can keep the program from reaching a statement, or from reaching it again."""
+    loops = [above for above in enclosing(statement) if isinstance(above, Loop)]
+    for jump in reversed(within(scope_of(statement))):
+        before, loop = start(jump) < start(statement), loop_of(jump)
+        if isinstance(jump, ast.Return) or called(jump) in ("exit", "_exit", "quit") or _raises_exit(jump):
+            skips = before or any(above in loops for above in enclosing(jump))
+        elif isinstance(jump, ast.Break | ast.Continue):
+            skips = loop in loops and (before or isinstance(jump, ast.Break))
+        else:
+            continue
+        for above in enclosing(jump) if skips else ():
+            if isinstance(above, ast.If) and arm(above, start(jump)[0]) != arm(above, start(statement)[0]):
+                yield above, jump
+
+
+def _raises_exit(node: ast.AST) -> bool:
+    return isinstance(node, ast.Raise) and node.exc is not None and "SystemExit" in ast.unparse(node.exc)
+
+
+class _Side:
+    """Why `other` is not where `one` is."""
+
+    def __init__(self, cluster: Cluster, one: Standing, at: Site, other: Standing, other_at: Site) -> None:
+        self._sources, self._lineage = cluster.sources, Lineage(cluster.sources)
+        self._one, self._at, self._other, self._other_at = one, at, other, other_at
+        self._fork = fork(at, other_at)
+
+    def candidates(self) -> Iterator[Parting]:
+        for depth, frame in reversed(list(enumerate(self._at.frames))):
+            if (statement := self._sources.at(frame[:2])) is not None:
+                yield from self._in_frame(depth, frame, statement)
+
+    def _in_frame(self, depth: int, frame: Frame, statement: ast.AST) -> Iterator[Parting]:
+        theirs = self._other_at.frames[depth] if depth <= self._fork and depth < len(self._other_at.frames) else None
+        their_line = theirs.line if theirs and theirs[::2] == frame[::2] else None  # the same file and function
+        path = lines_of(self._at)[: depth + 1]
+        been_here = any(lines[: depth + 1] == path for lines in self._other.visited)
+        repeats = self._repeats(depth)
+        if depth >= self._fork:
+            for node in header(statement):
+                if isinstance(node, ast.IfExp | ast.BoolOp):
+                    test = node.test if isinstance(node, ast.IfExp) else node.values[0]
+                    yield self._branch(node, test, frame, been_here, _SHARED)
+        for node in enclosing(statement):
+            shared = their_line is not None and arm(node, their_line) == arm(node, frame.line)
+            penalty = _SHARED * shared
+            if isinstance(node, Loop):
+                unreached = not been_here or (their_line or frame.line) < start(node)[0]  # rather than left behind
+                yield self._loop(node, frame, penalty + unreached)
+            elif shared and not repeats:
+                continue
+            elif isinstance(node, ast.If | ast.Match) and "__name__" not in ast.unparse(_subject(node)):
+                yield self._branch(node, _subject(node), frame, been_here, penalty)
+            elif handler := _swallower(node, frame.line):
+                why = (
+                    f"an error that this `{text(handler, 40).rstrip(':')}` swallows on one rank makes it skip the call"
+                )
+                yield Parting(_SWALLOWED - penalty, SOME_RANKS, where(handler), why, _RERAISE)
+        for guard, jump in guards(statement) if depth >= self._fork or repeats else ():
+            yield self._branch(guard, guard.test, frame, been_here, 0, jump)
+
+    def _repeats(self, depth: int) -> bool:
+        """Whether a loop brings the program to this frame's line more than once."""
+        statements = (self._sources.at(frame[:2]) for frame in self._at.frames[: depth + 1])
+        return any(loop_of(statement) for statement in statements if statement)
+
+    def _branch(
+        self, node: ast.AST, test: ast.AST, frame: Frame, been_here: bool, penalty: int, jump: ast.AST | None = None
+    ) -> Parting:
+        sort = dependence(self._lineage, test)
+        score = {"rank": _POSSIBLE if been_here else _RANK, "data": _DATA, "agreed": _UNLIKELY, "none": 0}[sort]
+        try:
+            mine, theirs = (evaluate(self._lineage, test, each.rank) for each in (self._one, self._other))
+            score = 0 if mine == theirs else _SEEN
+        except ValueError:
+            pass
+        differing = self._differing(test, frame, remembered=False)
+        if differing and sort in ("none", "agreed") and not loop_of(node):
+            sort, score = "data", _DATA
+        why = f"`{text(test)}` is not the same on every rank" + (
+            f" ({differing})" if differing and sort != "rank" else ""
+        )
+        if jump is not None:
+            why += f", so only some take the `{text(jump).split('(')[0].split()[0]}` on line {start(jump)[0]}"
+        kind = UNEVEN if been_here and jump is not None and loop_of(jump) else SOME_RANKS
+        return Parting(score - penalty, kind, where(node), why, _EVERY_RANK if sort == "rank" else _AGREE)
+
+    def _loop(self, loop: Loop, frame: Frame, penalty: int) -> Parting:
+        if isinstance(loop, ast.While):
+            branch = self._branch(loop, loop.test, frame, True, penalty)
+            return Parting(branch.score, UNEVEN, branch.place, branch.why, _AGREE)
+        counts, settled = self._batches(frame.file, loop)
+        with contextlib.suppress(ValueError, TypeError):
+            mine, theirs = (len(evaluate(self._lineage, loop.iter, each.rank)) for each in (self._one, self._other))
+            counts, settled = f"{mine} times on rank {self._one.rank}, {theirs} on rank {self._other.rank}", True
+            counts = counts if mine != theirs else None
+        counts = counts or (None if settled else self._differing(loop.iter, frame, remembered=True))
+        use = rank_use(self._lineage, loop.iter)
+        if counts:
+            score = _SEEN
+        elif settled or self._same_length(loop.iter, frame):
+            score = 0
+        else:
+            score = _POSSIBLE + 5 if use else _UNLIKELY + 10 if dependence(self._lineage, loop.iter) == "data" else 0
+        why = f"the loop over `{text(loop.iter)}` does not run equally often on every rank"
+        why += f" ({counts})" if counts else ""
+        place = where(use, "this differs by rank") if use else where(loop)
+        return Parting(score - penalty, UNEVEN, place, why, _EVEN, where(loop, "the loop"))
+
+    def _batches(self, file: str, loop: ast.For | ast.AsyncFor) -> tuple[str | None, bool]:
+        """How a DataLoader's length differed, and whether one was seen at all."""
+        lines = {start(node)[0] for node in self._lineage.upstream(loop.iter, through=_wraps_loader)}
+        for place in ((file, line) for line in sorted(lines, key=lambda line: line != loop.lineno)):
+            reached = self._one.noted("loader reached").get(place, 0)
+            ended = self._other.noted("loader ended").get(place)
+            if ended is not None and reached > ended:
+                exact = "" if self._one.noted("loader ended").get(place) == reached else "at least "
+                return f"{exact}{reached} batches on rank {self._one.rank}, {ended} on rank {self._other.rank}", True
+            if reached:
+                return None, True
+        return None, False
+
+    def _differing(self, expression: ast.AST, frame: Frame, *, remembered: bool) -> str | None:
+        theirs = self._their_values(frame, remembered=remembered)
+        for name in _value_names(self._lineage, expression):
+            if name in frame.values and theirs.get(name, frame.values[name]) != frame.values[name]:
+                if _changes_in_loop(self._lineage, expression, name) and frame.values[name].isdigit():
+                    continue  # a counter, seen at different moments
+                mine = frame.values[name]
+                return f"{name} is {mine} on rank {self._one.rank} and {theirs[name]} on rank {self._other.rank}"
+        return None
+
+    def _same_length(self, iterable: ast.AST, frame: Frame) -> bool:
+        key = f"len({ast.unparse(iterable)})"
+        return key in frame.values and self._their_values(frame, remembered=True).get(key) == frame.values[key]
+
+    def _their_values(self, frame: Frame, *, remembered: bool) -> dict[str, str]:
+        """`remembered`: from an earlier call of the function, if the other rank is no longer in it."""
+        sites = (self._other_at, self._other.site, *(self._other.visited.values() if remembered else ()))
+        alike = (each for site in sites for each in site.frames if each[::2] == frame[::2] and each.values)
+        return next((each.values for each in alike), {})
+
+
+def _subject(node: ast.If | ast.Match) -> ast.expr:
+    return node.test if isinstance(node, ast.If) else node.subject
+
+
+def _swallower(node: ast.AST, line: int) -> ast.AST | None:
+    """The handler that lets a rank go on without the rest of a `try` block, or that makes a call of its own."""
+    if isinstance(node, ast.With) and any(called(item.context_expr) == "suppress" for item in node.items):
+        return node
+    if not isinstance(node, ast.Try) or (block := arm(node, line)) is None:
+        return None
+    if block >= 2:
+        return node.handlers[block - 2]
+    return next((handler for handler in node.handlers if not isinstance(handler.body[-1], ast.Raise)), None)
+
+
+def _wraps_loader(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name) or called(node) in ("enumerate", "iter", "zip", "tqdm", "islice")
+
+
+def _value_names(lineage: Lineage, expression: ast.AST) -> Iterator[str]:
+    for node in ast.walk(expression):
+        if isinstance(node, ast.Name | ast.Attribute) and not is_rank(lineage, node):
+            yield from (ast.unparse(node), f"len({ast.unparse(node)})")
+
+
+def _changes_in_loop(lineage: Lineage, expression: ast.AST, name: str) -> bool:
+    uses = (node for node in ast.walk(expression) if isinstance(node, ast.Name) and node.id == name)
+    counters = (binding for use in uses for binding in lineage.bindings(use))
+    return any(
+        isinstance(above, ast.For | ast.AugAssign) and start(above)[0] == start(each)[0]
+        for each in counters
+        for above in ancestors(each)
+    )

@@ -1,0 +1,68 @@
+"""new_group names a group by a counter, so every rank must make every call, member or not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from drygpu.diagnose.cluster import Cluster, Standing, line_of, lines_of, others
+from drygpu.diagnose.hangs.divergence import SOME_RANKS, partings
+from drygpu.findings import Finding, Location
+from drygpu.protocol.wire import Site
+
+FIX = "Call new_group on every rank, members or not, in the same order and with the same ranks."
+
+
+@dataclass
+class Slip:
+    """The first new_group call on which two ranks differ."""
+
+    counter: int
+    ranks: tuple[int, int]
+    message: str
+    cause: Location | None
+    call: Location | None
+
+
+def first_slip(cluster: Cluster) -> Slip | None:
+    ranks = [rank for rank in cluster.ranks.values() if rank.state not in ("starting", "absent")]
+    for counter in sorted({counter for rank in ranks for counter in rank.noted("new_group")}):
+        made = {rank.rank: rank.noted("new_group").get(counter) for rank in ranks}
+        if any(call and call[2] for call in made.values()):
+            continue  # split from the default group, which waits for all and takes any members
+        # Whoever makes the smallest group is the likeliest to be making it alone.
+        one = min(
+            (rank for rank in ranks if made[rank.rank]), key=lambda rank: len(rank.noted("new_group")[counter][0])
+        )
+        members = one.noted("new_group")[counter][0]
+        for other in ranks:
+            theirs = made[other.rank]
+            if theirs[0] != members if theirs else other.state != "running":
+                return _slip(cluster, counter, one, other)
+    return None
+
+
+def warnings(cluster: Cluster) -> Iterator[Finding]:
+    """A skipped last call is harmless until someone makes another group. Two groups under one name are not."""
+    slip = first_slip(cluster)
+    if slip and all(slip.counter in cluster.ranks[rank].noted("new_group") for rank in slip.ranks):
+        message = f"{slip.message} NCCL's ids for the two groups overwrite each other, so this may hang."
+        yield Finding(
+            SOME_RANKS, "warning", message, slip.cause, None, others([slip.cause], slip.call), FIX, slip.ranks
+        )
+
+
+def _slip(cluster: Cluster, counter: int, one: Standing, other: Standing) -> Slip:
+    members, site, _ = one.noted("new_group")[counter]
+    theirs, their_site, _ = other.noted("new_group").get(counter, (None, other.position, False))
+    message = f"Rank {one.rank} calls new_group({list(members)}) "
+    message += (
+        f"where rank {other.rank} calls new_group({list(theirs)})" if theirs else f"and rank {other.rank} does not"
+    )
+    message += ", so the ranks no longer agree on the names of their groups."
+    call = line_of(site, "new_group is called here")
+    same_line = lines_of(site) == lines_of(their_site)
+    # From one line, the ranks are in different visits to it, so a branch around both may still be the cause.
+    found = partings(cluster, one, site, other, Site() if same_line else their_site)
+    found = [each for each in found if not same_line or each.score >= 70]
+    return Slip(counter, (one.rank, other.rank), message, found[0].place if found else line_of(site), call)

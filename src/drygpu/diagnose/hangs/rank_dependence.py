@@ -1,0 +1,142 @@
+"""Whether an expression can differ from rank to rank, and why."""
+
+from __future__ import annotations
+
+import ast
+import operator
+import re
+from collections.abc import Callable
+from typing import Any, Literal
+
+from drygpu.diagnose.source.lineage import Lineage
+from drygpu.diagnose.source.syntax import ancestors, called, parent, scope_of, start, within
+from drygpu.idioms import COMPARISONS, RANK_VARIABLES
+
+Dependence = Literal["rank", "data", "agreed", "none"]
+
+_GLOBAL_RANK = re.compile(r"_?(get_)?(global_|world_|my_|ddp_|dist_)?rank(_id)?|process_index|slurm_procid", re.I)
+_OTHER_RANK = re.compile(
+    r"_?(get_)?(node_)?(local|node|group|dp|tp|pp)_(rank|process_index)|slurm_localid"
+    r"|_?is_(local_|world_|global_)?(main|master|primary|chief|leader|zero|rank_?(0|zero)|process_zero)\w*"
+    r"|(main|master)_process",
+    re.I,
+)
+_TRANSPARENT = {"int", "bool", "str", "float", "len", "min", "max", "abs", "range", "enumerate", "list", "tuple", "set"}
+_TRANSPARENT |= {"divmod", "get", "getenv", "getattr", "sorted", "ceil", "floor", "tqdm", "trange", "round", "index"}
+_CONSTANT = {"get_world_size", "is_initialized", "is_available", "device_count", "parse_args", "isinstance", "hasattr"}
+_AGREEING = {"all_reduce", "broadcast", "all_gather", "all_gather_object", "broadcast_object_list"}
+_HARMLESS = {"manual_seed", "seed", "default_rng", "Random", "RandomState", "DistributedSampler"}
+_HARMLESS |= {"device", "set_device", "DDP", "DistributedDataParallel"}
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    **COMPARISONS,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Mod: operator.mod,
+    ast.FloorDiv: operator.floordiv,
+}
+
+
+def is_global_rank(lineage: Lineage, node: ast.AST) -> bool:
+    if isinstance(node, ast.Constant):
+        return RANK_VARIABLES.get(node.value) == "global"
+    return bool(_GLOBAL_RANK.fullmatch(_word(node)))
+
+
+def is_rank(lineage: Lineage, node: ast.AST) -> bool:
+    """By torch's names for it, by the field's, or as the index that mp.spawn passes."""
+    if isinstance(node, ast.Constant):
+        return node.value in RANK_VARIABLES
+    if is_global_rank(lineage, node) or _OTHER_RANK.fullmatch(_word(node)):
+        return True
+    for binding in lineage.bindings(node) if isinstance(node, ast.Name) else ():
+        function = scope_of(binding)
+        if isinstance(function, ast.FunctionDef) and function.args.args[:1] == [binding]:
+            return any(supplied for _, supplied in lineage.launches(function))
+    return False
+
+
+def dependence(lineage: Lineage, test: ast.AST) -> Dependence:
+    """ "agreed": on data that a collective has made the same everywhere."""
+
+    def is_opaque(node: ast.AST) -> bool:
+        return isinstance(node, ast.Call) and called(node) not in _TRANSPARENT and not lineage.definitions(node)
+
+    direct = list(lineage.upstream(test, through=lambda node: not is_opaque(node) and not is_rank(lineage, node)))
+    data = [node for node in direct if is_opaque(node) and called(node) not in _CONSTANT and not is_rank(lineage, node)]
+    ranked = any(is_rank(lineage, node) for node in direct)
+    if ranked and (not data or any(is_rank(lineage, node) for node in ast.walk(test))):
+        return "rank"
+    if not data:
+        return "none"
+    reads = [name for node in (test, *data) for name in ast.walk(node) if isinstance(name, ast.Name)]
+    return "agreed" if any(map(_was_agreed_on, reads)) else "data"
+
+
+def rank_use(lineage: Lineage, *roots: ast.AST) -> ast.AST | None:
+    """The nearest expression upstream that computes with the rank, other than to pick a seed or a device."""
+
+    def matters(node: ast.AST) -> bool:
+        return called(node) not in _HARMLESS and not is_rank(lineage, node)
+
+    for node in lineage.upstream(*roots, through=matters):
+        if is_rank(lineage, node) and not _names_a_device(node):
+            return node
+    return None
+
+
+def evaluate(lineage: Lineage, node: ast.AST, rank: int, depth: int = 0) -> Any:
+    """The value on one rank of an expression of the rank and constants. Raises ValueError for any other."""
+
+    def value(inner: ast.AST) -> Any:
+        return evaluate(lineage, inner, rank, depth + 1)
+
+    if depth > 12:
+        raise ValueError("too deep")
+    if is_global_rank(lineage, node) and not isinstance(node, ast.Constant) and not getattr(node, "args", None):
+        return rank
+    if isinstance(node, ast.Constant):
+        return node.value
+    if isinstance(node, ast.Tuple | ast.List | ast.Set):
+        return [value(item) for item in node.elts]
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+        return not value(node.operand)
+    if isinstance(node, ast.BoolOp):
+        return (all if isinstance(node.op, ast.And) else any)([value(item) for item in node.values])
+    if isinstance(node, ast.Name) and len(bindings := lineage.bindings(node)) == 1:
+        statement = parent(bindings[0])
+        if isinstance(statement, ast.Assign):
+            return value(statement.value)
+    try:
+        if called(node) == "range" and isinstance(node, ast.Call):
+            return range(*map(value, node.args))
+        if isinstance(node, ast.Subscript):
+            return value(node.value)[value(node.slice)]
+        if isinstance(node, ast.BinOp):
+            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+        if isinstance(node, ast.Compare) and len(node.ops) == 1:
+            return _OPERATORS[type(node.ops[0])](value(node.left), value(node.comparators[0]))
+    except (LookupError, TypeError, ZeroDivisionError) as error:
+        raise ValueError("not arithmetic") from error
+    raise ValueError("not a function of the rank alone")
+
+
+def _word(node: ast.AST) -> str:
+    return called(node) or getattr(node, "id", "") or getattr(node, "attr", "")
+
+
+def _names_a_device(node: ast.AST) -> bool:
+    for above in (node, *ancestors(node)):
+        holder = parent(above)
+        if isinstance(holder, ast.keyword) and holder.arg in ("device", "device_ids", "seed"):
+            return True
+        if isinstance(above, ast.JoinedStr) and "cuda" in ast.unparse(above):
+            return True
+    return False
+
+
+def _was_agreed_on(name: ast.Name) -> bool:
+    calls = (node for node in within(scope_of(name)) if called(node) in _AGREEING and start(node) < start(name))
+    return any(getattr(given, "id", None) == name.id for call in calls for given in call.args[:1])  # type: ignore[attr-defined]

@@ -1,0 +1,90 @@
+"""A tensor that a module keeps in a plain attribute, where `.to()` and DataParallel do not look."""
+
+from __future__ import annotations
+
+import ast
+
+from drygpu.diagnose.failure import Value, located
+from drygpu.diagnose.misplaced import family, registered, spellings, tree
+from drygpu.diagnose.misplaced.family import Hold
+from drygpu.diagnose.misplaced.verdict import DEFECT, SUSPECT, Verdict
+from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.flow import Flow
+
+
+def explain(flow: Flow, tensor: Value) -> Verdict | None:
+    failure = flow.failure
+    for hold in family.plain_holds(tensor):
+        if hold.attribute.endswith("_hooks"):
+            continue  # a hook's own tensor, which the module cannot register
+        owner = family.original(hold.module, failure)
+        moved = family.last_move(owner)
+        if not _was_there_from_the_start(flow, hold, tensor, moved[1]["clock"] if moved else 0):
+            continue
+        if not moved and not owner.facts.get("users"):  # a library's module, such as a metric, moves its own tensors
+            return _library_module(flow, tensor, owner)
+        state = [each for _, each in family.root(hold.module).state()]
+        missed = moved and moved[1]["device"] and not spellings.may_be(moved[1]["device"], tensor.device)
+        if state and not missed and all(each.device == tensor.device for each in state):
+            return None if tensor.on_gpu else registered.explain(flow, state[0])  # the whole model is here too
+        mover = "DataParallel copies" if hold.module.facts.get("replica") and tensor.on_gpu else "`.to()` moves"
+        whole = family.root(owner)
+        return Verdict(
+            "unregistered-tensor",
+            family.assignment(hold.module, hold.attribute, failure) or located(tensor.origin),
+            f"{mover} only parameters and buffers, and `self.{hold.attribute}` of {owner.type} is a plain attribute.",
+            _fix(hold, tensor),
+            DEFECT,
+            f"self.{hold.path}",
+            (moved and located(moved[1]["site"], "the model is moved here"),),
+            tree.draw(whole, family.dotted(whole, failure)),
+        )
+    return None
+
+
+def _library_module(flow: Flow, tensor: Value, owner: Value) -> Verdict | None:
+    failure, top = flow.failure, family.root(owner)
+    if hidden := registered.unregistered(failure, tensor, top):
+        return hidden
+    built = family.construction(top, failure)
+    why, fix = "It is built there and never moved.", "Move it with `.to(device)`."
+    return Verdict("module-not-moved", built, why, fix, SUSPECT, family.dotted(top, failure)) if built else None
+
+
+def _was_there_from_the_start(flow: Flow, hold: Hold, tensor: Value, moved_at: int) -> bool:
+    """A tensor that forward stores or caches was on the wrong device before it became an attribute."""
+    failure = flow.failure
+    made = flow.sources.at(tensor.origin)
+    if (
+        made is not None
+        and syntax.class_of(made)
+        and (flow.running(syntax.scope_of(made)) or _function(made) == "forward")
+    ):
+        return _function(made) == "__init__"
+    entry = family.original(hold.module, failure).history.get("assigned", {}).get(hold.attribute)
+    if entry is None or entry["clock"] < moved_at:
+        return True
+    statement = flow.sources.at(entry["site"])
+    return statement is None or _function(statement) == "__init__"
+
+
+def _function(node: ast.AST) -> str:
+    return getattr(syntax.scope_of(node), "name", "")
+
+
+def _fix(hold: Hold, tensor: Value) -> str:
+    if tensor.facts.get("parameter") and hold.via:
+        return (
+            f"Make `self.{hold.attribute}` an nn.Parameter{'Dict' if 'dict' in hold.via[0].type.lower() else 'List'}."
+        )
+    if "Copy" in (tensor.facts.get("grad_fn") or ""):
+        return "Assign the nn.Parameter itself, without `.cuda()` or `.to()`, and move the module."
+    if hold.via:
+        return (
+            f"Register each tensor of `self.{hold.attribute}` as a buffer, "
+            "or move it to the input's device where it is used."
+        )
+    return (
+        f'Register it: `self.register_buffer("{hold.attribute}", ...)`, '
+        "with `persistent=False` to keep it out of checkpoints."
+    )

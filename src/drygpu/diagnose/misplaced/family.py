@@ -1,0 +1,133 @@
+"""Who holds a tensor or a module, and what moved it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.source import syntax
+from drygpu.findings import Location
+
+Move = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A module reaches something through a plain attribute, and then through `via`, outermost first."""
+
+    module: Value
+    attribute: str
+    via: tuple[Value, ...]
+    path: str
+
+
+def aliases(failure: Failure, tensor: Value) -> list[Value]:
+    return [
+        tensor,
+        *(value for value in failure.objects if value.is_tensor and value is not tensor and value.same_memory(tensor)),
+    ]
+
+
+def original(module: Value, failure: Failure) -> Value:
+    position = module.facts.get("original")
+    return module if position is None else failure.objects[position]
+
+
+def registrar(value: Value) -> tuple[Value, str] | None:
+    return next(((holder, name) for holder, name in value.holders if holder.registers(name)), None)
+
+
+def lineage(value: Value) -> list[tuple[Value, str]]:
+    """The modules that `.to()` goes through to reach a value, innermost first, each with the attribute it takes."""
+    found: list[tuple[Value, str]] = []
+    while (link := registrar(value)) and link not in found:
+        found.append(link)
+        value = link[0]
+    return found
+
+
+def root(value: Value) -> Value:
+    return links[-1][0] if (links := lineage(value)) else value
+
+
+def plain_holds(value: Value, via: tuple[Value, ...] = (), path: str = "") -> Iterator[Hold]:
+    for holder, name in value.holders:
+        if holder.is_module:
+            if not holder.registers(name):
+                yield Hold(holder, name, via, name + path)
+        elif (
+            len(via) < 3
+            and holder not in via
+            and (holder.sort != "object" or holder.facts.get("users") or value.is_tensor)
+        ):
+            step = f".{name}" if holder.sort == "object" else "" if holder.sort == "callable" else _subscript(name)
+            yield from plain_holds(holder, (holder, *via), step + path)
+
+
+def _subscript(key: str) -> str:
+    return f"[{key}]" if key.isdecimal() else f"[{key!r}]"
+
+
+def dotted(value: Value, failure: Failure) -> str:
+    """The path to a value from its outermost module, as the user would write it."""
+    steps = "".join(f"[{name}]" if name.isdecimal() else f".{name}" for _, name in reversed(lineage(value)))
+    top = root(value)
+    spaces = [*(frame.locals for frame in failure.user_frames), *failure.globals.values()]
+    names = [name for space in spaces for name, held in space.items() if held is top and name != "self"]
+    owned = ((owner, name) for owner, name in top.holders if owner.sort == "object")
+    names += [
+        f"{label}.{name}" for owner, name in owned for space in spaces for label in space if space[label] is owner
+    ]
+    return (names[0] if names else top.type) + steps
+
+
+def devices(module: Value) -> set[str]:
+    return {tensor.device for _, tensor in module.state()}
+
+
+def last_move(module: Value) -> tuple[Value, Move] | None:
+    """The latest call that moved, or was meant to move, this module or one above it."""
+    modules = [module, *(above for above, _ in lineage(module))]
+    moves = [(each, move) for each in modules for move in each.history.get("moves", ()) if move["site"]]
+    placing = [(each, move) for each, move in moves if move["device"]]
+    empty = [(each, move) for each, move in moves if move["verb"] == "to" and not move["device"]]
+    return max(placing or empty, key=lambda pair: pair[1]["clock"], default=None)
+
+
+def assignment(module: Value, attribute: str, failure: Failure) -> Location | None:
+    """The line that set a module's attribute. A copied module has no history, so its class's source answers."""
+    if entry := original(module, failure).history.get("assigned", {}).get(attribute):
+        return located(entry["site"])
+    for node in failure.sources.nodes(attribute):
+        stored = isinstance(node, ast.Attribute) and node.attr == attribute and isinstance(node.ctx, ast.Store)
+        if stored and (definition := syntax.class_of(node)) and module.is_a(definition.name):
+            return syntax.where(node)
+    return None
+
+
+def construction(value: Value, failure: Failure) -> Location | None:
+    """The line that built an object. A helper that builds such objects for several callers passes the blame on."""
+    sites = value.history.get("made", [])
+    for site in sites[:-1]:
+        statement = failure.sources.at(site)
+        helper = getattr(syntax.scope_of(statement), "name", "") if statement else ""
+        if statement is None or not _is_returned(statement) or len(failure.sources.calls(helper)) < 2:
+            return located(site)
+    return located(sites[-1]) if sites else None
+
+
+def _is_returned(statement: ast.AST) -> bool:
+    names = {target.id for target in getattr(statement, "targets", ()) if isinstance(target, ast.Name)}
+    exits = [node for node in syntax.within(syntax.scope_of(statement)) if isinstance(node, ast.Return)]
+    bare = [node for node in exits if isinstance(node.value, ast.Name) and node.value.id in names]
+    return isinstance(statement, ast.Return) or bool(bare)
+
+
+def replica_device(failure: Failure) -> str | None:
+    """The GPU of the DataParallel replica that failed."""
+    worker = failure.library_frame("parallel_apply.py", "_worker")
+    device = worker and worker.locals.get("device")
+    return f"cuda:{device.value}" if device else None

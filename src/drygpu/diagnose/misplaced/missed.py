@@ -1,0 +1,154 @@
+"""Moves that were written and did not take: discarded, aimed at None, or applied to the rest of the batch."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from drygpu.diagnose.failure import Value
+from drygpu.diagnose.misplaced import spellings
+from drygpu.diagnose.misplaced.verdict import DEFECT, OMISSION, Verdict
+from drygpu.diagnose.source import bindings, syntax
+from drygpu.diagnose.source.flow import Flow
+
+
+def moves_in(flow: Flow, scope: ast.AST, device: str) -> Iterator[ast.Call]:
+    """The moves of a function that lead away from `device`."""
+    for node in syntax.within(scope):
+        if isinstance(node, ast.Call) and spellings.is_move(node, flow):
+            destination, moved = spellings.destination(node, flow), flow.value(syntax.receiver(node))
+            leaves = destination != device and (destination != "cpu" or device == "cpu")
+            if leaves and not (moved and moved.is_module):
+                yield node
+
+
+def of_tensor(flow: Flow, tensor: Value) -> Verdict | None:
+    """A move in a running function whose operand, by the snapshot, still is this very tensor."""
+    for _, now in flow.stack:
+        for move in moves_in(flow, syntax.scope_of(now), tensor.device):
+            if syntax.end(move) > syntax.start(now) and not spellings.is_none(
+                spellings.device_argument(move, flow), flow
+            ):
+                continue
+            holder = _subject(move)
+            held = flow.value(holder, even_if_rebound=True)
+            if isinstance(holder, ast.Name) and (items := _loop_over(flow, holder)):
+                held = flow.value(items) or held
+            if held and any(each.same_memory(tensor) for each in held.tensors()) and (verdict := _judge(flow, move)):
+                return verdict
+    return None
+
+
+def of_name(flow: Flow, use: ast.Name | ast.Attribute, device: str) -> Verdict | None:
+    """A discarded move of this name, in source that the snapshot says nothing about."""
+    name = syntax.text(use)
+    region = syntax.class_of(use) if name.startswith("self.") else None
+    scopes = (
+        [node for node in ast.walk(region) if isinstance(node, syntax.Function)] if region else [syntax.scope_of(use)]
+    )
+    since = (
+        max((each.position for each in bindings.reaching(use)[0]), default=(0, 0))
+        if isinstance(use, ast.Name)
+        else (0, 0)
+    )
+    for scope in scopes:
+        for move in moves_in(flow, scope, device):
+            holder = _subject(move)
+            items = _loop_over(flow, holder) if isinstance(holder, ast.Name) else None
+            named = any(each and syntax.text(each) == name for each in (holder, items))
+            if named and (region or since < syntax.start(move) < syntax.start(use)) and (verdict := _judge(flow, move)):
+                return verdict
+    return None
+
+
+def after(flow: Flow, made: ast.AST, device: str) -> Verdict | None:
+    """A discarded move of the name that `made` is assigned to, further down its function."""
+    statement = syntax.statement_of(made)
+    names = [syntax.text(target) for target in getattr(statement, "targets", ())]
+    for move in moves_in(flow, syntax.scope_of(made), device) if names else ():
+        holder = _subject(move)
+        if syntax.start(move) > syntax.start(statement) and holder and syntax.text(holder) in names:
+            return _judge(flow, move)
+    return None
+
+
+def _subject(move: ast.Call) -> ast.expr | None:
+    """`x` in `x.float().to(device)`."""
+    holder = syntax.receiver(move)
+    while holder is not None and (inner := syntax.receiver(holder)):
+        holder = inner
+    return holder
+
+
+def _loop_over(flow: Flow, name: ast.Name) -> ast.expr | None:
+    """`batch` for the `item` of `for item in batch`, `batch.values()` or `batch.items()`, in a loop that only moves."""
+    for binding in bindings.reaching(name)[0][:1]:
+        if isinstance(binding.statement, ast.For) and len(binding.statement.body) == 1:
+            whole = binding.statement.iter
+            return syntax.receiver(whole) if syntax.called(whole) in ("values", "items") else whole
+    return None
+
+
+def _judge(flow: Flow, move: ast.Call) -> Verdict | None:
+    holder, argument = _subject(move), spellings.device_argument(move, flow)
+    assert holder is not None
+    name = syntax.text(holder)
+    if argument is not None and spellings.is_none(argument, flow):
+        return to_none(move, argument)
+    whole: ast.AST = move
+    while isinstance(above := syntax.parent(whole), ast.Attribute | ast.Call | ast.Tuple | ast.ListComp):
+        if isinstance(above, ast.Call) and above.func is not whole:
+            return None  # an argument: its result is used
+        whole = above
+    if isinstance(above, ast.Expr):
+        why = f"`{syntax.text(move)}` returns a moved copy, and the copy is thrown away."
+        return Verdict(
+            "discarded-move", syntax.where(move), why, f"Keep the result: `{name} = {syntax.text(move)}`.", DEFECT
+        )
+    to_name = isinstance(above, ast.Assign) and isinstance(above.targets[0], ast.Name)
+    if to_name and isinstance(holder, ast.Name) and (items := _loop_over(flow, holder)):
+        why = f"The moved copy goes to the loop's variable, and `{syntax.text(items)}` keeps the old tensor."
+        return Verdict(
+            "discarded-move", syntax.where(move), why, "Build a new container from the moved tensors.", DEFECT
+        )
+    return None
+
+
+def to_none(call: ast.AST, argument: ast.AST) -> Verdict:
+    why = f"`{syntax.text(argument)}` is None here, which leaves the tensor where it is."
+    return Verdict(
+        "move-to-none", syntax.where(call), why, "Pass the device that was really chosen, and refuse None.", DEFECT
+    )
+
+
+def beside(flow: Flow, batch: ast.AST, scopes: Iterable[ast.AST], device: str) -> Verdict | None:
+    """The line that moves other parts of the batch that `batch` produced."""
+    for scope in scopes:
+        moves = [move for move in moves_in(flow, scope, device) if batch in _aliases(flow, syntax.receiver(move))]
+        if moves:
+            return partial(moves[0])
+    return None
+
+
+def partial(move: ast.Call) -> Verdict:
+    why = f"`{syntax.text(move)}` moves another part of the batch, but nothing moves this one."
+    return Verdict(
+        "input-not-moved", syntax.where(move), why, "Move it along with the rest of the batch.", OMISSION + 1
+    )
+
+
+def _aliases(flow: Flow, node: ast.AST | None, depth: int = 6) -> set[ast.AST]:
+    """The expressions that a value was taken out of, without any computation in between."""
+    if node is None or depth == 0:
+        return set()
+    earlier: list[ast.AST | None] = []
+    if isinstance(node, ast.Name):
+        found, passed = flow.definitions(node)
+        earlier = [*(binding.value for binding in found), *passed]
+    elif isinstance(node, ast.Subscript | ast.Attribute | ast.Starred):
+        earlier = [node.value]
+    elif isinstance(node, ast.Tuple):
+        earlier = [*node.elts]
+    elif isinstance(node, ast.Call):
+        earlier = [syntax.receiver(node)]
+    return {node}.union(*(_aliases(flow, each, depth - 1) for each in earlier))

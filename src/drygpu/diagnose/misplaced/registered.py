@@ -1,0 +1,268 @@
+"""Why a parameter or buffer is not where the rest of the program is: what its module's history says."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+
+from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.misplaced import family, placed, spellings, tree
+from drygpu.diagnose.misplaced.family import Hold, Move
+from drygpu.diagnose.misplaced.verdict import CHOICE, DEFECT, NEUTRAL, OMISSION, SUSPECT, Verdict
+from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.flow import Flow
+from drygpu.findings import Location
+
+_REGISTERING = {
+    "list": "nn.ModuleList",
+    "tuple": "nn.ModuleList",
+    "dict": "nn.ModuleDict",
+    "OrderedDict": "nn.ModuleDict",
+}
+
+
+def explain(flow: Flow, tensor: Value) -> Verdict | None:
+    """`tensor` is registered in a module."""
+    failure, links = flow.failure, family.lineage(tensor)
+    if links[-1][0].facts.get("replica"):
+        return None  # a replica's copies are where DataParallel put them
+    if verdict := _original_in_replica(failure, tensor) or unregistered(failure, tensor, family.root(tensor)):
+        return verdict
+    if tensor.on_gpu and family.replica_device(failure):
+        return _reached_directly(failure, tensor)
+    if verdict := _tied(failure, tensor):
+        return verdict
+    moved = family.last_move(links[0][0])
+    if moved is None:
+        return never_moved(failure, tensor)
+    module, move = moved
+    if move["device"] is None:
+        return _moved_to_none(failure, module, move) or never_moved(failure, tensor)
+    return _added_later(flow, tensor, module, move) or _moved_there(failure, tensor, module, move)
+
+
+def _original_in_replica(failure: Failure, tensor: Value) -> Verdict | None:
+    replica = family.replica_device(failure)
+    links = family.lineage(tensor)
+    if replica is None or not any(module.is_a("DataParallel") for module, _ in links):
+        return None
+    reached = [tensor, *(module for module, _ in links)]
+    holds = [hold for value in reached for hold in family.plain_holds(value) if hold.module.facts.get("replica")]
+    holds = [hold for hold in holds if not hold.attribute.startswith("_flat")]
+    running = [frame.locals.get("self") for frame in failure.frames]
+    named = {getattr(node, "attr", "") for frame in failure.user_frames for node in _running_nodes(failure, frame.site)}
+    hold = max(holds, key=lambda hold: (hold.attribute in named, hold.module in running), default=None)
+    subject = family.dotted(tensor, failure)
+    if hold is None:
+        return None
+    cause = family.assignment(hold.module, hold.attribute, failure)
+    if hold.attribute.endswith("_hooks"):
+        cause = next(
+            map(syntax.where, failure.sources.calls("register_forward_hook", "register_forward_pre_hook")), None
+        )
+    why = (
+        f"DataParallel copies `self.{hold.attribute}` as it is, "
+        "so in every replica it still leads to the original module."
+    )
+    fix = (
+        "Look the layer or method up on `self` inside forward (store its name, "
+        f"or a flag) instead of keeping it in `self.{hold.attribute}`."
+    )
+    return Verdict("replica-uses-original", cause, why, fix, DEFECT, subject)
+
+
+def _reached_directly(failure: Failure, tensor: Value) -> Verdict:
+    """A replica uses a module that is none of its own: a global, or one that was passed in."""
+    modules = [module for module, _ in family.lineage(tensor)]
+    crossing = next((frame for frame in failure.user_frames if frame.locals.get("self") not in modules), None)
+    why = (
+        "This line uses a module that is no part of the DataParallel replica, "
+        "so it was not copied to the replica's GPU."
+    )
+    fix = "Make it an attribute of the model and reach it through `self`."
+    cause = crossing.location() if crossing else None
+    return Verdict("replica-uses-original", cause, why, fix, DEFECT, family.dotted(modules[-1], failure))
+
+
+def _tied(failure: Failure, tensor: Value) -> Verdict | None:
+    """Two modules share the tensor and were moved to different devices. The later move took it from the other."""
+    owners = [holder for holder, name in tensor.holders if holder.registers(name)]
+    moves = sorted((moved[1] for moved in map(family.last_move, owners) if moved), key=lambda move: move["clock"])
+    if len({move["device"] for move in moves}) < 2:
+        return None
+    why = "It is shared by two layers, and this move of one takes it away from the other."
+    fix = "Keep layers that share a weight on one device."
+    related = (located(moves[0]["site"], "the other layer is moved here"),)
+    return Verdict(
+        "hardcoded-device", located(moves[-1]["site"]), why, fix, DEFECT, family.dotted(tensor, failure), related
+    )
+
+
+def _running_nodes(failure: Failure, site: list[object]) -> list[ast.AST]:
+    node = failure.sources.at(site)
+    return list(ast.walk(node)) if node else []
+
+
+def unregistered(failure: Failure, tensor: Value, top: Value) -> Verdict | None:
+    """`top`, the outermost module that has the tensor, may itself be hidden in another."""
+    for hold in family.plain_holds(top):
+        owner = family.original(hold.module, failure)
+        moved = family.last_move(owner)
+        elsewhere = family.devices(family.root(hold.module)) - {tensor.device}
+        if family.root(owner) is top or not (
+            elsewhere or (moved and not spellings.may_be(moved[1]["device"], tensor.device))
+        ):
+            continue
+        mover = "DataParallel" if hold.module.facts.get("replica") and tensor.on_gpu else "`.to()`"
+        return Verdict(
+            "unregistered-module",
+            family.assignment(hold.module, hold.attribute, failure),
+            f"{_hiding(hold)} hides it from {mover}.",
+            _registering(hold),
+            DEFECT,
+            f"self.{hold.path}",
+            (moved and located(moved[1]["site"], "the model is moved here"),),
+            tree.draw(family.root(owner), family.dotted(family.root(owner), failure)),
+        )
+    return None
+
+
+def _hiding(hold: Hold) -> str:
+    if not hold.via:
+        return "An attribute that is set behind nn.Module's back"
+    if hold.via[0].sort == "callable":
+        return "A function that closes over it"
+    return (
+        f"A plain {hold.via[0].type}" if hold.via[0].sort == "container" else f"{hold.via[0].type} is no nn.Module, and"
+    )
+
+
+def _registering(hold: Hold) -> str:
+    if hold.via and hold.via[0].sort == "container":
+        return f"Make `self.{hold.attribute}` an {_REGISTERING.get(hold.via[0].type, 'nn.ModuleList')}."
+    if hold.via and hold.via[0].sort == "object":
+        return f"Derive {hold.via[0].type} from nn.Module, or move what it holds yourself."
+    return "Assign the layer itself to an attribute of the module."
+
+
+def never_moved(failure: Failure, tensor: Value) -> Verdict | None:
+    part = _largest_part_with(tensor)
+    whole = family.root(tensor)
+    built = family.construction(part, failure) if part.is_module else None
+    if part is not whole and (link := family.registrar(part)):
+        built = family.assignment(*link, failure) or built
+    if built is None:  # it was loaded or copied whole
+        made = failure.sources.at(tensor.origin)
+        if isinstance(made, ast.Call) and syntax.called(made) == "load":
+            return dataclasses.replace(placed.loaded(made, tensor.device), subject=family.dotted(part, failure))
+        if (built := located(tensor.origin)) is None:
+            return None
+    statement = failure.sources.at([built.file, built.line])
+    scope = syntax.scope_of(statement) if statement else None
+    if getattr(scope, "name", "") == "forward":
+        why, fix = "It is built anew inside forward, where no move reaches it.", "Build the layer once, in `__init__`."
+        return Verdict("module-not-moved", built, why, fix, DEFECT, f"The {part.type}")
+    fix = "Move it with `.to(device)` before it is used or wrapped."
+    detail = tree.draw(whole, family.dotted(whole, failure))
+    weight = CHOICE if tensor.on_gpu else OMISSION + 1
+    return Verdict(
+        "module-not-moved",
+        built,
+        "It is built there and never moved.",
+        fix,
+        weight,
+        family.dotted(part, failure),
+        (),
+        detail,
+    )
+
+
+def _largest_part_with(tensor: Value) -> Value:
+    """The outermost module, short of a wrapper, that is wholly on the tensor's device."""
+    part = tensor
+    for module, _ in family.lineage(tensor):
+        if family.devices(module) != {tensor.device} or module.is_a("DataParallel", "DistributedDataParallel"):
+            break
+        part = module
+    return part
+
+
+def _moved_to_none(failure: Failure, module: Value, move: Move) -> Verdict | None:
+    statement = failure.sources.at(move["site"])
+    calls = [node for node in ast.walk(statement) if syntax.called(node) == "to"] if statement else []
+    flow = Flow(failure)
+    given = [argument for call in calls if (argument := spellings.device_argument(call, flow))]
+    if not given and (statement is not None or move["dtype"]):
+        return None  # it changes the dtype or the memory format
+    name = f"`{syntax.text(given[0])}`" if given else "The device"
+    why = f"{name} is None here, and `.to(None)` moves nothing."
+    fix = "Pass the device that was really chosen, and refuse None."
+    return Verdict("move-to-none", located(move["site"]), why, fix, DEFECT, family.dotted(module, failure))
+
+
+def _added_later(flow: Flow, tensor: Value, moved: Value, move: Move) -> Verdict | None:
+    failure, cause, part = flow.failure, None, tensor
+    for module, name in family.lineage(tensor):
+        entry = module.history.get("assigned", {}).get(name)
+        if entry and entry["clock"] > move["clock"]:
+            cause, part = located(entry["site"]), module.members[name]
+        if module is moved:
+            break
+    if cause is None:
+        if spellings.may_be(move["device"], tensor.device):
+            return None
+        part = _largest_part_with(tensor)
+        built = family.construction(part, failure) if part.is_module and part is not moved else None
+        cause = _data_assignment(flow, tensor) or built or located(tensor.origin)
+    whole = family.root(tensor)
+    return Verdict(
+        "layer-replaced",
+        cause,
+        "It was put into the model after the model was moved.",
+        "Change the model before moving it, or give the new part the device of the one that it replaces.",
+        DEFECT,
+        family.dotted(part, failure),
+        (located(move["site"], "the model is moved here"), located(tensor.origin, "the new part is made here")),
+        tree.draw(whole, family.dotted(whole, failure)),
+    )
+
+
+def _data_assignment(flow: Flow, tensor: Value) -> Location | None:
+    """`weight.data = other` takes the other's device with it."""
+    name = family.lineage(tensor)[0][1]
+    nodes = flow.sources.nodes(".data")
+    stores = [
+        node
+        for node in nodes
+        if isinstance(node, ast.Attribute) and node.attr == "data" and isinstance(node.ctx, ast.Store)
+    ]
+    exact = [node for node in stores if flow.value(node.value) is tensor]
+    alike = [node for node in stores if flow.value(node.value) is None and getattr(node.value, "attr", name) == name]
+    return syntax.where((exact or alike)[0]) if exact or len(alike) == 1 else None
+
+
+def _moved_there(failure: Failure, tensor: Value, module: Value, move: Move) -> Verdict:
+    subject, cause, whole = family.dotted(module, failure), located(move["site"]), family.root(tensor)
+    detail = tree.draw(whole, family.dotted(whole, failure))
+    if not tensor.on_gpu:
+        why, fix = (
+            "It is moved to the CPU here, in place, and never moved back.",
+            "Move it back afterwards, or move a copy.",
+        )
+        returned = (
+            any(str(each["device"]).startswith("cuda") for each in module.history["moves"]) or move["verb"] == "cpu"
+        )
+        if not returned:
+            why, fix = "This line puts it there.", "Move it to the device that its inputs are on."
+        return Verdict("module-not-moved", cause, why, fix, SUSPECT if returned else OMISSION, subject, (), detail)
+    statement = failure.sources.at(move["site"])
+    flow = Flow(failure)
+    calls = [node for node in ast.walk(statement) if spellings.is_move(node, flow)] if statement else []
+    given = [spellings.device_argument(call, flow) for call in calls]
+    bare = not whole.is_a("DataParallel") and move["device"] == "cuda" and (move["verb"] == "to" or not any(given))
+    fixed = bare or (failure.rank is not None and any(syntax.literal(argument) is not None for argument in given))
+    why = "With no index, this move means the GPU that is current at the time." if bare else "This line puts it there."
+    fix = "Move the module and its inputs with one and the same `device`."
+    return Verdict(
+        "hardcoded-device", cause, why, fix, SUSPECT - 1 if fixed else NEUTRAL / 2, subject, (), detail, fixed
+    )

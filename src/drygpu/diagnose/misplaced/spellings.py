@@ -1,0 +1,110 @@
+"""How source code makes tensors and moves them."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.flow import Flow
+
+_FACTORIES = frozenset(
+    """arange as_tensor asarray bartlett_window blackman_window empty empty_strided eye fftfreq from_numpy frombuffer
+    full hamming_window hann_window kaiser_window linspace logspace normal ones rand randint randn randperm range
+    rfftfreq scalar_tensor sparse_coo_tensor tensor tril_indices triu_indices zeros""".split()
+)
+_TYPED = re.compile(r"(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool|)Tensor")
+_DTYPE = re.compile(r"(torch\.(b?float|u?int|long|half|double|bool|short|complex)\d*|.*dtype)")
+_NOT_TENSORS = ("size", "dim", "numel", "item", "tolist", "numpy", "len", "range", "int", "isinstance", "shape", "ndim")
+
+
+def is_factory(node: ast.AST) -> bool:
+    """A call that makes a tensor out of no other tensor."""
+    name, holder = syntax.called(node), syntax.receiver(node)
+    if holder is None:
+        return name in _FACTORIES - {"range"} or bool(_TYPED.fullmatch(name))
+    library = syntax.text(holder).partition(".")[0] in ("torch", "th", "T", "t")
+    return (
+        library
+        and isinstance(holder, ast.Name | ast.Attribute)
+        and (name in _FACTORIES or bool(_TYPED.fullmatch(name)))
+    )
+
+
+def takes_device(factory: ast.AST) -> bool:
+    return syntax.called(factory) != "from_numpy" and not _TYPED.fullmatch(syntax.called(factory))
+
+
+def is_no_tensor(node: ast.AST) -> bool:
+    """An expression whose value has no device, wherever its operands are."""
+    name = node.attr if isinstance(node, ast.Attribute) else syntax.called(node)
+    numpy = isinstance(node, ast.Call) and syntax.text(node.func).startswith(("np.", "numpy.", "math."))
+    return (
+        numpy or name in ("device", "dtype") or (name in _NOT_TENSORS and not (name == "int" and syntax.receiver(node)))
+    )
+
+
+def device_argument(node: ast.AST, flow: Flow) -> ast.expr | None:
+    """The expression that names the device in `x.to(d)`, `x.cuda(d)`, `x.type_as(y)` or `f(device=d)`."""
+    if not isinstance(node, ast.Call):
+        return None
+    if given := syntax.keyword(node, "device"):
+        return given
+    if syntax.called(node) not in ("to", "cuda", "type_as") or not syntax.receiver(node) or not node.args:
+        return None
+    value = flow.value(node.args[0])
+    is_dtype = value.type == "dtype" if value else _DTYPE.fullmatch(syntax.text(node.args[0]))
+    return None if is_dtype else node.args[0]
+
+
+def is_move(node: ast.AST, flow: Flow) -> bool:
+    name = syntax.called(node) if syntax.receiver(node) else ""
+    if name == "type" and isinstance(node, ast.Call) and node.args:
+        return _tensor_type(node.args[0], flow) is not None
+    return name in ("cuda", "cpu") or (name in ("to", "type_as") and device_argument(node, flow) is not None)
+
+
+def destination(node: ast.AST, flow: Flow) -> str | None:
+    """Where a move or a factory puts its result: "cpu", "cuda:1", "cuda" for the current GPU, or None if unknown."""
+    name, argument = syntax.called(node), device_argument(node, flow)
+    if argument is not None:
+        return device_named(argument, flow) or ("gpu" if name == "cuda" else None)
+    if name == "type" and isinstance(node, ast.Call) and node.args:
+        return _tensor_type(node.args[0], flow)
+    if isinstance(node, ast.Call) and _TYPED.fullmatch(name):
+        return _tensor_type(node.func, flow)
+    return name if name in ("cuda", "cpu") else None
+
+
+def device_named(node: ast.AST, flow: Flow, depth: int = 0) -> str | None:
+    if value := flow.value(node):
+        if value.is_tensor:
+            return value.device
+        return f"cuda:{value.value}" if value.type == "int" else value.value if isinstance(value.value, str) else None
+    if isinstance(node, ast.Call) and syntax.called(node) == "device" and len(node.args) == 1:
+        return device_named(node.args[0], flow)
+    if isinstance(node, ast.Name) and depth < 4:
+        found = {device_named(earlier, flow, depth + 1) for earlier in flow.inputs(node)}
+        return found.pop() if len(found) == 1 else None
+    return None
+
+
+def is_none(node: ast.AST | None, flow: Flow, depth: int = 0) -> bool:
+    if value := flow.value(node):
+        return value.is_none
+    earlier = flow.inputs(node) if isinstance(node, ast.Name) and depth < 4 else []
+    return bool(earlier) and all(is_none(each, flow, depth + 1) for each in earlier)
+
+
+def _tensor_type(node: ast.AST, flow: Flow) -> str | None:
+    """`torch.FloatTensor` means the CPU and `torch.cuda.FloatTensor` the current GPU, under any alias."""
+    for each in (node, *(flow.inputs(node) if isinstance(node, ast.Name) else ())):
+        name = str(syntax.literal(each) or ast.unparse(each))
+        if match := re.search(r"torch\.(cuda\.)?\w*Tensor\b", name):
+            return "cuda" if match[1] else "cpu"
+    return None
+
+
+def may_be(destination: str | None, device: str) -> bool:
+    """Whether something sent to `destination` can have arrived on `device`."""
+    return destination in (None, device) or (destination in ("cuda", "gpu") and device.startswith("cuda"))

@@ -1,0 +1,127 @@
+"""Training data that is dealt out wrongly: the same order in every epoch, or the same batches on every rank."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
+from drygpu.diagnose.failure import located
+from drygpu.diagnose.hangs.divergence import enclosing
+from drygpu.diagnose.source.lineage import Lineage, header
+from drygpu.diagnose.source.syntax import Loop, called, file_of, keyword, start, text, where
+from drygpu.findings import Finding, Location
+from drygpu.protocol.wire import Site
+
+_RANDOM = ("rand", "normal", "uniform", "shuffle", "permutation", "multinomial", "choice", "sample", "integers")
+_SEEDS = ("manual_seed", "manual_seed_all", "seed", "default_rng", "set_seed", "seed_everything")
+
+
+def warnings(cluster: Cluster) -> Iterator[Finding]:
+    yield from _same_order(cluster)
+    yield from _same_batches(cluster)
+
+
+def _same_order(cluster: Cluster) -> Iterator[Finding]:
+    for place in dict.fromkeys(place for rank in cluster.ranks.values() for place in rank.noted("same order")):
+        ranks = [rank for rank in cluster.ranks.values() if place in rank.noted("same order")]
+        site, epoch = ranks[0].noted("same order")[place]
+        statements = filter(None, (cluster.sources.at(frame[:2]) for frame in reversed(site.frames)))
+        epochs = next((above for each in statements for above in enclosing(each) if isinstance(above, Loop)), None)
+        cause = where(epochs, "each epoch starts here") if epochs else line_of(site)
+        samplers = [where(call, "the sampler") for call in cluster.sources.calls("DistributedSampler")[:1]]
+        message = (
+            f"The DistributedSampler is still at epoch {epoch} when it is used again, so every epoch has the same "
+            "batches in the same order, and each rank the same share of the data."
+        )
+        related = others([cause], line_of(site, "the loader is used here"), *samplers)
+        fix = "Call sampler.set_epoch(epoch) at the start of each epoch."
+        yield Finding(
+            "sampler-without-set-epoch", "warning", message, cause, None, related, fix, tuple(r.rank for r in ranks)
+        )
+
+
+def _same_batches(cluster: Cluster) -> Iterator[Finding]:
+    for first in cluster.ranks.values():
+        groups = {facts[0] for topic in ("inputs", "gradients") for facts in first.noted(topic).values()}
+        for members in sorted(members for members in groups if members[0] == first.rank):
+            if finding := _judge(cluster, [cluster.ranks[member] for member in members], members):
+                yield finding
+
+
+def _judge(cluster: Cluster, ranks: list[Standing], members: tuple[int, ...]) -> Finding | None:
+    inputs, gradients = (_if_equal(ranks, topic, members) for topic in ("inputs", "gradients"))
+    has_inputs = any(facts[0] == members for facts in ranks[0].noted("inputs").values())
+    # Equal inputs that never change may be a grid or a graph, with the rank's own labels. The gradients tell.
+    if has_inputs and inputs and (gradients or len({facts[1] for facts in inputs}) > 1):
+        _, _, site, origin, loader = inputs[-1]
+    elif gradients and not has_inputs and not gradients[-1][3]:
+        (_, _, site, _, loader), origin = gradients[-1], None
+    else:
+        return None
+    cause, why, fix = _source(cluster, site, origin, loader)
+    message = f"All {len(ranks)} ranks train on identical batches, so together they do the work of one. {why}".strip()
+    related = others([cause], line_of(site, "the batch is used here"))
+    return Finding("identical-batches", "warning", message, cause, None, related, fix, members)
+
+
+def _if_equal(ranks: list[Standing], topic: str, members: tuple[int, ...]) -> list[Any]:
+    """The first rank's notes, if every rank's checksums agree with them at every step that all have made."""
+    keys = [key for key, facts in ranks[0].noted(topic).items() if facts[0] == members]
+    keys = [key for key in keys if all(key in rank.noted(topic) for rank in ranks)]
+    for key in keys:
+        sums = {rank.noted(topic)[key][1] for rank in ranks}
+        if len(sums) > 1 or (only := sums.pop()) in (None, ()) or (isinstance(only, tuple) and None in only):
+            return []
+    return [ranks[0].noted(topic)[key] for key in keys]
+
+
+def _source(
+    cluster: Cluster, site: Site, origin: Sequence[Any] | None, loader: Site | None
+) -> tuple[Location | None, str, str]:
+    lineage = Lineage(cluster.sources)
+    if loader is not None and loader.frames:
+        nodes = list(lineage.upstream(*header(cluster.sources.at(loader.frames[-1][:2]))))
+        if sampler := next((node for node in nodes if called(node) == "DistributedSampler"), None):
+            why = "The sampler is given the same rank, or a world of one, everywhere."
+            return where(sampler), why, "Let DistributedSampler take its rank and num_replicas from the process group."
+        made = next((node for node in nodes if called(node) == "DataLoader"), None)
+        why = "Its loader deals every rank the whole data set, in the same order."
+        fix = "Give the DataLoader a DistributedSampler, or shard an iterable data set by rank."
+        return where(made) if made else line_of(loader), why, fix
+    made = cluster.sources.at(origin or (site.frames[-1][:2] if site.frames else None))
+    nodes = list(lineage.upstream(*([made] if isinstance(made, ast.expr) else header(made))))
+    draws = [node for node in nodes if called(node).startswith(_RANDOM)]
+    # Batches that are cut from one data set lack a shard. Only those that are drawn afresh lack a seed.
+    sliced = next(
+        (node for node in nodes if _is_cut(node) and not any(draw in _behind(lineage, node) for draw in draws)), None
+    )
+    if sliced is None and draws and (seed := _seed(cluster, lineage, draws[0])):
+        return (
+            where(seed),
+            f"`{text(seed)}` is the same seed on every rank.",
+            "Add the rank to the seed that draws the data.",
+        )
+    return (
+        where(sliced) if sliced else located(origin),
+        "",
+        "Give each rank its own share of the data, or its own seed.",
+    )
+
+
+def _is_cut(node: ast.AST) -> bool:
+    return isinstance(node, ast.Subscript) or called(node) in ("split", "chunk")
+
+
+def _behind(lineage: Lineage, cut: ast.AST) -> list[ast.AST]:
+    return list(lineage.upstream(cut.slice)) if isinstance(cut, ast.Subscript) else []
+
+
+def _seed(cluster: Cluster, lineage: Lineage, draw: ast.AST) -> ast.AST | None:
+    generator = keyword(draw, "generator")
+    for node in lineage.upstream(generator) if generator else ():
+        if called(node) in _SEEDS:
+            return node
+    seeds = [call for call in cluster.sources.calls(*_SEEDS) if not lineage.definitions(call) or call.args]
+    return max(seeds, key=lambda call: (file_of(call) == file_of(draw), start(call)), default=None)

@@ -1,0 +1,1 @@
+"""Reading the program's source: its syntax, its names, and where a value came from."""

@@ -1,0 +1,81 @@
+"""Turns the arbiter's state into the plain evidence that `diagnose.distributed` reasons about."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from drygpu.diagnose.cluster import Call, Cluster, Knot, Standing
+from drygpu.diagnose.hangs import causes
+from drygpu.diagnose.hangs import table as tables
+from drygpu.diagnose.silent import ranks
+from drygpu.findings import Finding
+from drygpu.launch.arbiter.matching import Job, Operation, Rank, Slot
+from drygpu.launch.arbiter.proof import Proof
+from drygpu.protocol import wire
+
+
+def hang(job: Job, proof: Proof, *, certain: bool) -> Finding:
+    def nearness(slot: Slot) -> int:
+        """Other ranks may only be waiting for those on whom the fault lies."""
+        gone = any(_state(job, number) in ("exited", "left", "absent") for number in slot.missing)
+        return 0 if slot.mismatched else 1 if gone else 2 if slot.channel.purpose == "connect" else 3
+
+    slots = [slot for each in proof.doomed if proof.can_start(each) for slot in each.slots if slot in each.unmatched]
+    return causes.explain(_cluster(job, proof.doomed), _knot(min(slots, key=nearness)), certain=certain)
+
+
+def broken(job: Job, slot: Slot) -> Finding:
+    return causes.explain(_cluster(job, job.open), _knot(slot), certain=True)
+
+
+def table(job: Job) -> str:
+    return tables.render(_cluster(job, job.open))
+
+
+def findings(jobs: Sequence[Job], verdicts: Mapping[Job, Finding]) -> list[Finding]:
+    found = {(finding.kind, finding.cause, finding.message): finding for finding in verdicts.values()}
+    for job in jobs:
+        # A run that broke off has not passed, and what broke it matters more than what it did on the way.
+        if job.size > 1 and job not in verdicts and not any(rank.crashed for rank in job.ranks.values()):
+            for warning in ranks.warnings(_cluster(job, ())):
+                found.setdefault((warning.kind, warning.cause, ""), warning)
+    return list(found.values())
+
+
+def _cluster(job: Job, unfinished: Iterable[Operation]) -> Cluster:
+    oldest: dict[Rank, Operation] = {}
+    for operation in unfinished:
+        oldest.setdefault(operation.rank, operation)
+    standings = {}
+    for number in range(job.size):
+        standings[number] = standing = Standing(number, _state(job, number))
+        if rank := job.ranks.get(number):
+            wait = next(iter(rank.waits.values()), None)
+            standing.node, standing.visited, standing.notes = rank.node, rank.visited, rank.notes
+            standing.site = wait.site if wait else rank.left[None][1].site if None in rank.left else wire.Site()
+            if first := oldest.get(rank):
+                parts = zip(first.slots, first.post.parts, strict=True)
+                standing.call = _call(first, next(part for slot, part in parts if slot in first.unmatched))
+    buffered = [_call(*slot.seats[0]) for _, slot in job.buffered.values()]
+    return Cluster(standings, [_knot(slot).calls for slot in job.pairings.values()], buffered)
+
+
+def _state(job: Job, number: int) -> str:
+    rank = job.ranks.get(number)
+    if rank is None:
+        return "absent" if number in job.absent else "starting"
+    if rank.waits:
+        return "waiting"
+    return "crashed" if rank.crashed else "exited" if rank.dead else "left" if None in rank.left else "running"
+
+
+def _knot(slot: Slot) -> Knot:
+    seats = sorted(
+        slot.seats, key=lambda seat: (bool(slot.seats[seat][0].ahead), seat)
+    )  # those that have started first
+    return Knot([_call(*slot.seats[seat]) for seat in seats], slot.missing, slot.mismatched)
+
+
+def _call(operation: Operation, part: wire.Part) -> Call:
+    post = operation.post
+    return Call(operation.rank.number, part, operation.site, dict(post.labels), post.handling)

@@ -1,0 +1,186 @@
+"""The arbiter's state: which process is which rank of which job, and when a proof becomes a verdict."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from drygpu.findings import Finding
+from drygpu.launch.arbiter.matching import Job, Operation, Rank
+from drygpu.launch.arbiter.proof import Proof, settle
+from drygpu.protocol import wire
+
+# A proof needs no delay. These let a failing launcher end its ranks first, and late ranks reach the table.
+_GRACE = 0.5
+_GRACE_FOR_RUNNING = 1.0
+_GRACE_AFTER_CRASH = 3.0
+
+
+@dataclass(eq=False)
+class Process:
+    tell: Callable[[tuple[Any, ...]], None]
+    pid: int | None = None
+    sites: dict[int, wire.Site] = field(default_factory=dict)
+    memberships: list[tuple[Job, Rank]] = field(default_factory=list)  # the last is the current one
+
+
+class Office:
+    def __init__(self) -> None:
+        self.jobs: list[Job] = []
+        self.verdicts: dict[Job, Finding] = {}
+        self.hung = False
+        self._processes: set[Process] = set()
+        self._stuck_since: dict[Operation, float] = {}
+        self._next_roll_call = 0.0
+
+    @property
+    def anyone_waits(self) -> bool:
+        return any(rank.waits for job in self.jobs for rank in job.ranks.values())
+
+    def hear(self, process: Process, message: Any, now: float) -> None:
+        if isinstance(message, wire.Join):
+            return self._join(process, message, now)
+        if isinstance(message, wire.Define):
+            process.sites[message.number] = message.site
+            return None
+        if not process.memberships:
+            return None
+        job, rank = process.memberships[-1]
+        if isinstance(message, wire.Post):
+            if job not in self.jobs:  # it outlived a reset
+                self.jobs.append(job)
+            job.post(rank, message, process.sites.get(message.site, wire.Site()))
+        elif isinstance(message, wire.Collected):
+            job.collected(rank, message.operation)
+        elif isinstance(message, wire.Wait):
+            rank.waits[message.thread], rank.last_wait = message, message.operation
+        elif isinstance(message, wire.Resume):
+            rank.waits.pop(message.thread, None)
+        elif isinstance(message, wire.Note):
+            rank.notes[message.topic][message.key] = message.value
+        elif isinstance(message, wire.Leave):
+            rank.left[message.group] = (now, message)
+        elif isinstance(message, wire.Exit):
+            rank.clean = message.clean
+            if not message.clean:
+                self._explain_broken_gloo(job, rank, now)
+        return None
+
+    def died(self, process: Process) -> None:
+        self._processes.discard(process)
+        for _, rank in process.memberships:
+            rank.dead = True
+            rank.waits.clear()
+
+    def judge(self, now: float) -> None:
+        if now >= self._next_roll_call:
+            self._next_roll_call = now + 0.25
+            self._roll_call()
+        earlier, self._stuck_since = self._stuck_since, {}
+        for job in self.jobs:
+            if job in self.verdicts or not any(rank.waits for rank in job.ranks.values()):
+                continue
+            proof = settle(job, now)
+            awaited = (rank.open.get(wait.operation) for rank in proof.stuck for wait in rank.waits.values())
+            since = {each: earlier.get(each, now) for each in awaited if each is not None and each in proof.doomed}
+            self._stuck_since |= since
+            if since:
+                self._conclude(job, proof, now, now - min(since.values()))
+
+    def reset(self) -> None:
+        for job in self.jobs:
+            for rank in job.ranks.values():
+                if rank.waits or job in self.verdicts:
+                    job.abort(rank, "drygpu ended this call, because the ranks hang")
+                rank.notes.clear()
+            job.matched, job.pairings, job.buffered = 0, {}, {}
+        # A job that some ranks have yet to join must still be found by them.
+        self.jobs = [job for job in self.jobs if len(job.ranks) < job.size and not _is_over(job)]
+        self.verdicts, self.hung = {}, False
+
+    def _join(self, process: Process, join: wire.Join, now: float) -> None:
+        for _, former in process.memberships[-1:]:
+            former.left.setdefault(None, (now, wire.Leave(None)))
+            former.clean = True
+        fitting = (job for job in self.jobs if (job.meeting, job.size) == (join.meeting, join.size))
+        job = next((job for job in fitting if join.rank not in job.ranks and _admits(job)), None)
+        if job is None:
+            self.jobs.append(job := Job(join.meeting, join.size, join.agent))
+        job.ranks[join.rank] = rank = Rank(join.rank, process.tell, join.node)
+        process.pid = join.pid
+        process.memberships.append((job, rank))
+        self._processes.add(process)
+
+    def _conclude(self, job: Job, proof: Proof, now: float, stuck_for: float) -> None:
+        ranks = job.ranks.values()
+        if crashed := [rank.number for rank in ranks if rank.crashed]:
+            # The crash is the finding. If no launcher ends the others, they fail as they would on a lost connection.
+            if stuck_for >= _GRACE_AFTER_CRASH:
+                for rank in proof.stuck:
+                    job.abort(
+                        rank, f"NCCL error: remote process exited (ncclRemoteError): rank {crashed[0]} has failed"
+                    )
+            return
+        settled = all(rank in proof.stuck or rank.dead or rank.left for rank in ranks)
+        from drygpu.launch.arbiter import export
+
+        if stuck_for >= (_GRACE if settled else _GRACE_FOR_RUNNING):
+            self.verdicts[job] = export.hang(job, proof, certain=bool(Proof(job, now, lazy=True).stuck))
+            self.hung = True
+
+    def _explain_broken_gloo(self, job: Job, rank: Rank, now: float) -> None:
+        """Where NCCL would wait for a rank that has left, gloo raises an error. The cause is the same."""
+        others = [other for other in job.ranks.values() if other is not rank]
+        gone = {other.number for other in others if other.clean or (other.clean is None and _left_calmly(other))}
+        for operation in rank.open.values() if not any(other.crashed for other in others) else ():
+            for slot in operation.unmatched:
+                if slot.channel.gloo and operation.post.number == rank.last_wait and gone.intersection(slot.missing):
+                    from drygpu.launch.arbiter import export
+
+                    self.verdicts.setdefault(job, export.broken(job, slot))
+
+    def _roll_call(self) -> None:
+        """A socket outlives its process if a child has inherited it, and a rank that never joined has none."""
+        for process in [process for process in self._processes if process.pid and not _is_alive(process.pid)]:
+            self.died(process)
+        for job in self.jobs:
+            if job.agent and len(job.ranks) < job.size and any(rank.waits for rank in job.ranks.values()):
+                with contextlib.suppress(psutil.Error):
+                    job.absent = _absent(job, psutil.Process(job.agent))
+
+
+def _absent(job: Job, agent: psutil.Process) -> set[int]:
+    """torchrun starts all its ranks at once, so one that is not among its children has ended."""
+    if "TORCHELASTIC_RUN_ID" in agent.environ():  # not torchrun, but a script that it runs for one rank
+        return set()
+    living = {child.environ().get("RANK") for child in agent.children() if _is_alive(child.pid)}
+    if None in living or not all(rank.dead or str(rank.number) in living for rank in job.ranks.values()):
+        return set()
+    return {number for number in range(job.size) if str(number) not in living and number not in job.ranks}
+
+
+def _left_calmly(rank: Rank) -> bool:
+    return None in rank.left and not rank.left[None][1].failing
+
+
+def _admits(job: Job) -> bool:
+    """Two runs of a script, one after the other, meet at the same port."""
+    crashed = any(rank.crashed for rank in job.ranks.values())
+    return not job.absent and not (crashed and _is_over(job))
+
+
+def _is_over(job: Job) -> bool:
+    return all(rank.dead or None in rank.left for rank in job.ranks.values())
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.Error:
+        return True

@@ -1,0 +1,54 @@
+"""Kernels from the Hugging Face Hub are GPU binaries. Where a model has plain PyTorch for the same job, that runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from drygpu.machine import unsupported
+from drygpu.machine.imports import when_imported
+from drygpu.protocol import records
+
+_NOTE = "Kernels from the Hugging Face Hub were not loaded: the model's own PyTorch code ran in their place."
+_FIX = 'Use the plain PyTorch path for this run, such as attn_implementation="sdpa".'
+
+
+def _keep_layers(model: Any, *args: Any, **options: Any) -> Any:
+    if any(hasattr(type(layer), "kernel_layer_name") for layer in model.modules()):
+        records.write_note(_NOTE)
+    return model
+
+
+def _only_for_cpu(load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load)
+    def load_or_refuse(repo_id: str, *args: Any, **options: Any) -> Any:
+        if options.get("backend") != "cpu":
+            unsupported.refuse(f"the Hub kernel {repo_id}", _FIX)
+        return load(repo_id, *args, **options)
+
+    return load_or_refuse
+
+
+def _patch_kernels(module: Any) -> None:
+    if not (hasattr(module, "kernelize") and hasattr(module, "LayerRepository")):
+        return  # a program's own module of that name
+    module.kernelize = _keep_layers
+    module.has_kernel = lambda *args, **options: False
+    for name in ("get_kernel", "get_locked_kernel", "load_kernel"):
+        if hasattr(module, name):
+            setattr(module, name, _only_for_cpu(getattr(module, name)))
+
+
+def _patch_transformers(module: Any) -> None:
+    """Some models fetch a kernel unasked, and take their own path if there is none."""
+
+    def no_kernel(*args: Any, **options: Any) -> None:
+        records.write_note(_NOTE)
+
+    module.lazy_load_kernel = no_kernel
+
+
+def install() -> None:
+    when_imported("kernels", _patch_kernels)
+    when_imported("transformers.integrations.hub_kernels", _patch_transformers)

@@ -1,0 +1,121 @@
+"""Moves tensors between ranks: small ones inside the messages, large ones through files in the run's folder.
+
+A rank copies its input out when it posts a call, and each member reads what it needs once the call has matched.
+So no rank has to be awake for another's call to end, every dtype travels, and no port is opened.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from drygpu.machine import unsupported
+from drygpu.protocol.wire import Parcel
+
+_LARGEST_INLINE = 8 << 10
+_MOST_IDLE_FILES = 16
+
+
+class Outbox:
+    """A rank's files. Reusing them spares the kernel from finding fresh pages for every call."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder = folder
+        self._idle: list[str] = []
+        self._numbers = itertools.count()
+
+    def pack(self, tensors: Sequence[torch.Tensor]) -> Parcel:
+        tensors = [tensor.contiguous() for tensor in tensors]
+        offsets = (0, *itertools.accumulate(tensor.nbytes for tensor in tensors))
+        if offsets[-1] <= _LARGEST_INLINE or self._folder is None:
+            return Parcel(offsets, b"".join(map(_memory, tensors)))
+        try:
+            path = self._idle.pop()
+        except IndexError:
+            path = os.path.join(self._folder, f"{os.getpid()}-{next(self._numbers)}.parcel")
+        try:
+            with _opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
+                for tensor, offset in zip(tensors, offsets, strict=False):
+                    _write(descriptor, _memory(tensor), offset)
+        except OSError as error:
+            what = f"a collective of {offsets[-1]} bytes, because its temporary folder fails ({error.strerror})"
+            unsupported.refuse(what, "Point TMPDIR at a folder with more room.")
+        return Parcel(offsets, file=path)
+
+    def free(self, path: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(path + ".shared")
+        if len(self._idle) < _MOST_IDLE_FILES:
+            self._idle.append(path)
+        else:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def unpack(parcel: Parcel, into: torch.Tensor, index: int = 0, skip: int = 0) -> None:
+    """Fill a host tensor from the parcel's tensor number `index`, less its first `skip` bytes."""
+    if not into.is_contiguous():
+        dense = torch.empty(into.shape, dtype=into.dtype, device="cpu")
+        unpack(parcel, dense, index, skip)
+        into.copy_(dense)
+        return
+    start, memory = parcel.offsets[index] + skip, _memory(into)
+    if start + len(memory) > parcel.offsets[-1]:
+        raise RuntimeError("drygpu: a rank sent less than the call that it matched")
+    if parcel.file is None:
+        memory[:] = parcel.data[start : start + len(memory)]
+    else:
+        _read(parcel.file, memory, start)
+
+
+def share(parcel: Parcel, result: torch.Tensor) -> None:
+    """Leave a result beside a parcel, for the members who have not yet worked it out. It goes when the parcel does."""
+    if parcel.file:
+        draft = f"{parcel.file}.{os.getpid()}"
+        with contextlib.suppress(OSError):
+            with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
+                _write(descriptor, _memory(result), 0)
+            os.replace(draft, parcel.file + ".shared")
+
+
+def take_shared(parcel: Parcel, into: torch.Tensor) -> bool:
+    if not parcel.file or not os.path.exists(parcel.file + ".shared"):
+        return False
+    _read(parcel.file + ".shared", _memory(into), 0)
+    return True
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    if not tensor.nbytes:
+        return memoryview(bytearray())
+    # ctypes keeps a class for every length that it has seen, so round the length up and cut the view.
+    room = ctypes.c_char * (1 << tensor.nbytes.bit_length())
+    return memoryview(room.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
+
+
+def _write(descriptor: int, memory: memoryview, offset: int) -> None:
+    while memory:
+        done = os.pwrite(descriptor, memory, offset)
+        memory, offset = memory[done:], offset + done
+
+
+def _read(path: str, memory: memoryview, offset: int) -> None:
+    with _opened(path, os.O_RDONLY) as descriptor:
+        while memory:
+            if not (done := os.preadv(descriptor, [memory], offset)):
+                raise RuntimeError(f"drygpu: {path} was cut short")
+            memory, offset = memory[done:], offset + done
+
+
+@contextlib.contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,1 +1,0 @@
-"""Watchers for runs that pass and are wrong. They only take notes; the launcher compares the ranks' notes."""

@@ -1,0 +1,100 @@
+"""DataLoaders: how many batches each loop got, and whether a DistributedSampler deals the same order twice."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from drygpu.machine.nccl import link
+from drygpu.machine.nccl.sites import Stack
+from drygpu.protocol import wire
+
+
+@dataclass
+class Pass:
+    """One iteration over a loader."""
+
+    site: wire.Site
+    sampler: Any  # a weak reference to its DistributedSampler, or None
+    order: tuple[int, int] | None  # the seed and epoch that shuffle it
+    batches: int = 0
+    trained: bool = False
+
+
+_passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+_last_trained: weakref.WeakKeyDictionary[Any, tuple[object, ...]] = weakref.WeakKeyDictionary()  # for each sampler
+_longest: dict[tuple[str, int], int] = {}
+latest: Pass | None = None  # the one whose batch the program is working on
+
+
+def install() -> None:
+    plain_reset, plain_init, plain_next = (
+        vars(_BaseDataLoaderIter)[name] for name in ("_reset", "__init__", "__next__")
+    )
+
+    @functools.wraps(plain_init)
+    def __init__(self: Any, loader: Any) -> None:
+        plain_init(self, loader)
+        _begin(self, loader)
+
+    @functools.wraps(plain_reset)
+    def _reset(self: Any, loader: Any, *arguments: Any, **named: Any) -> None:  # persistent workers start anew here
+        plain_reset(self, loader, *arguments, **named)
+        _begin(self, loader)
+
+    @functools.wraps(plain_next)
+    def __next__(self: Any) -> Any:
+        try:
+            batch = plain_next(self)
+        except StopIteration:
+            _advance(_passes.get(self), ended=True)
+            raise
+        _advance(_passes.get(self), ended=False)
+        return batch
+
+    _BaseDataLoaderIter.__init__, _BaseDataLoaderIter._reset, _BaseDataLoaderIter.__next__ = __init__, _reset, __next__
+
+
+def forget() -> None:
+    _longest.clear()
+
+
+def stepped(optimizer: Any) -> None:
+    """Only a pass that trains counts: a validation loader may well repeat its order."""
+    if latest is None or latest.trained or latest.order is None or (sampler := latest.sampler()) is None:
+        return
+    latest.trained = True
+    now = (latest.order, weakref.ref(optimizer))
+    if _last_trained.get(sampler) == now and (connection := link.existing()) and latest.site.frames:
+        connection.send(wire.Note("same order", latest.site.frames[-1][:2], (latest.site, latest.order[1])))
+    _last_trained[sampler] = now
+
+
+def _begin(iterator: Any, loader: Any) -> None:
+    samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+    sampler = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+    # A subclass that shuffles in its own way may not need the epoch.
+    shuffles = sampler is not None and type(sampler).__iter__ is DistributedSampler.__iter__ and sampler.shuffle
+    order = (sampler.seed, sampler.epoch) if sampler is not None and shuffles else None
+    _passes[iterator] = Pass(Stack().site(values=False), weakref.ref(sampler) if order else None, order)
+
+
+def _advance(current: Pass | None, *, ended: bool) -> None:
+    global latest
+    latest = None if ended else current
+    connection = link.existing()
+    if current is None or connection is None or not current.site.frames:
+        return
+    place = current.site.frames[-1][:2]
+    if ended:
+        connection.send(wire.Note("loader ended", place, current.batches))
+        return
+    current.batches += 1
+    if current.batches > _longest.get(place, 0):
+        _longest[place] = current.batches
+        connection.send(wire.Note("loader reached", place, current.batches))

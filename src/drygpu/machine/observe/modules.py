@@ -1,0 +1,84 @@
+"""Note the line behind each attribute and each move of a module, and behind each loader."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from drygpu.machine.observe import data_parallel, endings, history, lost_parameters, wrappers
+from drygpu.machine.observe.watch import hook, watch
+
+_PLAIN = (int, float, bool, str, type(None))
+_REPLICATING = {id(nn.Module._replicate_for_data_parallel.__code__), id(nn.parallel.replicate.__code__)}
+_MOVES_KEPT = 6
+_VERBS = {
+    "cpu": ("cpu", None),
+    "cuda": ("cuda", None),
+    "half": (None, "float16"),
+    "bfloat16": (None, "bfloat16"),
+    "float": (None, "float32"),
+    "double": (None, "float64"),
+}
+
+
+def install() -> None:
+    watch(nn.Module, "__setattr__", before=_assigning)
+    watch(nn.Module, "_apply", before=endings.moving, after=_moved)
+    watch(torch.utils.data.DataLoader, "__setattr__", before=_loader_built)
+    nn.modules.module.register_module_module_registration_hook(hook(_registering))
+    nn.modules.module.register_module_buffer_registration_hook(hook(_registering))
+    lost_parameters.install()
+
+
+def _assigning(caller: FrameType, module: nn.Module, name: str, value: Any) -> None:
+    if id(caller.f_code) in _REPLICATING:  # DataParallel, at every step
+        return
+    if name == "training":  # every module gets this at each train() and eval(), and only RNNs are hurt by it
+        if isinstance(module, nn.RNNBase) and module.__dict__.get("training") != value:
+            history.of(module, caller).events["mode"] = history.entry(caller)
+        return
+    if "_is_replica" in module.__dict__:
+        data_parallel.assigning(caller, module, name, value)
+        return
+    known = history.of(module, caller)
+    if type(value) not in _PLAIN:
+        known.assigned[name] = history.entry(caller)
+        if type(value) in lost_parameters.CONTAINERS or (type(value) is torch.Tensor and value.requires_grad):
+            lost_parameters.assigning(caller, module, name, value)
+    if isinstance(module, wrappers.PARALLEL):
+        wrappers.assigning(caller, module, name, value)
+
+
+def _registering(caller: FrameType, module: nn.Module, name: str, value: Any) -> None:
+    """`add_module` and `register_buffer` do not go through `__setattr__`."""
+    if caller.f_code.co_name != "__setattr__" and "_is_replica" not in module.__dict__:
+        history.of(module, caller).assigned[name] = history.entry(caller)
+
+
+def _moved(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, **keywords: Any) -> None:
+    verb = caller.f_code.co_name
+    if verb == "_apply":  # a child, or a subclass passing the call on
+        outer = caller
+        while outer.f_back is not None and outer.f_code.co_name in ("_apply", "watched"):
+            if outer.f_code.co_name == "watched":
+                return
+            outer = outer.f_back
+        caller, verb = outer, outer.f_code.co_name
+    device, dtype = _VERBS.get(verb, (None, None))
+    if verb in ("to", "to_empty"):
+        given = caller.f_locals
+        device = None if given.get("device") is None else str(given["device"])
+        dtype = str(given["dtype"]).removeprefix("torch.") if given.get("dtype") else None
+    elif verb not in _VERBS:
+        return
+    known = history.of(module, caller)
+    move = history.entry(caller, verb=verb, device=device, dtype=dtype)
+    others = [earlier for earlier in known.moves if earlier["site"] != move["site"]]
+    known.moves = [*others[-_MOVES_KEPT:], move]
+
+
+def _loader_built(caller: FrameType, loader: object, name: str, value: Any) -> None:
+    history.of(loader, caller)

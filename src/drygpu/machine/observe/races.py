@@ -1,0 +1,71 @@
+"""Turns the races that the core's clocks find into warnings. Real hardware shows them only sometimes."""
+
+from __future__ import annotations
+
+import sys
+
+from drygpu import usercode
+from drygpu.findings import Finding, Location
+from drygpu.machine import core
+from drygpu.protocol import records
+from drygpu.protocol.site import site_at
+
+# A library orders its own streams, or gets by without, as Lightning does around DDP. No line of the user's could.
+_library_streams: set[tuple[int, int]] = set()
+
+
+def note_new_stream(device: int, stream: int) -> None:
+    frame = sys._getframe(1)
+    while frame.f_code.co_name == "__new__" and frame.f_back:
+        frame = frame.f_back
+    if usercode.is_user_file(frame.f_code.co_filename):
+        _library_streams.discard((device, stream))
+    else:
+        _library_streams.add((device, stream))
+
+
+def _location(site: int, note: str | None = None) -> Location | None:
+    found = site_at(site)
+    return found.location(note) if found else None
+
+
+def _stream(number: int) -> str:
+    return f"stream {number}" if number else "the default stream"
+
+
+def _stream_race(site: int, writes: bool, stream: int, other_site: int, wrote: bool, other: int, device: int) -> None:
+    if all(not number or (device, number) in _library_streams for number in (stream, other)):
+        return
+    verb, earlier = "written" if writes else "read", "writing" if wrote else "reading"
+    related = _location(other_site, f"{_stream(other)} is {earlier} it here")
+    records.write_finding(
+        Finding(
+            "stream-race",
+            "warning",
+            f"A tensor on cuda:{device} is {verb} on {_stream(stream)} while {_stream(other)} may still be "
+            f"{earlier} it. Nothing makes one wait for the other.",
+            cause=_location(site),
+            related=(related,) if related else (),
+            fix="Before this line, make its stream wait for the other: "
+            + ("stream.wait_stream(other)." if stream else "torch.cuda.current_stream().wait_stream(stream)."),
+        )
+    )
+
+
+def _early_read(site: int, copy_site: int) -> None:
+    read = _location(site, "it is read here")
+    records.write_finding(
+        Finding(
+            "unsynchronized-copy",
+            "warning",
+            "A non-blocking copy to the host is read before anything waits for it, so on a GPU it may hold old values.",
+            cause=_location(copy_site),
+            related=(read,) if read else (),
+            fix="Drop non_blocking=True, or call torch.cuda.synchronize() between the copy and the read.",
+        )
+    )
+
+
+def install() -> None:
+    core.answers("stream_race")(_stream_race)
+    core.answers("early_read")(_early_read)

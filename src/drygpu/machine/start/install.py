@@ -1,0 +1,88 @@
+"""Gives this process its virtual GPUs. Importing this module does not import torch."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import gc
+import sys
+import warnings
+from collections.abc import Iterator
+
+from drygpu.machine.start import build
+from drygpu.protocol import records
+from drygpu.settings import Settings, SetupError
+
+_installed = False
+
+
+@functools.cache
+def _hide_driver() -> ctypes.CDLL:
+    return ctypes.CDLL(str(build.no_driver().locate()))
+
+
+def before_torch(settings: Settings) -> None:
+    """Build what is missing, and take the NVIDIA driver's name so that real GPUs are never opened."""
+    build.prepare()
+    _hide_driver()
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """torch's objects live as long as the process, and scanning them as they are made outlasts the installation."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            if not gc.get_freeze_count():  # this makes them old, so that young collections pass over them
+                gc.freeze()
+                gc.unfreeze()
+            gc.enable()
+
+
+@without_collection()
+def install(settings: Settings) -> None:
+    """Switch the devices on, once torch is imported. Whatever can fail is done before torch is changed."""
+    global _installed
+    if _installed:
+        return
+    import torch
+
+    if torch.cuda.is_initialized():
+        raise SetupError("this process has already used a real GPU. Enable drygpu before the first use of CUDA.")
+    before_torch(settings)
+
+    from drygpu.machine import backward, core, cuda, frames, kernels, libraries, nccl, observe, routing
+    from drygpu.machine.libraries import extensions
+    from drygpu.machine.observe import races
+    from drygpu.machine.rules import schema
+
+    core.load()
+    schema.table()
+
+    _installed = True
+    records.start(settings)
+    core.native.install(settings.gpus, settings.memory or settings.model.memory, settings.model.blas_workspace)
+    with warnings.catch_warnings(), torch._C.DisableTorchFunction():
+        warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced
+        core.connect()
+        frames.install()
+        races.install()
+        routing.install()
+        kernels.install()
+        extensions.install()
+        cuda.install(settings)
+    backward.install()
+    libraries.install()
+    nccl.install(settings)
+    observe.install(settings)
+    records.write("process", torch=torch.__version__)
+
+
+def reset() -> None:
+    """Forget what one test or cell left behind: a sticky error, the current device and stream."""
+    if _installed:
+        sys.modules["drygpu.machine.core"].native.reset()

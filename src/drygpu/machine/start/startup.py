@@ -1,0 +1,85 @@
+"""The two steps around `import torch` in a process of a run. If either fails, the process ends there."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+
+from drygpu.protocol import records
+from drygpu.settings import Settings, SetupError
+
+# Names the pytest process above this one: several may share a run, and each judges only its own tests' processes.
+OWNER = "DRYGPU_OWNER"
+_CANNOT_WORK = 125
+
+# Called with the message before this process ends. For one that hosts its own run and has no launcher to speak for it.
+last_words: list[Callable[[str], None]] = []
+
+
+def before_torch(text: str) -> None:
+    with _or_exit(text) as settings:
+        from drygpu.machine.start import install, stack_dump
+
+        stack_dump.stop_at_exit()
+        install.before_torch(settings)
+
+
+def after_torch(text: str) -> None:
+    with _or_exit(text) as settings:
+        _install(settings)
+
+
+def now(settings: Settings) -> None:
+    """Both steps and the import between them, for a caller who is there to get the SetupError."""
+    from drygpu.machine.start import install, stack_dump
+
+    stack_dump.stop_at_exit()
+    if "torch" not in sys.modules:
+        install.before_torch(settings)
+    import torch  # noqa: F401
+
+    _install(settings)
+
+
+def _install(settings: Settings) -> None:
+    from drygpu.machine.start import install, stack_dump
+
+    install.install(settings)
+    stack_dump.install(settings)
+    if owner := os.environ.get(OWNER):
+        say_owner = functools.partial(records.write, "owner", owner=owner)
+        say_owner()
+        os.register_at_fork(after_in_child=say_owner)
+
+
+@contextlib.contextmanager
+def _or_exit(text: str) -> Iterator[Settings]:
+    """An exception could be caught, and the program would go on half-patched, or pass on the CPU unchecked."""
+    settings = Settings()
+    try:
+        settings = Settings(**json.loads(text))
+        records.start(settings)
+        yield settings
+    except SetupError as error:
+        _exit(settings, str(error))
+    except Exception:
+        _exit(settings, f"a bug in drygpu stopped it from setting up the devices:\n{traceback.format_exc()}")
+
+
+def _exit(settings: Settings, message: str) -> None:
+    try:
+        records.write("broken", message=message)
+        # The launcher says it once for all ranks, if the record reached it.
+        if not (settings.folder and any(record["type"] == "broken" for record in records.read(settings.folder))):
+            print(f"drygpu: {message}", file=sys.stderr)
+        for say in last_words:
+            say(message)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(_CANNOT_WORK)

@@ -1,0 +1,1 @@
+"""All that crosses a process boundary. Standard library only."""
