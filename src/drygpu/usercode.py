@@ -49,3 +49,12 @@ def user_stack(frame: FrameType | None = None) -> list[Location]:
 def user_line() -> Location | None:
     """The innermost of the user's lines on this thread's stack."""
     return next(iter(user_stack()), None)
+
+
+def frames_from(frame: FrameType | None) -> list[FrameType]:
+    """This frame and its callers, innermost first."""
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames

@@ -1,4 +1,4 @@
-"""`drygpu run`: its options, and the steps of a run in order."""
+"""`drygpu run`: the steps of a run in order."""
 
 from __future__ import annotations
 
@@ -7,76 +7,18 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from drygpu import config
 from drygpu.findings import Report
-from drygpu.launch import option_values, program
+from drygpu.launch import program
+from drygpu.launch.options import add_arguments, parse, settings
 from drygpu.launch.report_file import ReportFile
 from drygpu.protocol import records, status
 from drygpu.report import json, terminal
-from drygpu.settings import GPU_MODELS, Settings, SetupError
+from drygpu.settings import SetupError
 
-_SWITCHES = {"--strict", "--help", "-h"}
-_EPILOG = """\
-PROGRAM is a .py file, -m and a module, or any command. Every Python process below it gets the GPUs.
-
-examples:
-  drygpu run train.py --epochs 1
-  drygpu run --gpus 4 torchrun --nproc-per-node 4 train.py
-  drygpu run --nodes 2 torchrun --nproc-per-node 2 train.py
-  drygpu run --gpu-model T4 --memory 2GiB -m package.train
-  drygpu run --strict --timeout 600 --report report.json bash train.sh
-
-exit status: the program's own, or
-  1    the program passed, but --strict has a finding
-  124  drygpu ended a hang or a stall
-  125  drygpu could not work, or could not emulate part of a program that went on to pass
-  126  the command cannot run
-  127  the command does not exist"""
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "drygpu run [OPTIONS] [--] PROGRAM [ARGS...]"
-    parser.epilog = _EPILOG
-    add, default = parser.add_argument, Settings()
-    add(
-        "--gpus",
-        type=option_values.gpus,
-        default=default.gpus,
-        metavar="N",
-        help="GPUs on each node, 0 to 64 (default: 2)",
-    )
-    add(
-        "--nodes",
-        type=option_values.nodes,
-        default=1,
-        metavar="N",
-        help="run the command once on each of N virtual nodes",
-    )
-    models = f"{', '.join(GPU_MODELS)} (default: {default.gpu_model})"
-    add("--gpu-model", type=option_values.gpu_model, default=default.gpu_model, metavar="NAME", help=models)
-    add("--memory", type=option_values.memory, metavar="SIZE", help="of each GPU, such as 16GiB (default: the model's)")
-    add("--report", metavar="FILE", help="write the result as JSON, after a clean run too")
-    add("--strict", action="store_true", help="exit with 1 if the program passes with any finding")
-    add(
-        "--timeout",
-        type=option_values.seconds,
-        metavar="S",
-        help="end the run after S seconds and show each rank's stack",
-    )
-
-
-def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:
-    """Options end where the program begins. What follows is the program's, untouched, even `--gpus` or `--`."""
-    end = 0
-    while end < len(arguments) and (word := arguments[end]).startswith("-") and word != "--" and word[:2] != "-m":
-        end += 1 if word in _SWITCHES or "=" in word else 2
-    options = parser.parse_args(arguments[:end])
-    rest = list(arguments[end:])
-    options.program = rest[1:] if rest[:1] == ["--"] else rest
-    return options
+__all__ = ["add_arguments", "main", "parse"]
 
 
 def main(options: argparse.Namespace) -> int:
@@ -104,7 +46,7 @@ def _run(options: argparse.Namespace) -> int:
         report_file.clear()
     if program.uses_this_python(command):
         build.prepare()
-    shape = Settings(options.gpus, options.gpu_model, options.memory, nodes=options.nodes)
+    shape = settings(options)
     with Relay() as relay, Session(shape) as session:
         ending = Supervisor(session, relay).run(command, options.timeout)
         written = records.read(session.folder)

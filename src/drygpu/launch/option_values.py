@@ -6,7 +6,8 @@ import argparse
 import math
 import re
 
-from drygpu.settings import GPU_MODELS, MAX_GPUS
+from drygpu.gpu_models import GPU_MODELS
+from drygpu.settings import MAX_GPUS
 
 MAX_NODES = 64
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(i?B|i)?|B)?", re.IGNORECASE | re.ASCII)

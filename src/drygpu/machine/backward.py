@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from drygpu.machine import core
-from drygpu.machine.observe.watch import never_compile
+from drygpu.machine import core, patch
 
 
 def install() -> None:
@@ -28,7 +27,7 @@ def install() -> None:
             if kept:
                 core.native.end_kept_backward()
 
-    never_compile(run_backward, or_its_calls=False)
+    patch.never_compile(run_backward, or_its_calls=False)
     torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run_backward
 
 

@@ -16,6 +16,8 @@ import contextlib
 import json
 import os
 import time
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,14 +48,31 @@ def rank() -> int | None:
     return int(given) if _rank is None and given.isdecimal() else _rank
 
 
-def write(type: str, **fields: Any) -> None:
+def write(type: str, **fields: Any) -> bool:
     """Append a record. A full disk or a vanished folder never disturbs the program."""
     if _settings.folder is None:
-        return
+        return False
     pid = os.getpid()
     record = {"type": type, "pid": pid, "node": _settings.node, "rank": rank(), "time": time.time(), **fields}
     with contextlib.suppress(OSError), open(Path(_settings.folder, f"{pid}.jsonl"), "ab", buffering=0) as file:
         file.write(json.dumps(record, default=str).encode() + b"\n")
+        return True
+    return False
+
+
+def write_fault(what: str) -> None:
+    """Call while handling an error of drygpu's own. The program goes on, and the run is "not fully checked"."""
+    if _is_new(("fault", what)):
+        write("fault", what=what, traceback=traceback.format_exc())
+
+
+@contextlib.contextmanager
+def guard(what: str) -> Iterator[None]:
+    """Turn an error of drygpu's own into `write_fault(what)`."""
+    try:
+        yield
+    except Exception:
+        write_fault(what)
 
 
 def write_finding(finding: Finding) -> None:

@@ -9,9 +9,10 @@ import os
 
 import torch
 
+from drygpu.gpu_models import GIB
 from drygpu.machine.cuda.bindings import bind
 from drygpu.protocol import records
-from drygpu.settings import GIB, Settings
+from drygpu.settings import Settings
 
 
 def install(settings: Settings) -> None:

@@ -19,7 +19,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from drygpu.machine import unsupported
-from drygpu.machine.imports import when_imported
+from drygpu.machine.patch import when_imported
 from drygpu.protocol import records
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep

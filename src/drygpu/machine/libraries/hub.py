@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from drygpu.machine import unsupported
-from drygpu.machine.imports import when_imported
+from drygpu.machine.patch import when_imported
 from drygpu.protocol import records
 
 _NOTE = "Kernels from the Hugging Face Hub were not loaded: the model's own PyTorch code ran in their place."

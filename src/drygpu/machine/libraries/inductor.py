@@ -9,7 +9,7 @@ import torch
 
 from drygpu.machine import unsupported
 from drygpu.machine.cuda.bindings import bind
-from drygpu.machine.imports import when_imported
+from drygpu.machine.patch import when_imported
 from drygpu.protocol import records
 
 _NOTE = (

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from drygpu.machine import unsupported
-from drygpu.machine.imports import when_imported
+from drygpu.machine.patch import when_imported
 
 _FIX = "Set TRITON_INTERPRET=1 to run it in Triton's interpreter, or use the plain PyTorch path for this run."
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from drygpu.machine import patch
 from drygpu.machine.observe import history, notes
-from drygpu.machine.observe.watch import watch
 from drygpu.protocol import records
 from drygpu.usercode import is_user_file
 
@@ -16,8 +16,8 @@ _INNER_NAMES = ("module", "_orig_mod")
 
 
 def install() -> None:
-    watch(nn.Module, "state_dict", after=_saved)
-    watch(nn.Module, "load_state_dict", after=_loaded)
+    patch.observe(nn.Module, "state_dict", after=_saved)
+    patch.observe(nn.Module, "load_state_dict", after=_loaded)
 
 
 def _saved(caller: FrameType, state: Any, module: nn.Module, *arguments: Any, **keywords: Any) -> None:

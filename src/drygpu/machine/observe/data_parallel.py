@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from drygpu.machine import patch
 from drygpu.machine.observe import history, notes, tensors
-from drygpu.machine.observe.watch import frames_from, never_compile, watch
 from drygpu.protocol import records
-from drygpu.usercode import is_user_file
+from drygpu.usercode import frames_from, is_user_file
 
 _MODULE_FILE = nn.modules.module.__file__
 _latest = threading.local()  # the split that this thread's next replicas are for
@@ -32,9 +32,9 @@ class NoParameters(dict[str, Any]):
 
 
 def install() -> None:
-    watch(nn.Module, "_replicate_for_data_parallel", after=_replicated)
-    watch(nn.DataParallel, "scatter", after=_scattered)
-    never_compile(NoParameters.items)
+    patch.observe(nn.Module, "_replicate_for_data_parallel", after=_replicated)
+    patch.observe(nn.DataParallel, "scatter", after=_scattered)
+    patch.never_compile(NoParameters.items)
 
 
 def _replicated(caller: FrameType, replica: nn.Module, module: nn.Module) -> None:
@@ -107,5 +107,5 @@ def _watch_first_input(replica: nn.Module, rnn: nn.Module, split: dict[str, Any]
                 return
 
     methods = types.SimpleNamespace(check_input=rnn.check_input)  # the original's, so that no cycle holds the replica
-    watch(methods, "check_input", before=compare)
+    patch.observe(methods, "check_input", before=compare)
     replica.__dict__["check_input"] = methods.check_input

@@ -16,8 +16,8 @@ import traceback
 from types import FrameType
 from typing import Any
 
+from drygpu.machine import patch
 from drygpu.machine.observe import history, lost_parameters, snapshot
-from drygpu.machine.observe.watch import watch
 from drygpu.protocol import records
 from drygpu.usercode import is_user_file
 
@@ -35,12 +35,12 @@ _busy = threading.local()
 
 
 def install() -> None:
-    watch(sys, "excepthook", before=_uncaught)
-    watch(threading, "excepthook", before=_uncaught_in_thread)
-    watch(traceback.TracebackException, "__init__", before=_formatting)
-    watch(sys, "exit", before=_exiting)
-    watch(os, "_exit", before=_exiting)
-    watch(_sitebuiltins.Quitter, "__call__", before=_quitting)
+    patch.observe(sys, "excepthook", before=_uncaught)
+    patch.observe(threading, "excepthook", before=_uncaught_in_thread)
+    patch.observe(traceback.TracebackException, "__init__", before=_formatting)
+    patch.observe(sys, "exit", before=_exiting)
+    patch.observe(os, "_exit", before=_exiting)
+    patch.observe(_sitebuiltins.Quitter, "__call__", before=_quitting)
     atexit.register(_at_exit)
 
 

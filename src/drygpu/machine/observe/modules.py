@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from drygpu.machine import patch
 from drygpu.machine.observe import data_parallel, endings, history, lost_parameters, wrappers
-from drygpu.machine.observe.watch import hook, watch
 
 _PLAIN = (int, float, bool, str, type(None))
 _REPLICATING = {id(nn.Module._replicate_for_data_parallel.__code__), id(nn.parallel.replicate.__code__)}
@@ -25,11 +25,11 @@ _VERBS = {
 
 
 def install() -> None:
-    watch(nn.Module, "__setattr__", before=_assigning)
-    watch(nn.Module, "_apply", before=endings.moving, after=_moved)
-    watch(torch.utils.data.DataLoader, "__setattr__", before=_loader_built)
-    nn.modules.module.register_module_module_registration_hook(hook(_registering))
-    nn.modules.module.register_module_buffer_registration_hook(hook(_registering))
+    patch.observe(nn.Module, "__setattr__", before=_assigning)
+    patch.observe(nn.Module, "_apply", before=endings.moving, after=_moved)
+    patch.observe(torch.utils.data.DataLoader, "__setattr__", before=_loader_built)
+    nn.modules.module.register_module_module_registration_hook(patch.hook(_registering))
+    nn.modules.module.register_module_buffer_registration_hook(patch.hook(_registering))
     lost_parameters.install()
 
 

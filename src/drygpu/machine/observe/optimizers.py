@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from drygpu.machine import patch
 from drygpu.machine.observe import history, lost_parameters, notes
-from drygpu.machine.observe.watch import hook, watch
 from drygpu.protocol import records
 
 _STEPS_WATCHED = 3  # a new parameter may get its first gradient a little late
@@ -21,11 +21,11 @@ _steps_to_watch: dict[int, int] = {}  # by optimizer's id
 
 
 def install() -> None:
-    watch(Optimizer, "add_param_group", before=_given_parameters)
-    watch(Optimizer, "load_state_dict", before=_loading)
-    nn.modules.module.register_module_parameter_registration_hook(hook(_registering))
-    nn.modules.module.register_module_module_registration_hook(hook(_registering))
-    register_optimizer_step_pre_hook(hook(_stepping))
+    patch.observe(Optimizer, "add_param_group", before=_given_parameters)
+    patch.observe(Optimizer, "load_state_dict", before=_loading)
+    nn.modules.module.register_module_parameter_registration_hook(patch.hook(_registering))
+    nn.modules.module.register_module_module_registration_hook(patch.hook(_registering))
+    register_optimizer_step_pre_hook(patch.hook(_stepping))
 
 
 def _given_parameters(caller: FrameType, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> None:

@@ -17,8 +17,7 @@ from torch import nn
 from drygpu.machine import core
 from drygpu.machine.observe import history, operators, sources
 from drygpu.machine.observe.heap import Heap
-from drygpu.machine.observe.watch import frames_from
-from drygpu.usercode import is_user_file
+from drygpu.usercode import frames_from, is_user_file
 
 _MAX_ERRORS = 5
 _MAX_FRAMES = 200

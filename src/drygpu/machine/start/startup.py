@@ -10,19 +10,19 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 
-from drygpu.protocol import records
+from drygpu.protocol import records, status
 from drygpu.settings import Settings, SetupError
 
 # Names the pytest process above this one: several may share a run, and each judges only its own tests' processes.
 OWNER = "DRYGPU_OWNER"
-_CANNOT_WORK = 125
 
 # Called with the message before this process ends. For one that hosts its own run and has no launcher to speak for it.
 last_words: list[Callable[[str], None]] = []
 
 
 def before_torch(text: str) -> None:
-    with _or_exit(text) as settings:
+    with or_exit():
+        settings = _start(text)
         from drygpu.machine.start import install, stack_dump
 
         stack_dump.stop_at_exit()
@@ -30,8 +30,8 @@ def before_torch(text: str) -> None:
 
 
 def after_torch(text: str) -> None:
-    with _or_exit(text) as settings:
-        _install(settings)
+    with or_exit():
+        _install(_start(text))
 
 
 def now(settings: Settings) -> None:
@@ -57,29 +57,30 @@ def _install(settings: Settings) -> None:
         os.register_at_fork(after_in_child=say_owner)
 
 
+def _start(text: str) -> Settings:
+    settings = Settings(**json.loads(text))
+    records.start(settings)
+    return settings
+
+
 @contextlib.contextmanager
-def _or_exit(text: str) -> Iterator[Settings]:
+def or_exit() -> Iterator[None]:
     """An exception could be caught, and the program would go on half-patched, or pass on the CPU unchecked."""
-    settings = Settings()
     try:
-        settings = Settings(**json.loads(text))
-        records.start(settings)
-        yield settings
+        yield
     except SetupError as error:
-        _exit(settings, str(error))
+        _exit(str(error))
     except Exception:
-        _exit(settings, f"a bug in drygpu stopped it from setting up the devices:\n{traceback.format_exc()}")
+        _exit(f"a bug in drygpu stopped it from setting up the devices:\n{traceback.format_exc()}")
 
 
-def _exit(settings: Settings, message: str) -> None:
+def _exit(message: str) -> None:
     try:
-        records.write("broken", message=message)
-        # The launcher says it once for all ranks, if the record reached it.
-        if not (settings.folder and any(record["type"] == "broken" for record in records.read(settings.folder))):
+        if not records.write("broken", message=message):  # otherwise the launcher says it, once for all ranks
             print(f"drygpu: {message}", file=sys.stderr)
         for say in last_words:
             say(message)
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
-        os._exit(_CANNOT_WORK)
+        os._exit(status.CANNOT_WORK)
