@@ -62,8 +62,8 @@ def _moved(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, *
     verb = caller.f_code.co_name
     if verb == "_apply":  # a child, or a subclass passing the call on
         outer = caller
-        while outer.f_back is not None and outer.f_code.co_name in ("_apply", "watched"):
-            if outer.f_code.co_name == "watched":
+        while outer.f_back is not None and outer.f_code.co_name in ("_apply", "observed"):
+            if outer.f_code.co_name == "observed":
                 return
             outer = outer.f_back
         caller, verb = outer, outer.f_code.co_name
