@@ -1,13 +1,15 @@
 def test_the_three_functions_on_two_ranks(run):
     result = run(
         """
-        import io, os
+        import io, os, warnings
         import torch
         import torch.distributed as dist
         from torch import nn
-        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, fully_shard
         from drygpu import load_state, place, unwrap
+        from drygpu.placement import CheckpointMismatch, NotMovedWarning
 
+        warnings.simplefilter("error", NotMovedWarning)
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
         dist.init_process_group("nccl")
@@ -36,6 +38,25 @@ def test_the_three_functions_on_two_ranks(run):
         sharded = load_state(FSDP(plain, device_id=device), file)
         assert unwrap(sharded) is plain
         assert torch.equal(sharded.state_dict()["weight"], model.weight)
+
+        def local(model):
+            return [getattr(weight, "to_local", weight.detach)().clone() for weight in model.parameters()]
+
+        second = fully_shard(nn.Linear(2, 2).to(device))
+        for target in sharded, second, FSDP(nn.Linear(2, 2), device_id=device, use_orig_params=True), wrapped:
+            place(target, device)
+            target(torch.ones(1, 2, device=device)).sum().backward()
+            before = local(target)
+            state = {name: value + 1 for name, value in target.state_dict().items()}
+            try:
+                load_state(target, {**state, "surplus": torch.ones(1)})
+            except CheckpointMismatch:
+                assert all(map(torch.equal, local(target), before))
+            else:
+                raise AssertionError("a surplus key was accepted")
+            load_state(target, state)
+            assert all(torch.equal(new, old + 1) for new, old in zip(local(target), before))
+            target(torch.ones(1, 2, device=device)).sum().backward()
         dist.destroy_process_group()
         """,
         ranks=2,
