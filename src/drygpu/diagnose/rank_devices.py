@@ -11,8 +11,8 @@ from typing import Any
 from drygpu.diagnose.cluster import Cluster, Standing, line_of, named, sentence
 from drygpu.diagnose.failure import Failure, located
 from drygpu.diagnose.hangs.rank_dependence import is_global_rank, is_rank
-from drygpu.diagnose.source.lineage import Lineage, header
-from drygpu.diagnose.source.syntax import Sources, called, keyword, literal, parent, statement_of, text, where
+from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.syntax import Sources, called, header, keyword, literal, parent, statement_of, text, where
 from drygpu.findings import Finding, Location
 
 SET_DEVICE = "Call torch.cuda.set_device(local_rank) first thing, before init_process_group."
@@ -30,19 +30,19 @@ class WrongGpu:
 
 def wrong_gpu(sources: Sources, call: str, origin: Sequence[Any] | None, facts: Mapping[str, Any]) -> WrongGpu:
     """Why a collective is on GPU `facts["index"]`. `origin` is where its tensor was made."""
-    lineage, index = Lineage(sources, devices=True), facts["index"]
+    flow, index = Flow(sources), facts["index"]
     init = located(facts.get("init"), "the process group starts here, with no GPU chosen")
     made = located(origin, "the tensor is made here")
     settings = sources.calls("set_device")
     node = sources.at(origin)
     roots = [] if node is None else header(node)[:1] if isinstance(node, ast.stmt) else [node]
-    choice = None if "object" in call else next(filter(_chooses_gpu, lineage.upstream(*roots)), None)
+    choice = None if "object" in call else next(filter(_chooses_gpu, flow.upstream(*roots)), None)
     if choice is not None and _fixed_index(choice) == index:
         why = f"`{text(choice)}` is the same GPU on every rank."
         return WrongGpu("duplicate-gpu", why, where(choice), _OWN_GPU, (made,))
     for setting in settings:
-        given = list(lineage.upstream(*setting.args))
-        if facts["current"] == index and not any(is_rank(lineage, each) for each in given):
+        given = list(flow.upstream(*setting.args))
+        if facts["current"] == index and not any(is_rank(flow, each) for each in given):
             constant = next((each for each in given if index in (literal(each), _fixed_index(each))), None)
             if constant is not None:
                 why = f"`{text(setting)}` picks the same GPU on every rank."
@@ -75,13 +75,13 @@ def global_rank_as_device(failure: Failure) -> Finding | None:
         return None
     if not record.get("node") and record.get("visible") is None:
         return None  # on one machine the global rank is the local one, and there are simply too many ranks
-    lineage, node = Lineage(failure.sources, devices=True), failure.sources.at(failure.user_frames[0].site)
+    flow, node = Flow(failure.sources), failure.sources.at(failure.user_frames[0].site)
     roots = header(node) if isinstance(node, ast.stmt) else [node] if node else []
 
     def keeps_index(each: ast.AST) -> bool:
         return not isinstance(each, ast.BinOp) or not isinstance(each.op, ast.Mod | ast.Sub)
 
-    use = next((each for each in lineage.upstream(*roots, through=keeps_index) if is_global_rank(lineage, each)), None)
+    use = next((each for each in flow.upstream(*roots, through=keeps_index) if is_global_rank(each)), None)
     if use is None:
         return None
     message = (

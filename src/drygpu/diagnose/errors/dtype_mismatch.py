@@ -137,7 +137,8 @@ def _is_under_autocast(node: ast.AST) -> bool:
     heads = [
         head for block in blocks for head in (block.items if isinstance(block, ast.With) else block.decorator_list)
     ]
-    return any("autocast" in (words := ast.unparse(head)) and "False" not in words for head in heads)
+    calls = (each for head in heads for each in ast.walk(head) if syntax.called(each) == "autocast")
+    return any("False" not in ast.unparse(call) for call in calls)
 
 
 def _cast_to(node: ast.AST) -> str | None:
@@ -147,7 +148,7 @@ def _cast_to(node: ast.AST) -> str | None:
         return _CASTS[syntax.called(node)]
     for argument in (*node.args, *(given.value for given in node.keywords)):
         if match := re.fullmatch(
-            r"torch\.(?:cuda\.)?(half|float|b?float\d+|Half|Float)(?:Tensor)?", syntax.text(argument)
+            r"torch\.(?:cuda\.)?(half|float|b?float\d+|Half|Float)(?:Tensor)?", syntax.imported(argument)
         ):
             return _CASTS.get(match[1].lower(), match[1])
     return None

@@ -8,8 +8,8 @@ import itertools
 from drygpu.diagnose import misplaced, rank_devices
 from drygpu.diagnose.cluster import named, sentence
 from drygpu.diagnose.failure import Failure, located
-from drygpu.diagnose.source.lineage import Lineage, header, tensor_argument
-from drygpu.diagnose.source.syntax import called, file_of, literal, start, statement_of, text, where
+from drygpu.diagnose.source.flow import Flow, tensor_arguments
+from drygpu.diagnose.source.syntax import called, file_of, header, literal, start, statement_of, text, where
 from drygpu.findings import Finding, Location
 from drygpu.protocol.records import Record
 
@@ -147,9 +147,9 @@ def _upstream(failure: Failure, *, every: bool = False) -> list[ast.AST]:
     calls = [each for each in (header(node) if isinstance(node, ast.stmt) else [node]) if isinstance(each, ast.Call)]
     if not calls:
         return []
-    given = [*calls[0].args, *(each.value for each in calls[0].keywords)] if every else tensor_argument(calls[0])
+    given = [*calls[0].args, *(each.value for each in calls[0].keywords)] if every else tensor_arguments(calls[0])
     # An input says more than the buffers that were made like it, and comes after them.
-    upstream = Lineage(failure.sources).upstream(*reversed(given), through=lambda each: called(each) != "contiguous")
+    upstream = Flow(failure.sources).upstream(*reversed(given), through=lambda each: called(each) != "contiguous")
     return list(itertools.islice(upstream, 400))
 
 

@@ -6,8 +6,7 @@ import ast
 import re
 
 from drygpu.diagnose.failure import Failure, located
-from drygpu.diagnose.hangs.divergence import enclosing
-from drygpu.diagnose.source.syntax import scope_of, text, where
+from drygpu.diagnose.source.syntax import enclosing, scope_of, text, where
 from drygpu.findings import Finding
 
 

@@ -13,9 +13,9 @@ from drygpu.diagnose import rank_devices
 from drygpu.diagnose.cluster import Call, Cluster, Knot, line_of, lines_of, named, others, sentence
 from drygpu.diagnose.failure import located
 from drygpu.diagnose.hangs import groups, pairing, table
-from drygpu.diagnose.hangs.divergence import SOME_RANKS, Parting, enclosing, fork, partings
-from drygpu.diagnose.source.lineage import Lineage, header
-from drygpu.diagnose.source.syntax import called, text, where
+from drygpu.diagnose.hangs.divergence import SOME_RANKS, Parting, fork, partings
+from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.syntax import called, enclosing, header, text, where
 from drygpu.findings import Finding, Location
 
 _log = logging.getLogger(__name__)
@@ -201,8 +201,18 @@ def _mismatch(cluster: Cluster, usual: Call, odd: Call) -> Reason:
 def _made(cluster: Cluster, call: Call) -> Location | None:
     note = f"rank {call.rank}'s tensor is made here"
     if isinstance(node := cluster.sources.at(call.part.origin), ast.expr):
-        return where(Lineage(cluster.sources).before_moves(node), note)
+        return where(_before_moves(Flow(cluster.sources), node), note)
     return located(call.part.origin, note)
+
+
+def _before_moves(flow: Flow, made: ast.AST) -> ast.AST:
+    """The expression that fixed a tensor's size and dtype, where `made` only copies it."""
+
+    def copies(node: ast.AST) -> bool:
+        moves = called(node) == "to" and len(flow.deciders(node)) == 1  # it has no argument but the device
+        return moves or isinstance(node, ast.Name) or called(node) in ("cuda", "clone", "contiguous", "detach")
+
+    return next((node for node in flow.upstream(made, through=copies, control=True) if not copies(node)), made)
 
 
 def _ring(cluster: Cluster, knot: Knot) -> Reason | None:

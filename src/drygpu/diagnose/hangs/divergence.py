@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 from drygpu.diagnose.cluster import Cluster, Standing, lines_of
 from drygpu.diagnose.hangs.rank_dependence import dependence, evaluate, is_rank, rank_use
-from drygpu.diagnose.source.lineage import Lineage, header
+from drygpu.diagnose.source import bindings
+from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import (
-    Function,
     Loop,
-    ancestors,
     called,
+    enclosing,
     end,
+    header,
     loop_of,
     scope_of,
     start,
@@ -70,13 +71,6 @@ def arm(node: ast.AST, line: int) -> int | None:
     return next(inside, None)
 
 
-def enclosing(statement: ast.AST) -> Iterator[ast.AST]:
-    for above in ancestors(statement):
-        if isinstance(above, Function | ast.ClassDef):
-            return
-        yield above
-
-
 def guards(statement: ast.AST) -> Iterator[tuple[ast.If, ast.AST]]:
     """Each `if` whose jump can keep the program from reaching a statement, or from reaching it again."""
     loops = [above for above in enclosing(statement) if isinstance(above, Loop)]
@@ -101,7 +95,7 @@ class _Side:
     """Why `other` is not where `one` is."""
 
     def __init__(self, cluster: Cluster, one: Standing, at: Site, other: Standing, other_at: Site) -> None:
-        self._sources, self._lineage = cluster.sources, Lineage(cluster.sources)
+        self._sources, self._flow = cluster.sources, Flow(cluster.sources)
         self._one, self._at, self._other, self._other_at = one, at, other, other_at
         self._fork = fork(at, other_at)
 
@@ -147,10 +141,10 @@ class _Side:
     def _branch(
         self, node: ast.AST, test: ast.AST, frame: Frame, been_here: bool, penalty: int, jump: ast.AST | None = None
     ) -> Parting:
-        sort = dependence(self._lineage, test)
+        sort = dependence(self._flow, test)
         score = {"rank": _POSSIBLE if been_here else _RANK, "data": _DATA, "agreed": _UNLIKELY, "none": 0}[sort]
         try:
-            mine, theirs = (evaluate(self._lineage, test, each.rank) for each in (self._one, self._other))
+            mine, theirs = (evaluate(self._flow, test, each.rank) for each in (self._one, self._other))
             score = 0 if mine == theirs else _SEEN
         except ValueError:
             pass
@@ -171,17 +165,17 @@ class _Side:
             return Parting(branch.score, UNEVEN, branch.place, branch.why, _AGREE)
         counts, settled = self._batches(frame.file, loop)
         with contextlib.suppress(ValueError, TypeError):
-            mine, theirs = (len(evaluate(self._lineage, loop.iter, each.rank)) for each in (self._one, self._other))
+            mine, theirs = (len(evaluate(self._flow, loop.iter, each.rank)) for each in (self._one, self._other))
             counts, settled = f"{mine} times on rank {self._one.rank}, {theirs} on rank {self._other.rank}", True
             counts = counts if mine != theirs else None
         counts = counts or (None if settled else self._differing(loop.iter, frame, remembered=True))
-        use = rank_use(self._lineage, loop.iter)
+        use = rank_use(self._flow, loop.iter)
         if counts:
             score = _SEEN
         elif settled or self._same_length(loop.iter, frame):
             score = 0
         else:
-            score = _POSSIBLE + 5 if use else _UNLIKELY + 10 if dependence(self._lineage, loop.iter) == "data" else 0
+            score = _POSSIBLE + 5 if use else _UNLIKELY + 10 if dependence(self._flow, loop.iter) == "data" else 0
         why = f"the loop over `{text(loop.iter)}` does not run equally often on every rank"
         why += f" ({counts})" if counts else ""
         place = where(use, "this differs by rank") if use else where(loop)
@@ -189,7 +183,7 @@ class _Side:
 
     def _batches(self, file: str, loop: ast.For | ast.AsyncFor) -> tuple[str | None, bool]:
         """How a DataLoader's length differed, and whether one was seen at all."""
-        lines = {start(node)[0] for node in self._lineage.upstream(loop.iter, through=_wraps_loader)}
+        lines = {start(node)[0] for node in self._flow.upstream(loop.iter, through=_wraps_loader)}
         for place in ((file, line) for line in sorted(lines, key=lambda line: line != loop.lineno)):
             reached = self._one.noted("loader reached").get(place, 0)
             ended = self._other.noted("loader ended").get(place)
@@ -202,9 +196,9 @@ class _Side:
 
     def _differing(self, expression: ast.AST, frame: Frame, *, remembered: bool) -> str | None:
         theirs = self._their_values(frame, remembered=remembered)
-        for name in _value_names(self._lineage, expression):
+        for name in _value_names(self._flow, expression):
             if name in frame.values and theirs.get(name, frame.values[name]) != frame.values[name]:
-                if _changes_in_loop(self._lineage, expression, name) and frame.values[name].isdigit():
+                if _changes_in_loop(self._flow, expression, name) and frame.values[name].isdigit():
                     continue  # a counter, seen at different moments
                 mine = frame.values[name]
                 return f"{name} is {mine} on rank {self._one.rank} and {theirs[name]} on rank {self._other.rank}"
@@ -240,17 +234,13 @@ def _wraps_loader(node: ast.AST) -> bool:
     return isinstance(node, ast.Name) or called(node) in ("enumerate", "iter", "zip", "tqdm", "islice")
 
 
-def _value_names(lineage: Lineage, expression: ast.AST) -> Iterator[str]:
+def _value_names(flow: Flow, expression: ast.AST) -> Iterator[str]:
     for node in ast.walk(expression):
-        if isinstance(node, ast.Name | ast.Attribute) and not is_rank(lineage, node):
+        if isinstance(node, ast.Name | ast.Attribute) and not is_rank(flow, node):
             yield from (ast.unparse(node), f"len({ast.unparse(node)})")
 
 
-def _changes_in_loop(lineage: Lineage, expression: ast.AST, name: str) -> bool:
+def _changes_in_loop(flow: Flow, expression: ast.AST, name: str) -> bool:
     uses = (node for node in ast.walk(expression) if isinstance(node, ast.Name) and node.id == name)
-    counters = (binding for use in uses for binding in lineage.bindings(use))
-    return any(
-        isinstance(above, ast.For | ast.AugAssign) and start(above)[0] == start(each)[0]
-        for each in counters
-        for above in ancestors(each)
-    )
+    found = (each for use in uses for each in (*flow.definitions(use)[0], *bindings.carried(use)))
+    return any(each.loop or isinstance(each.statement, ast.AugAssign) for each in found)

@@ -7,11 +7,13 @@ import itertools
 from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Call, Cluster, line_of, lines_of, others
-from drygpu.diagnose.hangs.divergence import arm, enclosing, fork, guards, partings
-from drygpu.diagnose.source.lineage import Lineage, header, tensor_argument
+from drygpu.diagnose.hangs.divergence import arm, fork, guards, partings
+from drygpu.diagnose.source.flow import Flow, tensor_arguments
 from drygpu.diagnose.source.syntax import (
     Loop,
     called,
+    enclosing,
+    header,
     literal,
     receiver,
     scope_of,
@@ -61,7 +63,7 @@ def keyed_loop(cluster: Cluster, one: Call, other: Call) -> tuple[Iteration, str
 
 def unordered(cluster: Cluster, loop: Iteration) -> Location:
     """Where a loop's order is lost: the set or folder listing behind it, or else the loop."""
-    for node in itertools.islice(Lineage(cluster.sources).upstream(loop.iter), 30):
+    for node in itertools.islice(Flow(cluster.sources).upstream(loop.iter, control=True), 30):
         if isinstance(node, ast.Set | ast.SetComp) or called(node) in ("set", "frozenset", "listdir", "glob"):
             return where(node, "its order differs from process to process")
     return where(loop.iter)
@@ -237,6 +239,6 @@ def _picks(cluster: Cluster, statement: ast.AST, targets: set[str]) -> bool:
         )
         return not isinstance(node, ast.Call) or called(node) in copies
 
-    roots = [value for node in header(statement) if isinstance(node, ast.Call) for value in tensor_argument(node)]
-    nodes = Lineage(cluster.sources).upstream(*roots, through=is_lookup)
+    roots = [value for node in header(statement) if isinstance(node, ast.Call) for value in tensor_arguments(node)]
+    nodes = Flow(cluster.sources).upstream(*roots, through=is_lookup, control=True)
     return any(isinstance(node, ast.Name) and node.id in targets for node in nodes)

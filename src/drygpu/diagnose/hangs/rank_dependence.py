@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal
 
-from drygpu.diagnose.source.lineage import Lineage
-from drygpu.diagnose.source.syntax import ancestors, called, parent, scope_of, start, within
+from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.syntax import ancestors, called, parent, scope_of, start, within, word
 from drygpu.idioms import COMPARISONS, RANK_VARIABLES
 
 Dependence = Literal["rank", "data", "agreed", "none"]
@@ -26,7 +26,7 @@ _TRANSPARENT |= {"divmod", "get", "getenv", "getattr", "sorted", "ceil", "floor"
 _CONSTANT = {"get_world_size", "is_initialized", "is_available", "device_count", "parse_args", "isinstance", "hasattr"}
 _AGREEING = {"all_reduce", "broadcast", "all_gather", "all_gather_object", "broadcast_object_list"}
 _HARMLESS = {"manual_seed", "seed", "default_rng", "Random", "RandomState", "DistributedSampler"}
-_HARMLESS |= {"device", "set_device", "DDP", "DistributedDataParallel"}
+_HARMLESS |= {"device", "set_device", "DistributedDataParallel"}
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     **COMPARISONS,
     ast.In: lambda item, items: item in items,
@@ -39,35 +39,37 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 }
 
 
-def is_global_rank(lineage: Lineage, node: ast.AST) -> bool:
+def is_global_rank(node: ast.AST) -> bool:
     if isinstance(node, ast.Constant):
         return RANK_VARIABLES.get(node.value) == "global"
-    return bool(_GLOBAL_RANK.fullmatch(_word(node)))
+    return bool(_GLOBAL_RANK.fullmatch(word(node)))
 
 
-def is_rank(lineage: Lineage, node: ast.AST) -> bool:
+def is_rank(flow: Flow, node: ast.AST) -> bool:
     """By torch's names for it, by the field's, or as the index that mp.spawn passes."""
     if isinstance(node, ast.Constant):
         return node.value in RANK_VARIABLES
-    if is_global_rank(lineage, node) or _OTHER_RANK.fullmatch(_word(node)):
+    if is_global_rank(node) or _OTHER_RANK.fullmatch(word(node)):
         return True
-    for binding in lineage.bindings(node) if isinstance(node, ast.Name) else ():
-        function = scope_of(binding)
-        if isinstance(function, ast.FunctionDef) and function.args.args[:1] == [binding]:
-            return any(supplied for _, supplied in lineage.launches(function))
-    return False
+    if not isinstance(node, ast.Name):
+        return False
+    functions = (above for above in ancestors(node) if isinstance(above, ast.FunctionDef))
+    spawned = (each for each in functions if [first.arg for first in each.args.args[:1]] == [node.id])
+    return any(supplied for function in spawned for _, supplied in flow.launches(function))
 
 
-def dependence(lineage: Lineage, test: ast.AST) -> Dependence:
+def dependence(flow: Flow, test: ast.AST) -> Dependence:
     """ "agreed": on data that a collective has made the same everywhere."""
 
     def is_opaque(node: ast.AST) -> bool:
-        return isinstance(node, ast.Call) and called(node) not in _TRANSPARENT and not lineage.definitions(node)
+        return isinstance(node, ast.Call) and called(node) not in _TRANSPARENT and not flow.callees(node)
 
-    direct = list(lineage.upstream(test, through=lambda node: not is_opaque(node) and not is_rank(lineage, node)))
-    data = [node for node in direct if is_opaque(node) and called(node) not in _CONSTANT and not is_rank(lineage, node)]
-    ranked = any(is_rank(lineage, node) for node in direct)
-    if ranked and (not data or any(is_rank(lineage, node) for node in ast.walk(test))):
+    direct = list(
+        flow.upstream(test, through=lambda node: not is_opaque(node) and not is_rank(flow, node), control=True)
+    )
+    data = [node for node in direct if is_opaque(node) and called(node) not in _CONSTANT and not is_rank(flow, node)]
+    ranked = any(is_rank(flow, node) for node in direct)
+    if ranked and (not data or any(is_rank(flow, node) for node in ast.walk(test))):
         return "rank"
     if not data:
         return "none"
@@ -75,27 +77,27 @@ def dependence(lineage: Lineage, test: ast.AST) -> Dependence:
     return "agreed" if any(map(_was_agreed_on, reads)) else "data"
 
 
-def rank_use(lineage: Lineage, *roots: ast.AST) -> ast.AST | None:
+def rank_use(flow: Flow, *roots: ast.AST) -> ast.AST | None:
     """The nearest expression upstream that computes with the rank, other than to pick a seed or a device."""
 
     def matters(node: ast.AST) -> bool:
-        return called(node) not in _HARMLESS and not is_rank(lineage, node)
+        return called(node) not in _HARMLESS and not is_rank(flow, node)
 
-    for node in lineage.upstream(*roots, through=matters):
-        if is_rank(lineage, node) and not _names_a_device(node):
+    for node in flow.upstream(*roots, through=matters, control=True):
+        if is_rank(flow, node) and not _names_a_device(node):
             return node
     return None
 
 
-def evaluate(lineage: Lineage, node: ast.AST, rank: int, depth: int = 0) -> Any:
+def evaluate(flow: Flow, node: ast.AST, rank: int, depth: int = 0) -> Any:
     """The value on one rank of an expression of the rank and constants. Raises ValueError for any other."""
 
     def value(inner: ast.AST) -> Any:
-        return evaluate(lineage, inner, rank, depth + 1)
+        return evaluate(flow, inner, rank, depth + 1)
 
     if depth > 12:
         raise ValueError("too deep")
-    if is_global_rank(lineage, node) and not isinstance(node, ast.Constant) and not getattr(node, "args", None):
+    if is_global_rank(node) and not isinstance(node, ast.Constant) and not getattr(node, "args", None):
         return rank
     if isinstance(node, ast.Constant):
         return node.value
@@ -105,10 +107,10 @@ def evaluate(lineage: Lineage, node: ast.AST, rank: int, depth: int = 0) -> Any:
         return not value(node.operand)
     if isinstance(node, ast.BoolOp):
         return (all if isinstance(node.op, ast.And) else any)([value(item) for item in node.values])
-    if isinstance(node, ast.Name) and len(bindings := lineage.bindings(node)) == 1:
-        statement = parent(bindings[0])
-        if isinstance(statement, ast.Assign):
-            return value(statement.value)
+    if isinstance(node, ast.Name) and len(given := flow.inputs(node)) == 1:
+        targets = getattr(parent(given[0]), "targets", ())
+        if any(isinstance(target, ast.Name) for target in targets):
+            return value(given[0])
     try:
         if called(node) == "range" and isinstance(node, ast.Call):
             return range(*map(value, node.args))
@@ -121,10 +123,6 @@ def evaluate(lineage: Lineage, node: ast.AST, rank: int, depth: int = 0) -> Any:
     except (LookupError, TypeError, ZeroDivisionError) as error:
         raise ValueError("not arithmetic") from error
     raise ValueError("not a function of the rank alone")
-
-
-def _word(node: ast.AST) -> str:
-    return called(node) or getattr(node, "id", "") or getattr(node, "attr", "")
 
 
 def _names_a_device(node: ast.AST) -> bool:

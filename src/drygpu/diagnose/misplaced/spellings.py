@@ -20,15 +20,10 @@ _NOT_TENSORS = ("size", "dim", "numel", "item", "tolist", "numpy", "len", "range
 
 def is_factory(node: ast.AST) -> bool:
     """A call that makes a tensor out of no other tensor."""
-    name, holder = syntax.called(node), syntax.receiver(node)
-    if holder is None:
-        return name in _FACTORIES - {"range"} or bool(_TYPED.fullmatch(name))
-    library = syntax.text(holder).partition(".")[0] in ("torch", "th", "T", "t")
-    return (
-        library
-        and isinstance(holder, ast.Name | ast.Attribute)
-        and (name in _FACTORIES or bool(_TYPED.fullmatch(name)))
-    )
+    name, meaning = syntax.called(node), syntax.imported(getattr(node, "func", None))
+    if _TYPED.fullmatch(name) and not meaning:
+        return syntax.receiver(node) is None  # `Tensor = torch.cuda.FloatTensor if gpu else torch.FloatTensor`
+    return meaning.startswith("torch.") and (name in _FACTORIES or bool(_TYPED.fullmatch(name)))
 
 
 def takes_device(factory: ast.AST) -> bool:
@@ -38,7 +33,7 @@ def takes_device(factory: ast.AST) -> bool:
 def is_no_tensor(node: ast.AST) -> bool:
     """An expression whose value has no device, wherever its operands are."""
     name = node.attr if isinstance(node, ast.Attribute) else syntax.called(node)
-    numpy = isinstance(node, ast.Call) and syntax.text(node.func).startswith(("np.", "numpy.", "math."))
+    numpy = isinstance(node, ast.Call) and syntax.imported(node.func).startswith(("numpy.", "math."))
     return (
         numpy or name in ("device", "dtype") or (name in _NOT_TENSORS and not (name == "int" and syntax.receiver(node)))
     )
@@ -53,7 +48,9 @@ def device_argument(node: ast.AST, flow: Flow) -> ast.expr | None:
     if syntax.called(node) not in ("to", "cuda", "type_as") or not syntax.receiver(node) or not node.args:
         return None
     value = flow.value(node.args[0])
-    is_dtype = value.type == "dtype" if value else _DTYPE.fullmatch(syntax.text(node.args[0]))
+    is_dtype = (
+        value.type == "dtype" if value else _DTYPE.fullmatch(syntax.imported(node.args[0]) or syntax.word(node.args[0]))
+    )
     return None if is_dtype else node.args[0]
 
 
@@ -98,9 +95,8 @@ def is_none(node: ast.AST | None, flow: Flow, depth: int = 0) -> bool:
 
 def _tensor_type(node: ast.AST, flow: Flow) -> str | None:
     """`torch.FloatTensor` means the CPU and `torch.cuda.FloatTensor` the current GPU, under any alias."""
-    for each in (node, *(flow.inputs(node) if isinstance(node, ast.Name) else ())):
-        name = str(syntax.literal(each) or ast.unparse(each))
-        if match := re.search(r"torch\.(cuda\.)?\w*Tensor\b", name):
+    for each in flow.upstream(node, through=lambda each: isinstance(each, ast.Name | ast.IfExp)):
+        if match := re.fullmatch(r"torch\.(cuda\.)?\w*Tensor", str(syntax.literal(each) or syntax.imported(each))):
             return "cuda" if match[1] else "cpu"
     return None
 

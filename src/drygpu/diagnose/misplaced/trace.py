@@ -13,7 +13,7 @@ from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.bindings import Binding
 from drygpu.diagnose.source.flow import Flow, operands
 
-_MAX_NODES = 400
+_MAX_NODES = 400  # bounds the time spent; a cause that is further away than this is a guess
 
 
 class Trace:
@@ -183,7 +183,9 @@ class Trace:
             return None
         if not isinstance(node, ast.Call):
             return self._first(self.flow.inputs(node)) if not isinstance(node, ast.For) else None
-        if syntax.called(node) in ("load", "load_file") and not syntax.text(node.func).startswith(("np.", "json.")):
+        if syntax.called(node) in ("load", "load_file") and syntax.imported(node.func).startswith(
+            ("torch", "safetensors")
+        ):
             return placed.loaded(node, self.device)
         argument = spellings.device_argument(node, self.flow)
         results = [] if spellings.is_factory(node) else self.flow.results(node)

@@ -8,9 +8,8 @@ from typing import Any
 
 from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
 from drygpu.diagnose.failure import located
-from drygpu.diagnose.hangs.divergence import enclosing
-from drygpu.diagnose.source.lineage import Lineage, header
-from drygpu.diagnose.source.syntax import Loop, called, file_of, keyword, start, text, where
+from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.syntax import Loop, called, enclosing, file_of, header, keyword, start, text, where
 from drygpu.findings import Finding, Location
 from drygpu.protocol.wire import Site
 
@@ -80,9 +79,9 @@ def _if_equal(ranks: list[Standing], topic: str, members: tuple[int, ...]) -> li
 def _source(
     cluster: Cluster, site: Site, origin: Sequence[Any] | None, loader: Site | None
 ) -> tuple[Location | None, str, str]:
-    lineage = Lineage(cluster.sources)
+    flow = Flow(cluster.sources)
     if loader is not None and loader.frames:
-        nodes = list(lineage.upstream(*header(cluster.sources.at(loader.frames[-1][:2]))))
+        nodes = list(flow.upstream(*header(cluster.sources.at(loader.frames[-1][:2]))))
         if sampler := next((node for node in nodes if called(node) == "DistributedSampler"), None):
             why = "The sampler is given the same rank, or a world of one, everywhere."
             return where(sampler), why, "Let DistributedSampler take its rank and num_replicas from the process group."
@@ -91,13 +90,13 @@ def _source(
         fix = "Give the DataLoader a DistributedSampler, or shard an iterable data set by rank."
         return where(made) if made else line_of(loader), why, fix
     made = cluster.sources.at(origin or (site.frames[-1][:2] if site.frames else None))
-    nodes = list(lineage.upstream(*([made] if isinstance(made, ast.expr) else header(made))))
+    nodes = list(flow.upstream(*([made] if isinstance(made, ast.expr) else header(made)), control=True))
     draws = [node for node in nodes if called(node).startswith(_RANDOM)]
     # Batches that are cut from one data set lack a shard. Only those that are drawn afresh lack a seed.
     sliced = next(
-        (node for node in nodes if _is_cut(node) and not any(draw in _behind(lineage, node) for draw in draws)), None
+        (node for node in nodes if _is_cut(node) and not any(draw in _behind(flow, node) for draw in draws)), None
     )
-    if sliced is None and draws and (seed := _seed(cluster, lineage, draws[0])):
+    if sliced is None and draws and (seed := _seed(cluster, flow, draws[0])):
         return (
             where(seed),
             f"`{text(seed)}` is the same seed on every rank.",
@@ -114,14 +113,14 @@ def _is_cut(node: ast.AST) -> bool:
     return isinstance(node, ast.Subscript) or called(node) in ("split", "chunk")
 
 
-def _behind(lineage: Lineage, cut: ast.AST) -> list[ast.AST]:
-    return list(lineage.upstream(cut.slice)) if isinstance(cut, ast.Subscript) else []
+def _behind(flow: Flow, cut: ast.AST) -> list[ast.AST]:
+    return list(flow.upstream(cut.slice)) if isinstance(cut, ast.Subscript) else []
 
 
-def _seed(cluster: Cluster, lineage: Lineage, draw: ast.AST) -> ast.AST | None:
+def _seed(cluster: Cluster, flow: Flow, draw: ast.AST) -> ast.AST | None:
     generator = keyword(draw, "generator")
-    for node in lineage.upstream(generator) if generator else ():
+    for node in flow.upstream(generator) if generator else ():
         if called(node) in _SEEDS:
             return node
-    seeds = [call for call in cluster.sources.calls(*_SEEDS) if not lineage.definitions(call) or call.args]
+    seeds = [call for call in cluster.sources.calls(*_SEEDS) if not flow.callees(call) or call.args]
     return max(seeds, key=lambda call: (file_of(call) == file_of(draw), start(call)), default=None)

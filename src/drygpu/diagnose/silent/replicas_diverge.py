@@ -9,10 +9,20 @@ from typing import Any
 
 from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
 from drygpu.diagnose.failure import located
-from drygpu.diagnose.hangs.divergence import enclosing
 from drygpu.diagnose.hangs.rank_dependence import dependence, rank_use
-from drygpu.diagnose.source.lineage import Lineage
-from drygpu.diagnose.source.syntax import called, class_of, keyword, literal, receiver, scope_of, start, text, where
+from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.syntax import (
+    called,
+    class_of,
+    enclosing,
+    keyword,
+    literal,
+    receiver,
+    scope_of,
+    start,
+    text,
+    where,
+)
 from drygpu.findings import Finding, Location
 from drygpu.protocol.wire import Site
 
@@ -105,7 +115,7 @@ def _unhooked_bypass(cluster: Cluster) -> Location | None:
             re.search(r"\.(module|forward)\b", ast.unparse(node.func).rpartition(")")[2])
         )
 
-    nodes = Lineage(cluster.sources).upstream(*losses)
+    nodes = Flow(cluster.sources).upstream(*losses)
     return next((where(node) for node in nodes if goes_round(node)), None)
 
 
@@ -129,7 +139,7 @@ def _unfreezing(cluster: Cluster) -> Location | None:
 
 
 def _rank_local_change(cluster: Cluster, wrap: Site) -> tuple[Location | None, str]:
-    lineage = Lineage(cluster.sources)
+    flow = Flow(cluster.sources)
     wrapping = [node for frame in wrap.frames if (node := cluster.sources.at(frame[:2]))]
 
     def order(call: ast.AST) -> int:
@@ -139,7 +149,7 @@ def _rank_local_change(cluster: Cluster, wrap: Site) -> tuple[Location | None, s
 
     for call in (call for call in cluster.sources.calls(*_UPDATES) if order(call) >= 0):
         for branch in (above for above in enclosing(call) if isinstance(above, ast.If)):
-            if dependence(lineage, branch.test) in ("rank", "data"):
+            if dependence(flow, branch.test) in ("rank", "data"):
                 why = f"`{text(call)}` runs only where `{text(branch.test)}` lets it"
                 return where(branch), f"{why}, and DDP copies no weights after the wrap"
     for call in cluster.sources.calls(*_RESETS):
@@ -148,6 +158,6 @@ def _rank_local_change(cluster: Cluster, wrap: Site) -> tuple[Location | None, s
                 call
             ), f"`{text(call)}` draws other numbers on each rank, and DDP copies no weights after the wrap"
     for call in cluster.sources.calls(*_OPTIMIZERS):
-        if use := rank_use(lineage, *call.args[1:], *(given.value for given in call.keywords if given.arg != "params")):
+        if use := rank_use(flow, *call.args[1:], *(given.value for given in call.keywords if given.arg != "params")):
             return where(use), "The optimizer's settings depend on the rank"
     return None, ""

@@ -48,6 +48,22 @@ def all_in(scope: ast.AST, name: str) -> list[Binding]:
     )
 
 
+def carried(use: ast.Name) -> list[Binding]:
+    """The bindings further down a loop, which reach a use in the loop's next round."""
+    found, certain = reaching(use)
+    loops = {above for above in syntax.enclosing(use) if isinstance(above, syntax.Loop)}
+    if certain:  # that binding overrides whatever the earlier rounds of its own loops left
+        loops -= {found[-1].statement, *syntax.ancestors(found[-1].statement)}
+    later = (each for each in all_in(syntax.scope_of(use), use.id) if each not in found)
+    return [each for each in later if loops.intersection(syntax.ancestors(each.target))]
+
+
+def of_global(module: ast.AST, name: str) -> list[Binding]:
+    """The bindings of a file's global, latest first, with those of the functions that declare it `global`."""
+    declared = (node for node in syntax.everything_in(module) if isinstance(node, ast.Global) and name in node.names)
+    return [each for scope in (module, *map(syntax.scope_of, declared)) for each in all_in(scope, name)][::-1]
+
+
 def in_comprehension(use: ast.Name) -> Binding | None:
     for above in syntax.ancestors(use):
         for generator in getattr(above, "generators", ()):

@@ -1,27 +1,28 @@
-"""Where a value came from: a backward walk over the user's source, steered by what the snapshot holds."""
+"""Where a value came from: a backward walk over the user's source, steered by a failure's snapshot if there is one."""
 
 from __future__ import annotations
 
 import ast
 import collections
-from collections.abc import Iterator
-from pathlib import PurePath
+from collections.abc import Callable, Iterator
 
 from drygpu.diagnose.failure import Failure, Frame, Value
 from drygpu.diagnose.source import bindings, syntax
 from drygpu.diagnose.source.bindings import Binding
 
-_MAX_STEPS = 600
+_MAX_STEPS = 1500  # bounds the time spent in a large project, where everything leads to everything
+_LAUNCHERS = ("spawn", "start_processes", "Process")
 _FILLERS = ("append", "extend", "insert", "add", "update", "setdefault", "appendleft")
 # Methods that a tensor or a container has too: a function of the user's with such a name is no evidence.
 _COMMON = ("to", "cuda", "cpu", "get", "items", "values", "append", "update", "mean", "sum", "split", "load", "step")
 
 
 class Flow:
-    def __init__(self, failure: Failure):
-        self.failure = failure
-        self.sources = failure.sources
-        sited = ((frame, self.sources.at(frame.site)) for frame in failure.user_frames)
+    def __init__(self, evidence: Failure | syntax.Sources):
+        """A hang has no snapshot, so it gives the sources alone. Then the stack is empty and no value is known."""
+        self._failure = evidence if isinstance(evidence, Failure) else None
+        self.sources = evidence.sources if isinstance(evidence, Failure) else evidence
+        sited = ((frame, self.sources.at(frame.site)) for frame in (self._failure.user_frames if self._failure else ()))
         # The user's frames, innermost first, each with the expression that it was running.
         self.stack: list[tuple[Frame, ast.AST]] = [(frame, node) for frame, node in sited if node]
         self._entered: dict[ast.AST, ast.Call] = {}  # the call through which the walk went into a function
@@ -30,6 +31,11 @@ class Flow:
                 inner = syntax.scope_of(self.stack[position - 1][1])
                 calls = (each for each in self.sources.candidates(frame.site) if isinstance(each, ast.Call))
                 self.stack[position] = (frame, next((call for call in calls if inner in self.callees(call)), node))
+
+    @property
+    def failure(self) -> Failure:
+        assert self._failure is not None
+        return self._failure
 
     @property
     def crash(self) -> ast.AST | None:
@@ -42,7 +48,7 @@ class Flow:
         """What a name, or a chain of attributes and subscripts, held when the program was at that node."""
         if isinstance(node, ast.Constant):
             return Value("scalar", type(node.value).__name__, {"value": node.value})
-        if isinstance(node, ast.Name):
+        if isinstance(node, ast.Name) and self._failure:
             return self._named(node, even_if_rebound)
         if isinstance(node, ast.Attribute):
             holder = self.value(node.value, even_if_rebound)
@@ -101,31 +107,32 @@ class Flow:
         while not certain:
             if isinstance(scope, syntax.Function) and bindings.parameter(scope, use.id):
                 passed = [bindings.argument_for(use.id, scope, call) for call in self.callers(scope)]
-                return found, [argument for arguments in passed for argument in arguments]
+                return found, [
+                    *(each for arguments in passed for each in arguments),
+                    *self._launched_with(scope, use.id),
+                ]
             if found or isinstance(scope, ast.Module):
                 break
             scope = syntax.scope_of(scope)
-            found = bindings.all_in(scope, use.id)[::-1]
+            found = bindings.of_global(scope, use.id)
         return found or self._imported(use), []
 
-    def _imported(self, use: ast.Name) -> list[Binding]:
-        for node in syntax.within(self.sources.tree(syntax.file_of(use)) or use):
-            if isinstance(node, ast.ImportFrom):
-                for alias in node.names:
-                    if use.id == (alias.asname or alias.name) or alias.name == "*":
-                        name = use.id if alias.name == "*" else alias.name
-                        if found := self._global(str(node.module).rpartition(".")[2], name):
-                            return found
-        return []
+    def _imported(self, use: ast.Name | ast.Attribute) -> list[Binding]:
+        home, _, name = syntax.imported(use).rpartition(".")
+        return bindings.of_global(module, name) if (module := self.sources.module(home)) else []
 
-    def _global(self, module: str, name: str) -> list[Binding]:
-        for file in self.sources.texts:
-            path = PurePath(file)
-            if module == (path.parent.name if path.stem == "__init__" else path.stem) and (
-                tree := self.sources.tree(file)
-            ):
-                return bindings.all_in(tree, name)[::-1]
-        return []
+    def launches(self, function: ast.AST) -> Iterator[tuple[ast.Call, int]]:
+        """The calls that start a function in new processes, each with how many leading arguments it supplies itself."""
+        for call in self.sources.calls(*_LAUNCHERS):
+            target = syntax.keyword(call, "fn") or syntax.keyword(call, "target") or next(iter(call.args), None)
+            if syntax.word(target) == getattr(function, "name", None):
+                yield call, int(syntax.called(call) != "Process")
+
+    def _launched_with(self, function: syntax.Function, name: str) -> Iterator[ast.expr]:
+        names = [each.arg for each in function.args.args]
+        for call, supplied in self.launches(function):
+            given = getattr(syntax.keyword(call, "args") or next(iter(call.args[1:]), None), "elts", [])
+            yield from (value for each, value in zip(names[supplied:], given, strict=False) if each == name)
 
     def callers(self, function: ast.AST) -> list[ast.Call]:
         """The call that is running a function; failing that, every call by its name."""
@@ -141,7 +148,10 @@ class Flow:
         definition = syntax.class_of(function)
         if name == "__init__" and definition:
             name = definition.name
-        return self.sources.calls(name) if name and name not in _COMMON and name != "forward" else []
+        calls = self.sources.calls(name) if name and name != "forward" else []
+        on_self = [call for call in calls if _is_self(syntax.receiver(call))]
+        others = [] if name in _COMMON else [call for call in calls if not syntax.is_library(call.func)]
+        return [call for call in calls if (self._are_kin(function, call) if call in on_self else call in others)]
 
     def _is_call_of(self, call: ast.Call, function: ast.AST) -> bool:
         name, definition = getattr(function, "name", ""), syntax.class_of(function)
@@ -166,8 +176,8 @@ class Flow:
             name, holder = "forward" if target.is_module else "__call__", target
         elif (
             not name
-            or (holder is None and name in _COMMON)
-            or syntax.text(call.func).startswith(("torch.", "F.", "np."))
+            or (holder is None and name in _COMMON and not syntax.imported(call.func))
+            or syntax.is_library(call.func)
             or (holder and holder.sort in ("tensor", "container", "scalar"))
         ):
             return []
@@ -176,9 +186,26 @@ class Flow:
             bases = holder.facts.get("bases", [])
             methods = {owner.name: node for node in found if (owner := syntax.class_of(node))}
             return [methods[base] for base in bases if base in methods][:1]
+        if module := self.sources.module(syntax.imported(call.func).rpartition(".")[0]):
+            return [node for node in found if syntax.parent(node) is module]
         if isinstance(call.func, ast.Name):
             found = [node for node in found if not isinstance(syntax.parent(node), ast.ClassDef)]
+        elif _is_self(syntax.receiver(call)):
+            found = [node for node in found if self._are_kin(node, call)]
         return [node for node in found if syntax.file_of(node) == syntax.file_of(call)] or found
+
+    def _are_kin(self, one: ast.AST, other: ast.AST) -> bool:
+        """Whether two nodes can have the same `self`: their classes are one, or one derives from the other."""
+        mine, theirs = syntax.class_of(one), syntax.class_of(other)
+        return mine is None or theirs is None or theirs in self._bases(mine) or mine in self._bases(theirs)
+
+    def _bases(self, definition: ast.ClassDef) -> list[ast.ClassDef]:
+        found = [definition]
+        for each in found:
+            for base in (base for base in each.bases if not syntax.is_library(base)):
+                named = self.sources.named(syntax.imported(base).rpartition(".")[2] or syntax.word(base))
+                found += [node for node in named if isinstance(node, ast.ClassDef) and node not in found]
+        return found
 
     def results(self, call: ast.Call) -> list[ast.expr]:
         """What the user's function behind a call returns or yields, last first."""
@@ -210,15 +237,22 @@ class Flow:
         return [whole]
 
     def stores(self, use: ast.Attribute) -> list[Binding]:
-        """The assignments to an attribute of this name; to `self`'s, those of its own class if it has any."""
+        """The assignments to this attribute. `self.name` in a class that the object cannot be of is another one."""
+        if syntax.is_library(use):
+            return []
         nodes = self.sources.named(use.attr)
         found = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
-        own = [node for node in found if syntax.class_of(node) is syntax.class_of(use)]
-        assigned = [
-            bindings.binding_of(node) for node in reversed(own if own and syntax.text(use.value) == "self" else found)
-        ]
-        if not assigned and isinstance(use.value, ast.Name):
-            assigned = self._global(use.value.id, use.attr)
+        holder = self.value(use.value)
+
+        def may_be_the_same(store: ast.Attribute) -> bool:
+            owner = syntax.class_of(store) if _is_self(store.value) else None
+            if owner and holder and holder.type not in ("module", "type"):
+                return holder.is_a(owner.name)
+            return owner is None or not _is_self(use.value) or self._are_kin(store, use)
+
+        found = list(filter(may_be_the_same, found))
+        own = [node for node in found if _is_self(use.value) and _is_self(node.value)]
+        assigned = [bindings.binding_of(node) for node in reversed(own or found)] or self._imported(use)
         for file, text in () if assigned else self.sources.texts.items():
             if use.attr in text and (tree := self.sources.tree(file)):
                 classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
@@ -248,29 +282,58 @@ class Flow:
         """One step back: the expressions that this one's value may come from."""
         if isinstance(node, ast.Name):
             found, passed = self.definitions(node)
-            return [*(value for binding in found for value in self.bound(binding)), *passed, *self.fillings(node)]
+            values = (value for binding in (*found, *bindings.carried(node)) for value in self.bound(binding))
+            return [*values, *passed, *self.fillings(node)]
         if isinstance(node, ast.Attribute):
-            stored = (
-                [value for binding in self.stores(node) for value in self.bound(binding)] if node.attr != "data" else []
-            )
-            return [*stored, *self.fillings(node)] or [node.value]
+            stores = self.stores(node) if node.attr != "data" else []
+            return [*(value for binding in stores for value in self.bound(binding)), *self.fillings(node)] or [
+                node.value
+            ]
         if isinstance(node, ast.Call):
             return [*(self.results(node) or operands(node))]
         if isinstance(node, ast.IfExp):
             return [node.body, node.orelse]
         if isinstance(node, ast.ListComp | ast.SetComp | ast.GeneratorExp):
             return [node.elt]
-        return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr) and not _is_target(child)]
+        return syntax.expressions(node)
 
-    def upstream(self, *starts: ast.AST | None) -> Iterator[ast.AST]:
-        """These expressions and all that they may come from, nearest first."""
+    def deciders(self, node: ast.AST) -> list[ast.AST]:
+        """One step back, to all that decides a value or a length: conditions too, but not the choice of a device."""
+        found = [each for each in self.inputs(node) if not _only_places(each, node)]
+        if isinstance(node, ast.Name | ast.Attribute):
+            if isinstance(node, ast.Name):
+                bound = [*self.definitions(node)[0], *bindings.carried(node)]
+            else:
+                bound, found = self.stores(node), found if _is_self(node.value) else [*found, node.value]
+            found += [test for each in bound if not each.loop for test in _conditions(each.target)]
+            return found + [test for each in self.fillings(node) for test in _conditions(each, loops=True)]
+        if not isinstance(node, ast.Call):
+            return found + syntax.expressions(node)
+        # An instance of one of the user's classes is asked for its items or its length, as a data set is.
+        classes = (each for each in self.sources.named(syntax.called(node)) if isinstance(each, ast.ClassDef))
+        methods = [each for cls in classes for each in cls.body if getattr(each, "name", "") in ("__iter__", "__len__")]
+        for function in () if syntax.is_library(node.func) else (*self.callees(node), *methods):
+            for each in syntax.within(function):
+                if isinstance(each, ast.Return | ast.Yield | ast.YieldFrom | ast.Continue | ast.Break):
+                    found += syntax.expressions(each) if function in methods else []
+                    found += _conditions(each, loops=isinstance(each, ast.Yield | ast.YieldFrom))
+        return found
+
+    def upstream(
+        self, *starts: ast.AST | None, through: Callable[[ast.AST], bool] | None = None, control: bool = False
+    ) -> Iterator[ast.AST]:
+        """These expressions and all that they may come from, nearest first.
+
+        `through` says which ones to look behind. With `control` the walk follows `deciders` instead of `inputs`.
+        """
         pending = collections.deque(start for start in starts if start)
         seen = set(pending)
         while pending and len(seen) < _MAX_STEPS:
             yield (node := pending.popleft())
-            fresh = [earlier for earlier in self.inputs(node) if earlier not in seen]
-            seen.update(fresh)
-            pending.extend(fresh)
+            if through is None or through(node):
+                earlier = dict.fromkeys(self.deciders(node) if control else self.inputs(node))
+                pending.extend(each for each in earlier if each not in seen)
+                seen.update(earlier)
 
 
 def operands(node: ast.AST) -> list[ast.AST]:
@@ -281,5 +344,28 @@ def operands(node: ast.AST) -> list[ast.AST]:
     return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
 
 
-def _is_target(node: ast.AST) -> bool:
-    return isinstance(getattr(node, "ctx", None), ast.Store)
+def tensor_arguments(collective: ast.Call) -> list[ast.expr]:
+    """The arguments of a collective that may be its tensors."""
+    others = ("group", "op", "src", "dst", "async_op", "tag", "device_ids", "output_device")
+    named = (given.value for given in collective.keywords if given.arg not in others)
+    return [value for value in (*collective.args[:2], *named) if syntax.literal(value) is None]
+
+
+def _is_self(node: ast.AST | None) -> bool:
+    return getattr(node, "id", None) == "self"
+
+
+def _only_places(argument: ast.AST, call: ast.AST) -> bool:
+    """Whether an argument says where a tensor goes, which has no part in its values."""
+    if argument in (syntax.keyword(call, "device"), syntax.keyword(call, "device_ids")):
+        return True
+    is_dtype = isinstance(argument, ast.Attribute) and "device" not in argument.attr
+    return syntax.called(call) in ("to", "cuda") and argument in getattr(call, "args", ()) and not is_dtype
+
+
+def _conditions(node: ast.AST, *, loops: bool = False) -> Iterator[ast.AST]:
+    for above in syntax.enclosing(node):
+        if isinstance(above, ast.If) or (loops and isinstance(above, ast.While)):
+            yield above.test
+        elif loops and isinstance(above, ast.For):
+            yield above.iter

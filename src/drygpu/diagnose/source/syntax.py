@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-import collections
+import builtins
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,8 @@ from drygpu.findings import Location
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
 
+_MAX_ALIASES = 8  # ends a cycle of imports; real chains of aliases have two or three links
+
 
 class Sources:
     """Parsed on demand. A file that is missing or does not parse has no tree, and questions about it no answer."""
@@ -20,10 +23,12 @@ class Sources:
     def __init__(self, texts: Mapping[str, str]):
         self.texts = texts
         self._trees: dict[str, ast.Module | None] = {}
+        self._modules: dict[str, str | None] = {}
+        self._dotted = {_dotted(file): file for file in texts}
 
     def tree(self, file: str) -> ast.Module | None:
         if file not in self._trees:
-            self._trees[file] = _parse(self.texts[file], file) if file in self.texts else None
+            self._trees[file] = _parse(self, file) if file in self.texts else None
         return self._trees[file]
 
     def nodes(self, mentioning: str = "") -> Iterator[ast.AST]:
@@ -32,10 +37,18 @@ class Sources:
             if mentioning in text and (tree := self.tree(file)):
                 yield from everything_in(tree)
 
+    def module(self, dotted: str) -> ast.Module | None:
+        """The user's file that an import names. `import torch` does not mean a `torch.py` inside a package."""
+        if dotted not in self._modules:
+            roots = [path.removesuffix(f".{dotted}") for path in self._dotted if path.endswith(f".{dotted}")]
+            root = min((root for root in roots if root not in self._dotted), key=len, default=None)
+            self._modules[dotted] = None if root is None else self._dotted[f"{root}.{dotted}"]
+        return self.tree(self._modules[dotted] or "")
+
     def named(self, name: str) -> list[ast.AST]:
-        """The attributes, calls and functions of that name."""
+        """The attributes, calls, functions and classes of that name."""
         trees = (self.tree(file) for file, text in self.texts.items() if name in text)
-        return [node for tree in trees if tree for node in vars(tree)["named"].get(name, ())]
+        return [node for tree in trees if tree for node in _by_name(tree).get(name, ())]
 
     def calls(self, *names: str) -> list[ast.Call]:
         return [node for name in names for node in self.named(name) if isinstance(node, ast.Call)]
@@ -73,24 +86,32 @@ def _spans(node: ast.expr, line: int, column: int | None, end_line: int | None, 
     return spread or (node.lineno, node.col_offset) == (line, column)
 
 
-def _parse(text: str, file: str) -> ast.Module | None:
+def _dotted(file: str) -> str:
+    return file.removesuffix(".py").removesuffix(f"{os.sep}__init__").replace(os.sep, ".")
+
+
+def _parse(sources: Sources, file: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            tree = ast.parse(text)
+            tree = ast.parse(sources.texts[file])
     except (SyntaxError, ValueError, RecursionError):
         return None
-    named = vars(tree)["named"] = collections.defaultdict(list)
     for node in everything_in(tree):
-        vars(node)["file"] = file
-        if isinstance(node, ast.Attribute | ast.FunctionDef | ast.Call):
-            named[called(node) or getattr(node, "attr", "") or getattr(node, "name", "")].append(node)
         for child in ast.iter_child_nodes(node):
-            if child._fields or isinstance(
-                child, ast.stmt
-            ):  # operators and contexts are singletons, shared by every tree
-                vars(child)["parent"] = node
+            if child._fields or isinstance(child, ast.stmt):  # every tree shares its operators and contexts
+                vars(child).update(parent=node, file=file, sources=sources)
+    vars(tree).update(file=file, sources=sources)
     return tree
+
+
+def _by_name(tree: ast.Module) -> dict[str, list[ast.AST]]:
+    if "named" not in vars(tree):
+        named = vars(tree)["named"] = {}
+        for node in everything_in(tree):
+            if isinstance(node, ast.Attribute | ast.Call | ast.FunctionDef | ast.ClassDef):
+                named.setdefault(word(node) or getattr(node, "name", ""), []).append(node)
+    return vars(tree)["named"]
 
 
 def parent(node: ast.AST) -> ast.AST | None:
@@ -135,10 +156,7 @@ def statement_of(node: ast.AST) -> ast.AST:
 
 def loop_of(node: ast.AST) -> Loop | None:
     """The innermost loop around a node, within its function."""
-    for above in ancestors(node):
-        if isinstance(above, Loop | Function):
-            return above if isinstance(above, Loop) else None
-    return None
+    return next((above for above in enclosing(node) if isinstance(above, Loop)), None)
 
 
 def everything_in(whole: ast.AST) -> list[ast.AST]:
@@ -160,10 +178,103 @@ def within(scope: ast.AST) -> list[ast.AST]:
     return vars(scope)["within"]
 
 
-def called(node: ast.AST) -> str:
-    """The last name of what a call calls: `zeros` for `torch.zeros(3)`. Empty for any other node."""
+def header(node: ast.AST | None) -> list[ast.AST]:
+    """The nodes of an expression, or those of a statement without the statements inside it."""
+    tops = [] if node is None else [node] if isinstance(node, ast.expr) else expressions(node)
+    return [each for top in tops for each in ast.walk(top)]
+
+
+def expressions(node: ast.AST) -> list[ast.AST]:
+    """The expressions directly inside a node that it reads."""
+    found: list[ast.AST] = []
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.comprehension | ast.withitem):
+            found += expressions(child)
+        elif isinstance(child, ast.expr) and not isinstance(getattr(child, "ctx", None), ast.Store):
+            found.append(child)
+    return found
+
+
+def enclosing(node: ast.AST) -> Iterator[ast.AST]:
+    """What a node is inside, innermost first, within its function."""
+    for above in ancestors(node):
+        if isinstance(above, Function | ast.ClassDef):
+            return
+        yield above
+
+
+def imported(node: ast.AST | None, depth: int = 0) -> str:
+    """What a dotted name means by the imports and aliases: `torch.zeros` for `pt.zeros`. Empty if it is no import."""
+    if isinstance(node, ast.Attribute):
+        holder = imported(node.value, depth)
+        return holder and _reexported(node, f"{holder}.{node.attr}", depth)
+    if not isinstance(node, ast.Name):
+        return ""
+    scopes = [above for above in ancestors(node) if isinstance(above, Function | ast.Module)]
+    scope = next((scope for scope in scopes if node.id in _meanings(scope) or scope is scopes[-1]), None)
+    return _meaning(scope, node.id, depth) if scope else ""
+
+
+def is_library(node: ast.AST | None) -> bool:
+    """Whether a dotted name was imported from outside the user's files."""
+    parts = imported(node).split(".")
+    prefixes = (".".join(parts[: count + 1]) for count in range(len(parts)))
+    return bool(parts[0]) and not any(map(vars(node)["sources"].module, prefixes))
+
+
+def _meaning(scope: ast.AST, name: str, depth: int) -> str:
+    meanings = _meanings(scope).get(name, [])
+    if depth > _MAX_ALIASES:
+        return ""
+    if dotted := next((each for each in meanings if isinstance(each, str)), None):
+        return _reexported(scope, dotted, depth)
+    if len(meanings) == 1 and isinstance(meanings[0], ast.AST):
+        return imported(meanings[0], depth + 1)
+    for starred in () if meanings or hasattr(builtins, name) else _meanings(scope).get("*", ()):
+        module = vars(scope)["sources"].module(starred)
+        if name in _meanings(module) if module else str(starred).startswith("torch"):
+            return _reexported(scope, f"{starred}.{name}", depth)
+    return ""
+
+
+def _reexported(node: ast.AST, dotted: str, depth: int) -> str:
+    """One of the user's files may only pass on a name that it has imported."""
+    home, _, name = dotted.rpartition(".")
+    module = vars(node)["sources"].module(home)
+    return (module and _meaning(module, name, depth + 1)) or dotted
+
+
+def _meanings(scope: ast.AST) -> dict[str, list[str | ast.AST | None]]:
+    """For each name that a scope binds: the dotted name that it imports, the value that it assigns, or None."""
+    if "meanings" not in vars(scope):
+        found = vars(scope)["meanings"] = {}
+        for node in within(scope):
+            above, name = parent(node), getattr(node, "name", None)
+            if isinstance(node, ast.alias) and isinstance(above, ast.ImportFrom):
+                package = _dotted(os.sep.join(file_of(node).split(os.sep)[: -above.level])) if above.level else ""
+                parts = (package.lstrip("."), above.module, node.name.strip("*"))
+                found.setdefault(node.asname or name, []).append(".".join(filter(None, parts)))
+            elif isinstance(node, ast.alias):
+                top = node.name.partition(".")[0]
+                found.setdefault(node.asname or top, []).append(node.name if node.asname else top)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                found.setdefault(node.id, []).append(above.value if isinstance(above, ast.Assign) else None)
+            elif isinstance(node, ast.arg | ast.FunctionDef | ast.ClassDef):
+                found.setdefault(name or getattr(node, "arg", ""), []).append(None)
+    return vars(scope)["meanings"]
+
+
+def called(node: ast.AST | None) -> str:
+    """The last name of what a call calls, under any alias: `zeros` for `torch.zeros(3)`. Empty for other nodes."""
     function = node.func if isinstance(node, ast.Call) else None
-    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+    if isinstance(function, ast.Name):
+        return imported(function).rpartition(".")[2] or function.id
+    return function.attr if isinstance(function, ast.Attribute) else ""
+
+
+def word(node: ast.AST | None) -> str:
+    """The last name of a call, a variable or an attribute."""
+    return called(node) or getattr(node, "id", "") or getattr(node, "attr", "")
 
 
 def receiver(node: ast.AST) -> ast.expr | None:
