@@ -28,7 +28,7 @@ def _traced_strides(node: Any) -> tuple[int, ...] | None:
         return None
     if not all(isinstance(number, int) and number > 0 for number in (*value.shape, *value.stride())):
         return None
-    return value.stride() if torch._prims_common.is_non_overlapping_and_dense_or_false(value) else None
+    return value.stride() if torch._debug_has_internal_overlap(value) == 0 else None  # 0: dense, with no overlap
 
 
 def conform(module: Any) -> Any:
