@@ -48,6 +48,26 @@ if __name__ == "__main__":
     torch.multiprocessing.spawn(work, nprocs=2)
 """
 
+# Some patches wait for their module to be imported. Those of torch's own modules are brought on here.
+_PATCHES = """
+import contextlib
+import importlib
+
+import torch
+
+from drygpu.machine import patch
+
+torch.ones(1, device="cuda")
+for name in patch.awaited_modules():
+    if name.startswith("torch."):
+        with contextlib.suppress(ModuleNotFoundError):  # not in this release
+            importlib.import_module(name)
+for name, how in sorted(patch.TABLE.items()):
+    print(f"{how:<9}{name}")
+for name in patch.awaited_modules():
+    print(f"{'later':<9}{name}")
+"""
+
 
 class Check(NamedTuple):
     state: Literal["ok", "note", "FAIL"]
@@ -56,10 +76,16 @@ class Check(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--patches", action="store_true", help="only list the names that drygpu changes in torch")
     parser.epilog = "The exit status is 1 if something that drygpu needs does not work."
 
 
 def main(options: argparse.Namespace) -> int:
+    if options.patches:
+        done = _run(_PATCHES)
+        print(done.stdout, end="")
+        print(done.stderr if done.returncode else "", end="", file=sys.stderr)
+        return int(done.returncode != 0)
     failed = False
     for subject, text in _facts():
         print(f"{subject:<10}{plain(text)}")
@@ -98,12 +124,16 @@ def _checks() -> Iterator[Check]:
     yield _isolated_children()
 
 
-def _try(subject: str, source: str, success: str) -> Check:
+def _run(source: str) -> subprocess.CompletedProcess[str]:
     variables = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "trial.py").write_text(source)
         command = [sys.executable, "-m", "drygpu", "run", "--timeout", "300", "trial.py"]
-        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, errors="replace")
+        return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, errors="replace")
+
+
+def _try(subject: str, source: str, success: str) -> Check:
+    done = _run(source)
     if done.returncode == 0:
         return Check("ok", subject, success)
     return Check("FAIL", subject, done.stderr.strip().removeprefix("drygpu: ") or f"exit status {done.returncode}")

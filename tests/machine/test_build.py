@@ -107,3 +107,14 @@ def test_a_torch_that_will_not_do(tmp_path, version, words):
     code = f"from {compat.__name__} import find_torch; find_torch()"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ, capture_output=True, text=True)
     assert words in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "pre_release"),
+    [("2.13.0", False), ("2.13.0+cu130", False), ("2.13.0a0+79aa174.nv26.05", True), ("2.13.0.dev20260401+cpu", True)],
+)
+def test_only_a_pre_release_may_lack_what_its_release_added(tmp_path, monkeypatch, version, pre_release):
+    monkeypatch.setattr(compat, "find_torch", lambda: compat.Torch(tmp_path, version, ""))
+    assert compat.since((2, 13)) and not compat.since((2, 14))
+    assert compat.lacks(object(), "_cuda_getCurrentSolverHandle") == pre_release
+    assert compat.lacks(object(), "_HostMemPool") and not compat.lacks(object(), "_cuda_init")

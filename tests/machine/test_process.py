@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from drygpu.machine import compat
+
 
 def test_visible_devices_may_be_set_until_the_first_use(run):
     result = run(
@@ -22,7 +24,7 @@ def test_visible_devices_may_be_set_until_the_first_use(run):
         """,
         *("--gpus", "64", "--gpu-model", "T4"),
     )
-    assert result.stdout == "2 Tesla T4 7 15 False\n"
+    assert result.stdout == "2 Tesla T4 7 14 False\n"
     assert result.report["exercised"]["gpus"] == [63]
 
 
@@ -43,6 +45,50 @@ def test_without_a_gpu(run, gpus, visible, words):
     )
     assert (result.status, result.stdout) == (1, "False True False\n")
     assert words in result.stderr
+
+
+def test_a_model_has_its_own_figures(run):
+    result = run(
+        """
+        import torch
+        gpu = torch.cuda.get_device_properties(0)
+        print(gpu.total_memory >> 20, gpu.L2_cache_size >> 20, gpu.shared_memory_per_multiprocessor >> 10)
+        print(gpu.max_threads_per_multi_processor, torch.cuda.mem_get_info()[1] == gpu.total_memory)
+        """,
+        *("--gpu-model", "L40S"),
+    )
+    assert result.stdout.split() == ["45589", "96", "100", "1536", "True"]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="builds a mock of macOS's hooks")
+def test_a_torch_that_was_built_with_mps(tmp_path, plain_environment):
+    torch = compat.find_torch()
+    (tmp_path / "mps.cpp").write_text(
+        """
+        #include <ATen/detail/MPSHooksInterface.h>
+        struct Built : at::MPSHooksInterface {
+          bool isBuilt() const { return true; }
+          bool hasMPS() const { return true; }
+        };
+        static auto* built = new ((void*)&at::detail::getMPSHooks()) Built;
+        """
+    )
+    flags = [f"-I{torch.folder}/include", f"-L{torch.folder}/lib", "-lc10", "-ltorch_cpu", *torch.abi_flags]
+    subprocess.run(
+        ["g++", "-std=c++20", "-shared", "-fPIC", "mps.cpp", "-o", "mps.so", *flags], cwd=tmp_path, check=True
+    )
+    program = """if True:
+        import ctypes, drygpu, torch
+        ctypes.CDLL("./mps.so")
+        torch._C._has_mps = True
+        drygpu.enable()
+        torch.manual_seed(0)
+        torch.ones(2, device="cuda", requires_grad=True).sum().backward()
+        print(torch.accelerator.current_accelerator(), torch.backends.mps.is_available())
+    """
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, cwd=tmp_path, env=plain_environment, capture_output=True, text=True)
+    assert done.stdout == "cuda False\n", done.stderr
 
 
 def test_fork_rule(run):

@@ -1,4 +1,4 @@
-"""Keeps a backward pass on the caller's thread when nothing in it could tell. csrc/backward.cpp decides."""
+"""Keeps a backward pass on the caller's thread if it runs no code that would notice. See csrc/backward.cpp."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ def install() -> None:
                 core.native.end_kept_backward()
 
     patch.never_compile(run_backward, or_its_calls=False)
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run_backward
+    for module in (torch.autograd, torch.autograd.graph):
+        patch.replace(module, _engine_run_backward=run_backward)
 
 
 @core.untraced

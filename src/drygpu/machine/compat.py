@@ -1,19 +1,62 @@
-"""Which torch is installed, found without importing it, and whether drygpu supports it."""
+"""Which torch is installed, and every difference between its releases that Python meets. csrc/compat.h has the core's.
+
+Importing this module does not import torch.
+"""
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
 from drygpu.settings import SetupError
 
-OLDEST, NEWEST_TESTED = (2, 13), (2, 16)
+OLDEST, NEWEST_TESTED = (2, 9), (2, 16)
 
 # What the supported releases do differently, and the first that does it.
 CONVOLUTION_CHECKS_DEVICES_FIRST = (2, 16)
+
+# Names that only some releases have, by the first and the last minor release. None is "still there".
+_Names = dict[tuple[int, int | None], str]
+_CUDA_WHEELS_NAMES: _Names = {  # in torch._C
+    (6, 7): "_cuda_endAllocateCurrentStreamToPool _MemPoolContext",
+    (6, 9): """_cuda_cudaCachingAllocator_set_allocator_settings _cuda_tunableop_write_file
+        _cuda_tunableop_write_file_on_exit""",
+    (6, 11): "_cuda_lock_mutex _cuda_unlock_mutex",
+    (7, None): """_cuda_getStreamFromExternal _cuda_hostMemoryStats _cuda_resetAccumulatedHostMemoryStats
+        _cuda_resetPeakHostMemoryStats _cuda_tunableop_get_rotating_buffer_size
+        _cuda_tunableop_set_rotating_buffer_size""",
+    (8, None): "_StaticCudaLauncher _cuda_beginAllocateCurrentThreadToPool _cuda_endAllocateToPool",
+    (10, 10): "_cuda_busy_wait_for_flag _cuda_clear_flag",
+    (10, 13): "_CUDAGreenContext",
+    (10, None): "_cuda_getMemoryMetadata _cuda_setMemoryMetadata _cuda_tunableop_set_numerical_check_tolerances",
+    (11, None): "_cuda_getHipblasltVersion",
+    (12, 13): "_WorkqueueScope",
+    (12, None): """_clear_storage_data_ptr_access_error_msg _cuda_allocationTraceback
+        _cuda_cudaCachingAllocator_is_enabled""",
+    (13, None): """_FastCudaLauncher _cuda_getCurrentSolverHandle _cuda_getCublasLtWorkspaceSize
+        _cuda_getCublasWorkspaceSize _cuda_resetCublasLtWorkspaceSize _cuda_resetCublasWorkspaceSize
+        _cuda_setCublasLtWorkspaceSize _cuda_setCublasWorkspaceSize""",
+    (14, None): """_cuda_annotateMemory _cuda_memoryMetadataSupported _cudnn_clear_dropout_state _has_gds
+        _cuda_tunableop_get_cublaslt_requested_algo_count _cuda_tunableop_set_cublaslt_requested_algo_count""",
+    (15, None): """_cuda_tunableop_clear_all _cuda_tunableop_pop_dynamic_dims_mask
+        _cuda_tunableop_push_dynamic_dims_mask _cuda_tunableop_wildcard_fallback_enable
+        _cuda_tunableop_wildcard_fallback_is_enabled""",
+    (16, None): """_HostMemPool _cuda_createPythonAllocator _cuda_restoreExpandableSegment _gds_load_storage_async
+        _gds_save_storage_async _host_beginAllocateCurrentThreadToPool _host_endAllocateCurrentThreadToPool""",
+}
+_OTHER_NAMES: _Names = {  # only those that drygpu patches
+    (6, 7): "MemPoolContext",
+    (10, None): "_accelerator_getMemoryInfo",
+    (11, None): "_accelerator_graph_capture_health_check",
+    (12, None): "_acceleratorGraph _accelerator_emptyHostCache",
+    (16, None): "HostMemPool",
+}
 
 
 @dataclass(frozen=True)
@@ -26,9 +69,22 @@ class Torch:
     def release(self) -> tuple[int, ...]:
         return tuple(int(part) for part in re.findall(r"\d+", self.version)[:2])
 
+    @property
+    def is_pre_release(self) -> bool:
+        """Such a build, as `2.13.0a0+gitabc` or a nightly, has only some of its release's changes."""
+        return not re.fullmatch(r"[\d.]+(\.post\d+)?", self.version.partition("+")[0])
 
+    @property
+    def abi_flags(self) -> tuple[str, ...]:
+        """Some wheels of 2.6 were built for the C++ library's old ABI, and the core must be too."""
+        config = self.folder / "share/cmake/Torch/TorchConfig.cmake"
+        flag = "-D_GLIBCXX_USE_CXX11_ABI=0"
+        return (flag,) if config.is_file() and flag in config.read_text(encoding="utf-8") else ()
+
+
+@functools.cache
 def find_torch() -> Torch:
-    """This interpreter's torch. A release newer than those tested is tried: the compiler is the judge."""
+    """This interpreter's torch. A release newer than those tested is tried, and refused if the core does not build."""
     if sys.platform not in ("linux", "darwin"):
         raise SetupError("virtual GPUs need Linux or macOS. On Windows, run drygpu inside WSL2.")
     spec = importlib.util.find_spec("torch")
@@ -57,3 +113,37 @@ def since(release: tuple[int, int]) -> bool:
 
 def supported() -> str:
     return "torch {}.{} to {}.{}".format(*OLDEST, *NEWEST_TESTED)
+
+
+def _in_this_release(names: _Names) -> dict[str, bool]:
+    minor = find_torch().release[1]
+    return {name: first <= minor <= (last or minor) for (first, last), row in names.items() for name in row.split()}
+
+
+def cuda_wheel_names() -> list[str]:
+    """The members of this release's torch._C that only a CUDA wheel has, and not that of every release."""
+    return [name for name, present in _in_this_release(_CUDA_WHEELS_NAMES).items() if present]
+
+
+def lacks(owner: Any, name: str) -> bool:
+    """Whether a name is missing because this release does not have it. Then there is nothing to patch."""
+    if hasattr(owner, name):
+        return False
+    expected = (_in_this_release(_CUDA_WHEELS_NAMES) | _in_this_release(_OTHER_NAMES)).get(name)
+    return expected is not None and (not expected or find_torch().is_pre_release)
+
+
+def cuda_error(text: str) -> RuntimeError:
+    """An error of the CUDA runtime's. It has a class of its own from 2.8 on."""
+    return getattr(sys.modules["torch"], "AcceleratorError", RuntimeError)(f"CUDA error: {text}")
+
+
+def skip_compilation(code: CodeType, and_its_calls: bool) -> None:
+    """Keep torch.compile's frame hook off this code."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # 2.7
+        actions = frames._FrameAction
+        inner = actions.SKIP if and_its_calls else actions.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, inner))
+    else:
+        frames.skip_code(code)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from drygpu.machine import patch
 from drygpu.machine.start import build
 from drygpu.protocol.site import Site, site_at
 from drygpu.settings import SetupError
@@ -50,6 +51,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "set_sync_debug_mode": (None, c_int),
     "is_capturing": (c_bool,),
     "set_capturing": (None, c_bool),
+    "memory_stats": (None, c_int, c_void_p),
+    "reset_peak_stats": (None, c_int),
+    "reset_accumulated_stats": (None, c_int),
+    "empty_cache": (None,),
+    "free_memory": (c_size_t, c_int),
     "get_memory_fraction": (c_double, c_int),
     "set_memory_fraction": (None, c_double, c_int),
     "free_blas_workspaces": (None,),
@@ -59,6 +65,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "back_with": (None, c_void_p, c_void_p),
     "host_view": (ctypes.py_object, c_void_p),
     "defer": (None, c_void_p, c_int64),
+    "mark_overwritten": (None, c_void_p, c_int64),
     "origin": (c_void_p, c_void_p),
     "memory_by_site": (None, c_int, _SiteTotal),
 }
@@ -114,9 +121,7 @@ def library(namespace: str, kind: str = "IMPL") -> Any:
 
 def untraced(function: Function) -> Function:
     """Hide a function that C++ calls, and all that it calls, from torch.compile's frame hook."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    patch.never_compile(function)
     return function
 
 

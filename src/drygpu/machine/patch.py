@@ -2,6 +2,7 @@
 
 Every change is listed in `TABLE`, which `drygpu doctor --patches` prints. A name that has gone from the package is
 never passed over: the run ends with status 125, or goes on as "not fully checked" if the name was only observed.
+The exceptions are the names that compat.py lists as absent from this release of torch.
 Replacements are plain Python functions, because dynamo hashes the members of `torch._C`.
 """
 
@@ -18,6 +19,7 @@ from typing import Any, Literal
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from drygpu.machine import compat
 from drygpu.machine.start import startup
 from drygpu.protocol import records
 from drygpu.settings import SetupError
@@ -31,8 +33,9 @@ _waiting: dict[str, list[Callable[[Any], None]]] = {}
 def replace(owner: Any, /, **members: Any) -> None:
     """Replace members that `owner` must have."""
     for name, value in members.items():
-        _original(owner, name)
-        _set(owner, name, value, "replace")
+        if not compat.lacks(owner, name):
+            _original(owner, name)
+            _set(owner, name, value, "replace")
 
 
 def add(owner: Any, /, **members: Any) -> None:
@@ -43,7 +46,8 @@ def add(owner: Any, /, **members: Any) -> None:
 
 def wrap(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
     """Replace a member that `owner` must have with `make(original)`."""
-    _set(owner, name, make(_original(owner, name)), "wrap")
+    if not compat.lacks(owner, name):
+        _set(owner, name, make(_original(owner, name)), "wrap")
 
 
 def observe(
@@ -53,6 +57,8 @@ def observe(
 
     The program cannot tell: an observer's error goes to the report, and the wrapper leaves no frame in tracebacks.
     """
+    if compat.lacks(owner, name):
+        return
     what = f"observing {_dotted(owner, name)}"
     try:
         original = _original(owner, name)
@@ -108,10 +114,7 @@ def hook(observer: Callable[..., None]) -> Callable[..., None]:
 def never_compile(function: Callable[..., Any], or_its_calls: bool = True) -> None:
     """After a graph break, torch.compile takes every frame that starts for the user's. Tell it that this one is not."""
     if code := getattr(function, "__code__", None):
-        frames = torch._C._dynamo.eval_frame
-        actions = frames._FrameAction
-        strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if or_its_calls else actions.DEFAULT)
-        frames.set_code_exec_strategy(code, strategy)
+        compat.skip_compilation(code, or_its_calls)
 
 
 def when_imported(name: str, callback: Callable[[Any], None]) -> None:
@@ -122,6 +125,11 @@ def when_imported(name: str, callback: Callable[[Any], None]) -> None:
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
     _waiting.setdefault(name, []).append(callback)
+
+
+def awaited_modules() -> list[str]:
+    """The modules that will be patched if they are imported."""
+    return sorted(_waiting)
 
 
 def _observer_failed(what: str, error: Exception) -> None:

@@ -1,5 +1,6 @@
 """Generators, memory, streams, storages and the rest of torch.cuda."""
 
+import ctypes
 import gc
 import threading
 
@@ -109,6 +110,41 @@ def test_events():
     assert start.elapsed_time(end) >= 0
     with pytest.raises(RuntimeError, match="Event device"):
         end.record(cuda.current_stream(1))
+
+
+@pytest.mark.parametrize("make", [cuda.Event, lambda **options: torch.Event("cuda", **options)])
+def test_no_time_is_measured_between_gpus(make):
+    start, end = make(enable_timing=True), make(enable_timing=True)
+    start.record(cuda.current_stream(0))
+    end.record(cuda.current_stream(1))
+    with pytest.raises(RuntimeError, match="invalid resource handle"):
+        start.elapsed_time(end)
+
+
+def test_each_priority_has_its_own_streams():
+    streams = [cuda.Stream(priority=priority) for priority in (1, 0, -1, -2, -3, -100)]
+    assert [stream.priority for stream in streams] == [0, 0, -1, -2, -3, -3]
+    assert len(set(streams)) == 6 and cuda.Stream.priority_range() == (0, -3)
+
+
+def test_an_external_stream_keeps_its_handle_and_its_order(findings):
+    handle = ctypes.c_void_p()
+    cuda.check_error(cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
+    own = cuda.Stream(1)
+    for pointer in (handle.value, 0x7F00DEAD0000, own.cuda_stream):
+        with cuda.stream(cuda.ExternalStream(pointer, 1)):
+            made = torch.ones(2, device="cuda")
+            assert (cuda.current_stream().cuda_stream, made.get_device()) == (pointer, 1)
+        with cuda.stream(cuda.ExternalStream(pointer, 1)):
+            made.sum()
+    with cuda.stream(own):
+        made.sum()
+    assert findings == []
+
+
+def test_an_error_code_of_the_runtime_becomes_its_text():
+    with pytest.raises(cuda.CudaError, match=r"out of memory \(2\)"):
+        cuda.check_error(2)
 
 
 def test_sync_debug_mode():

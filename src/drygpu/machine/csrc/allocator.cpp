@@ -18,23 +18,23 @@ static auto with_ledger(DeviceIndex device, Action action) {
 }
 
 [[noreturn]] static void throw_out_of_memory(size_t bytes, DeviceIndex device) {
-  using c10::CachingAllocator::format_size;
+  using compat::size_text;
   std::string message = with_ledger(device, [&](Ledger& ledger) {
     ledger.stats.num_ooms++;
-    return c10::str("CUDA out of memory. Tried to allocate ", format_size(Ledger::segment_size(Ledger::rounded(bytes))),
-                    ". GPU ", static_cast<int>(device), " has a total capacity of ", format_size(ledger.capacity),
-                    " of which ", format_size(ledger.capacity - ledger.reserved()), " is free. ",
-                    ledger.fraction < 1 ? format_size(ledger.allowed()) + " allowed; " : "", "Of the allocated memory ",
-                    format_size(ledger.allocated()), " is allocated by PyTorch, and ",
-                    format_size(ledger.reserved() - ledger.allocated()),
+    return c10::str("CUDA out of memory. Tried to allocate ", size_text(Ledger::segment_size(Ledger::rounded(bytes))),
+                    ". GPU ", static_cast<int>(device), " has a total capacity of ", size_text(ledger.capacity),
+                    " of which ", size_text(ledger.capacity - ledger.reserved()), " is free. ",
+                    ledger.fraction < 1 ? size_text(ledger.allowed()) + " allowed; " : "", "Of the allocated memory ",
+                    size_text(ledger.allocated()), " is allocated by PyTorch, and ",
+                    size_text(ledger.reserved() - ledger.allocated()),
                     " is reserved by PyTorch but unallocated. If reserved but unallocated memory is large try setting "
                     "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.");
   });
   TORCH_CHECK_WITH(OutOfMemoryError, false, message);
 }
 
-// Spares the host from computing a result that the GPU could not hold. Smaller requests may be temporaries that
-// only the CPU kernel needs, so they are judged when they are adopted.
+// Spares the host from computing a result that the GPU could not hold. A request of up to 1 GiB does the host no harm
+// and may be a temporary that only the CPU's kernel needs, so it is judged only if it becomes a result.
 void refuse_if_hopeless(size_t bytes, DeviceIndex device) {
   if (C10_UNLIKELY(bytes > 1024 * kMiB && bytes > g_ledgers[device].capacity)) throw_out_of_memory(bytes, device);
 }
@@ -112,7 +112,7 @@ Device device_of_pointer(const void* pointer) {
   return {kCuda, current_device()};
 }
 
-struct GpuAllocator final : c10::DeviceAllocator {
+struct GpuAllocator final : compat::AllocatorInterface {
   c10::DataPtr allocate(size_t bytes) override {
     DeviceIndex device = resolve(-1);
     if (!bytes) return relabel({}, 0, device, nullptr);
@@ -128,7 +128,7 @@ struct GpuAllocator final : c10::DeviceAllocator {
 
   bool initialized() override { return true; }
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
-  void emptyCache(c10::MempoolId_t) override {
+  void emptyCache(compat::PoolId) override {
     for (DeviceIndex device = 0; device < kMaxGpus; device++)
       with_ledger(device, [](Ledger& ledger) { ledger.empty_cache(); });
   }
@@ -157,7 +157,7 @@ struct GpuAllocator final : c10::DeviceAllocator {
   }
 };
 
-c10::DeviceAllocator* gpu_allocator() {
+compat::AllocatorInterface* gpu_allocator() {
   static auto* allocator = new GpuAllocator;
   return allocator;
 }

@@ -1,6 +1,5 @@
 // The functions that core.py calls through ctypes, with the GIL held.
 #include <c10/util/python_stub.h>
-#include <torch/csrc/utils/device_lazy_init.h>
 
 #include <future>
 #include <thread>
@@ -27,7 +26,9 @@ static auto guarded(Action action) -> decltype(action()) {
   }
 }
 
-static DeviceIndex ordinal(int index) { return resolve(static_cast<DeviceIndex>(std::min(index, kMaxGpus))); }
+// An index that is out of range stays so.
+static DeviceIndex narrowed(int index) { return static_cast<DeviceIndex>(std::clamp(index, -2, kMaxGpus)); }
+static DeviceIndex ordinal(int index) { return resolve(narrowed(index)); }
 
 static Tensor from_python(c10::TensorImpl* tensor) {
   return Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
@@ -67,18 +68,19 @@ void drygpu_route_recurrent(const char* name) {
   guarded([&] { route_recurrent(name); });
 }
 int64_t drygpu_definitions() { return DefinitionCounter::count; }
-int drygpu_dtype_bit(c10::TensorImpl* tensor) { return static_cast<int>(tensor->dtype().toScalarType()); }
+int drygpu_dtype_bit(c10::TensorImpl* tensor) { return static_cast<int>(from_python(tensor).scalar_type()); }
 void drygpu_set_frame_reader(const Site* (*reader)()) { g_frame_reader = reader; }
 
 // ---- Devices
 
-// `settle`: as the driver would, which fixes the answer and denies CUDA to forked children. Else as NVML would.
+// With `settle` it counts as the driver does: the answer is fixed from then on, and forked children are denied CUDA.
+// Without, it counts as NVML does, with no effect.
 int drygpu_device_count(bool settle) {
   if (!settle) return static_cast<int>(read_visible_devices().size());
-  torch::utils::register_fork_handler_for_device_init(kCuda);
+  compat::deny_cuda_to_forks();
   return device_count();
 }
-bool drygpu_in_bad_fork() { return torch::utils::is_device_in_bad_fork(kCuda); }
+bool drygpu_in_bad_fork() { return compat::in_bad_fork(); }
 void drygpu_start() {
   guarded([] {
     pthread_atfork(nullptr, nullptr, [] { g_forked_after_init = true; });
@@ -108,10 +110,7 @@ void drygpu_reset() {
   std::ranges::fill(t_stream, 0);
   t_device = 0;
   g_sync_debug_mode = 0;
-  Clock all;
-  for (int slot = 0; slot < g_installed_gpus * kStreamsPerGpu; slot++)
-    merge(all, end_epoch(static_cast<StreamSlot>(slot)));
-  host_waits(all);
+  for (DeviceIndex device = 0; device < g_installed_gpus; device++) host_waits_for_device(device);
 }
 
 // ---- Autograd
@@ -160,6 +159,29 @@ void drygpu_set_capturing(bool capturing) { g_capturing[current_stream(current_d
 
 // ---- Memory
 
+// Fills `out` in the order that cuda/memory.py reads.
+void drygpu_memory_stats(int index, int64_t* out) {
+  guarded([&] {
+    auto stats = gpu_allocator()->getDeviceStats(narrowed(index));
+    for (int64_t count : {stats.num_alloc_retries, stats.num_ooms, stats.num_device_alloc, stats.num_device_free})
+      *out++ = count;
+    for (auto* pools :
+         {&stats.allocation, &stats.segment, &stats.active, &stats.inactive_split, &stats.allocated_bytes,
+          &stats.reserved_bytes, &stats.active_bytes, &stats.inactive_split_bytes, &stats.requested_bytes})
+      for (auto& stat : *pools)
+        for (int64_t figure : {stat.current, stat.peak, stat.allocated, stat.freed}) *out++ = figure;
+  });
+}
+void drygpu_reset_peak_stats(int index) {
+  guarded([&] { gpu_allocator()->resetPeakStats(narrowed(index)); });
+}
+void drygpu_reset_accumulated_stats(int index) {
+  guarded([&] { gpu_allocator()->resetAccumulatedStats(narrowed(index)); });
+}
+void drygpu_empty_cache() { gpu_allocator()->emptyCache({}); }
+size_t drygpu_free_memory(int index) {
+  return guarded([&] { return gpu_allocator()->getMemoryInfo(narrowed(index)).first; });
+}
 double drygpu_get_memory_fraction(int index) {
   return guarded([&] { return g_ledgers[ordinal(index)].fraction; });
 }
@@ -191,6 +213,12 @@ PyObject* drygpu_host_view(c10::TensorImpl* tensor) {
 void drygpu_defer(c10::TensorImpl* tensor, int64_t token) {
   guarded([&] {
     if (Block* block = block_behind(tensor)) block->deferred = token;
+  });
+}
+
+void drygpu_mark_overwritten(c10::StorageImpl* storage, int64_t token) {
+  guarded([&] {
+    if (Block* block = block_of(*storage)) block->overwritten = token;
   });
 }
 

@@ -1,6 +1,6 @@
-// Autograd runs a GPU's nodes on a thread of that GPU's, and code in a backward pass can tell: it has other
-// thread-local state. The hand-off and the other core's cold caches cost up to a tenth of a step, so a pass that
-// holds nothing that could tell stays on the caller's thread.
+// Autograd runs a GPU's nodes on a separate thread. Hooks and custom Functions notice this, because that thread has its
+// own thread-local state. The hand-off costs up to a tenth of a step, so a backward pass that runs no such code stays
+// on the caller's thread.
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/record_function.h>
 #include <c10/core/AutogradState.h>
@@ -22,7 +22,7 @@ void note_saved_tensor_hooks() {
     g_saved_tensors_had_hooks.store(true, std::memory_order_relaxed);
 }
 
-// By parts of the types' mangled names.
+// Whether the node is torch's or the core's own, judged by its type's mangled name.
 static bool is_built_in(const Node& node) {
   std::string_view type = typeid(node).name();
   auto is_in_type = [&](std::string_view part) { return type.find(part) != type.npos; };
@@ -60,7 +60,7 @@ static bool is_plain_graph(Node* root) {
 
 static void keep_backward_here(bool keep) {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(!keep);
-  t_frames_hidden = keep;  // the GPU's thread would have none, and a diagnosis must not depend on the thread
+  t_frames_hidden = keep;  // the GPU's thread has no Python frames, and findings must not depend on the thread
 }
 
 static bool may_keep_backward_here(const Tensor& output) {

@@ -1,4 +1,5 @@
-// One call across the boundary: GPU tensors go in as zero-copy CPU aliases, and CPU results come out as GPU tensors.
+// The one gate through which a kernel runs for a GPU, `Call::run`. GPU tensors go in as zero-copy CPU aliases, and CPU
+// results come out as GPU tensors.
 #include <ATen/EmptyTensor.h>
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/SparseCsrTensorImpl.h>
@@ -74,16 +75,27 @@ static bool is_dense(const Tensor& tensor) {
                                    c10::DispatchKeySet(DispatchKey::NestedTensor));
 }
 
+// Keys above the backend have had their turn, and must not see the operators that a CPU kernel is made of.
+constexpr auto kAboveBackend = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+
+// Where a kernel runs, and what it needs.
+struct Launch {
+  DeviceIndex device;
+  bool blas = false;         // it is a matrix product, for which cuBLAS keeps a workspace
+  bool shares = false;       // Python or autograd may keep its tensors, so none is reused or relabelled in place
+  bool keeps_graph = false;  // autograd records the CPU's operators that it is made of
+};
+
 class Call {
  public:
-  // `python_sees_it`: tensors that had a Python object can be neither reused nor relabelled in place.
-  Call(DeviceIndex device, bool python_sees_it)
-      : device_(device),
-        outer_device_(std::exchange(t_device, device)),
-        outer_computing_(std::exchange(t_computing_for, device)),
-        site_(here()),
-        thrifty_(!python_sees_it) {
-    note_saved_tensor_hooks();
+  // Calls `kernel(call)`, which takes its arguments from `alias` and gives its results to `adopt`.
+  template <class Kernel>
+  static decltype(auto) run(Launch launch, Kernel&& kernel) {
+    check_usable(launch.device);
+    if (launch.blas) reserve_blas_workspace(launch.device);
+    c10::impl::ExcludeDispatchKeyGuard below(launch.keeps_graph ? c10::autocast_dispatch_keyset : kAboveBackend);
+    Call call(launch);
+    return kernel(call);
   }
 
   ~Call() {
@@ -91,7 +103,7 @@ class Call {
     t_computing_for = outer_computing_;
     for (Pair& pair : pairs_)
       if (pair.reusable && pair.host.use_count() == 1 && pair.host.storage().use_count() == 1 &&
-          spare_aliases().size() < 32)
+          spare_aliases().size() < kSpareAliases)
         spare_aliases().push_back(std::move(pair.host));
   }
 
@@ -117,7 +129,7 @@ class Call {
       }
       if (pair.storage == &storage) shadow = &pair.host.storage();
     }
-    bool reusable = thrifty_ && !shadow && !tensor.key_set().has_any(kLazyKeys);
+    bool reusable = recycles_ && !shadow && !tensor.key_set().has_any(kLazyKeys);
     Tensor host =
         reusable && !spare_aliases().empty() ? reuse_alias(tensor, storage) : new_alias(tensor, storage, shadow);
     return pairs_.emplace_back(Pair{Gpu::borrowed(tensor), std::move(host), &storage, writes, reusable}).host;
@@ -155,7 +167,7 @@ class Call {
         return rewrap(result, pair.gpu->storage());
     if (std::ranges::count(host_arguments_, &storage)) return adopt(result.clone());
 
-    if (thrifty_ && result.use_count() == 1 && result.storage().use_count() == 1) {
+    if (recycles_ && result.use_count() == 1 && result.storage().use_count() == 1) {
       storage.set_data_ptr_noswap(relabel(storage.set_data_ptr({}), storage.nbytes(), device_, site_));
       storage.set_allocator(gpu_allocator());
       storage.set_resizable(true);
@@ -178,12 +190,23 @@ class Call {
     bool written, reusable;
   };
 
+  static constexpr size_t kSpareAliases = 32;  // more than the tensors of any operator that takes no list
+
   DeviceIndex device_, outer_device_, outer_computing_;
   const Site* site_;
-  bool thrifty_;
+  bool recycles_;
   c10::SmallVector<Pair, 6> pairs_;
   c10::SmallVector<c10::StorageImpl*, 4> host_arguments_;
   std::vector<Tensor> members_;  // of sparse and nested arguments, which may drop them
+
+  explicit Call(Launch launch)
+      : device_(launch.device),
+        outer_device_(std::exchange(t_device, device_)),
+        outer_computing_(std::exchange(t_computing_for, device_)),
+        site_(here()),
+        recycles_(!launch.shares) {
+    note_saved_tensor_hooks();
+  }
 
   // Making an alias costs three allocations, a fifth of a small operator's time.
   static std::vector<Tensor>& spare_aliases() {
@@ -239,6 +262,8 @@ class Call {
       throw_cuda_error(700, "an illegal memory access was encountered");
     Block* block = block_of(storage);
     if (!block) return;
+    if (C10_UNLIKELY(block->overwritten))
+      throw_if_refusal(ask("overwritten_use", {block->overwritten, address_of(site_)}));
     if (int64_t token = block->deferred.load(std::memory_order_acquire); C10_UNLIKELY(token)) {
       DeviceIndex computing = std::exchange(t_computing_for, -1);
       auto resume = c10::make_scope_exit([&] { t_computing_for = computing; });
@@ -280,15 +305,16 @@ class Call {
 // Counts as a kernel's read, and makes the host wait for nothing. The result keeps the bytes even if the GPU's storage
 // is resized, as FSDP's is.
 Tensor lend_to_host(const Tensor& tensor) {
-  Call call(static_cast<DeviceIndex>(tensor.get_device()), true);
-  Tensor alias = call.alias(tensor, false);
-  Block* block = block_of(*tensor.storage().unsafeGetStorageImpl());
-  if (!block) return alias.clone();
-  if (!block->lent) {
-    c10::DataPtr borrowed(block->host.get(), Device(c10::kCPU));
-    block->lent = c10::Storage({}, block->requested, std::exchange(block->host, std::move(borrowed)), nullptr, false);
-  }
-  return rewrap(tensor, c10::Storage({}, block->requested, hold(block->lent), nullptr, false));
+  return Call::run({.device = static_cast<DeviceIndex>(tensor.get_device()), .shares = true}, [&](Call& call) {
+    Tensor alias = call.alias(tensor, false);
+    Block* block = block_of(*tensor.storage().unsafeGetStorageImpl());
+    if (!block) return alias.clone();
+    if (!block->lent) {
+      c10::DataPtr borrowed(block->host.get(), Device(c10::kCPU));
+      block->lent = c10::Storage({}, block->requested, std::exchange(block->host, std::move(borrowed)), nullptr, false);
+    }
+    return rewrap(tensor, c10::Storage({}, block->requested, hold(block->lent), nullptr, false));
+  });
 }
 
 // Counts as a kernel's result, and the caller gives `tensor` up. Memory that another tensor shares, or that is not all
@@ -297,8 +323,8 @@ Tensor take_from_host(const Tensor& tensor, DeviceIndex device) {
   const c10::Storage& storage = tensor.storage();
   bool alone = storage.use_count() == 1 && storage.resizable() && storage.nbytes() == tensor.nbytes() &&
                tensor.is_non_overlapping_and_dense();
-  c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  return Call(device, true).adopt(alone ? tensor : tensor.clone());
+  return Call::run({.device = device, .shares = true},
+                   [&](Call& call) { return call.adopt(alone ? tensor : tensor.clone()); });
 }
 
 }  // namespace drygpu

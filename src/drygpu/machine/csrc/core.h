@@ -13,6 +13,7 @@
 #include <map>
 #include <mutex>
 
+#include "compat.h"
 #include "site.h"
 
 namespace drygpu {
@@ -25,7 +26,11 @@ using c10::IValue;
 
 constexpr auto kCuda = c10::DeviceType::CUDA;
 constexpr int kMaxGpus = 64;
-constexpr int kStreamsPerGpu = 65;  // the default stream, and CUDA's two pools of 32
+
+// A GPU's streams by id: the default one, a pool for each priority, and then those made outside torch.
+// cuda/streams.py has the same numbers.
+constexpr int kPriorities = 4, kStreamsPerPool = 32, kExternalStreams = 64;
+constexpr int kStreamsPerGpu = 1 + kPriorities * kStreamsPerPool + kExternalStreams;
 
 // A mutex that a forked child finds unlocked. Only for objects that live as long as the process.
 template <class Owner>
@@ -76,7 +81,7 @@ void note_access(const Tensor& tensor, Block& block, bool writes, const Site* si
 void stream_waits(StreamSlot waiter, StreamSlot source);
 void host_waits(StreamSlot stream);
 bool syncs_are_watched(StreamSlot stream);
-void debug_sync(StreamSlot stream);  // the host is about to wait: sync debug mode and graph capture object
+void debug_sync(StreamSlot stream);  // before the host waits: an error in sync debug mode and in graph capture
 
 // ---- allocator.cpp
 
@@ -90,12 +95,13 @@ struct Block {
   Extent* extent = nullptr;  // its place in the large pool
   Block *previous = nullptr, *next = nullptr;
   const Site* site = nullptr;
-  std::atomic<int64_t> deferred{0};
+  std::atomic<int64_t> deferred{0};  // Python's token for a collective that has yet to fill it, or 0
+  int64_t overwritten = 0;           // Python's token for the CUDA graph whose next run took its memory, or 0
   Access write, read;
   DeviceIndex device = 0;
 };
 
-c10::DeviceAllocator* gpu_allocator();
+compat::AllocatorInterface* gpu_allocator();
 c10::DataPtr relabel(c10::DataPtr host, size_t bytes, DeviceIndex device, const Site* site);
 Block* block_of(const c10::StorageImpl& storage);  // null for empty and borrowed memory
 void resize_storage(c10::StorageImpl& storage, size_t bytes);

@@ -49,7 +49,7 @@ void throw_cuda_error(int code, const char* text) {
   message +=
       "CUDA kernel errors might be asynchronously reported at some other API call, so the stacktrace below might "
       "be incorrect.\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n";
-  throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, code, message);
+  throw compat::CudaError({__func__, __FILE__, __LINE__}, code, message);
 }
 
 DeviceIndex resolve(DeviceIndex index) {

@@ -1,13 +1,11 @@
 // torch's interface to devices, streams and events. Autograd and torch.accelerator come through here.
-#include <c10/core/impl/DeviceGuardImplInterface.h>
-
 #include <chrono>
 
 #include "core.h"
 
 namespace drygpu {
 
-struct Guard final : c10::impl::DeviceGuardImplInterface {
+struct Guard final : compat::GuardInterface {
   struct Event {
     Clock clock;
     std::chrono::steady_clock::time_point time;
@@ -38,16 +36,20 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return previous;
   }
 
-  c10::Stream getStream(Device device) const override { return stream(device, t_stream[resolve(device.index())]); }
+  c10::Stream getStream(Device device) const noexcept(kStreamsNoexcept) override {
+    return stream(device, t_stream[resolve(device.index())]);
+  }
   c10::Stream getDefaultStream(Device device) const override { return stream(device, 0); }
+  // Priorities run from 0 down. Each has a pool, whose streams are handed out in turn.
   c10::Stream getNewStream(Device device, int priority) const override {
-    return getStreamFromGlobalPool(device, priority < 0);
+    static std::atomic<unsigned> handed_out[kMaxGpus][kPriorities];
+    int pool = -std::clamp(priority, 1 - kPriorities, 0);
+    return stream(device, 1 + pool * kStreamsPerPool + handed_out[resolve(device.index())][pool]++ % kStreamsPerPool);
   }
   c10::Stream getStreamFromGlobalPool(Device device, bool urgent) const override {
-    static std::atomic<unsigned> handed_out[kMaxGpus][2];
-    return stream(device, 1 + 32 * urgent + handed_out[resolve(device.index())][urgent]++ % 32);
+    return getNewStream(device, urgent ? 1 - kPriorities : 0);
   }
-  c10::Stream exchangeStream(c10::Stream next) const override {
+  c10::Stream exchangeStream(c10::Stream next) const noexcept(kStreamsNoexcept) override {
     c10::Stream previous = getStream(next.device());
     t_stream[previous.device_index()] = static_cast<uint8_t>(slot(next) % kStreamsPerGpu);
     return previous;
@@ -58,7 +60,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   bool isStreamCapturing(const c10::Stream& stream) const override { return g_capturing[slot(stream)]; }
   bool queryStream(const c10::Stream& stream) const override {
     check_usable(stream.device_index());
-    host_waits(slot(stream));  // who is told that the work is done may rely on it
+    host_waits(slot(stream));  // a program that is told that the work is done may read its results
     return true;
   }
   void synchronizeStream(const c10::Stream& stream) const override {
@@ -70,12 +72,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     DeviceIndex device = resolve(index);
     refuse_if_capturing(current_stream(device));
     drain(device);
-    Clock all;
-    for (int id = 0; id < kStreamsPerGpu; id++) merge(all, end_epoch(slot_of(device, id)));
-    host_waits(all);
+    host_waits_for_device(device);
   }
-  // Not an override before 2.15.
-  void waitStream(const c10::Stream& waiter, const c10::Stream& source) const {
+  void waitStream(const c10::Stream& waiter, const c10::Stream& source) const override {
     stream_waits(slot(waiter), slot(source));
   }
 
@@ -98,6 +97,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   double elapsedTime(void* start, void* end, const DeviceIndex) const override {
     TORCH_CHECK(start && end, "Both events must be recorded before calculating elapsed time.");
+    if (static_cast<Event*>(start)->device != static_cast<Event*>(end)->device)
+      throw_cuda_error(400, "invalid resource handle");
     return std::chrono::duration<double, std::milli>(static_cast<Event*>(end)->time - static_cast<Event*>(start)->time)
         .count();
   }

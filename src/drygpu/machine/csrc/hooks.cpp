@@ -1,5 +1,5 @@
 // The slots that torch keeps for a CUDA backend, besides the guard and the allocator.
-#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/detail/MPSHooksInterface.h>
 #include <ATen/native/transformers/attention.h>
 #include <c10/util/ApproximateClock.h>
 #include <torch/csrc/profiler/stubs/base.h>
@@ -11,7 +11,7 @@
 namespace drygpu {
 
 // cuDNN is denied here, so that composite operators choose the native kernels. Python still reports it.
-struct Hooks final : at::CUDAHooksInterface {
+struct Hooks final : compat::HooksInterface {
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return hasCUDA(); }
@@ -91,13 +91,16 @@ static void install_hooks() {
   // torch has cached its hooks object by now. Both classes are a bare vtable pointer, so ours is built over it.
   static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
-  c10::impl::registerDeviceGuard(kCuda, new Guard);
+  // torch allows one accelerator, and every macOS wheel has MPS. The bare interface answers as a build without it.
+  new (const_cast<at::MPSHooksInterface*>(&at::detail::getMPSHooks())) at::MPSHooksInterface;
+  c10::impl::DeviceGuardImplRegistrar{kCuda, new Guard};
   c10::SetAllocator(kCuda, gpu_allocator(), UINT8_MAX);
   c10::SetAllocator(c10::kCPU, new HostAllocator, 1);
   torch::profiler::impl::registerCUDAMethods(new ProfilerStubs);
   c10d::TimerRegistry()->Register(
       kCuda, [](Device) { return std::make_unique<ReducerTimer>(); }, c10::REGISTRY_PREFERRED);
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
+  compat::add_reduce_op_method();
 }
 
 }  // namespace drygpu

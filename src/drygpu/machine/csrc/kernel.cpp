@@ -40,9 +40,6 @@ static void replace_tensors(IValue& value, Convert&& convert) {
 static bool has(uint64_t mask, size_t bit) { return bit < 64 && (mask >> bit & 1); }
 static bool has(uint64_t dtypes, c10::ScalarType dtype) { return has(dtypes, static_cast<size_t>(dtype)); }
 
-// Keys above the backend have had their turn, and must not see the operators that a CPU kernel is made of.
-constexpr auto kAboveBackend = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
-
 // Computes a half-precision call in float32: CUDA accumulates so too, and most CPUs are slow at half or lack it.
 class Widening {
  public:
@@ -127,11 +124,12 @@ class Kernel final : public c10::OperatorKernel {
         }
       }
       if (C10_UNLIKELY(rule_.missing)) ask("missing", {name(op), c10::toString(host_key_)});
-      compute(op, arguments, *stack, device, survey.dtype);
+      if (rule_.synchronizes) synchronize(op, arguments, device);
+      Call::run({.device = device, .blas = rule_.blas, .shares = has(rule_.substituted_dtypes, survey.dtype)},
+                [&](Call& call) { compute(call, op, arguments, *stack, survey.dtype); });
+      // No key above the backend counts the writes of an in-place foreach operator.
       if (rule_.foreach && has(written_, 0) && !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::ADInplaceOrView))
-        each_tensor(arguments[0], [](const Tensor& tensor) {
-          tensor.unsafeGetTensorImpl()->bump_version();
-        });  // no key above does it
+        each_tensor(arguments[0], [](const Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });
     } catch (const c10::Error& error) {
       reword(error, op, arguments, device);
       throw;
@@ -208,18 +206,12 @@ class Kernel final : public c10::OperatorKernel {
   }
 
   // The top of the stack has an empty place for each argument, and gets the results.
-  void compute(const c10::OperatorHandle& op, c10::ArrayRef<IValue> arguments, c10::Stack& stack, DeviceIndex device,
+  void compute(Call& call, const c10::OperatorHandle& op, c10::ArrayRef<IValue> arguments, c10::Stack& stack,
                c10::ScalarType dtype) const {
     size_t base = stack.size() - count_;
-    check_usable(device);
-    if (rule_.blas) reserve_blas_workspace(device);
-    if (rule_.synchronizes) synchronize(op, arguments, device);
-    bool substituted = has(rule_.substituted_dtypes, dtype);
     std::optional<Widening> widening;
     if (has(rule_.widened_dtypes, dtype)) widening.emplace(dtype);
 
-    c10::impl::ExcludeDispatchKeyGuard below(kAboveBackend);
-    Call call(device, substituted);
     for (size_t i = 0; i < count_; i++) {
       IValue& argument = stack[base + i];
       argument = map_tensors(arguments[i],
@@ -230,12 +222,12 @@ class Kernel final : public c10::OperatorKernel {
     }
     if (generator_ >= 0) {
       IValue& generator = stack[base + generator_];
-      generator =
-          host_generator(generator.isGenerator() && generator.toGenerator().defined() ? generator.toGenerator()
-                                                                                      : default_generator(device));
+      generator = host_generator(generator.isGenerator() && generator.toGenerator().defined()
+                                     ? generator.toGenerator()
+                                     : default_generator(current_device()));
     }
 
-    if (substituted)
+    if (has(rule_.substituted_dtypes, dtype))
       op.callBoxedForDispatchKey(kPythonKey, stack);
     else if (!update_ || !update_each(update_, stack))
       op.redispatchBoxed(c10::DispatchKeySet(host_key_), &stack);

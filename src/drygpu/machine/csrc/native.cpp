@@ -72,17 +72,17 @@ static Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   bool with_host = to.is_cpu() || from.is_cpu();
   if (with_host && !non_blocking) debug_sync(stream);
 
-  c10::impl::ExcludeDispatchKeyGuard below(kAboveBackend);
-  Call call(device, false);
-  Tensor source_alias = call.alias(from, false);
-  if (between_gpus) stream_waits(stream, source);
-  call.alias(to, true).copy_(source_alias);
-  source_alias.reset();
+  const Site* site = Call::run({.device = device}, [&](Call& call) {
+    Tensor source_alias = call.alias(from, false);
+    if (between_gpus) stream_waits(stream, source);
+    call.alias(to, true).copy_(source_alias);
+    return call.site();
+  });
   if (between_gpus) stream_waits(source, stream);
 
-  // Only pinned memory is filled behind the host's back.
+  // A copy to the host is asynchronous only if the memory is pinned.
   if (to.is_cpu() && non_blocking && to.numel() && is_pinned(to.const_data_ptr()))
-    note_copy_to_host(to, stream, call.site());
+    note_copy_to_host(to, stream, site);
   else if (to.is_cpu() || (with_host && !non_blocking))
     host_waits(stream);
   return to;
@@ -116,7 +116,7 @@ static Tensor& set_empty(Tensor& tensor) {
 // Memory is never reused while a stream might still need it, because no stream is ever behind.
 static void record_stream(Tensor&, c10::Stream) {}
 
-// torch's copy-on-write needs memory whose address is its owner's, which a block's is not.
+// torch's copy-on-write needs a DataPtr whose context is the data itself, and ours has a Block as its context.
 static Tensor lazy_clone(const Tensor& tensor) { return tensor.clone(); }
 
 static void install_native_kernels() {

@@ -1,6 +1,7 @@
 // LSTM, GRU and RNN as cuDNN runs them: whole, with its autocast and its refusals. The CPU's own operator computes
 // them, and its graph lies between two nodes that carry tensors and gradients across.
 #include <ATen/ops/cat.h>
+#include <ATen/ops/dropout.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -144,18 +145,17 @@ class Recurrence {
     stack[at_state_ + kWeights] = weights;
     stack[at_state_ + kLayers] = count;
     stack[at_state_ + kDropout] = 0.0;
-    op_.callBoxed(stack);
+    Call::run({.device = static_cast<DeviceIndex>(input().get_device()), .keeps_graph = true},
+              [&](Call&) { op_.callBoxed(stack); });
     return c10::fmap(stack, [](const IValue& result) { return result.toTensor(); });
   }
 
+  // The GPU's own dropout makes the factors, so that the GPU's generator draws them.
   Tensor dropped(const Tensor& x, double p) const {
-    Tensor mask = x.new_empty(x.sizes(), at::kByte);
-    uint64_t seed = draw_seed(default_generator(static_cast<DeviceIndex>(input().get_device())));
-    fill_keep_mask(static_cast<bool*>(mask.mutable_data_ptr()), mask.numel(), 1 - p, seed);
-    return x.mul(mask.to(x.scalar_type()).mul_(p < 1 ? 1 / (1 - p) : 0));
+    return x.mul(lend_to_host(at::dropout(input().new_ones(x.sizes(), x.scalar_type()), p, true)));
   }
 
-  // All at once, or with dropout one by one, so that the GPU's generator draws the masks.
+  // All at once, or with dropout one by one.
   Tensors layers(Tensor x, at::TensorList states, at::TensorList weights) const {
     int64_t count = arguments_[at_state_ + kLayers].toInt();
     double p = training() ? arguments_[at_state_ + kDropout].toDouble() : 0;

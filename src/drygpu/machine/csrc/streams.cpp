@@ -11,12 +11,15 @@ static std::atomic<uint32_t> g_epoch[kMaxGpus * kStreamsPerGpu];
 static auto& g_stream_clocks = *new std::map<StreamSlot, Clock>;
 static auto& g_host_clock = *new Clock;
 static thread_local uint8_t t_stream[kMaxGpus];
+static std::atomic<bool> g_stream_seen[kMaxGpus * kStreamsPerGpu];
 static std::atomic<int> g_sync_debug_mode{0};
 static std::atomic<bool> g_capturing[kMaxGpus * kStreamsPerGpu];
 
 static StreamSlot slot_of(DeviceIndex device, c10::StreamId id) {
   TORCH_CHECK(id >= 0 && id < kStreamsPerGpu, "Unrecognized stream ", id, " on device ", static_cast<int>(device));
-  return static_cast<StreamSlot>(device * kStreamsPerGpu + id);
+  auto slot = static_cast<StreamSlot>(device * kStreamsPerGpu + id);
+  if (!g_stream_seen[slot].load(std::memory_order_relaxed)) g_stream_seen[slot] = true;
+  return slot;
 }
 
 StreamSlot current_stream(DeviceIndex index) {
@@ -56,6 +59,13 @@ static void host_waits(const Clock& clock) {
 void stream_waits(StreamSlot waiter, StreamSlot source) { stream_waits(waiter, end_epoch(source)); }
 
 void host_waits(StreamSlot stream) { host_waits(end_epoch(stream)); }
+
+static void host_waits_for_device(DeviceIndex device) {
+  Clock all = end_epoch(slot_of(device, 0));
+  for (int slot = device * kStreamsPerGpu + 1; slot < (device + 1) * kStreamsPerGpu; slot++)
+    if (g_stream_seen[slot]) merge(all, end_epoch(static_cast<StreamSlot>(slot)));
+  host_waits(all);
+}
 
 static Clock host_clock() {
   std::lock_guard lock(fork_safe_mutex<Clock>());

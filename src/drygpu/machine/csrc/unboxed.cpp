@@ -1,5 +1,6 @@
 // A short cut past the boxed kernel for the commonest signatures, those of pointwise operators and matrix products.
-// Boxing is much of what the core adds to a small operator. Any call with something to it takes the long way.
+// Boxing is much of what the core adds to a small operator. A call that needs a rule, another dtype or a
+// substitute goes to the boxed kernel.
 #include <torch/library.h>
 
 #include "core.h"
@@ -52,19 +53,17 @@ class Unboxed {
   static const Tensor& on_host(Call& call, const Tensor& tensor) { return call.alias(tensor, false); }
 
   Result compute(DeviceIndex device, Self self, Others... others) const {
-    check_usable(device);
-    if (blas_) reserve_blas_workspace(device);
-    c10::impl::ExcludeDispatchKeyGuard below(kAboveBackend);
-    constexpr c10::DispatchKeySet cpu(DispatchKey::CPU);
-    Call call(device, false);
-    const Tensor& host = call.alias(self, kInPlace);
-    if constexpr (kInPlace) {
-      op_.redispatch(cpu, const_cast<Tensor&>(host), on_host(call, others)...);
-      call.write_back();
-      return self;
-    } else {
-      return call.adopt(op_.redispatch(cpu, host, on_host(call, others)...));
-    }
+    return Call::run({.device = device, .blas = blas_}, [&](Call& call) -> Result {
+      constexpr c10::DispatchKeySet cpu(DispatchKey::CPU);
+      const Tensor& host = call.alias(self, kInPlace);
+      if constexpr (kInPlace) {
+        op_.redispatch(cpu, const_cast<Tensor&>(host), on_host(call, others)...);
+        call.write_back();
+        return self;
+      } else {
+        return call.adopt(op_.redispatch(cpu, host, on_host(call, others)...));
+      }
+    });
   }
 };
 

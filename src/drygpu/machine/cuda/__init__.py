@@ -1,15 +1,12 @@
-"""torch.cuda and its relatives. torch's own Python stays; the compiled functions beneath it are replaced.
-
-Every replacement is a plain Python function, because dynamo hashes the members of `torch._C`.
-"""
+"""torch.cuda and its relatives. torch's own Python stays; the compiled functions beneath it are replaced."""
 
 from __future__ import annotations
 
 from drygpu.machine.cuda import (
     comm,
+    compiled,
     devices,
     graphs,
-    headroom,
     memory,
     pools,
     profiler,
@@ -18,15 +15,14 @@ from drygpu.machine.cuda import (
     streams,
     tensor_types,
     toolkit,
-    unreplaced,
 )
 from drygpu.settings import Settings
 
 
 def install(settings: Settings) -> None:
-    unreplaced.install()
+    compiled.install()
     devices.install(settings)
-    for part in (streams, memory, storage, tensor_types, comm, graphs, pools, profiler):
+    for part in (streams, storage, tensor_types, comm, graphs, pools, profiler):
         part.install()
-    for configured in (toolkit, headroom, sharing):
+    for configured in (memory, toolkit, sharing):
         configured.install(settings)

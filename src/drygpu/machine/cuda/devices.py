@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from drygpu.machine import core
-from drygpu.machine.cuda.bindings import bind, nothing, replace
+from drygpu.machine import core, patch
+from drygpu.machine.cuda.compiled import nothing
 from drygpu.protocol import records
 from drygpu.settings import Settings
 
@@ -42,21 +42,21 @@ class _CudaDeviceProperties:
     uuid: _Uuid
     pci_bus_id: int
     gcnArchName: str
+    L2_cache_size: int
+    max_threads_per_multi_processor: int
+    shared_memory_per_block_optin: int
+    shared_memory_per_multiprocessor: int
+    clock_rate: int
+    memory_clock_rate: int
+    memory_bus_width: int
     pci_device_id: int = 0
     pci_domain_id: int = 0
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     warp_size: int = 32
     max_threads_per_block: int = 1024
-    max_threads_per_multi_processor: int = 2048
     regs_per_multiprocessor: int = 65536
     shared_memory_per_block: int = 49152
-    shared_memory_per_block_optin: int = 166912
-    shared_memory_per_multiprocessor: int = 167936
-    L2_cache_size: int = 40 << 20
-    clock_rate: int = 1410000
-    memory_clock_rate: int = 1215000
-    memory_bus_width: int = 5120
 
     def __repr__(self) -> str:
         return (
@@ -92,7 +92,7 @@ def _set_sync_debug_mode(mode: int) -> None:
 
 
 def _keep_generators(*generators: torch.Generator) -> None:
-    torch.cuda.default_generators = generators
+    patch.replace(torch.cuda, default_generators=generators)
 
 
 def _report_use(index: int) -> None:
@@ -109,16 +109,31 @@ def install(settings: Settings) -> None:
 
     def properties(index: int) -> _CudaDeviceProperties:
         physical = core.physical_index(index)
-        size = settings.memory or model.memory
-        identity = _uuid(settings.node, physical)
         return _CudaDeviceProperties(
-            model.name, *model.capability, size, model.multiprocessors, identity, physical + 1, model.name
+            name=model.name,
+            major=model.capability[0],
+            minor=model.capability[1],
+            total_memory=settings.memory or model.memory,
+            multi_processor_count=model.multiprocessors,
+            uuid=_uuid(settings.node, physical),
+            pci_bus_id=physical + 1,
+            gcnArchName=model.name,
+            L2_cache_size=model.l2_cache,
+            max_threads_per_multi_processor=model.multiprocessor.threads,
+            shared_memory_per_block_optin=model.multiprocessor.shared_memory_per_block,
+            shared_memory_per_multiprocessor=model.multiprocessor.shared_memory,
+            clock_rate=model.clock_mhz * 1000,
+            memory_clock_rate=model.memory_clock_mhz * 1000,
+            memory_bus_width=model.memory_bus_bits,
         )
 
     core.answers("default_generators")(_keep_generators)
     core.on_first_use(_report_use)
-    bind(
+    patch.replace(
+        torch._C,
         _has_cuda=True,
+        _has_mps=False,  # the core hides a Mac's own GPU, and torch.manual_seed must not ask for its generator
+        _CUuuid=_Uuid,
         _cuda_init=start,
         _cuda_isInBadFork=lambda: core.native.in_bad_fork(),
         _cuda_getDeviceCount=core.device_count,
@@ -128,7 +143,7 @@ def install(settings: Settings) -> None:
         _cuda_maybeExchangeDevice=lambda index: _exchange_device(index),
         _cuda_hasPrimaryContext=lambda index: core.native.is_used(index),
         _cuda_canDeviceAccessPeer=lambda device, peer: device != peer,
-        _cuda_getArchFlags=lambda: "sm_70 sm_75 sm_80 sm_86 sm_90",
+        _cuda_getArchFlags=lambda: "sm_70 sm_75 sm_80 sm_86 sm_90 sm_100",
         _cuda_synchronize=lambda: torch._C._accelerator_synchronizeDevice(_get_device()),
         _cuda_sleep=nothing,
         _cuda_ipc_collect=nothing,
@@ -136,12 +151,12 @@ def install(settings: Settings) -> None:
         _cuda_set_sync_debug_mode=_set_sync_debug_mode,
         _CudaDeviceProperties=_CudaDeviceProperties,
     )
-    replace(
+    patch.add(torch.cuda, _get_device_properties=properties)  # a CUDA wheel sets it at its first use
+    patch.replace(
         torch.cuda,
         _is_in_bad_fork=torch._C._cuda_isInBadFork,
         _exchange_device=torch._C._cuda_exchangeDevice,
         _maybe_exchange_device=torch._C._cuda_maybeExchangeDevice,
-        _get_device_properties=properties,
         _CudaDeviceProperties=_CudaDeviceProperties,
         _cached_device_count=None,
         _device_count_nvml=lambda: core.native.device_count(False),

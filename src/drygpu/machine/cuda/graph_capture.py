@@ -102,7 +102,7 @@ class Recorder(TorchDispatchMode):
             self.join(stream)
             try:
                 return self._record(op, args, kwargs, inputs, stream.device_index)
-            except torch.AcceleratorError as error:
+            except RuntimeError as error:
                 self.invalidated |= "stream is capturing" in str(error)
                 raise
 

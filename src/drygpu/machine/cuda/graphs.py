@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from drygpu.machine import core
+from drygpu.machine import compat, core, patch
 from drygpu.machine.cuda import pools
-from drygpu.machine.cuda.bindings import bind, nothing, replace
+from drygpu.machine.cuda.compiled import nothing
 from drygpu.machine.cuda.graph_capture import Recorder, host_bytes
 from drygpu.machine.cuda.graph_replay import Memory, Tape
 from drygpu.machine.unsupported import refusing
@@ -49,7 +49,7 @@ class _CUDAGraph:
                 "(However, after capture, it's ok to replay them on the default stream.)"
             )
         if core.native.is_capturing():
-            raise torch.AcceleratorError("CUDA error: the operation cannot be performed in the present state")
+            raise compat.cuda_error("the operation cannot be performed in the present state")
         torch.cuda.synchronize()  # capturing touches no memory on a GPU, so it races with nothing
         for graph in _never_replayed:
             graph._reveal_results()
@@ -74,7 +74,7 @@ class _CUDAGraph:
         for graph in _never_replayed:
             graph._hide_results()
         if recorder.invalidated:
-            raise torch.AcceleratorError("CUDA error: operation failed due to a previous error during capture")
+            raise compat.cuda_error("operation failed due to a previous error during capture")
         if not recorder.tape.steps:
             warnings.warn(
                 "The CUDA Graph is empty. This usually means that the graph was attempted to be captured on wrong "
@@ -151,11 +151,11 @@ def _rebuild(module: Any, package: Any) -> None:
     """Run the module again, so that its classes derive from the new base, and renew what its package exports."""
     exported = [name for name in getattr(module, "__all__", ()) if hasattr(package, name)]
     importlib.reload(module)
-    replace(package, **{name: getattr(module, name) for name in exported})
+    patch.replace(package, **{name: getattr(module, name) for name in exported})
 
 
 def install() -> None:
-    bind(_CUDAGraph=_CUDAGraph, _acceleratorGraph=_CUDAGraph, _graph_pool_handle=pools.new_handle)
+    patch.replace(torch._C, _CUDAGraph=_CUDAGraph, _acceleratorGraph=_CUDAGraph, _graph_pool_handle=pools.new_handle)
     _rebuild(torch.cuda.graphs, torch.cuda)
     if hasattr(torch.accelerator, "graphs"):
         _rebuild(torch.accelerator.graphs, torch.accelerator)

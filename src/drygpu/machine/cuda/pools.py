@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from drygpu.machine.cuda.bindings import bind, nothing, replace
+from drygpu.machine import patch
+from drygpu.machine.cuda.compiled import nothing
 from drygpu.protocol import records
 
 _numbers = itertools.count(1)
-_ROUTING = """_cuda_beginAllocateToPool _cuda_beginAllocateCurrentThreadToPool _cuda_beginAllocateCurrentStreamToPool
-    _cuda_endAllocateToPool _cuda_releasePool _host_beginAllocateCurrentThreadToPool
+_ROUTING = """_cuda_beginAllocateToPool _cuda_beginAllocateCurrentThreadToPool _cuda_endAllocateToPool
+    _cuda_endAllocateCurrentStreamToPool _cuda_releasePool _host_beginAllocateCurrentThreadToPool
     _host_endAllocateCurrentThreadToPool""".split()
 
 
@@ -23,7 +24,7 @@ def new_handle() -> tuple[int, int]:
 class _Pool:
     allocator = allocator_device = None
 
-    def __init__(self, allocator: Any = None, use_on_oom: bool = False, no_split: bool = False) -> None:
+    def __init__(self, allocator: Any = None, *options: bool, **named_options: bool) -> None:
         records.write_note("Memory pools are not kept apart: their tensors come from the GPU's one allocator.")
         self.id = new_handle()
 
@@ -44,9 +45,7 @@ class HostMemPool(_Pool):
 
 def install() -> None:
     routing = dict.fromkeys(_ROUTING, nothing)
-    bind(**routing)
-    replace(torch.cuda.memory, **routing)
-    for pool in (MemPool, HostMemPool):
-        for module in (torch.cuda, torch.cuda.memory):
-            if hasattr(module, pool.__name__):
-                setattr(module, pool.__name__, pool)
+    patch.replace(torch._C, **routing, _cuda_beginAllocateCurrentStreamToPool=nothing)
+    patch.replace(torch.cuda.memory, **routing)
+    for module in (torch.cuda, torch.cuda.memory):
+        patch.replace(module, MemPool=MemPool, HostMemPool=HostMemPool)

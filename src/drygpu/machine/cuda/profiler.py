@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.autograd import ProfilerActivity
 
-from drygpu.machine.cuda.bindings import nothing, replace
+from drygpu.machine import patch
+from drygpu.machine.cuda.compiled import nothing
 from drygpu.protocol import records
 
 
@@ -30,11 +31,11 @@ def install() -> None:
             profile.kineto_activities = {ProfilerActivity.CPU}
             profile.profiler_kind = profiler.ProfilerState.KINETO
 
-    replace(torch.autograd, _supported_activities=supported)
-    replace(
+    patch.replace(torch.autograd, _supported_activities=supported)
+    patch.replace(
         profiler,
         _supported_activities=supported,
         _toggle_collection_dynamic=lambda on, which: toggle(on, set(which) - {ProfilerActivity.CUDA}),
     )
-    replace(profiler.profile, __init__=create_for_host)
-    replace(profiler.emit_nvtx, __enter__=lambda self: self, __exit__=nothing)
+    patch.replace(profiler.profile, __init__=create_for_host)
+    patch.replace(profiler.emit_nvtx, __enter__=lambda self: self, __exit__=nothing)

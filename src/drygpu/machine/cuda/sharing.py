@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from drygpu.machine import core
-from drygpu.machine.cuda.bindings import replace
+from drygpu.machine import compat, core, patch
 from drygpu.settings import Settings
 
 _folder: str | None = None
@@ -60,22 +59,13 @@ def _share(storage: UntypedStorage) -> tuple[Any, ...]:
 def _receive(device: int, handle: bytes, size: int, offset: int, claim: bytes, *rest: Any) -> UntypedStorage:
     path = next(filter(os.path.exists, (claim, handle)), None)
     if path is None:
-        raise torch.AcceleratorError("CUDA error: invalid resource handle")
+        raise compat.cuda_error("invalid resource handle")
     host = UntypedStorage.from_file(os.fsdecode(path), True, size)
     _remove(claim)
     storage = UntypedStorage(0, device=torch.device("cuda", device))
     core.native.back_with(storage._cdata, host._cdata)
     storage._drygpu_received = True
     return storage
-
-
-def _event_handle(event: torch.cuda.Event) -> bytes:
-    """Work is done by the time that it is recorded, so an event has nothing to tell another process."""
-    return bytes(64)
-
-
-def _event_from(cls: type, device: Any, handle: bytes) -> Any:
-    return cls(interprocess=True)
 
 
 def _reduce_event(event: torch.cuda.Event) -> tuple[Any, ...]:
@@ -85,11 +75,10 @@ def _reduce_event(event: torch.cuda.Event) -> tuple[Any, ...]:
 def install(settings: Settings) -> None:
     global _folder
     _folder = settings.folder
-    replace(
+    patch.replace(
         UntypedStorage,
         _share_cuda_=_share,
         _new_shared_cuda=staticmethod(_receive),
         _release_ipc_counter_cuda=staticmethod(lambda claim, offset: _remove(claim)),
     )
-    replace(torch._C._CudaEventBase, ipc_handle=_event_handle, from_ipc_handle=classmethod(_event_from))
     reduction.register(torch.cuda.Event, _reduce_event)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from drygpu.machine import core
+from drygpu.machine import core, patch
 
 _base = torch._C.StorageBase
 
@@ -31,5 +31,4 @@ def _resize(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
 
 
 def install() -> None:
-    torch.UntypedStorage.__new__ = staticmethod(_new)
-    torch.UntypedStorage.resize_ = _resize
+    patch.replace(torch.UntypedStorage, __new__=staticmethod(_new), resize_=_resize)

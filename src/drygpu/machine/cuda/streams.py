@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import time
 from typing import Any
 
 import torch
 
-from drygpu.machine import core
-from drygpu.machine.cuda.bindings import bind, replace
+from drygpu.machine import compat, core, patch
 from drygpu.machine.observe import races
-from drygpu.machine.unsupported import refusing
+from drygpu.settings import MAX_GPUS
 
 _CUDA = int(torch._C._autograd.DeviceType.CUDA)
-_STREAMS_PER_GPU = 65  # as in csrc/core.h; those after the first 33 have high priority
+
+# A GPU's streams by id, as in csrc/core.h: the default one, a pool for each priority, and those made outside torch.
+_PRIORITIES, _STREAMS_PER_POOL, _EXTERNAL_STREAMS = 4, 32, 64
+_FIRST_EXTERNAL = 1 + _PRIORITIES * _STREAMS_PER_POOL
+_STREAMS_PER_GPU = _FIRST_EXTERNAL + _EXTERNAL_STREAMS
+
+# The handle of one of torch's streams is its number among all GPUs' streams. Any larger handle was made elsewhere.
+FIRST_FOREIGN_HANDLE = MAX_GPUS * _STREAMS_PER_GPU
+_foreign_handles: dict[tuple[int, int], int] = {}  # by GPU and id
+_external_ids = itertools.cycle(range(_FIRST_EXTERNAL, _STREAMS_PER_GPU))
 
 
 def _handle(index: int, stream_id: int) -> int:
-    return index * _STREAMS_PER_GPU + stream_id if stream_id else 0
+    return _foreign_handles.get((index, stream_id), index * _STREAMS_PER_GPU + stream_id) if stream_id else 0
 
 
 class _CudaStreamBase(torch.Stream):
     def __new__(cls, priority: int = 0, stream_ptr: int | None = None, **identity: int) -> Any:
+        if stream_ptr and priority:
+            raise RuntimeError("Priority was explicitly set for a external stream")
         if stream_ptr is not None:
             identity = dict(
                 zip(("stream_id", "device_index", "device_type"), _from_handle(stream_ptr, -1), strict=True)
@@ -39,16 +50,17 @@ class _CudaStreamBase(torch.Stream):
 
     @property
     def priority(self) -> int:
-        return -1 if self.stream_id > 32 else 0
+        return -((self.stream_id - 1) // _STREAMS_PER_POOL) if 0 < self.stream_id < _FIRST_EXTERNAL else 0
 
     @staticmethod
     def priority_range() -> tuple[int, int]:
-        return 0, -3
+        return 0, 1 - _PRIORITIES
 
 
 class _CudaEventBase(torch.Event):
     _timed: bool
-    _recorded: tuple[torch.device, float] | None = None
+    _device: torch.device | None = None  # where it was recorded
+    _time: float
 
     def __new__(cls, enable_timing: bool = False, **options: bool) -> Any:
         event = super().__new__(cls, "cuda", enable_timing=enable_timing)
@@ -57,24 +69,32 @@ class _CudaEventBase(torch.Event):
 
     def record(self, stream: torch.Stream) -> None:
         super().record(stream)
-        self._recorded = stream.device, time.perf_counter()
+        self._device, self._time = stream.device, time.perf_counter()
 
     def elapsed_time(self, end: _CudaEventBase) -> float:
         if not (self._timed and end._timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
-        if self._recorded is None or end._recorded is None:
+        if self._device is None or end._device is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
-        return (end._recorded[1] - self._recorded[1]) * 1000
+        if self._device != end._device:
+            raise compat.cuda_error("invalid resource handle")
+        return (end._time - self._time) * 1000
 
     @property
     def device(self) -> torch.device | None:
-        return self._recorded[0] if self._recorded else None
+        return self._device
 
     @property
     def cuda_event(self) -> int:
         return self.event_id
 
-    ipc_handle = from_ipc_handle = staticmethod(refusing("CUDA events shared between processes"))
+    def ipc_handle(self) -> bytes:
+        """Work is done by the time that it is recorded, so an event has nothing to tell another process."""
+        return bytes(64)
+
+    @classmethod
+    def from_ipc_handle(cls, device: Any, handle: bytes) -> Any:
+        return cls(interprocess=True)
 
 
 def _index(index: int) -> int:
@@ -88,14 +108,17 @@ def _current(index: int) -> tuple[int, int, int]:
 
 
 def _from_handle(handle: int, index: int) -> tuple[int, int, int]:
-    return handle % _STREAMS_PER_GPU, _index(index), _CUDA
+    index = _index(index)
+    if handle < FIRST_FOREIGN_HANDLE:
+        return handle % _STREAMS_PER_GPU, index, _CUDA
+    known = (stream_id for (gpu, stream_id), each in _foreign_handles.items() if (gpu, each) == (index, handle))
+    stream_id = next(known, None) or next(_external_ids)
+    _foreign_handles[index, stream_id] = handle
+    return stream_id, index, _CUDA
 
 
-def _shorten_capture_check() -> None:
+def _only_if_it_matters(check: Any) -> Any:
     """At each step torch asks the accelerator, at length, about graph capture: a tenth of a small model's step."""
-    check = getattr(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", None)
-    if check is None:
-        return
 
     def check_if_it_matters(optimizer: torch.optim.Optimizer) -> None:
         if not torch.compiler.is_compiling() and (
@@ -103,12 +126,13 @@ def _shorten_capture_check() -> None:
         ):
             check(optimizer)
 
-    torch.optim.Optimizer._accelerator_graph_capture_health_check = check_if_it_matters
+    return check_if_it_matters
 
 
 def install() -> None:
-    _shorten_capture_check()
-    bind(
+    patch.wrap(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", _only_if_it_matters)
+    patch.replace(
+        torch._C,
         _CudaStreamBase=_CudaStreamBase,
         _CudaEventBase=_CudaEventBase,
         _cuda_getCurrentStream=_current,
@@ -118,6 +142,6 @@ def install() -> None:
         _cuda_setStream=lambda stream_id, device_index, device_type: core.native.set_stream(device_index, stream_id),
         _cuda_isCurrentStreamCapturing=lambda: core.native.is_capturing(),
     )
-    replace(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=torch._C._cuda_isCurrentStreamCapturing)
+    patch.replace(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=torch._C._cuda_isCurrentStreamCapturing)
     module = importlib.reload(torch.cuda.streams)
-    replace(torch.cuda, Stream=module.Stream, ExternalStream=module.ExternalStream, Event=module.Event)
+    patch.replace(torch.cuda, Stream=module.Stream, ExternalStream=module.ExternalStream, Event=module.Event)

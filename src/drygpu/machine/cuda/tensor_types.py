@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from drygpu.machine import unsupported
+from drygpu.machine import patch, unsupported
 
 
 class _TensorType(type):
@@ -48,7 +48,7 @@ def install() -> None:
             if name.endswith("Tensor") and type(original).__name__ == "tensortype":
                 # Tensor.type() reads the whole dotted name from the class.
                 members = {"original": original, "__module__": module.__name__, "__qualname__": name}
-                setattr(module, name, _TensorType(f"{module.__name__}.{name}", (), members))
+                patch.replace(module, **{name: _TensorType(f"{module.__name__}.{name}", (), members)})
     set_default = torch._C._set_default_tensor_type
 
     def set_default_tensor_type(kind: Any) -> None:
@@ -61,4 +61,4 @@ def install() -> None:
         finally:
             flag.value = True
 
-    torch._C._set_default_tensor_type = set_default_tensor_type
+    patch.replace(torch._C, _set_default_tensor_type=set_default_tensor_type)

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from drygpu.machine import unsupported
-from drygpu.machine.cuda.bindings import bind
+from drygpu.machine import patch, unsupported
 from drygpu.machine.patch import when_imported
 from drygpu.protocol import records
 
@@ -21,6 +20,7 @@ _NOTE = (
 def _without_code_generation(graph: Any, inputs: Any, *args: Any, **options: Any) -> Any:
     """Dynamo and AOTAutograd raise the errors that a program can cause, and both still run."""
     from torch._dynamo.backends.debugging import aot_eager, boxed_nop
+    from torch._inductor import config
 
     from drygpu.machine.libraries.traced_strides import conform
 
@@ -28,6 +28,11 @@ def _without_code_generation(graph: Any, inputs: Any, *args: Any, **options: Any
         return boxed_nop(conform(module), examples)
 
     records.write_note(_NOTE)
+    settings = options.get("config_patches") or {}
+    if settings.get("triton.cudagraphs", config.triton.cudagraphs):
+        from drygpu.machine.cuda import compiled_outputs
+
+        return compiled_outputs.backend(interpret, settings)(graph, inputs)
     return aot_eager(graph, inputs, fw_compiler=interpret, bw_compiler=interpret)
 
 
@@ -61,7 +66,9 @@ def _patch_cudagraphs(module: Any) -> None:
 
 def install() -> None:
     wrapper = torch._TorchCompileInductorWrapper
-    wrapper.__call__ = lambda self, graph, inputs, **options: _without_code_generation(graph, inputs)
+    wrapper.__call__ = lambda self, graph, inputs, **options: _without_code_generation(
+        graph, inputs, config_patches=self.config
+    )
     wrapper.reset = lambda self: None
     when_imported("torch._inductor.compile_fx", _patch_inductor)
     when_imported("torch._inductor.scheduler", _patch_scheduler)
@@ -69,4 +76,4 @@ def install() -> None:
 
     # After a few calls TorchScript's fuser would hand element-wise operators to NVRTC.
     torch._C._jit_override_can_fuse_on_gpu(False)
-    bind(_jit_override_can_fuse_on_gpu=lambda allowed: None)
+    patch.replace(torch._C, _jit_override_can_fuse_on_gpu=lambda allowed: None)

@@ -85,7 +85,7 @@ def core() -> Library:
     torch = compat.find_torch()
     flags = ("-isystem", f"{torch.folder}/include", f"-L{torch.folder}/lib", "-lc10", "-ltorch_cpu", "-ltorch_python")
     progress = f"building the core for torch {torch.version}; this happens once and takes about a minute"
-    return Library("core", f"torch {torch.version} @{torch.commit}", flags, progress)
+    return Library("core", f"torch {torch.version} @{torch.commit}{torch.abi_flags}", flags + torch.abi_flags, progress)
 
 
 @functools.cache
