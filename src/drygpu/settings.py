@@ -10,6 +10,7 @@ from drygpu.gpu_models import GPU_MODELS, GpuModel
 
 VARIABLE = "DRYGPU_SETTINGS"
 MAX_GPUS = 64
+STAND_INS = ("apex", "flash_attn")  # the packages that drygpu can supply where they are not installed
 
 
 class SetupError(RuntimeError):
@@ -24,6 +25,7 @@ class Settings:
     folder: str | None = None  # private to this run: the records and the arbiter's socket
     node: int = 0
     nodes: int = 1
+    stand_ins: str = ""  # those of STAND_INS that libraries find too, separated by spaces
 
     @property
     def model(self) -> GpuModel:

@@ -42,13 +42,8 @@ def test_gpu_code_is_refused_by_name(program, tmp_path):
 
 
 @needs_triton
-def test_triton_kernels_are_refused_by_name(program):
-    assert program("triton_kernels", status=125).report["outcome"] == "unsupported"
-
-
-@needs_triton
-def test_tritons_interpreter_runs_them(run, request):
-    source = (request.path.parent / "programs/triton_kernels.py").read_text()
-    result = run(source, env={"TRITON_INTERPRET": "1"})
-    assert "tensor([0., 2., 4., 6.], device='cuda:0')" in result.stdout, result.stderr
-    assert result.report["outcome"] == "passed"
+@pytest.mark.parametrize("env", [{}, {"TRITON_INTERPRET": "1"}], ids=["by default", "when asked to interpret"])
+def test_triton_kernels(program, env):
+    assert any(
+        "Triton's interpreter" in note for note in program("triton_kernels", status=125, env=env).report["notes"]
+    )

@@ -40,6 +40,6 @@ def free_port() -> int:
 def _rendezvous(node: int, settings: Settings, port: int) -> dict[str, str]:
     shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": port, "NNODES": settings.nodes, "NODE_RANK": node}
     torchrun_defaults = {f"PET_{name}": value for name, value in shared.items()}
-    # Right for a command that is itself the node's only rank. A launcher overrides both for its workers.
-    one_rank_a_node = {"RANK": node, "WORLD_SIZE": settings.nodes}
+    # Right for a command that is itself the node's only rank. A launcher overrides these for its workers.
+    one_rank_a_node = {"RANK": node, "WORLD_SIZE": settings.nodes, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
     return {name: str(value) for name, value in (shared | torchrun_defaults | one_rank_a_node).items()}

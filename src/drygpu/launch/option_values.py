@@ -7,7 +7,7 @@ import math
 import re
 
 from drygpu.gpu_models import GPU_MODELS
-from drygpu.settings import MAX_GPUS
+from drygpu.settings import MAX_GPUS, STAND_INS
 
 MAX_NODES = 64
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(i?B|i)?|B)?", re.IGNORECASE | re.ASCII)
@@ -29,6 +29,12 @@ def gpu_model(value: object) -> str:
     if str(value).upper() not in GPU_MODELS:
         raise BadValue(f"{value!r} is not a known GPU model. Choose from {', '.join(GPU_MODELS)}.")
     return str(value).upper()
+
+
+def stand_in(value: object) -> str:
+    if (name := str(value).replace("-", "_")) not in STAND_INS:
+        raise BadValue(f"drygpu has no stand-in for {value!r}. Choose from {', '.join(STAND_INS)}.")
+    return name
 
 
 def memory(value: object) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from drygpu.gpu_models import GPU_MODELS
 from drygpu.launch import option_values
-from drygpu.settings import Settings
+from drygpu.settings import STAND_INS, Settings
 
 _SWITCHES = {"--strict", "--help", "-h"}
 _EPILOG = """\
@@ -49,6 +49,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models = f"{', '.join(GPU_MODELS)} (default: {default.gpu_model})"
     add("--gpu-model", type=option_values.gpu_model, default=default.gpu_model, metavar="NAME", help=models)
     add("--memory", type=option_values.memory, metavar="SIZE", help="of each GPU, such as 16GiB (default: the model's)")
+    add(
+        "--with",
+        dest="stand_ins",
+        type=option_values.stand_in,
+        action="append",
+        default=[],
+        metavar="NAME",
+        help=f"let libraries find the stand-in for a package, as if it were installed: {', '.join(STAND_INS)}",
+    )
     add("--report", metavar="FILE", help="write the result as JSON, after a clean run too")
     add("--strict", action="store_true", help="exit with 1 if the program passes with any finding")
     add(
@@ -71,4 +80,5 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse
 
 
 def settings(options: argparse.Namespace) -> Settings:
-    return Settings(options.gpus, options.gpu_model, options.memory, nodes=options.nodes)
+    stand_ins = " ".join(options.stand_ins)
+    return Settings(options.gpus, options.gpu_model, options.memory, nodes=options.nodes, stand_ins=stand_ins)

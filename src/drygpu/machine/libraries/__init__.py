@@ -1,10 +1,13 @@
-"""What other packages need beyond devices and operators. Each is patched only when it is imported."""
+"""What other packages need beyond devices and operators. Each is patched only when it is imported.
+
+Importing this package does not import torch, because `stand_ins` and `nvidia_smi` work without it.
+"""
 
 from __future__ import annotations
 
-from drygpu.machine.libraries import binaries, hub, inductor, triton
-
 
 def install() -> None:
-    for part in (binaries, inductor, hub, triton):
+    from drygpu.machine.libraries import binaries, hub, inductor, stand_ins, transformers, triton
+
+    for part in (binaries, inductor, hub, stand_ins, transformers, triton):
         part.install()

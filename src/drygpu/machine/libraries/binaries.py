@@ -18,12 +18,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from drygpu.machine import unsupported
-from drygpu.machine.patch import when_imported
+from drygpu.machine import patch, unsupported
 from drygpu.protocol import records
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_LEAST_ADDRESS = 1 << 32
+_LEAST_ADDRESS = 1 << 32  # smaller numbers are taken for sizes and flags: allocations lie far above
 
 
 def has_gpu_code(path: Any) -> bool:
@@ -68,7 +67,7 @@ def _guard_members(owner: Any, prefix: str) -> None:
     for name, member in list(vars(owner).items()):
         if isinstance(member, types.BuiltinFunctionType) or type(member).__name__ in ("instancemethod", "nb_func"):
             if not name.startswith("__") or name in ("__init__", "__call__"):
-                setattr(owner, name, _guarded(getattr(owner, name), f"{prefix}.{name}"))
+                patch.wrap(owner, name, functools.partial(_guarded, name=f"{prefix}.{name}"))
         elif type(member).__name__ == "pybind11_type" or (
             isinstance(member, types.ModuleType) and member.__name__ == f"{prefix}.{name}"
         ):
@@ -96,7 +95,7 @@ def _patch_extension_loader() -> None:
         execute(self, module)
         _guard_extension(module, self.path)
 
-    loader.create_module, loader.exec_module = create_module, exec_module
+    patch.replace(loader, create_module=create_module, exec_module=exec_module)
     for module in list(sys.modules.values()):
         earlier = vars(module).get("__loader__") if type(module) is types.ModuleType else None
         if isinstance(earlier, loader):
@@ -122,19 +121,20 @@ def _patch_ctypes() -> None:
 
         library._FuncPtr = Guarded
 
-    ctypes.CDLL.__init__ = open_and_guard  # type: ignore[method-assign, assignment]
+    patch.replace(ctypes.CDLL, __init__=open_and_guard)
 
 
 def _patch_builder(module: Any) -> None:
-    build = module._jit_compile
+    def for_host_code(build: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(build)
+        def build_or_refuse(name: str, sources: list[str], *args: Any, **options: Any) -> Any:
+            if any(map(module._is_cuda_file, sources)):
+                unsupported.refuse(f"the CUDA extension {name}")
+            return build(name, sources, *args, **options)
 
-    @functools.wraps(build)
-    def build_host_code(name: str, sources: list[str], *args: Any, **options: Any) -> Any:
-        if any(map(module._is_cuda_file, sources)):
-            unsupported.refuse(f"the CUDA extension {name}")
-        return build(name, sources, *args, **options)
+        return build_or_refuse
 
-    module._jit_compile = build_host_code
+    patch.wrap(module, "_jit_compile", for_host_code)
 
 
 def _compile_kernel(kernel_source: str, kernel_name: str, *args: Any, **options: Any) -> None:
@@ -148,6 +148,7 @@ def _launch_jiterator(code: str, kernel_name: str, *args: Any) -> None:
 def install() -> None:
     _patch_extension_loader()
     _patch_ctypes()
-    when_imported("torch.utils.cpp_extension", _patch_builder)
-    torch.cuda._compile_kernel = _compile_kernel
-    torch._C._cuda_jiterator_compile_and_launch_kernel = _launch_jiterator
+    patch.when_imported("torch.utils.cpp_extension", _patch_builder)
+    if hasattr(torch.cuda, "_compile_kernel"):  # since torch 2.8
+        patch.replace(torch.cuda, _compile_kernel=_compile_kernel)
+    patch.add(torch._C, _cuda_jiterator_compile_and_launch_kernel=_launch_jiterator)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from drygpu.machine import core, routing
+from drygpu.machine import core, patch, routing
 from drygpu.machine.rules import judge
 from drygpu.machine.rules.rule import EVERY_DTYPE, Rule
 
@@ -57,6 +57,5 @@ def _then_route(load: Callable[..., Any]) -> Callable[..., Any]:
 
 def install() -> None:
     _route_new(at_start=True)
-    type(torch.ops).load_library = _then_route(type(torch.ops).load_library)
-    loader = importlib.machinery.ExtensionFileLoader
-    loader.create_module = _then_route(loader.create_module)  # type: ignore[method-assign]
+    patch.wrap(type(torch.ops), "load_library", _then_route)
+    patch.wrap(importlib.machinery.ExtensionFileLoader, "create_module", _then_route)

@@ -6,8 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from drygpu.machine import unsupported
-from drygpu.machine.patch import when_imported
+from drygpu.machine import patch, unsupported
 from drygpu.protocol import records
 
 _NOTE = "Kernels from the Hugging Face Hub were not loaded: the model's own PyTorch code ran in their place."
@@ -33,11 +32,12 @@ def _only_for_cpu(load: Callable[..., Any]) -> Callable[..., Any]:
 def _patch_kernels(module: Any) -> None:
     if not (hasattr(module, "kernelize") and hasattr(module, "LayerRepository")):
         return  # a program's own module of that name
-    module.kernelize = _keep_layers
-    module.has_kernel = lambda *args, **options: False
+    patch.replace(module, kernelize=_keep_layers)
+    if hasattr(module, "has_kernel"):
+        patch.replace(module, has_kernel=lambda *args, **options: False)
     for name in ("get_kernel", "get_locked_kernel", "load_kernel"):
         if hasattr(module, name):
-            setattr(module, name, _only_for_cpu(getattr(module, name)))
+            patch.wrap(module, name, _only_for_cpu)
 
 
 def _patch_transformers(module: Any) -> None:
@@ -46,9 +46,10 @@ def _patch_transformers(module: Any) -> None:
     def no_kernel(*args: Any, **options: Any) -> None:
         records.write_note(_NOTE)
 
-    module.lazy_load_kernel = no_kernel
+    if hasattr(module, "lazy_load_kernel"):
+        patch.replace(module, lazy_load_kernel=no_kernel)
 
 
 def install() -> None:
-    when_imported("kernels", _patch_kernels)
-    when_imported("transformers.integrations.hub_kernels", _patch_transformers)
+    patch.when_imported("kernels", _patch_kernels)
+    patch.when_imported("transformers.integrations.hub_kernels", _patch_transformers)

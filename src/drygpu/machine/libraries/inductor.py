@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from drygpu.machine import patch, unsupported
-from drygpu.machine.patch import when_imported
+from drygpu.machine import core, patch, unsupported
 from drygpu.protocol import records
 
 _NOTE = (
@@ -38,41 +38,68 @@ def _without_code_generation(graph: Any, inputs: Any, *args: Any, **options: Any
 
 def _patch_inductor(module: Any) -> None:
     """For `backend=inductor` by other routes. Ahead-of-time compilation wants files, so it goes on to the scheduler."""
-    compile_fx = module.compile_fx
 
-    @functools.wraps(compile_fx)
-    def compile_or_interpret(*args: Any, **options: Any) -> Any:
-        ahead_of_time = module.V.aot_compilation is True
-        return (compile_fx if ahead_of_time else _without_code_generation)(*args, **options)
+    def interpreting(compile_fx: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(compile_fx)
+        def compile_or_interpret(*args: Any, **options: Any) -> Any:
+            ahead_of_time = module.V.aot_compilation is True
+            return (compile_fx if ahead_of_time else _without_code_generation)(*args, **options)
 
-    module.compile_fx = compile_or_interpret
+        return compile_or_interpret
+
+    patch.wrap(module, "compile_fx", interpreting)
 
 
-def _patch_scheduler(module: Any) -> None:
-    create_backend = module.Scheduler.create_backend
-
+def _only_for_the_host(create_backend: Callable[..., Any]) -> Callable[..., Any]:
     def create_host_backend(scheduler: Any, device: torch.device) -> Any:
         if device.type == "cuda":
             unsupported.refuse("Inductor's code generation for a GPU, which AOTInductor needs")
         return create_backend(scheduler, device)
 
-    module.Scheduler.create_backend = create_host_backend
+    return create_host_backend
+
+
+def _patch_scheduler(module: Any) -> None:
+    patch.wrap(module.Scheduler, "create_backend", _only_for_the_host)
 
 
 def _patch_cudagraphs(module: Any) -> None:
-    module.cudagraphs = _without_code_generation
-    module.CudagraphsBackend.reset = staticmethod(lambda: None)
+    patch.replace(module, cudagraphs=_without_code_generation)
+    patch.replace(module.CudagraphsBackend, reset=staticmethod(lambda: None))
+
+
+def _as_one_kernel(compute_scores: Callable[..., Any]) -> Callable[..., Any]:
+    """FlexAttention's plain form copies a number from the host. A graph forbids that, and its kernel never does it."""
+
+    @functools.wraps(compute_scores)
+    def compute_outside_capture(query: torch.Tensor, *args: Any, **options: Any) -> Any:
+        if type(query) is not torch.Tensor or not (query.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return compute_scores(query, *args, **options)
+        core.native.set_capturing(False)  # the graph has recorded the whole operator as one step
+        try:
+            return compute_scores(query, *args, **options)
+        finally:
+            core.native.set_capturing(True)
+
+    return compute_outside_capture
+
+
+def _patch_flex_attention(module: Any) -> None:
+    patch.wrap(module, "_math_attention_inner", _as_one_kernel)
 
 
 def install() -> None:
-    wrapper = torch._TorchCompileInductorWrapper
-    wrapper.__call__ = lambda self, graph, inputs, **options: _without_code_generation(
-        graph, inputs, config_patches=self.config
+    patch.replace(
+        torch._TorchCompileInductorWrapper,
+        __call__=lambda self, graph, inputs, **options: _without_code_generation(
+            graph, inputs, config_patches=self.config
+        ),
+        reset=lambda self: None,
     )
-    wrapper.reset = lambda self: None
-    when_imported("torch._inductor.compile_fx", _patch_inductor)
-    when_imported("torch._inductor.scheduler", _patch_scheduler)
-    when_imported("torch._dynamo.backends.cudagraphs", _patch_cudagraphs)
+    patch.when_imported("torch._inductor.compile_fx", _patch_inductor)
+    patch.when_imported("torch._inductor.scheduler", _patch_scheduler)
+    patch.when_imported("torch._dynamo.backends.cudagraphs", _patch_cudagraphs)
+    patch.when_imported("torch._higher_order_ops.flex_attention", _patch_flex_attention)
 
     # After a few calls TorchScript's fuser would hand element-wise operators to NVRTC.
     torch._C._jit_override_can_fuse_on_gpu(False)

@@ -1,0 +1,206 @@
+"""flash-attn's three kernels as operators. As the real ones, they keep nothing of size length x length on the GPU."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drygpu.machine.kernels.registry import dropped, keep_mask, next_seed
+from drygpu.machine.libraries import gpu_operators
+
+_ROWS_AT_ONCE = 512  # so that the host's memory grows with a sequence's length, and not with its square
+_LARGEST_BLOCK = 128  # the real kernel covers `max_seqlen_q`, rounded up to at most this many rows
+_SCORING = "Tensor? slopes, float p, float scale, int left, int right, float softcap"
+_PACKING = "Tensor? q_starts, Tensor? k_starts, Tensor? block_table, SymInt longest"
+
+
+@dataclass
+class _Scoring:
+    slopes: Tensor | None
+    p: float
+    scale: float
+    left: int  # how many keys a query sees before its own position; negative for all
+    right: int
+    softcap: float
+
+    def blocks(self, q: Tensor, k: Tensor, sequence: int, seed: int) -> Iterator[tuple[slice, Tensor, Any, Any]]:
+        """For some rows of one sequence: their scores, the scores' derivative, and the function that drops weights."""
+        queries, keys = q.shape[1], k.shape[1]
+        for start in range(0, queries if keys else 0, _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            scores, derivative = q[:, rows] @ k.mT * self.scale, self.scale
+            if self.softcap > 0:
+                squashed = (scores / self.softcap).tanh()
+                scores, derivative = squashed * self.softcap, (1 - squashed.square()) * self.scale
+            own = torch.arange(queries, device="cpu")[rows, None] + keys - queries  # the last query is at the last key
+            distance = torch.arange(keys, device="cpu") - own
+            if self.slopes is not None:
+                slopes = self.slopes[sequence] if self.slopes.dim() == 2 else self.slopes
+                scores -= slopes[:, None, None] * distance.abs()
+            if self.left >= 0:
+                scores.masked_fill_(distance < -self.left, -math.inf)
+            if self.right >= 0:
+                scores.masked_fill_(distance > self.right, -math.inf)
+            mask = keep_mask(scores, self.p, hash((seed, sequence, start)) % 2**62) if self.p else None
+            yield rows, scores, derivative, lambda x, mask=mask: x if mask is None else dropped(x, mask, self.p)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, sequence: int, seed: int) -> None:
+        """Fill one sequence's part of the results. A query that sees no key gives zeros, and infinity as its sum."""
+        q, k, v = _by_head(q, k, v)
+        for rows, scores, _, drop in self.blocks(q, k, sequence, seed):
+            out[rows] = (drop(torch.ops.aten._safe_softmax(scores, -1)) @ v).transpose(0, 1)
+            sums = scores.logsumexp(-1)
+            log_sums[:, rows] = sums.masked_fill(sums == -math.inf, math.inf)
+
+
+def _by_head(*tensors: Tensor) -> list[Tensor]:
+    """From (length, heads, features) to float32 (heads, length, features), with as many heads as the first has."""
+    heads = tensors[0].shape[1]
+    return [each.float().transpose(0, 1).repeat_interleave(heads // each.shape[1], 0) for each in tensors]
+
+
+def _spans(tensor: Tensor, starts: Tensor | None) -> list[Any]:
+    """The index of each sequence in a dense batch, or in a packed one."""
+    if starts is None:
+        return list(range(len(tensor)))
+    bounds = starts.tolist()
+    if bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > len(tensor):
+        raise RuntimeError(f"cu_seqlens must rise from 0 to at most {len(tensor)}, the number of tokens: got {bounds}")
+    return [slice(*pair) for pair in itertools.pairwise(bounds)]
+
+
+def _empty_results(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    sums = q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], dtype=torch.float32)
+    return torch.empty_like(q), sums, q.new_empty(2, dtype=torch.int64)
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, q_starts: Any, k_starts: Any, pages: Any, longest: int, *options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    scoring, (out, log_sums, state) = _Scoring(*options), _empty_results(q)
+    seed = next_seed() if scoring.p else 0
+    out.zero_(), log_sums.fill_(math.inf), state.fill_(seed)
+    if pages is None:
+        keys = ((k[span], v[span]) for span in _spans(k, k_starts))
+    else:
+        places = (_paged(k, row, 0, length) for row, length in zip(pages, k_starts.diff().tolist(), strict=True))
+        keys = ((k[place], v[place]) for place in places)
+    for sequence, (span, pair) in enumerate(zip(_spans(q, q_starts), keys, strict=True)):
+        if len(q[span]) > math.ceil(longest / _LARGEST_BLOCK) * _LARGEST_BLOCK:
+            raise RuntimeError(
+                f"max_seqlen_q is {longest}, but a sequence has {len(q[span])} tokens. "
+                "On a GPU, the end of its output would be left uninitialized."
+            )
+        sums = log_sums[span] if q_starts is None else log_sums[:, span]
+        scoring.attend(q[span], *pair, out[span], sums, sequence, seed)
+    return out, log_sums, state
+
+
+def _empty_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(map(torch.empty_like, (q, k, v)))
+
+
+def _backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Tensor, q_starts: Any, k_starts: Any, *options: Any
+) -> tuple[Tensor, ...]:
+    scoring, results = _Scoring(*options), tuple(each.zero_() for each in _empty_gradients(grad, q, k, v))
+    for sequence, (q_span, k_span) in enumerate(zip(_spans(q, q_starts), _spans(k, k_starts), strict=True)):
+        query, key, value, incoming = _by_head(q[q_span], k[k_span], v[k_span], grad[q_span])
+        grad_q, grad_k, grad_v = map(torch.zeros_like, (query, key, value))
+        for rows, scores, derivative, drop in scoring.blocks(query, key, sequence, int(state[0])):
+            weights, grad_weights = torch.ops.aten._safe_softmax(scores, -1), drop(incoming[:, rows] @ value.mT)
+            grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True)) * derivative
+            grad_q[:, rows] = grad_scores @ key
+            grad_k += grad_scores.mT @ query[:, rows]
+            grad_v += drop(weights).mT @ incoming[:, rows]
+        for result, span, part in zip(results, (q_span, k_span, k_span), (grad_q, grad_k, grad_v), strict=True):
+            result[span] = part.unflatten(0, (result.shape[-2], -1)).sum(1).transpose(0, 1)
+    return results
+
+
+def _paged(cache: Tensor, pages: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
+    """The index of a sequence's positions in a cache that is cut into pages."""
+    positions = torch.arange(start, end, device="cpu")
+    return pages[positions // cache.shape[1]].long(), positions % cache.shape[1]
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    half, result = cos.shape[-1], x.to(torch.float32, copy=True)
+    parts = (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
+    (a, b), cos, sin = (x[..., part].float() for part in parts), cos[:, None], sin[:, None]
+    result[..., parts[0]], result[..., parts[1]] = a * cos - b * sin, a * sin + b * cos
+    return result.to(x.dtype)
+
+
+def _with_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    k, v, cos, sin, lengths, entries, padding, pages, interleaved, *options = rest
+    scoring, (out, log_sums, _) = _Scoring(*options), _empty_results(q)
+    out.zero_(), log_sums.fill_(math.inf)
+    capacity = k_cache.shape[1] * (1 if pages is None else pages.shape[1])
+    for sequence, query in enumerate(q):
+        first = 0 if padding is None else int(padding[sequence])
+        old_end = capacity if lengths is None else int(lengths[sequence])
+        end = old_end + (0 if k is None else k.shape[1])
+        if end > capacity:
+            raise RuntimeError(f"The KV cache has room for {capacity} tokens, but sequence {sequence} needs {end}")
+        entry = sequence if entries is None else int(entries[sequence])
+        new, whole = (
+            (entry, slice(start, end)) if pages is None else _paged(k_cache, pages[sequence], start, end)
+            for start in (old_end, first)
+        )
+        if k is not None:
+            key = k[sequence]
+            if cos is not None:
+                key = _rotated(key, cos[old_end:end], sin[old_end:end], interleaved)
+                positions = slice(old_end, old_end + (len(query) if max(scoring.left, scoring.right) >= 0 else 1))
+                query = _rotated(query, cos[positions], sin[positions], interleaved)
+            k_cache[new], v_cache[new] = key, v[sequence]
+        scoring.attend(query, k_cache[whole], v_cache[whole], out[sequence], log_sums[sequence], sequence, 0)
+    return out, log_sums
+
+
+forward = gpu_operators.define(
+    f"flash_attn(Tensor q, Tensor k, Tensor v, {_PACKING}, {_SCORING}) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _empty_results,
+    is_random=True,
+)
+backward = gpu_operators.define(
+    "flash_attn_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor state, Tensor? q_starts, Tensor? k_starts, "
+    f"{_SCORING}) -> (Tensor, Tensor, Tensor)",
+    _backward,
+    _empty_gradients,
+)
+with_cache = gpu_operators.define(
+    "flash_attn_with_kvcache(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, Tensor? cos, "
+    "Tensor? sin, Tensor? cache_seqlens, Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, "
+    f"bool interleaved, {_SCORING}) -> (Tensor, Tensor)",
+    _with_cache,
+    lambda *arguments: _empty_results(*arguments)[:2],
+)
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    q, k, v, q_starts, k_starts, pages, _, *ctx.options = inputs
+    ctx.is_paged = pages is not None
+    ctx.save_for_backward(q, k, v, q_starts, k_starts, *output)  # the real one keeps the results too
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, *unused: Any) -> tuple[Tensor | None, ...]:
+    if ctx.is_paged:
+        raise RuntimeError("flash_attn has no backward pass for a paged KV cache")
+    q, k, v, q_starts, k_starts, out, _, state = ctx.saved_tensors
+    with torch.no_grad():
+        grad = torch.zeros_like(out) if grad is None else grad
+        return *backward(grad, q, k, v, state, q_starts, k_starts, *ctx.options), *[None] * (4 + len(ctx.options))
+
+
+torch.library.register_autograd(forward, _differentiate, setup_context=_save)

@@ -1,0 +1,48 @@
+"""Turns a function on CPU tensors into an operator of the virtual GPUs, in the place of a package's CUDA kernel.
+
+The core then treats it as any other kernel: only its results count as GPU memory, it is ordered on the current stream,
+and CUDA graphs record it.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from drygpu.machine import core, routing
+from drygpu.machine.rules.rule import Rule, names
+from drygpu.protocol import records
+
+_library = core.library("drygpu", "FRAGMENT")
+
+
+def define(schema: str, compute: Callable[..., Any], shapes: Callable[..., Any], *, is_random: bool = False) -> Any:
+    """The new operator. `shapes` gives empty results from the same arguments, for tracing."""
+    name = _library.define(schema, tags=(torch.Tag.nondeterministic_seeded,) if is_random else ())
+    _library.impl(name, core.callback(compute), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"drygpu::{name}", shapes, lib=_library)
+    use_cpu_kernel(f"drygpu::{name}")
+    return getattr(torch.ops.drygpu, name).default
+
+
+def use_cpu_kernel(op: str, cpu_arguments: str = "") -> None:
+    """Run an operator's CPU kernel for GPU tensors. The named arguments may really be on the CPU."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns when a kernel is replaced
+        routing.route(op, "", Rule(cpu_arguments=names(cpu_arguments)))
+
+
+def no_results(*arguments: Any) -> None:
+    """The `shapes` of an operator that only writes into its arguments."""
+
+
+def misplaced(error: Exception, kernel: str, operands: Mapping[str, Any]) -> Exception:
+    """Give the diagnosis the tensors behind a package's own error about devices, and return that error."""
+    tensors = [(name, value) for name, value in operands.items() if isinstance(value, torch.Tensor)]
+    for listener in core.error_listeners:
+        with records.guard(f"describing the operands of {kernel}"), torch.no_grad():
+            listener(core.OperatorError(kernel, str(error), tensors, False))
+    return error

@@ -1,0 +1,41 @@
+"""A model that is told to use `flash_attention_2` asks for flash_attn on the user's behalf."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from drygpu.machine import patch
+from drygpu.machine.libraries import stand_ins
+
+_CHOOSER = "_check_and_adjust_attn_implementation"
+
+
+def _forget_that_it_was_absent() -> None:
+    probes = sys.modules["transformers.utils.import_utils"]
+    for name, probe in vars(probes).items():
+        if ("flash_attn" in name or "distribution" in name) and hasattr(probe, "cache_clear"):
+            probe.cache_clear()
+    getattr(probes, "PACKAGE_DISTRIBUTION_MAPPING", {}).setdefault("flash_attn", ["flash_attn"])
+
+
+def _asking_for_flash_attn(choose: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(choose)
+    def ask_and_choose(model: Any, attn_implementation: str | None, *args: Any, **options: Any) -> Any:
+        if str(attn_implementation).endswith("flash_attention_2"):
+            stand_ins.ask_for("flash_attn")
+            _forget_that_it_was_absent()
+        return choose(model, attn_implementation, *args, **options)
+
+    return ask_and_choose
+
+
+def _patch_models(module: Any) -> None:
+    if hasattr(module.PreTrainedModel, _CHOOSER):  # older releases decide on import, and need `--with flash_attn`
+        patch.wrap(module.PreTrainedModel, _CHOOSER, _asking_for_flash_attn)
+
+
+def install() -> None:
+    patch.when_imported("transformers.modeling_utils", _patch_models)
