@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 FORMAT_VERSION = 1
 _CATALOGUE = Path(__file__).with_name("kinds")
 
-Severity = Literal["error", "warning", "unsupported"]
-Outcome = Literal["passed", "failed", "hung", "unsupported"]
+Severity = Literal["error", "unsupported", "warning"]  # the gravest first
+Outcome = Literal["hung", "failed", "timed-out", "unsupported", "unchecked", "passed"]  # the gravest first
+NOT_CHECKED = "not-checked"
 
 
 @dataclass(frozen=True)
@@ -83,12 +85,16 @@ class Exercised:
 
 @dataclass(frozen=True)
 class Report:
-    """The result of a run or a check, the most important finding first. `notes` say what ran another way."""
+    """The result of a run or a check, the most important finding first. `notes` say what ran another way.
+
+    `hidden` counts the findings that `ignore`, `select` or a comment took out. The outcome allows for them.
+    """
 
     outcome: Outcome
     findings: tuple[Finding, ...] = ()
     exercised: Exercised = field(default_factory=Exercised)
     notes: tuple[str, ...] = ()
+    hidden: int = 0
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -97,7 +103,29 @@ class Report:
             "exercised": {**asdict(self.exercised), "gpus": list(self.exercised.gpus)},
             "findings": [finding.to_json() for finding in self.findings],
             "notes": list(self.notes),
+            "hidden": self.hidden,
         }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Report:
+        used = Exercised(**{**data["exercised"], "gpus": tuple(data["exercised"]["gpus"])})
+        findings = tuple(map(Finding.from_json, data["findings"]))
+        return cls(data["outcome"], findings, used, tuple(data["notes"]), data["hidden"])
+
+
+def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(dict.fromkeys(findings), key=lambda finding: get_args(Severity).index(finding.severity)))
+
+
+def not_checked(message: str, fix: str | None, detail: str | None = None) -> Finding:
+    """A gap in what drygpu saw. It is no bug in the program, but the run cannot pass."""
+    return Finding(NOT_CHECKED, "unsupported", message, fix=fix, detail=detail)
+
+
+def own_fault(what: str) -> Finding:
+    """Call while handling an error of drygpu's own. `what` says what it was doing, as in "observing a loader"."""
+    message = f"drygpu failed while {what}, so findings may be missing."
+    return not_checked(message, "Please report this as a bug in drygpu.", traceback.format_exc(limit=-3).strip())
 
 
 def kinds() -> list[str]:

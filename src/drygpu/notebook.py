@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import sys
 import threading
+import time
 import warnings
 from pathlib import Path
 from typing import Any
 
 from drygpu import config
-from drygpu.findings import Exercised, Report
-from drygpu.launch import gathering, option_values
+from drygpu.launch import collect, option_values
+from drygpu.launch.background import Background
 from drygpu.launch.host import Host
-from drygpu.machine.start import startup
-from drygpu.protocol import records, status
-from drygpu.protocol.records import Record
+from drygpu.machine.start import lifetime, startup
+from drygpu.protocol import records
 from drygpu.report import terminal
 from drygpu.settings import Settings, SetupError
+
+_TICK = 0.1
 
 _enabled: _Watcher | None = None
 
@@ -53,12 +56,10 @@ class _Watcher:
     def __init__(self, shape: Settings, host: Host) -> None:
         self.shape = shape
         self._host = host
-        self._tail = gathering.Tail(host.session.folder)
-        self._machines: list[Record] = []
         self._pid = os.getpid()
-        atexit.register(self._at_exit)  # before torch's handlers and capture's, so that it runs after them
+        atexit.register(self._at_exit)  # before torch's handlers and the observers', so that it runs after them
         try:
-            self._config = config.load(Path.cwd())
+            self._collector = collect.Collector(host.settings, config.load(Path.cwd()), host.session.arbiter)
             startup.now(host.settings)
         except BaseException:
             atexit.unregister(self._at_exit)
@@ -68,50 +69,47 @@ class _Watcher:
     def _at_exit(self) -> None:
         self._host.close()
 
-    def _news(self) -> Report:
-        """What has happened since the last call."""
-        new = self._tail.read()
-        found = gathering.diagnoses([*self._machines, *new])
-        self._machines += [record for record in new if record["type"] in ("process", "gpu")]
-        findings = gathering.presentable([*found, *self._host.take_hang(), *self._host.take_findings()], self._config)
-        broken = [f"drygpu could not work in a child: {reason}" for reason in gathering.breakages_in(new)]
-        used = Exercised(gathering.gpus_in(self._machines, self.shape.gpus), self._host.ranks, self._host.collectives)
-        return Report("failed" if findings else "passed", findings, used, (*gathering.notes_in(new), *broken))
-
 
 class _Script(_Watcher):
     def __init__(self, shape: Settings) -> None:
         self._finishing = threading.Lock()
         self._finished = False
+        self._status: object = None
         super().__init__(shape, Host(shape, on_hang=self._finish))
+        lifetime.exit_listeners.append(lambda status, at_once: setattr(self, "_status", status))
 
     def _at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            for child in multiprocessing.active_children():  # Python itself would wait for these, but later
-                if not child.daemon:
-                    child.join()
-            self._finish()
+        if os.getpid() != self._pid:
+            return
+        for child in multiprocessing.active_children():  # Python itself would do this, but later
+            if child.daemon:
+                child.terminate()
+            child.join()
+        failed = bool(self._status or getattr(sys, "last_value", None))
+        left = Background(self._collector, self._host.others, lambda text: _say(f"drygpu: {terminal.plain(text)}\n"))
+        while not (failed or left.is_over()):
+            time.sleep(_TICK)
+        self._finish(left.end(int(failed)))
 
-    def _finish(self) -> None:
-        """Called by the watchdog after a hang, or at exit, whichever comes first."""
+    def _finish(self, ending: collect.Ending | None = None) -> None:
+        """Called at exit, or without an `ending` by the watchdog after a hang, whichever comes first."""
         with self._finishing:
-            if not self._finished:
-                self._finished = True
-                hung = self._host.session.arbiter.hung.is_set()
-                self._report()
-                if hung:  # or the script would print a traceback on seeing its ranks die
-                    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-                self._host.close()
-                if hung:
-                    os._exit(status.HUNG)
-
-    def _report(self) -> None:
-        """The script's exit status cannot be known from inside, so the last line gives no verdict."""
-        report = self._news()
-        text = terminal.render(report, colour=terminal.use_colour(sys.stderr), summary=False)
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
-            print(f"{text}drygpu: {terminal.exercised(report.exercised)}", file=sys.stderr, flush=True)
+            if self._finished:
+                return
+            self._finished = True
+            ending = ending or collect.Ending(stopped="hung")
+            seen = self._host.ending(failed=False).findings
+            report = self._collector.conclude(dataclasses.replace(ending, findings=(*ending.findings, *seen)))
+            # The script may yet exit with a status of its own, so only a verdict that overrules 0 is given.
+            overrules, colour = report.outcome != "passed" and not ending.status, terminal.use_colour(sys.stderr)
+            last_line = terminal.last_line(report, colour=colour, verdict=overrules)
+            _say(f"{terminal.render(report, colour=colour, summary=False)}{last_line}\n")
+            if ending.stopped:  # or the script would print a traceback on seeing its ranks die
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            self._host.close()
+            if ending.stopped:
+                os._exit(collect.exit_status(report, 0))
+            lifetime.exit_instead_of_zero(collect.exit_status(report, 0) if overrules else 0)
 
 
 class _Cells(_Watcher):
@@ -133,7 +131,7 @@ class _Cells(_Watcher):
         self._cell.close()
         if error := result and result.error_in_exec:
             observe.record_failure(error)
-        report = self._news()
+        report = self._collector.collect(self._host.ending(failed=bool(error)))
         records.forget()
         observe.forget()
         if report.findings or report.notes:
@@ -145,3 +143,9 @@ class _Cells(_Watcher):
         """In[3], not the temporary file that the kernel compiled it as."""
         names = (self._shell.compile.format_code_name(name) for name in (file, os.path.abspath(file)))
         return next((name[1] for name in names if name), file)
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+        print(text, end="", file=sys.stderr, flush=True)

@@ -38,4 +38,8 @@ class Settings:
     def from_environment(cls) -> Settings | None:
         """The settings of the run that this process belongs to, if any."""
         text = os.environ.get(VARIABLE)
-        return cls(**json.loads(text)) if text else None
+        return cls.from_text(text) if text else None
+
+    @classmethod
+    def from_text(cls, text: str) -> Settings:
+        return cls(**json.loads(text))

@@ -33,7 +33,7 @@ def run(folder, script, gpus, memory):
     try:
         runpy.run_path(script, run_name="__main__")
     except SystemExit as ending:
-        return 1 if ending.code else 0
+        return ending.code if isinstance(ending.code, int) else int(bool(ending.code))
     except Exception:
         sys.excepthook(*sys.exc_info())
         return 1

@@ -12,6 +12,8 @@ import pytest
 
 from drygpu.diagnose import diagnose
 from drygpu.findings import kinds
+from drygpu.protocol.events import Failed
+from drygpu.protocol.records import of
 
 HERE = Path(__file__).parent
 BUGS = sorted([*HERE.glob("bugs/*.py"), *HERE.glob("bugs/*/main.py")])
@@ -66,11 +68,18 @@ def test_a_bug_that_is_not_about_devices_has_no_finding(outcomes, script):
     assert outcomes[script].findings == []
 
 
+def _without_sources(record):
+    (getattr(record.event, "snapshot", None) or {}).pop("sources", None)
+    getattr(record.event, "sources", {}).clear()
+    return record
+
+
 def test_without_source_no_rule_breaks_and_history_still_answers(outcomes):
     answers = {}
     for script in BUGS:
-        records = [{**record, "sources": {}} for record in outcomes[script].records]
+        records = [_without_sources(record) for record in copy.deepcopy(outcomes[script].records)]
         answers[name(script)] = diagnose(records)
+    assert not [finding for findings in answers.values() for finding in findings if finding.kind == "not-checked"]
     (finding,) = answers["heads_in_plain_dict"]
     assert (finding.kind, finding.cause) == ("unregistered-module", _found(outcomes, "heads_in_plain_dict").cause)
 
@@ -80,10 +89,10 @@ def test_without_columns_the_causes_are_still_named(outcomes):
     missed = []
     for script in BUGS:
         records = copy.deepcopy(outcomes[script].records)
-        for record in records:
-            for frame in (frame for error in record.get("errors", ()) for frame in error["frames"]):
+        for record in of(Failed, records):
+            for frame in (frame for error in record.event.snapshot["errors"] for frame in error["frames"]):
                 frame["span"] = None
-            for facts in record.get("objects", ()):
+            for facts in record.event.snapshot["objects"]:
                 facts["origin"] = facts.get("origin") and facts["origin"][:2]
         causes = [(finding.cause.file, finding.cause.line) for finding in diagnose(records) if finding.cause]
         if not marked(script).intersection(causes):
@@ -126,5 +135,5 @@ def test_a_split_model_is_drawn_with_like_parts_folded(outcomes):
 
 def test_odd_objects_do_not_spoil_the_snapshot(outcomes):
     records = outcomes[HERE / "healthy" / "snapshot_runs_none_of_the_programs_code.py"].records
-    (failure,) = [record for record in records if record["type"] == "failure"]
-    assert {"Touchy", "Lazy", "LazyLinear"} <= {facts["type"] for facts in failure["objects"]}
+    (failure,) = of(Failed, records)
+    assert {"Touchy", "Lazy", "LazyLinear"} <= {facts["type"] for facts in failure.event.snapshot["objects"]}

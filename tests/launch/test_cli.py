@@ -110,7 +110,7 @@ def test_importing_the_package_and_launching_stay_light(here):
         assert [name for name in sys.modules if name.startswith("drygpu")] == ["drygpu"]
         from drygpu import cli
         cli.main(["run", sys.executable, "-c", "pass"])
-        print(sorted({"torch", "libcst", "pytest", "drygpu.diagnose", "drygpu.lint"} & set(sys.modules)))
+        print(sorted({"torch", "libcst", "pytest", "drygpu.diagnose.errors", "drygpu.lint"} & set(sys.modules)))
     """
     assert here.call(sys.executable, here.write("light.py", program)).stdout == "[]\n"
     assert {"enable", "place", "unwrap", "load_state", "__version__"} <= set(dir(drygpu))

@@ -33,7 +33,10 @@ def test_a_process_that_never_imports_torch_loads_almost_nothing(here):
     listing = "import sys; print(*sys.modules)"
     plain = set(here.call(sys.executable, "-c", listing).stdout.split())
     under = set(here.drygpu("run", sys.executable, "-c", listing).stdout.split())
-    assert under - plain - {"sitecustomize"} == {"drygpu", "drygpu.machine", "drygpu.machine.bootstrap"}
+    assert under - plain - {"sitecustomize"} - {"__future__", "_posixsubprocess"} == {
+        "drygpu",
+        *(f"drygpu.machine{rest}" for rest in ("", ".bootstrap", ".start", ".start.children")),
+    }
 
 
 def test_a_child_of_another_environment_sees_drygpu_and_none_of_its_neighbours(spied, make_environment):
@@ -69,9 +72,9 @@ def test_a_process_that_cannot_have_the_devices_ends_the_run_with_one_message(he
     script = '"$0" train.py; echo "status $?"; "$0" train.py; true'
     done = here.drygpu("run", "--report", "report.json", "sh", "-c", script, sys.executable)
     assert (done.returncode, done.stdout) == (125, "status 125\n")
-    assert done.stderr.count("drygpu: ") == 1
+    assert done.stderr.count("drygpu could not work") == 1
     assert "Traceback" not in done.stderr
-    assert not (here.folder / "report.json").exists()
+    assert here.report()["outcome"] == "unchecked"
 
 
 def test_no_torch_is_said_before_the_program_starts(here, make_environment, source_root):

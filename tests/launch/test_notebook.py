@@ -74,6 +74,12 @@ def test_in_a_script_that_fails(here):
     assert done.stderr.endswith("drygpu: exercised GPU 0\n")
 
 
+def test_a_script_whose_thread_died_does_not_exit_with_zero(here):
+    source = f"import drygpu, threading, torch\ndrygpu.enable()\n{MODEL}threading.Thread(target=lambda: {BUG}).start()"
+    done = here.call(sys.executable, here.write("train.py", source))
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "drygpu: failed (1 error): exercised GPU 0")
+
+
 def test_in_a_script_that_hangs(here):
     done = here.call(sys.executable, here.write("train.py", "import drygpu, torch\ndrygpu.enable()\n" + HANG))
     assert done.returncode == 124

@@ -112,6 +112,44 @@ def test_fails_on_one_rank(rank, base, tmp_path):
 def test_too_many_ranks():
     pass
 """
+DEATHS = """
+import multiprocessing, subprocess, sys, threading
+import pytest, torch
+
+def die():
+    torch.ones(1, device="cuda")
+    1 / 0
+
+def finished(worker):
+    worker.start()
+    worker.join()
+    return worker
+
+def test_unnoticed_child():
+    finished(multiprocessing.get_context("fork").Process(target=die))
+
+def test_expected_child():
+    assert finished(multiprocessing.get_context("fork").Process(target=die)).exitcode == 1
+
+def test_unnoticed_command():
+    subprocess.run([sys.executable, "dies.py"])
+
+def test_expected_command():
+    assert subprocess.run([sys.executable, "dies.py"]).returncode == 3
+
+def test_unnoticed_thread():
+    finished(threading.Thread(target=die))
+
+def test_thread_with_a_hook(monkeypatch):
+    errors = []
+    monkeypatch.setattr(threading, "excepthook", errors.append)
+    finished(threading.Thread(target=die))
+    assert errors
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_thread_with_a_filter():
+    finished(threading.Thread(target=die))
+"""
 
 
 def documented_example():
@@ -233,10 +271,28 @@ def test_exit_status_when_a_passing_test_has_a_finding(here, severity, flags, st
             records.write_finding(findings.Finding("unsupported", {severity!r}, "Words."))
     """
     here.write("test_one.py", textwrap.dedent(source))
-    done = here.call(*PYTEST, *PLUGIN, "--drygpu", "1", *flags, env=ONLY_NAMED_PLUGINS)
+    done = here.call(*PYTEST, *PLUGIN, "--drygpu", "0", *flags, env=ONLY_NAMED_PLUGINS)
     assert done.returncode == status
     assert f"{severity}[unsupported]: Words." in done.stdout
-    assert "no GPU was used" in done.stdout
+
+
+def test_a_suite_that_used_no_gpu_is_unchecked(here):
+    here.write("test_one.py", "def test_passes(): pass")
+    done = here.call(*PYTEST, *PLUGIN, "--drygpu", "2", "--drygpu-report", "report.json", env=ONLY_NAMED_PLUGINS)
+    assert (done.returncode, here.report()["outcome"]) == (125, "unchecked")
+    assert "drygpu: nothing checked: no GPU was used" in done.stdout
+    assert here.call(*PYTEST, *PLUGIN, "--drygpu", "2", "--collect-only", env=ONLY_NAMED_PLUGINS).returncode == 0
+
+
+def test_a_death_fails_a_test_unless_the_test_looked(here):
+    here.write("test_one.py", DEATHS)
+    here.write("dies.py", "import torch\ntorch.ones(1).cuda()\nraise SystemExit(3)")
+    here.call(*PYTEST, *PLUGIN, "--drygpu", "2", env=ONLY_NAMED_PLUGINS)
+    results = outcomes(here)
+    assert {name for name, (outcome, _) in results.items() if outcome != "passed"} == {
+        f"test_unnoticed_{what}" for what in ("child", "command", "thread")
+    }
+    assert "error[unnoticed-failure]: A thread died of ZeroDivisionError" in results["test_unnoticed_thread"][1]
 
 
 @pytest.mark.parametrize(

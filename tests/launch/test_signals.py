@@ -37,6 +37,19 @@ FAMILY = """
 """
 
 
+@pytest.fixture(autouse=True)
+def _default_signals():
+    """Under `nohup pytest &` these are ignored, and the programs below would inherit that."""
+    ignored = [
+        each for each in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(each) == signal.SIG_IGN
+    ]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)  # a handler, unlike SIG_IGN, is not inherited
+    yield
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+
+
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the launcher", "to its group"])
 def test_each_signal_reaches_the_program_once(here, send):
     here.write("train.py", COUNTS_SIGNALS)
@@ -76,7 +89,7 @@ def test_pdb_and_control_c_on_a_terminal(here):
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
-        (lambda run, program: run.stdin.close(), 0),
+        (lambda run, program: run.stdin.close(), 125),
         (lambda run, program: os.kill(program, signal.SIGKILL), 137),
         (lambda run, program: run.terminate(), 143),
         (lambda run, program: run.kill(), -signal.SIGKILL),
@@ -99,6 +112,6 @@ def test_timeout_ends_a_program_that_ignores_signals(here, alive):
     done = here.drygpu(
         "run", "--timeout", "1", "--report", "report.json", "sh", "-c", "trap '' TERM; echo $$; sleep 600"
     )
-    assert (done.returncode, here.report()["outcome"]) == (124, "hung")
+    assert (done.returncode, here.report()["outcome"]) == (124, "timed-out")
     assert not alive(int(done.stdout))
     assert [(finding["kind"], finding["cause"]) for finding in here.report()["findings"]] == [("timeout", None)]

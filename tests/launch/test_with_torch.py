@@ -61,7 +61,7 @@ def test_timeout_shows_where_each_rank_stands(here):
         "train.py",
         """
         import os, threading, time
-        from drygpu import settings; from drygpu.protocol import records
+        from drygpu import settings; from drygpu.protocol import events, records
         from drygpu.machine.start import stack_dump
         def wait_for_data():
             threading.Event().wait()
@@ -70,7 +70,7 @@ def test_timeout_shows_where_each_rank_stands(here):
         stack_dump.install(run)
         rank = 2 * bool(os.fork()) + bool(os.fork())
         records.set_rank(rank)
-        records.write("gpu", index=0)
+        records.write(events.UsedGpu(0))
         print("buffered")
         if rank == 0:
             wait_for_data()
@@ -130,7 +130,9 @@ def test_a_killed_rank_is_a_failure_and_not_a_hang(here, number):
     )
     done = here.drygpu("run", "--report", "report.json", "train.py")
     assert (done.returncode, here.report()["outcome"]) == (1, "failed")
-    assert {finding["kind"] for finding in here.report()["findings"]} <= {"crash-signal"}
+    assert {finding["kind"] for finding in here.report()["findings"]} == (
+        {"crash-signal"} if number == signal.SIGKILL else set()
+    )
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ class Cluster:
             self.server.stdout.readline()
         findings = diagnose(records.read(self.folder)) + self.arbiter.findings()
         self.arbiter.reset()
-        for path in Path(self.folder).glob("*.jsonl"):
+        for path in Path(self.folder).glob(f"*{records.SUFFIX}"):
             path.unlink()
         output = "".join(path.read_text() for path in sorted(workplace.glob("output*")))
         marked = [number for number, line in enumerate(source.splitlines(), 1) if line.endswith("# cause")]

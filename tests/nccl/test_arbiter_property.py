@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from drygpu.launch.arbiter.jobs import Office, Process
+from drygpu.launch.arbiter.jobs import Jobs, Process
 from drygpu.protocol import wire
 
 SMALL, LARGE = 4, 1 << 22
@@ -96,42 +96,42 @@ def reference_ends(programs, buffering):
         ended = started - waiting
 
 
-def rank_process(office, rank, world, program):
+def rank_process(state, rank, world, program):
     """Speaks as a rank does. Yields whether it has moved."""
     ended = set()
     process = Process(lambda message: ended.add(message.operation))
     numbers = {call: number for number, call in enumerate(program, 1)}
 
     def wait(call):
-        office.hear(process, wire.Wait(0, numbers[call]), 0)
+        state.hear(process, wire.Wait(0, numbers[call]), 0)
         yield True
         while numbers[call] not in ended:
             yield False
-        office.hear(process, wire.Resume(0), 0)
+        state.hear(process, wire.Resume(0), 0)
 
     yield True
-    office.hear(process, wire.Join("here", rank, world, os.getpid(), 0), 0)
+    state.hear(process, wire.Join("here", rank, world, os.getpid(), 0), 0)
     for index, call in enumerate(program):
         parts = []
         for channel, seat, count in call.parts:
             name = "all_reduce" if channel.purpose == "collective" else ("send", "recv")[seat]
             parts.append(wire.Part(channel, seat, name, wire.Signature(channel.purpose, "float32", (count,), 4)))
         after = tuple(numbers[earlier] for earlier in ahead_of(program, index))
-        office.hear(process, wire.Post(numbers[call], tuple(parts), after), 0)
+        state.hear(process, wire.Post(numbers[call], tuple(parts), after), 0)
         yield True
         if call.used:
             yield from wait(call)
     for call in program:
         yield from wait(call)
-    office.hear(process, wire.Exit(True), 0)
-    office.died(process)
+    state.hear(process, wire.Exit(True), 0)
+    state.died(process)
 
 
 def arbitrate(programs, seed):
     """An hour passes between any two steps, so any rank that is not blocked is a very slow one."""
-    chance, office, now, idle = random.Random(seed), Office(), 0.0, 0
-    running = [rank_process(office, rank, len(programs), program) for rank, program in enumerate(programs)]
-    while running and not office.hung:
+    chance, state, now, idle = random.Random(seed), Jobs(), 0.0, 0
+    running = [rank_process(state, rank, len(programs), program) for rank, program in enumerate(programs)]
+    while running and not state.hung:
         process = chance.choice(running)
         moved = next(process, None)
         if moved is None:
@@ -139,9 +139,9 @@ def arbitrate(programs, seed):
         idle = idle + 1 if moved is False else 0
         assert idle < 300, "a deadlock was not reported"
         now += 3600
-        office._next_roll_call = float("inf")
-        office.judge(now)
-    return "hang" if office.hung else "may hang" if office.jobs[0].buffered else "healthy"
+        state._next_roll_call = float("inf")
+        state.judge(now)
+    return "hang" if state.hung else "may hang" if state.jobs[0].buffered else "healthy"
 
 
 def expected(programs):

@@ -10,7 +10,7 @@ ENDS = {
     "hung": "collective-on-some-ranks uneven-steps collective-mismatch send-recv-deadlock missing-set-device",
     "failed": "nccl-refusal duplicate-gpu global-rank-as-device unused-parameter",
     "passed": "collective-order load-without-map-location crowded-gpu forward-bypasses-ddp parameter-after-wrap "
-    "collective-not-awaited replicas-diverge sampler-without-set-epoch identical-batches",
+    "collective-not-awaited replicas-diverge sampler-without-set-epoch identical-batches nccl-timeout",
 }
 KINDS = {kind: end for end, kinds in ENDS.items() for kind in kinds.split()}
 

@@ -1,79 +1,67 @@
-"""From a run's records to its findings. Nothing here imports torch.
+"""From evidence to findings. Nothing here imports torch, and the rules are imported only when there is work.
 
 There are two ways to plug in. A *cause* is a function from a `Failure` (see failure.py) to a finding, or None if
-the failure is not of its kind; the first one in `causes.CAUSES` that answers wins. A *check* is a function from all
-the records to findings, for bugs that raise nothing; every one in `checks.CHECKS` runs.
+the failure is not of its kind; the first one in `errors.CAUSES` that answers wins. A *check* is a function from all
+the records to findings, for bugs that raise nothing; every one in `silent.checks.CHECKS` runs.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import logging
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from drygpu.diagnose import fatal
-from drygpu.diagnose.errors import CAUSES
-from drygpu.diagnose.failure import Failure
-from drygpu.diagnose.silent import CHECKS
-from drygpu.findings import Finding
-from drygpu.protocol.records import Record
+from drygpu.diagnose import faults
+from drygpu.findings import Finding, gravest_first
+from drygpu.protocol import events, observations
+from drygpu.protocol.records import Record, of
 
-_log = logging.getLogger(__name__)
-_IMPORTANCE = {"error": 0, "unsupported": 1, "warning": 2}
+if TYPE_CHECKING:
+    from drygpu.diagnose.failure import Failure
 
 
-def diagnose(records: Sequence[Record]) -> list[Finding]:
+def diagnose(records: Sequence[Record[Any]]) -> list[Finding]:
     """Every finding of a run, once for all ranks, the most important first. It never raises."""
-    findings = []
-    for chain in _attempt(fatal.chains, records):
-        findings += _explained(chain)
-    for record in records:
-        findings += _attempt(_reported, record)
-    for check in CHECKS:
-        findings += _attempt(check, records)
-    return sorted(_merged(findings), key=lambda finding: (_IMPORTANCE.get(finding.severity, 0), not finding.cause))
+    with faults.collected() as findings:
+        if of(events.Failed, records):
+            from drygpu.diagnose import fatal
+
+            for record in of(events.Failed, records):
+                with faults.guard("reading the snapshot of an error"):
+                    findings += _explained(fatal.chain(record, records))
+        for each in of(Finding, records):
+            known = each.event.ranks or each.rank is None
+            findings.append(each.event if known else dataclasses.replace(each.event, ranks=(each.rank or 0,)))
+        if any(type(each.event).__module__ == observations.__name__ for each in records):
+            from drygpu.diagnose.silent.checks import CHECKS
+
+            for check in CHECKS:
+                with faults.guard(f"checking with {check.__module__}"):
+                    findings.extend(check(records))
+    return list(gravest_first(sorted(merged(findings), key=lambda finding: not finding.cause)))
 
 
-def _attempt(step: Callable[[Any], Iterable[Any]], argument: Any) -> list[Any]:
-    """What a step yields before it ends or breaks: a fault in one rule must not cost the user the others."""
-    results = []
-    try:
-        for result in step(argument):
-            results.append(result)
-    except Exception:
-        _log.debug("a step of the diagnosis failed", exc_info=True)
-    return results
-
-
-def _explained(chain: list[Failure]) -> list[Finding]:
-    for failure in chain:
-        if failure.message.startswith("drygpu cannot emulate"):
-            break  # not the user's bug, and it has a finding of its own
-        for cause in CAUSES:
-            try:
-                if finding := cause(failure):
-                    return [finding]
-            except Exception:
-                _log.debug("a rule of the diagnosis failed", exc_info=True)
-    return []
-
-
-def _reported(record: Record) -> Iterable[Finding]:
-    if record["type"] == "finding":
-        finding = Finding.from_json(record["finding"])
-        rank = record.get("rank")
-        yield finding if finding.ranks or rank is None else dataclasses.replace(finding, ranks=(rank,))
-
-
-def _merged(findings: list[Finding]) -> list[Finding]:
+def merged(findings: Iterable[Finding]) -> list[Finding]:
     """One finding for each kind and place. An error comes first, so it absorbs the warning that foretold it."""
-    merged: dict[object, Finding] = {}
+    kept: dict[object, Finding] = {}
     for finding in findings:
         place = finding.cause or finding.crash
         key = (finding.kind, (place.file, place.line) if place else finding.message)
-        first = merged.setdefault(key, finding)
+        first = kept.setdefault(key, finding)
         if first.severity == finding.severity:
             lowest = min(first, finding, key=lambda each: each.ranks)
-            merged[key] = dataclasses.replace(lowest, ranks=tuple(sorted({*first.ranks, *finding.ranks})))
-    return list(merged.values())
+            kept[key] = dataclasses.replace(lowest, ranks=tuple(sorted({*first.ranks, *finding.ranks})))
+    return list(kept.values())
+
+
+def _explained(chain: list[Failure]) -> list[Finding]:
+    from drygpu.diagnose.errors import CAUSES
+
+    for failure in chain:
+        if failure.rule == "unsupported":
+            break  # not the user's bug, and it has a finding of its own
+        for cause in CAUSES:
+            with faults.guard(f"explaining an error with {cause.__module__}"):
+                if finding := cause(failure):
+                    return [finding]
+    return []

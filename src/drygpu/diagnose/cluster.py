@@ -6,12 +6,14 @@ import linecache
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Location
+from drygpu.protocol.observations import Joined
 from drygpu.protocol.wire import Part, Site
 
+Seen = TypeVar("Seen")
 Lines = tuple[tuple[str, int], ...]
 
 
@@ -56,7 +58,7 @@ class Standing:
     call: Call | None = None  # the oldest that has not ended
     site: Site = field(default_factory=Site)  # where it waits, or left
     visited: Mapping[Lines, Site] = field(default_factory=dict)  # every place of a call, as it was the first time
-    notes: Mapping[str, Mapping[Any, Any]] = field(default_factory=dict)
+    notes: Mapping[type, Mapping[Any, Any]] = field(default_factory=dict)
 
     @property
     def position(self) -> Site:
@@ -67,8 +69,9 @@ class Standing:
         frames = (f._replace(values=now.get((f.file, f.function)) or f.values) for f in self.call.site.frames)
         return self.call.site._replace(frames=tuple(frames))
 
-    def noted(self, topic: str) -> Mapping[Any, Any]:
-        return self.notes.get(topic, {})
+    def noted(self, kind: type[Seen]) -> Mapping[Any, Seen]:
+        """The latest observations of a type, by their keys."""
+        return self.notes.get(kind, {})
 
 
 @dataclass
@@ -88,10 +91,19 @@ class Cluster:
 
     @cached_property
     def sources(self) -> Sources:
-        files = {file for rank in self.ranks.values() for file in rank.noted("files").get(None, ())}
+        files = {
+            file for rank in self.ranks.values() for joined in rank.noted(Joined).values() for file in joined.files
+        }
         for rank in self.ranks.values():
             files |= {frame.file for site in (rank.site, *rank.visited.values()) for frame in site.frames}
         return Sources(_Files(files))
+
+
+@dataclass
+class Hang:
+    cluster: Cluster
+    knot: Knot
+    certain: bool  # false if the ranks wait only because drygpu computes eagerly
 
 
 class _Files(Mapping[str, str]):

@@ -1,8 +1,7 @@
-"""The `failure` record: a process at the moment of an error, as plain data.
+"""The snapshot in a `Failed` event: a process at the moment of an error, as plain data.
 
-`machine.capture` writes it. Besides the fields of every record it has:
+`machine.observe.snapshot` takes it. It has:
 
-    fatal      true if the error ended a process, thread, test or cell; false if it was only turned into text
     errors     the exception, then the ones that it only wraps. Each has `type`, `message`,
                `frames` (outermost first) and `operator`: null, or {name, message, device_assert, operands}
     objects    what the frames can reach. Frames, operands and other objects refer to one by its position here
@@ -32,6 +31,7 @@ dtype}]) and `events` ({name: {site, clock, ...}}). Clocks order the entries of 
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -39,7 +39,8 @@ from typing import Any
 
 from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Finding, Location
-from drygpu.protocol.records import Record
+from drygpu.protocol.events import Failed
+from drygpu.protocol.records import Event, Record, of
 
 _NO_COLUMNS = (None, None, None)
 
@@ -165,15 +166,19 @@ class Operator:
 class Failure:
     """One error of a `failure` record. `outer` is the error that carried it out of a thread or a worker."""
 
-    def __init__(self, record: Record, run: Sequence[Record] = (), index: int = 0, outer: Failure | None = None):
-        self.record = record
+    def __init__(
+        self, written: Record[Failed], run: Sequence[Record[Any]] = (), index: int = 0, outer: Failure | None = None
+    ):
+        self.record = record = written.event.snapshot or {}
+        self.pid, self.time, self.node = written.pid, written.time, written.node
         self.run = run  # every record of the run
         self.outer = outer
-        self.rank: int | None = record.get("rank")
+        self.rank = written.rank
         self.objects = _objects(record.get("objects", ()))
         error = record["errors"][index]
         self.type: str = error["type"]
         self.message: str = error["message"]
+        self.rule: str | None = error.get("rule")  # by which drygpu itself raised it
         self.own_frames = [Frame(**{**frame, "locals": self._named(frame["locals"])}) for frame in error["frames"]]
         self.frames: list[Frame] = (outer.frames if outer else []) + self.own_frames
         self.globals = {file: self._named(names) for file, names in record.get("globals", {}).items()}
@@ -226,9 +231,9 @@ class Failure:
         selves = (frame.locals.get("self") for frame in reversed(self.frames))
         return next((value for value in selves if value and value.is_a(*classes)), None)
 
-    def records_of(self, type: str) -> list[Record]:
+    def records_of(self, kind: builtins.type[Event]) -> list[Record[Event]]:
         """The run's earlier records of a type, from every process."""
-        return [record for record in self.run if record["type"] == type and record["time"] <= self.record["time"]]
+        return [record for record in of(kind, self.run) if record.time <= self.time]
 
     def finding(
         self,

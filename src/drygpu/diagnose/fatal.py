@@ -3,51 +3,54 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from drygpu.diagnose.failure import Failure
 from drygpu.diagnose.source import syntax
-from drygpu.protocol.records import Record
+from drygpu.protocol.events import Ended, Failed
+from drygpu.protocol.records import Record, of
 
 
-def chains(records: Sequence[Record]) -> Iterator[list[Failure]]:
-    """For each fatal error, the errors that may explain it, the most original first."""
-    failures = [record for record in records if record["type"] == "failure" and _is_whole(record)]
-    for record in failures:
-        if record["fatal"] or _handler_gave_up(record, records):
-            yield _chain(record, failures, records, None)
+def chain(record: Record[Failed], run: Sequence[Record[Any]]) -> list[Failure]:
+    """If this error was fatal, the errors that may explain it, the most original first."""
+    if record.event.snapshot is None or not (record.event.ends or _handler_gave_up(record, run)):
+        return []
+    return _chain(record, [each for each in of(Failed, run) if each.event.snapshot and not each.event.ends], run, None)
 
 
-def _is_whole(record: Record) -> bool:
-    errors = record.get("errors")
-    return "fatal" in record and isinstance(errors, list) and bool(errors) and isinstance(errors[0], dict)
-
-
-def _chain(record: Record, failures: list[Record], run: Sequence[Record], outer: Failure | None) -> list[Failure]:
-    errors = [Failure(record, run, index, outer) for index in range(len(record["errors"]))]
-    others = [other for other in failures if not other["fatal"] and other["time"] < record["time"]]
+def _chain(
+    record: Record[Failed], texts: list[Record[Failed]], run: Sequence[Record[Any]], outer: Failure | None
+) -> list[Failure]:
+    errors = [Failure(record, run, index, outer) for index in range(len(_errors(record)))]
+    earlier = [other for other in texts if other.time < record.time]
     for carrier in errors:
         # The last match wins: an earlier one with the same text was caught and survived.
-        if quoted := [other for other in others if _quotes(carrier.message, other)]:
-            own = [other for other in quoted if other["pid"] == record["pid"] or other["rank"] == record["rank"]]
-            return _chain((own or quoted)[-1], others, run, errors[0])
+        if quoted := [other for other in earlier if _quotes(carrier.message, other)]:
+            own = [other for other in quoted if other.pid == record.pid or other.rank == record.rank]
+            return _chain((own or quoted)[-1], earlier, run, errors[0])
     return errors[::-1]
 
 
-def _quotes(text: str, record: Record) -> bool:
+def _errors(record: Record[Failed]) -> list[Any]:
+    return record.event.snapshot["errors"] if record.event.snapshot else []
+
+
+def _quotes(text: str, record: Record[Failed]) -> bool:
     """DataParallel, loader workers and process pools forward an error as the text of its traceback."""
-    error = record["errors"][0]
+    error = _errors(record)[0]
     headline = error["message"].strip().partition("\n")[0]
     lines = [f'File "{frame["file"]}", line {frame["line"]},' for frame in error["frames"][-1:]]
     return bool(lines) and all(part in text for part in (error["type"], headline, *lines))
 
 
-def _handler_gave_up(record: Record, run: Sequence[Record]) -> bool:
+def _handler_gave_up(record: Record[Failed], run: Sequence[Record[Any]]) -> bool:
     """Whether the handler that printed this error went on to end the process with a bad status."""
-    later = [other for other in run if other["pid"] == record["pid"] and other["time"] > record["time"]]
-    if any(other["type"] == "failure" for other in later) or not record.get("handler"):
+    later = [other for other in run if other.pid == record.pid and other.time > record.time]
+    statuses = [end.event.status for end in of(Ended, later) if end.event.status > 0]
+    if of(Failed, later) or not record.event.handler or not statuses:
         return False
-    statement = Failure(record).sources.at(record["handler"])
+    statement = Failure(record).sources.at(record.event.handler)
     handlers = (
         [above for above in syntax.ancestors(statement) if isinstance(above, ast.ExceptHandler)] if statement else []
     )
@@ -55,6 +58,5 @@ def _handler_gave_up(record: Record, run: Sequence[Record]) -> bool:
         return False
     last = handlers[0].body[-1]
     if isinstance(last, ast.Raise) and isinstance(last.exc, ast.Call) and syntax.called(last.exc) == "SystemExit":
-        return any(not isinstance(status, ast.Constant) or status.value for status in last.exc.args)
-    statuses = [other["status"] for other in later if other["type"] == "exit"]
+        return True
     return isinstance(last, ast.Return | ast.Assign) and syntax.literal(last.value) in statuses

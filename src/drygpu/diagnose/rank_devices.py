@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from drygpu.diagnose.hangs.rank_dependence import is_global_rank, is_rank
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import Sources, called, header, keyword, literal, parent, statement_of, text, where
 from drygpu.findings import Finding, Location
+from drygpu.protocol import observations as seen
 
 SET_DEVICE = "Call torch.cuda.set_device(local_rank) first thing, before init_process_group."
 _OWN_GPU = "Give each rank its own GPU: torch.device('cuda', int(os.environ['LOCAL_RANK']))."
@@ -28,10 +29,10 @@ class WrongGpu:
     related: tuple[Location | None, ...] = ()
 
 
-def wrong_gpu(sources: Sources, call: str, origin: Sequence[Any] | None, facts: Mapping[str, Any]) -> WrongGpu:
-    """Why a collective is on GPU `facts["index"]`. `origin` is where its tensor was made."""
-    flow, index = Flow(sources), facts["index"]
-    init = located(facts.get("init"), "the process group starts here, with no GPU chosen")
+def wrong_gpu(sources: Sources, call: str, origin: Sequence[Any] | None, facts: seen.GpuChoice) -> WrongGpu:
+    """Why a collective is on GPU `facts.gpu`. `origin` is where its tensor was made."""
+    flow, index = Flow(sources), facts.gpu
+    init = located(facts.init, "the process group starts here, with no GPU chosen")
     made = located(origin, "the tensor is made here")
     settings = sources.calls("set_device")
     node = sources.at(origin)
@@ -42,7 +43,7 @@ def wrong_gpu(sources: Sources, call: str, origin: Sequence[Any] | None, facts: 
         return WrongGpu("duplicate-gpu", why, where(choice), _OWN_GPU, (made,))
     for setting in settings:
         given = list(flow.upstream(*setting.args))
-        if facts["current"] == index and not any(is_rank(flow, each) for each in given):
+        if facts.current == index and not any(is_rank(flow, each) for each in given):
             constant = next((each for each in given if index in (literal(each), _fixed_index(each))), None)
             if constant is not None:
                 why = f"`{text(setting)}` picks the same GPU on every rank."
@@ -51,13 +52,13 @@ def wrong_gpu(sources: Sources, call: str, origin: Sequence[Any] | None, facts: 
     if call == "barrier":
         why = "A barrier picks its GPU from the global rank, until the group has used one."
         return WrongGpu("duplicate-gpu", why, None, "Pass device_id= to init_process_group, or device_ids= to barrier.")
-    if index == 0 and facts["current"] == 0 and (bare or "object" in call):
+    if index == 0 and facts.current == 0 and (bare or "object" in call):
         why = f"{call} stages objects on" if "object" in call else f"`{text(choice) if choice else ''}` means"
         why += " the current GPU, which is cuda:0 until set_device is called."
         named_once = bare and choice is not None and _defines_device(choice)
         cause = where(choice) if choice is not None and named_once else init or made
         return WrongGpu("missing-set-device", why, cause, SET_DEVICE, (init, made))
-    if bare and choice is not None and index != facts["current"]:
+    if bare and choice is not None and index != facts.current:
         why = f"`{text(choice)}` ran before set_device, when the current GPU was still cuda:0."
         return WrongGpu(
             "missing-set-device",
@@ -73,7 +74,7 @@ def global_rank_as_device(failure: Failure) -> Finding | None:
     record = failure.record
     if not re.search("invalid device ordinal|Invalid device id", failure.message) or not failure.user_frames:
         return None
-    if not record.get("node") and record.get("visible") is None:
+    if not failure.node and record.get("visible") is None:
         return None  # on one machine the global rank is the local one, and there are simply too many ranks
     flow, node = Flow(failure.sources), failure.sources.at(failure.user_frames[0].site)
     roots = header(node) if isinstance(node, ast.stmt) else [node] if node else []
@@ -96,19 +97,19 @@ def global_rank_as_device(failure: Failure) -> Finding | None:
 def warnings(cluster: Cluster) -> Iterator[Finding]:
     trespasses: dict[tuple[Location | None, str, int], list[int]] = {}
     for rank in cluster.ranks.values():
-        for gpu, (site, how) in rank.noted("used gpu").items():
+        for gpu, site, how in rank.noted(seen.TouchedGpu).values():
             if site.frames and _belongs_to_another(cluster, rank, gpu):
                 trespasses.setdefault((line_of(site), how, gpu), []).append(rank.rank)
-    for (cause, how, gpu), ranks in trespasses.items():
+    for (cause, way, gpu), ranks in trespasses.items():
         who = sentence(named(ranks, "takes", "take"))
         message = (
             f"{who} memory on GPU {gpu}, which another rank is using. Each process there also costs a CUDA context."
         )
         kind, fix = "crowded-gpu", f"Put it on this rank's own GPU. {SET_DEVICE}"
-        if how == "load":
+        if way == "load":
             kind, fix = "load-without-map-location", 'Pass map_location="cpu", or this rank\'s device, to torch.load.'
             message = f"torch.load puts tensors back on the GPU that they were saved from. {message}"
-        elif how == "object":
+        elif way == "object":
             fix = "Move the tensors to the CPU before sending them as objects, or send them with a tensor collective."
             message = f"A pickled tensor arrives on the GPU that its sender had it on. {message}"
         yield Finding(kind, "warning", message, cause, None, (), fix, tuple(ranks))
@@ -116,11 +117,11 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
 
 def _belongs_to_another(cluster: Cluster, rank: Standing, gpu: int) -> bool:
     neighbours = [other for other in cluster.ranks.values() if other.node == rank.node and other is not rank]
-    if rank.noted("own gpu"):
-        return gpu not in rank.noted("own gpu") and any(gpu in other.noted("own gpu") for other in neighbours)
+    if rank.noted(seen.OwnGpu):
+        return gpu not in rank.noted(seen.OwnGpu) and any(gpu in other.noted(seen.OwnGpu) for other in neighbours)
     # On gloo no GPU is a rank's own. Sharing is a fault only if all share GPU 0 while there are enough to go round.
-    installed = rank.noted("init").get(None, (None, 0))[1]
-    everyone = all(list(other.noted("used gpu")) == [0] for other in (rank, *neighbours))
+    installed = sum(joined.gpus for joined in rank.noted(seen.Joined).values())
+    everyone = all(list(other.noted(seen.TouchedGpu)) == [0] for other in (rank, *neighbours))
     return everyone and len(neighbours) < installed and any(other.rank < rank.rank for other in neighbours)
 
 

@@ -1,6 +1,6 @@
 """Ends a run's processes and removes its folder if the launcher dies without doing so, as after SIGKILL.
 
-The warden is a shell, in a session of its own, that waits on a pipe. It costs nothing until the pipe closes
+This is a shell, in a session of its own, that waits on a pipe. It costs nothing until the pipe closes
 without a word; only then does it become a Python process that runs this module.
 """
 
@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from drygpu.settings import VARIABLE
+from drygpu.settings import VARIABLE, Settings
 
 _SCRIPT = 'read dismissed || exec "$@"'
 _CLEAN_UP = (
@@ -21,11 +21,11 @@ _CLEAN_UP = (
 )
 
 
-class Warden:
+class Cleanup:
     def __init__(self, folder: str) -> None:
         clean_up = [sys.executable, "-c", _CLEAN_UP, str(Path(__file__).parents[2]), folder]
         self.process = subprocess.Popen(
-            ["/bin/sh", "-c", _SCRIPT, "drygpu-warden", *clean_up],
+            ["/bin/sh", "-c", _SCRIPT, "drygpu-cleanup", *clean_up],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -43,6 +43,8 @@ class Warden:
 
 def clean_up(folder: str) -> None:
     from drygpu.launch import processes
+    from drygpu.protocol import records
 
+    records.start(Settings(folder=folder))
     processes.kill(lambda: processes.of_run(folder))
     shutil.rmtree(folder, ignore_errors=True)

@@ -14,7 +14,7 @@ from drygpu.findings import Report
 from drygpu.launch import program
 from drygpu.launch.options import add_arguments, parse, settings
 from drygpu.launch.report_file import ReportFile
-from drygpu.protocol import records, status
+from drygpu.protocol import status
 from drygpu.report import json, terminal
 from drygpu.settings import SetupError
 
@@ -25,7 +25,7 @@ def main(options: argparse.Namespace) -> int:
     try:
         return _run(options)
     except (status.Refusal, SetupError, config.ConfigError) as error:
-        _complain(str(error))
+        _tell(str(error))
         return error.status if isinstance(error, status.Refusal) else status.CANNOT_WORK
 
 
@@ -33,7 +33,7 @@ def _run(options: argparse.Namespace) -> int:
     if os.name != "posix":
         raise SetupError("running programs needs Linux or macOS. On Windows, use WSL2.")
     # These need POSIX, and `--help` does not need them.
-    from drygpu.launch import gathering, verdict
+    from drygpu.launch.collect import Collector, exit_status
     from drygpu.launch.session import Session
     from drygpu.launch.signals import Relay
     from drygpu.launch.supervisor import Supervisor
@@ -48,16 +48,14 @@ def _run(options: argparse.Namespace) -> int:
         build.prepare()
     shape = settings(options)
     with Relay() as relay, Session(shape) as session:
-        ending = Supervisor(session, relay).run(command, options.timeout)
-        written = records.read(session.folder)
-        if reasons := gathering.breakages_in(written):
-            raise SetupError(reasons[0])
-        report = verdict.judge(session, written, ending, wanted)
+        collector = Collector(session.settings, wanted, session.arbiter)
+        ending = Supervisor(session, relay, collector, _tell).run(command, options.timeout)
+        report = collector.conclude(ending)
         saved = _deliver(report, report_file)
     if ending.status == -signal.SIGINT:  # a shell stops its loop only if the command itself died of Ctrl-C
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
-    return verdict.exit_status(report, ending, strict=options.strict) or (0 if saved else status.CANNOT_WORK)
+    return exit_status(report, ending.status, strict=options.strict) or (0 if saved else status.CANNOT_WORK)
 
 
 def _deliver(report: Report, file: ReportFile | None) -> bool:
@@ -67,13 +65,13 @@ def _deliver(report: Report, file: ReportFile | None) -> bool:
         try:
             file.write(json.render(report))
         except status.Refusal as error:
-            _complain(str(error))
+            _tell(str(error))
             saved = False
     _say("\n" * bool(report.findings) + terminal.render(report, colour=terminal.use_colour(sys.stderr)))
     return saved
 
 
-def _complain(message: str) -> None:
+def _tell(message: str) -> None:
     _say("drygpu: " + "".join(f"{terminal.plain(line)}\n" for line in message.rstrip().split("\n")))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import threading
@@ -11,8 +12,10 @@ from collections.abc import Callable, Iterator
 import psutil
 
 from drygpu.findings import Finding
-from drygpu.launch import environment, processes, stack_dumps
+from drygpu.launch import background, environment, processes, stack_dumps
+from drygpu.launch.collect import Collector, Ending
 from drygpu.launch.session import Session
+from drygpu.launch.unreached import Unreached
 from drygpu.protocol import records
 from drygpu.settings import Settings, SetupError
 
@@ -33,39 +36,37 @@ class Host:
             raise SetupError("ranks that torchrun started must share one run. Put `drygpu run` before torchrun.")
         self.session = Session(shape)
         self.settings = self.session.settings
-        records.start(self.settings)
         variables = environment.for_children(self.settings)
         self._environment_before = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._hang: list[Finding] = []
-        self._told: set[object] = set()
+        self._hang: list[Finding] | None = None
+        self._unreached = Unreached(self.session.folder, lambda: processes.with_descendants([self._pid])[1:])
         self._step: object | None = None
         self._hung_step: object | None = None
-        self._ranks = self._collectives = 0
         self._closed = threading.Event()
         self._on_hang = on_hang or self._recover
         threading.Thread(target=self._watch, name="drygpu-watchdog", daemon=True).start()
 
-    @property
-    def ranks(self) -> int:
-        return max(self._ranks, self.session.arbiter.ranks)
-
-    @property
-    def collectives(self) -> int:
-        return self._collectives + self.session.arbiter.collectives
-
-    def take_hang(self) -> list[Finding]:
-        """The findings of a hang that was ended since the last call."""
+    def ending(self, *, failed: bool) -> Ending:
+        """How a test or a cell ended, with any hang that was ended since the last call."""
         with self._lock:
-            hang, self._hang = self._hang, []
-        return hang
+            hang, self._hang = self._hang, None
+            return Ending(int(failed), None if hang is None else "hung", (*(hang or ()), *self._unreached.take()))
 
-    def take_findings(self) -> list[Finding]:
-        """What else the arbiter has found since the last call."""
-        with self._lock:
-            return self._untold()
+    def unfinished(self, collector: Collector) -> tuple[Finding, ...]:
+        """For the work on GPUs that `close` is going to cut short. Python itself ends or awaits its own children."""
+        collector.refresh()
+        managed = {self._pid, *(child.pid for child in multiprocessing.active_children())}
+        left = [life.start.pid for life in collector.lives.running if life.used_gpu and life.start.pid not in managed]
+        living = processes.with_descendants(left)
+        return () if processes.wait(living, _TIME_TO_NOTICE) else (background.cut_short(living),)
+
+    def others(self) -> list[psutil.Process]:
+        """The run's processes, less this one and its cleanup."""
+        family = processes.with_descendants([self._pid]) + processes.of_run(self.session.folder)
+        return [each for each in dict.fromkeys(family) if each.pid not in (self._pid, self.session.cleanup.process.pid)]
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -93,27 +94,21 @@ class Host:
             else:
                 os.environ[name] = value
 
-    def _untold(self) -> list[Finding]:
-        found = {(each.kind, each.cause or each.message): each for each in self.session.arbiter.findings()}
-        new = [finding for key, finding in found.items() if key not in self._told]
-        self._told.update(found)
-        return new
-
     def _watch(self) -> None:
         while not self._closed.wait(_TICK):
+            with self._lock:
+                self._unreached.look()
             if self.session.arbiter.hung.is_set():
-                stack_dumps.request(self.session.folder, self._involved())  # makes the ranks flush their output
+                # This makes the ranks flush their output.
+                stack_dumps.request(self.session.folder, [process.pid for process in self._involved()])
                 self._on_hang()
 
     def _recover(self) -> None:
-        arbiter = self.session.arbiter
         with self._lock:
             self._hung_step = self._step
-            self._hang += self._untold()
+            self._hang = [*(self._hang or ()), *self.session.arbiter.findings()]
             processes.kill(self._involved, wait_for_janitors=False)
-            self._ranks, self._collectives = self.ranks, self.collectives
-            arbiter.reset()
-            self._told.clear()
+            self.session.arbiter.reset()
         self._closed.wait(_TIME_TO_NOTICE)
         main = threading.main_thread().ident
         if main and self._step is not None and self._step is self._hung_step:
@@ -121,10 +116,8 @@ class Host:
 
     def _involved(self) -> list[psutil.Process]:
         """The ranks and the launchers between them and this process. A fixture's server is none of these."""
-        family = processes.with_descendants([self._pid]) + processes.of_run(self.session.folder)
-        others = {process.pid: process for process in family if process.pid != self._pid}
-        ranks = {record["pid"] for record in records.read(self.session.folder) if record["rank"] is not None}
-        involved = ranks & others.keys()
+        others = {process.pid: process for process in self.others()}
+        involved = {each.pid for each in records.read(self.session.folder) if each.rank is not None} & others.keys()
         for pid in list(involved):
             with contextlib.suppress(psutil.Error):
                 involved |= {parent.pid for parent in others[pid].parents()} & others.keys()

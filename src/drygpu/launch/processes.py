@@ -6,11 +6,13 @@ import contextlib
 import json
 import os
 import signal
+import textwrap
 import time
 from collections.abc import Callable, Iterable
 
 import psutil
 
+from drygpu.machine.start import children
 from drygpu.machine.start.stack_dump import SUFFIX
 from drygpu.settings import VARIABLE
 
@@ -55,9 +57,19 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:
+    processes = list(processes)
+    children.announce([process.pid for process in processes], number)
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
+
+
+def command_of(process: psutil.Process) -> str:
+    """Short enough for a message. Empty if the process is gone."""
+    with contextlib.suppress(psutil.Error):
+        if words := process.cmdline():
+            return textwrap.shorten(" ".join([os.path.basename(words[0]), *words[1:]]), 80, placeholder=" ...")
+    return ""
 
 
 def wait(processes: list[psutil.Process], seconds: float) -> bool:

@@ -1,12 +1,16 @@
-"""The file of `--report`: whole or absent, and never an earlier run's."""
+"""The file of `--report`: whole or absent, never an earlier run's, and never in place of another file."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import tempfile
 
 from drygpu.protocol.status import Refusal
+
+_KEYS = {"version", "outcome", "exercised", "findings"}
+_LARGEST = 64 << 20  # a larger file is no report, and is not read
 
 
 class ReportFile:
@@ -21,6 +25,7 @@ class ReportFile:
         self._path = path if self._is_stream else os.path.realpath(path)
         if os.path.exists(path) and not os.access(path, os.W_OK):
             raise self._refusal("Permission denied")
+        self._keep_other_files()
         if not self._is_stream:
             try:
                 tempfile.TemporaryFile(dir=os.path.dirname(self._path)).close()
@@ -33,6 +38,7 @@ class ReportFile:
                 os.unlink(self._path)
 
     def write(self, text: str) -> None:
+        self._keep_other_files()  # the program may have written one there meanwhile
         target = self._path if self._is_stream else f"{self._path}.{os.getpid()}.part"
         try:
             with open(target, "a" if self._is_stream else "w", encoding="utf-8") as file:
@@ -45,5 +51,19 @@ class ReportFile:
                     os.unlink(target)
             raise self._refusal(error.strerror) from error
 
+    def _keep_other_files(self) -> None:
+        if not self._is_stream and os.path.exists(self._path) and not _is_replaceable(self._path):
+            raise self._refusal("it holds something that is not a report of drygpu's")
+
     def _refusal(self, reason: str | None) -> Refusal:
         return Refusal(f"cannot write the report to {self._name!r}: {reason}. Choose another path.")
+
+
+def _is_replaceable(path: str) -> bool:
+    """An earlier report, or an empty file such as `mktemp` makes."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST)
+        return not data or (isinstance(held := json.loads(data), dict) and held.keys() >= _KEYS)
+    except (OSError, ValueError, RecursionError):
+        return False

@@ -1,4 +1,4 @@
-"""What exists once for a run, however it was started: a private folder, the arbiter and the warden."""
+"""What exists once for a run, however it was started: a private folder, the arbiter and the cleanup."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import dataclasses
 import os
 import shutil
 import tempfile
-import time
+from pathlib import Path
 
 from drygpu.launch.arbiter.server import Arbiter
-from drygpu.launch.cleanup import Warden
+from drygpu.launch.cleanup import Cleanup
+from drygpu.protocol import records
 from drygpu.settings import Settings, SetupError
 
 _LONGEST_PARENT = 60  # the folder holds Unix sockets, whose whole path must fit in about 100 bytes
@@ -18,13 +19,13 @@ _LONGEST_PARENT = 60  # the folder holds Unix sockets, whose whole path must fit
 
 class Session:
     def __init__(self, shape: Settings) -> None:
-        self.started = time.time()
         with contextlib.ExitStack() as stack:
             try:
                 self.folder = _make_folder()
                 stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
-                self.warden = Warden(self.folder)
-                stack.callback(self.warden.dismiss)
+                Path(self.folder, records.NONE_LOST).touch()
+                self.cleanup = Cleanup(self.folder)
+                stack.callback(self.cleanup.dismiss)
                 self.arbiter = stack.enter_context(Arbiter(self.folder))
             except OSError as error:
                 raise SetupError(
@@ -32,6 +33,7 @@ class Session:
                 ) from error
             self._stack = stack.pop_all()
         self.settings = dataclasses.replace(shape, folder=self.folder)
+        records.start(self.settings)
 
     def __enter__(self) -> Session:
         return self

@@ -35,21 +35,21 @@ class Relay:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def wait(self, seconds: float) -> int | None:
-        """Sleep until a signal comes or a child ends. Returns a signal that the program has not had."""
+    def wait(self, seconds: float) -> tuple[int, bool]:
+        """Sleep until a signal comes or a child ends. Returns the signal or 0, and whether the program had it too."""
         try:
             number = self._caught.get(timeout=seconds)
         except queue.Empty:
-            return None
+            return 0, False
         if number == signal.SIGCHLD:
-            return None
+            return 0, False
         try:
             self.witness.wait(_WITNESS_DELAY)
         except subprocess.TimeoutExpired:
-            return number
+            return number, False
         self._end_witness()
         self.witness = _start_witness()
-        return None
+        return number, True
 
     def _end_witness(self) -> None:
         self.witness.kill()

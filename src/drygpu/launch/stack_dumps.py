@@ -1,24 +1,17 @@
-"""Findings made from the stacks that processes dump: on request at a timeout, or by themselves at a fatal signal."""
+"""The stacks that processes dump: on request at a timeout, or by themselves at a fatal signal."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-
-import psutil
 
 from drygpu import machine
 from drygpu.findings import Finding, Location
-from drygpu.launch import processes
-from drygpu.launch.session import Session
 from drygpu.machine.start.stack_dump import REQUEST, SUFFIX
-from drygpu.protocol import records
-from drygpu.protocol.records import Record
 from drygpu.report.terminal import spans
 from drygpu.usercode import is_user_file
 
@@ -26,35 +19,31 @@ Stack = tuple[Location, ...]  # innermost first; each note is the function's nam
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
-_FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
-_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 _MACHINE = os.path.dirname(machine.__file__) + os.sep
 _PATIENCE = 1.0
-_CRASH_FIX = (
-    "Look for a fault in compiled code that this line calls. If the program runs on the CPU without drygpu, "
-    "the fault may be drygpu's: please report it."
-)
 
 
-def request(folder: str, living: Iterable[psutil.Process], patience: float = _PATIENCE) -> dict[int, str]:
-    """Ask each process that has imported torch for its threads' stacks."""
-    asked = {process: path for process in living if (path := Path(folder, f"{process.pid}{SUFFIX}")).exists()}
-    start = {process: len(_read(path)) for process, path in asked.items()}
-    processes.send(asked, REQUEST)
+def ask(folder: str, pid: int) -> Callable[[], Location | None]:
+    """Ask a process for its stacks without waiting. The function that is returned gives the user's line in them."""
+    dump = _ask(folder, pid)
+    return lambda: next(filter(None, map(_user_line, _threads(dump()))), None)
+
+
+def request(folder: str, pids: Iterable[int], patience: float = _PATIENCE) -> dict[int, str]:
+    """Ask each process that has imported torch for its threads' stacks, and wait for them."""
+    asked = {pid: _ask(folder, pid) for pid in pids if Path(folder, f"{pid}{SUFFIX}").exists()}
     deadline = time.monotonic() + patience
     dumps: dict[int, str] = {}
     while asked and time.monotonic() < deadline:
         time.sleep(0.05)
-        earlier, dumps = dumps, {process.pid: _read(path)[start[process] :] for process, path in asked.items()}
+        earlier, dumps = dumps, {pid: dump() for pid, dump in asked.items()}
         if dumps == earlier and all(dumps.values()):
             break
     return dumps
 
 
-def timeout_finding(session: Session, living: Sequence[psutil.Process], seconds: float) -> Finding:
+def timeout_finding(dumps: dict[int, str], ranks: dict[int, int], table: str | None, seconds: float) -> Finding:
     """Where every process was when time ran out. Nothing was proved, so no line is named as the cause."""
-    dumps = request(session.folder, living)
-    ranks = _ranks(records.read(session.folder))
     groups: dict[tuple[Stack, ...], list[int]] = {}
     for pid, dump in dumps.items():
         if threads := _telling(_threads(dump), is_rank=pid in ranks):
@@ -64,51 +53,33 @@ def timeout_finding(session: Session, living: Sequence[psutil.Process], seconds:
     places = ((_user_line(threads[0]), _who(pids, ranks)) for threads, pids in ordered)
     return Finding(
         kind="timeout",
-        severity="error",
+        severity="warning",
         message=f"The program was still running after {seconds:g} s. No hang was proved, so it may only be slow.",
         related=tuple(Location(place.file, place.line, f"{who} stood here") for place, who in places if place),
         fix="If these lines wait for something that never comes, mend that. Otherwise raise the time limit.",
         ranks=tuple(sorted({ranks[pid] for pid in dumps if pid in ranks})),
-        detail="\n\n".join(filter(None, [session.arbiter.waiting(), *sections])) or None,
+        detail="\n\n".join(filter(None, [table, *sections])) or None,
     )
 
 
-def crash_findings(folder: str, written: Sequence[Record], status: int) -> list[Finding]:
-    """A finding for each place where a process of a failed run died of a fault. `status` is Popen's."""
-    ranks = _ranks(written)
-    crashes: dict[tuple[str, Location | None], list[int]] = {}
-    for path in sorted(Path(folder).glob(f"*{SUFFIX}")):
-        dump = _read(path)
-        if fatal := _FATAL.search(dump):
-            place = next(filter(None, map(_user_line, _threads(dump[fatal.end() :], current_first=True))), None)
-            crashes.setdefault((fatal[1], place), []).append(int(path.stem))
-    if not crashes and -status in _FAULTS:
-        crashes[signal.strsignal(-status) or str(-status), None] = []
-    findings = [
-        Finding(
-            kind="crash-signal",
-            severity="error",
-            message=f"A process died of a signal: {name}.",
-            crash=place,
-            fix=_CRASH_FIX,
-            ranks=tuple(sorted({ranks[pid] for pid in pids if pid in ranks})),
-        )
-        for (name, place), pids in crashes.items()
-    ]
-    if status == -signal.SIGKILL:
-        fix = "If nobody killed it, the machine ran out of memory: virtual GPUs use the host's. Try a smaller batch."
-        findings.append(Finding("crash-signal", "error", "The program was killed by SIGKILL.", fix=fix))
-    return findings
+def place_of_fault(folder: str, pid: int) -> Location | None:
+    """The user's line at which a process died of a fault."""
+    dump = _read(Path(folder, f"{pid}{SUFFIX}")).partition("Fatal Python error: ")[2]
+    return next(filter(None, map(_user_line, _threads(dump, current_first=True))), None)
+
+
+def _ask(folder: str, pid: int) -> Callable[[], str]:
+    path = Path(folder, f"{pid}{SUFFIX}")
+    start = len(_read(path))
+    with contextlib.suppress(OSError):
+        os.kill(pid, REQUEST)
+    return lambda: _read(path)[start:]
 
 
 def _read(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text(encoding="ascii", errors="replace")
     return ""
-
-
-def _ranks(written: Iterable[Record]) -> dict[int, int]:
-    return {record["pid"]: record["rank"] for record in written if record["rank"] is not None}
 
 
 def _threads(dump: str, *, current_first: bool = False) -> list[Stack]:

@@ -3,91 +3,87 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import math
 import os
-import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import psutil
 
+from drygpu.findings import Finding
 from drygpu.launch import environment, processes, stack_dumps
+from drygpu.launch.background import Background
+from drygpu.launch.collect import Collector, Ending
 from drygpu.launch.session import Session
 from drygpu.launch.signals import Relay
-from drygpu.launch.verdict import Ending
+from drygpu.launch.unreached import Unreached
 from drygpu.protocol import records
 from drygpu.protocol.status import CANNOT_EXECUTE, NOT_FOUND, Refusal
 
 _TICK = 0.1
 _GRACE_FOR_NODES = 10.0  # after one node has failed
-_GRACE_FOR_RANKS = 10.0  # for a rank that a shell script started in the background and did not wait for
-_GRACE_FOR_OTHERS = 1.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Supervisor:
-    def __init__(self, session: Session, relay: Relay) -> None:
-        self._session = session
-        self._relay = relay
+    def __init__(self, session: Session, relay: Relay, collector: Collector, say: Callable[[str], None]) -> None:
+        self._session, self._relay, self._collector, self._say = session, relay, collector, say
         self._nodes: list[subprocess.Popen[bytes]] = []
         self._adopts = _adopt_orphans()
+        self._unreached = Unreached(session.folder, self._living)
 
     def run(self, command: Sequence[str], timeout: float | None) -> Ending:
         try:
             for variables in environment.for_nodes(self._session.settings):
                 self._nodes.append(_start(command, variables, first=not self._nodes))
-            return self._watch(timeout)
+            ending = self._watch(timeout)
+            return dataclasses.replace(ending, findings=(*ending.findings, *self._unreached.take()))
         finally:
             processes.kill(self._living)
             self._reap()
 
     def _watch(self, timeout: float | None) -> Ending:
-        arbiter = self._session.arbiter
         deadline = time.monotonic() + (timeout or math.inf)
         last_call, status = math.inf, 0
+        background: Background | None = None
         while True:
             self._reap()
             statuses = [node.poll() for node in self._nodes]
             if not status and any(statuses):
                 status, last_call = next(filter(None, statuses)), time.monotonic() + _GRACE_FOR_NODES
-            if arbiter.hung.is_set():
-                # This makes the ranks flush their output. One that is already exiting never answers.
-                stack_dumps.request(self._session.folder, self._living(), patience=0.25)
-                return Ending(status, hung=True)
+            if self._session.arbiter.hung.is_set():
+                self._stacks(patience=0.25)  # makes the ranks flush their output. One that is exiting never answers
+                return Ending(status, None if self._session.arbiter.broken else "hung")
             if None not in statuses:
-                return self._end_stragglers(status)
-            if time.monotonic() > last_call:
+                background = background or Background(self._collector, self._living, self._say)
+                if status or background.is_over():
+                    return background.end(status)
+            elif time.monotonic() > last_call:
                 return Ending(status, notes=("One node failed, so drygpu ended the others.",))
             if timeout and time.monotonic() > deadline:
-                stall = stack_dumps.timeout_finding(self._session, self._living(), timeout)
-                return Ending(status, hung=True, findings=(stall,))
-            if number := self._relay.wait(_TICK):
-                for node in self._nodes:
-                    node.send_signal(number)
+                return Ending(status, "timed-out", (self._timeout_finding(timeout),))
+            self._unreached.look()
+            number, reached_program = self._relay.wait(_TICK)
+            if number and background:  # the program has ended, so the user means drygpu's waiting
+                return background.end(-number)
+            for node in self._nodes if number and not reached_program else ():
+                node.send_signal(number)
 
-    def _end_stragglers(self, status: int) -> Ending:
-        living = self._stragglers()
-        if living and status == 0:
-            with_torch = {record["pid"] for record in records.read(self._session.folder)}
-            processes.wait([process for process in living if process.pid in with_torch], _GRACE_FOR_RANKS)
-        if self._session.arbiter.hung.is_set():
-            return Ending(status, hung=True)
-        if processes.wait(living, _GRACE_FOR_OTHERS):
-            return Ending(status)
-        living = self._stragglers()
-        processes.send(living, signal.SIGTERM)
-        processes.wait(living, _GRACE_FOR_OTHERS)
-        count = "a process" if len(living) == 1 else f"{len(living)} processes"
-        return Ending(status, notes=(f"The program left {count} running, which drygpu ended unchecked.",))
+    def _stacks(self, patience: float = 1.0) -> dict[int, str]:
+        return stack_dumps.request(self._session.folder, [process.pid for process in self._living()], patience)
 
-    def _stragglers(self) -> list[psutil.Process]:
-        return [process for process in self._living() if not processes.is_janitor(process)]
+    def _timeout_finding(self, seconds: float) -> Finding:
+        dumps = self._stacks()
+        written = records.read(self._session.folder)
+        ranks = {record.pid: record.rank for record in written if record.rank is not None}
+        return stack_dumps.timeout_finding(dumps, ranks, self._session.arbiter.waiting(), seconds)
 
     def _own_children(self) -> dict[int, subprocess.Popen[bytes]]:
-        return {child.pid: child for child in (self._session.warden.process, self._relay.witness)}
+        return {child.pid: child for child in (self._session.cleanup.process, self._relay.witness)}
 
     def _living(self) -> list[psutil.Process]:
         if not self._adopts:

@@ -1,4 +1,4 @@
-"""Waits in every Python process of a run for `import torch`, and only then does any work.
+"""Waits in every Python process of a run for `import torch`, and only then does any real work.
 
 Reached from `site/sitecustomize.py` and from the installed `drygpu.pth`. Python swallows errors in both, so
 whatever can fail happens inside the import. Like sitecustomize, this file stays valid in any Python 3.
@@ -9,33 +9,56 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
 
+SETTINGS = "DRYGPU_SETTINGS"  # settings.VARIABLE, which is too slow to import here
 _TOO_OLD = sys.version_info < (3, 10)
 _PYTEST_PLUGIN = "drygpu.testing.injected"
-_SETTINGS = "DRYGPU_SETTINGS"  # settings.VARIABLE, which is too slow to import here
+
+_settings = ""  # kept, because the program may clear its environment
+waiting = {}  # type: dict[str, list[Callable[[Any], None]]]
 
 
 def activate() -> None:
     """Give this process the run's devices, now if torch is loaded and otherwise when it is. Idempotent."""
-    settings = os.environ.get(_SETTINGS)
-    if not settings:
+    global _settings
+    if not os.environ.get(SETTINGS):
         return
-    sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != __name__]
-    sys.meta_path.insert(0, _TorchFinder(settings))
+    _settings = os.environ[SETTINGS]
+    _watch_imports()
+    if not _TOO_OLD:
+        from drygpu.machine.start import children
+
+        children.install(_settings)
     if "torch" in sys.modules:
-        _stage("after_torch", settings)
+        _stage("after_torch")
 
 
-def _stage(name: str, settings: str) -> None:
+def when_imported(name: str, callback: "Callable[[Any], None]") -> None:
+    """Call `callback(module)` now if the module is loaded, else as soon as it is."""
+    if sys.modules.get(name) is not None:
+        callback(sys.modules[name])
+    else:
+        waiting.setdefault(name, []).append(callback)
+        _watch_imports()
+
+
+def _watch_imports() -> None:
+    """In place of the finder of another copy of drygpu, which this environment may have loaded first."""
+    if not any(type(finder) is _Finder for finder in sys.meta_path):
+        sys.meta_path[:] = [_Finder(), *(finder for finder in sys.meta_path if type(finder).__module__ != __name__)]
+
+
+def _stage(name: str) -> None:
     if _TOO_OLD:
         print("drygpu:", sys.executable, "is too old. Use Python 3.10 or newer.", file=sys.stderr, flush=True)
         os._exit(125)
     from drygpu.machine.start import startup
 
-    getattr(startup, name)(settings)
+    getattr(startup, name)(_settings)
 
 
 def _offer_plugin() -> None:
@@ -45,47 +68,54 @@ def _offer_plugin() -> None:
         os.environ["PYTEST_PLUGINS"] = ",".join([*plugins, _PYTEST_PLUGIN])
 
 
-class _TorchFinder:
+class _Finder:
     """Stays in place after it has answered: libraries call `find_spec("torch")` only to see if it exists."""
 
-    def __init__(self, settings: str) -> None:
-        self._settings = settings  # kept, because the program may clear its environment
-        self._searching = False
+    def __init__(self) -> None:
+        self._searching = set()  # type: set[str]
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name == "pytest" and not _TOO_OLD:
+        if name == "pytest" and _settings and not _TOO_OLD:
             _offer_plugin()
-        if name != "torch" or self._searching:
+        is_torch = name == "torch" and _settings
+        if not (is_torch or name in waiting) or name in self._searching:
             return None
-        self._searching = True
+        self._searching.add(name)
         try:
             specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
             spec = next(filter(None, specs), None)
         finally:
-            self._searching = False
+            self._searching.discard(name)
         if spec is not None and spec.loader is not None:
-            spec.loader = _TorchLoader(spec.loader, self._settings)  # type: ignore[assignment]
+            spec.loader = (_TorchLoader if is_torch else _Loader)(spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _TorchLoader:
-    """torch's own loader, with a step before it and a step after it."""
+class _Loader:
+    """Stands in for a module's own loader until the module runs."""
 
-    def __init__(self, loader: "Any", settings: str) -> None:
+    def __init__(self, loader: "Any") -> None:
         self._loader = loader
-        self._settings = settings
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(object.__getattribute__(self, "_loader"), name)
 
+    def exec_module(self, module: "ModuleType") -> None:
+        name = module.__name__
+        module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
+        self._loader.exec_module(module)
+        for callback in waiting.pop(name, ()):
+            callback(sys.modules.get(name, module))
+
+
+class _TorchLoader(_Loader):
     def create_module(self, spec: "ModuleSpec") -> "Any":
-        _stage("before_torch", self._settings)
+        _stage("before_torch")
         return self._loader.create_module(spec)
 
     def exec_module(self, module: "ModuleType") -> None:
-        module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
-        from drygpu.machine.start.install import without_collection
+        from drygpu import collector
 
-        with without_collection():
-            self._loader.exec_module(module)
-            _stage("after_torch", self._settings)
+        with collector.paused():
+            super().exec_module(module)
+            _stage("after_torch")

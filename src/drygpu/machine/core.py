@@ -34,6 +34,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "dtype_bit": (c_int, c_void_p),
     "set_frame_reader": (None, c_void_p),
     "device_count": (c_int, c_bool),
+    "thread_used_gpu": (c_bool,),
     "in_bad_fork": (c_bool,),
     "start": (None,),
     "physical_index": (c_int, c_int),

@@ -9,25 +9,21 @@ Replacements are plain Python functions, because dynamo hashes the members of `t
 from __future__ import annotations
 
 import functools
-import importlib.util
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from drygpu.machine import compat
+from drygpu.machine import bootstrap, compat
 from drygpu.machine.start import startup
 from drygpu.protocol import records
 from drygpu.settings import SetupError
 
 How = Literal["replace", "add", "wrap", "observe"]
 TABLE: dict[str, How] = {}  # by dotted name
-
-_waiting: dict[str, list[Callable[[Any], None]]] = {}
 
 
 def replace(owner: Any, /, **members: Any) -> None:
@@ -119,17 +115,12 @@ def never_compile(function: Callable[..., Any], or_its_calls: bool = True) -> No
 
 def when_imported(name: str, callback: Callable[[Any], None]) -> None:
     """Call `callback(module)` now if the module is loaded, else as soon as it is, so that start-up imports less."""
-    if sys.modules.get(name) is not None:
-        callback(sys.modules[name])
-        return
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
-    _waiting.setdefault(name, []).append(callback)
+    bootstrap.when_imported(name, startup.or_exit()(callback))
 
 
 def awaited_modules() -> list[str]:
     """The modules that will be patched if they are imported."""
-    return sorted(_waiting)
+    return sorted(bootstrap.waiting)
 
 
 def _observer_failed(what: str, error: Exception) -> None:
@@ -161,38 +152,3 @@ def _set(owner: Any, name: str, value: Any, how: How) -> None:
         value.__name__ = value.__qualname__ = name
     setattr(owner, name, value)
     TABLE[_dotted(owner, name)] = how
-
-
-class _Loader:
-    """Stands in for a module's loader until the module runs."""
-
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        for callback in _waiting.pop(module.__spec__.name, ()):
-            with startup.or_exit():
-                callback(sys.modules.get(module.__spec__.name, module))
-
-
-class _Finder:
-    _searching: set[str] = set()  # noqa: RUF012
-
-    @classmethod
-    def find_spec(cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _waiting or name in cls._searching:
-            return None
-        cls._searching.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            cls._searching.discard(name)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
-        return spec

@@ -13,6 +13,8 @@ from drygpu.protocol import records
 class Unsupported(RuntimeError):
     """The program needs something that only a real GPU has. It is no bug in the program."""
 
+    drygpu_rule = "unsupported"
+
 
 def refuse(what: str, fix: str | None = None) -> NoReturn:
     """Raise, and leave a finding that stands even if the program catches the error."""

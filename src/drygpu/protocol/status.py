@@ -1,7 +1,7 @@
 """The exit statuses that are drygpu's own. They follow `timeout` and `env`."""
 
-STRICT = 1
-HUNG = 124
+FAILED = 1  # for a program that itself exited with 0
+STOPPED = 124  # at a hang, or at the time limit
 CANNOT_WORK = 125
 CANNOT_EXECUTE = 126
 NOT_FOUND = 127

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import pickle
 import socket
-from typing import Any, Literal, NamedTuple
+from collections.abc import Hashable
+from typing import Any, Literal, NamedTuple, Protocol
 
 _HEADER = 4
 
@@ -137,12 +138,22 @@ class Exit(NamedTuple):
     clean: bool
 
 
-class Note(NamedTuple):
-    """Something that a watcher saw. The arbiter keeps the latest for each topic and key, to compare the ranks."""
+class Observation(Protocol):
+    @property
+    def key(self) -> Hashable: ...
 
-    topic: str
-    key: Any
-    value: Any
+
+class Note(NamedTuple):
+    """One of `observations`. The arbiter keeps the latest of each type and key, to compare the ranks."""
+
+    observation: Observation
+
+
+class Patience(NamedTuple):
+    """How long the calls of a group may wait before a real job is aborted."""
+
+    group: str
+    seconds: float
 
 
 # ---- From the arbiter

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import IO
 
-from drygpu.findings import Exercised, Finding, Location, Report
+from drygpu.findings import NOT_CHECKED, Exercised, Finding, Location, Report
 
 _LONGEST_SOURCE_LINE = 200
 _STYLES = {
@@ -19,11 +19,15 @@ _STYLES = {
     "unsupported": "1;35",
     "failed": "1;31",
     "hung": "1;31",
+    "timed-out": "1;33",
+    "unchecked": "1;33",
     "passed": "1;32",
     "fix": "1;32",
     "margin": "1;34",
     "strong": "1",
 }
+_VERDICTS = {"unsupported": "not fully checked", "unchecked": "not fully checked", "timed-out": "timed out"}
+_NOUNS = {"error": "error", "warning": "warning", "unsupported": "unsupported feature"}
 # Controls, bidirectional overrides and the like, lone surrogates, and line and paragraph separators.
 _INVISIBLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
@@ -45,7 +49,7 @@ def render(report: Report, *, colour: bool, summary: bool = True, name_of: Calla
     blocks = [_finding(finding, paint, name_of) for finding in report.findings]
     closing = [f"{paint('note:', 'strong')} {plain(note)}" for note in report.notes]
     if summary:
-        closing.append(_summary(report, paint))
+        closing.append(last_line(report, colour=colour))
     return "\n".join("".join(f"{line}\n" for line in block) for block in (*blocks, closing) if block)
 
 
@@ -129,14 +133,15 @@ def _source(place: Location) -> str:
     return plain(text if len(text) <= _LONGEST_SOURCE_LINE else text[:_LONGEST_SOURCE_LINE] + "...")
 
 
-def _summary(report: Report, paint: _Painter) -> str:
-    if report.outcome == "passed" and not report.exercised.gpus:
-        verdict = paint("nothing checked", "warning")
-    elif report.outcome == "unsupported":
-        verdict = paint("not fully checked", "unsupported")
-    else:
-        verdict = paint(report.outcome, report.outcome)
-    severities = Counter(finding.severity for finding in report.findings)
-    nouns = {"unsupported": "unsupported feature"}
-    tally = ", ".join(counted(count, nouns.get(severity, severity)) for severity, count in severities.items())
-    return f"drygpu: {verdict}{f' ({tally})' if tally else ''}: {exercised(report.exercised)}"
+def last_line(report: Report, *, colour: bool, verdict: bool = True) -> str:
+    """The verdict, how many findings there are, and what was exercised."""
+    nothing_seen = not (report.exercised.gpus or report.findings or report.hidden)
+    word = "nothing checked" if report.outcome == "unchecked" and nothing_seen else _VERDICTS.get(report.outcome)
+    sorts = Counter("gap" if each.kind == NOT_CHECKED else _NOUNS[each.severity] for each in report.findings)
+    counts = [counted(count, noun) for noun, count in sorts.items()]
+    counts += [f"{counted(report.hidden, 'finding')} hidden by ignore or select"] if report.hidden else []
+    tally = f" ({', '.join(counts)})" if counts else ""
+    used = exercised(report.exercised) if report.exercised.gpus or nothing_seen else "no memory was put on a GPU"
+    if not (verdict or report.hidden):
+        return f"drygpu: {used}"
+    return f"drygpu: {_Painter(colour)(word or report.outcome, report.outcome)}{tally}: {used}"

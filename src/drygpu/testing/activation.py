@@ -14,15 +14,17 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from drygpu import config as configuration
+from drygpu.launch.collect import Collector
 from drygpu.launch.report_file import ReportFile
 from drygpu.machine import bootstrap
-from drygpu.machine.start import startup
+from drygpu.machine.start import children, startup
 from drygpu.protocol import records
 from drygpu.protocol.status import Refusal
 from drygpu.settings import Settings, SetupError
 from drygpu.testing import rank
 from drygpu.testing.diagnosis import Diagnosis
 from drygpu.testing.isolation import Isolation
+from drygpu.testing.noticing import Noticing
 from drygpu.testing.ranks import Ranks
 from drygpu.testing.summary import Summary
 
@@ -52,13 +54,19 @@ def activate(config: pytest.Config, options: Any, *, early: bool) -> None:
     except (SetupError, Refusal, configuration.ConfigError) as error:
         raise pytest.UsageError(f"drygpu: {error}") from error
     records.start(settings)
-    _set_variable(config, startup.OWNER, str(os.getpid()))
-    plugins.register(Diagnosis(settings, host, wanted, strict=options.drygpu_strict), "drygpu-diagnosis")
+    _set_variable(config, children.OWNER, str(os.getpid()))
+    patches = pytest.MonkeyPatch()
+    config.add_cleanup(patches.undo)
+    collector = (
+        Collector(settings, wanted, host.session.arbiter) if host else Collector(settings, wanted, owner=os.getpid())
+    )
+    diagnosis = Diagnosis(collector, host, Noticing(patches), strict=options.drygpu_strict)
+    plugins.register(diagnosis, "drygpu-diagnosis")
     plugins.register(Ranks(settings), "drygpu-ranks")
     if options.drygpu is not None:
         plugins.register(Isolation(), "drygpu-isolation")
     if host or report_file:
-        plugins.register(Summary(settings, report_file), "drygpu-summary")
+        plugins.register(Summary(settings, report_file, diagnosis.last_report, decides=bool(host)), "drygpu-summary")
 
 
 def _stays_guest(outer: Settings, options: Any) -> bool:

@@ -75,7 +75,7 @@ class Rank:
         report = (yield).get_result()
         if report.failed:
             if call.excinfo:
-                sys.modules["drygpu.machine.observe"].record_failure(call.excinfo.value)
+                sys.modules["drygpu.machine.observe"].record_failure(call.excinfo.value, "process")
             self._write(call.when, "failed", report.longreprtext)
         elif hasattr(report, "wasxfail"):
             self._write(call.when, "xfailed", report.wasxfail.removeprefix("reason: "))

@@ -1,13 +1,15 @@
-"""The end of a pytest session: the findings of tests that passed, what was exercised, and the JSON report."""
+"""The end of a pytest session: the findings of tests that passed, the verdict on all, and the JSON report."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import pytest
 
-from drygpu.findings import Exercised, Finding, Report
-from drygpu.launch import gathering
+from drygpu.findings import Finding, Report, gravest_first
+from drygpu.launch import collect
 from drygpu.launch.report_file import ReportFile
 from drygpu.protocol import status
 from drygpu.report import json, terminal
@@ -17,14 +19,15 @@ _MOST_SHOWN = 10
 
 
 class Summary:
-    def __init__(self, settings: Settings, file: ReportFile | None) -> None:
-        self._settings = settings
-        self._file = file
-        self._of_failed: list[Finding] = []
+    """Only one that `decides` changes pytest's exit status. Below `drygpu run`, the launcher has the last word."""
+
+    def __init__(
+        self, settings: Settings, file: ReportFile | None, last_report: Callable[[], Report], *, decides: bool
+    ) -> None:
+        self._settings, self._file, self._last_report, self._decides = settings, file, last_report, decides
+        self._parts: list[Report] = []
         self._of_passed: dict[object, Finding] = {}
-        self._used = Exercised()
-        self._notes: dict[str, None] = {}
-        self._hung = False
+        self._whole = Report("passed")
 
     def pytest_report_header(self) -> str:
         return f"drygpu: {terminal.counted(self._settings.gpus, 'virtual GPU')} ({self._settings.model.name})"
@@ -36,50 +39,57 @@ class Summary:
             self._file.clear()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
-        result = getattr(report, "drygpu", None)
-        if result is None:
-            return
-        for finding in map(Finding.from_json, result["findings"]):
-            if report.failed:
-                self._of_failed.append(finding)
-            else:
-                self._of_passed.setdefault((finding.kind, finding.cause or finding.message), finding)
-        used = result["exercised"]
-        self._used = Exercised(
-            tuple(sorted({*self._used.gpus, *used["gpus"]})),
-            max(self._used.ranks, used["ranks"]),
-            self._used.collectives + used["collectives"],
-        )
-        self._notes |= dict.fromkeys(result["notes"])
-        self._hung |= result["outcome"] == "hung"
+        if (result := getattr(report, "drygpu", None)) is not None:
+            self._add(Report.from_json(result), shown=report.failed)
 
     pytest_collectreport = pytest_runtest_logreport
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if result := getattr(node, "workeroutput", {}).get("drygpu"):
+            self._add(Report.from_json(result), shown=False)
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        report = self._report(failed=bool(session.exitstatus))
-        if report.outcome == "unsupported" and not session.exitstatus and not hasattr(session.config, "workerinput"):
-            session.exitstatus = status.CANNOT_WORK
+        last = self._last_report()
+        if hasattr(session.config, "workeroutput"):
+            session.config.workeroutput["drygpu"] = last.to_json()
+            return
+        self._add(last, shown=False)
+        # A test that failed of what drygpu cannot emulate keeps that outcome.
+        unexplained = session.exitstatus and all(part.outcome in ("passed", "unchecked") for part in self._parts)
+        self._whole = collect.whole([*self._parts, Report("failed" if unexplained else "passed")], self._settings)
+        if self._decides and not session.exitstatus and not _only_looks(session.config):
+            session.exitstatus = collect.exit_status(self._whole, 0)
         if self._file:
             try:
-                self._file.write(json.render(report))
+                self._file.write(json.render(self._whole))
             except status.Refusal as error:
-                self._notes[str(error)] = None
+                self._whole = dataclasses.replace(self._whole, notes=(*self._whole.notes, str(error)))
                 session.exitstatus = session.exitstatus or status.CANNOT_WORK
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
-        if config.option.collectonly:
+        if _only_looks(config):
             return
-        findings = gathering.gravest_first(self._of_passed.values())
+        findings = gravest_first(self._of_passed.values())
         shown = findings if config.option.verbose > 0 else findings[:_MOST_SHOWN]
-        report = Report("passed", shown, notes=tuple(self._notes))
-        if report.findings or report.notes:
+        if shown or self._whole.notes:
             terminalreporter.section("drygpu")
+            report = Report("passed", shown, notes=self._whole.notes)
             terminalreporter.write(terminal.render(report, colour=terminalreporter.hasmarkup, summary=False))
-        if hidden := len(findings) - len(shown):
-            terminalreporter.write_line(f"{terminal.counted(hidden, 'more finding')} hidden; use -v to see all")
-        terminalreporter.write_line(f"drygpu: {terminal.exercised(self._used)}", yellow=not self._used.gpus)
+        if more := len(findings) - len(shown):
+            terminalreporter.write_line(f"{terminal.counted(more, 'more finding')} hidden; use -v to see all")
+        gaps = self._whole.outcome in ("unchecked", "unsupported")  # otherwise pytest's own last line says all
+        terminalreporter.write_line(terminal.last_line(self._whole, colour=terminalreporter.hasmarkup, verdict=gaps))
 
-    def _report(self, *, failed: bool) -> Report:
-        findings = gathering.gravest_first([*self._of_failed, *self._of_passed.values()])
-        outcome = gathering.outcome(findings, hung=self._hung, failed=failed)
-        return Report(outcome, findings, self._used, tuple(self._notes))
+    def _add(self, part: Report, *, shown: bool) -> None:
+        """A warning that many passing tests give is kept once."""
+        if not shown:
+            keyed = {(each.kind, each.cause or each.message): each for each in part.findings}
+            new = tuple(each for key, each in keyed.items() if self._of_passed.setdefault(key, each) is each)
+            part = dataclasses.replace(part, findings=new)
+        self._parts.append(part)
+
+
+def _only_looks(config: pytest.Config) -> bool:
+    names = ("collectonly", "showfixtures", "show_fixtures_per_test", "setupplan", "cacheshow")
+    return any(getattr(config.option, name, None) for name in names)

@@ -11,7 +11,8 @@ from drygpu.diagnose.failure import Failure, located
 from drygpu.diagnose.source.flow import Flow, tensor_arguments
 from drygpu.diagnose.source.syntax import called, file_of, header, literal, start, statement_of, text, where
 from drygpu.findings import Finding, Location
-from drygpu.protocol.records import Record
+from drygpu.protocol.observations import NcclRefusal
+from drygpu.protocol.records import of
 
 KIND = "nccl-refusal"
 _STRIDING = {
@@ -35,23 +36,21 @@ _WIDER = {"int16": "int32", "uint16": "int32"}
 
 
 def refusal(failure: Failure) -> Finding | None:
-    records = (
-        record for record in reversed(failure.records_of("nccl-refusal")) if record["pid"] == failure.record["pid"]
-    )
-    record = next((record for record in records if record["message"][:40] in failure.message), None)
+    own = (each.event for each in reversed(failure.records_of(NcclRefusal)) if each.pid == failure.pid)
+    record = next((each for each in own if each.message[:40] in failure.message), None)
     if record is None:
         return None
-    if record.get("bystander"):
-        twins = (each for each in failure.run if each["type"] == "nccl-refusal" and each.get("bystander") is False)
-        record = next(twins, record)
-    rule, call = record["rule"], _called(failure, record)
-    made = located(record.get("origin"), "the tensor is made here")
+    if record.bystander:
+        refusals = (each.event for each in of(NcclRefusal, failure.run))
+        record = next((each for each in refusals if each.twins and not each.bystander), record)
+    rule, call = record.rule, _called(failure, record)
+    made = located(record.origin, "the tensor is made here")
     if rule in ("duplicate-gpu", "bound-device"):
         return _wrong_gpu(failure, record, call)
     if rule == "cpu":
         return _on_cpu(failure, call, made)
     if rule == "dtype":
-        dtype = record["dtype"]
+        dtype = record.dtype
         fix = (
             f"Send it as torch.{_WIDER.get(dtype, 'int64')}, or view it as torch.uint8 for a call that does not reduce."
         )
@@ -66,11 +65,11 @@ def refusal(failure: Failure) -> Finding | None:
         cause = where(embedding) if embedding and failure.library_frame("autograd/graph.py") else failure.crash
         return failure.finding(KIND, "NCCL carries only dense tensors.", cause, "Make the tensor dense (sparse=False).")
     if rule in ("bitwise", "reduction"):
-        name = record["reduction"]
+        name = record.reduction
         use = next((node for node in _upstream(failure, every=True) if getattr(node, "attr", "") == name), None)
         fix = "For flags use MIN (all) or MAX (any). For bit masks, all_gather them and combine them locally."
         fix = fix if rule == "bitwise" else "Convert the tensor to a real floating-point dtype first."
-        message = f"NCCL cannot reduce {record['dtype']} with ReduceOp.{name}."
+        message = f"NCCL cannot reduce {record.dtype} with ReduceOp.{name}."
         return failure.finding(KIND, message, where(use) if use else failure.crash, fix)
     if rule == "pair":
         message = f"The buffers of {call} do not fit together: {failure.headline.rstrip('.')}."
@@ -105,19 +104,20 @@ def _on_cpu(failure: Failure, call: str, made: Location | None) -> Finding:
     return failure.finding(KIND, message, cause, fix, [made])
 
 
-def _wrong_gpu(failure: Failure, record: Record, call: str) -> Finding:
-    if record["rule"] == "bound-device":
-        message = f"The group is bound to cuda:{record['bound']} by device_id=, but {call} is on {record['device']}."
+def _wrong_gpu(failure: Failure, record: NcclRefusal, call: str) -> Finding:
+    choice = record.choice
+    assert choice is not None
+    if record.rule == "bound-device":
+        message = f"The group is bound to cuda:{record.bound} by device_id=, but {call} is on {record.device}."
         message += " device_id= does not set the current GPU."
-        record = {**record, "index": int(record["device"].partition(":")[2])}
     else:
-        message = f"{sentence(named(record['twins']))} use the same GPU in {call}. NCCL needs one GPU for each rank."
-        if int(record.get("local") or 0) >= record["gpus"] > 1 or max(record["twins"]) >= record["gpus"] == 1:
+        message = f"{sentence(named(record.twins))} use the same GPU in {call}. NCCL needs one GPU for each rank."
+        if int(choice.local_rank or 0) >= choice.visible > 1 or max(record.twins) >= choice.visible == 1:
             fix = "Start at most one rank for each GPU that the node has, and let each see its own."
             return failure.finding(
-                "duplicate-gpu", f"{message} This rank sees {record['gpus']}.", _modulo(failure), fix
+                "duplicate-gpu", f"{message} This rank sees {choice.visible}.", _modulo(failure), fix
             )
-    wrong = rank_devices.wrong_gpu(failure.sources, call, record.get("origin") or _site(failure), record)
+    wrong = rank_devices.wrong_gpu(failure.sources, call, record.origin or _site(failure), choice)
     return failure.finding(wrong.kind, f"{message} {wrong.why}".strip(), wrong.cause, wrong.fix, wrong.related)
 
 
@@ -136,9 +136,9 @@ def _site(failure: Failure) -> list | None:
     return failure.user_frames[0].site if failure.user_frames else None
 
 
-def _called(failure: Failure, record: Record) -> str:
+def _called(failure: Failure, record: NcclRefusal) -> str:
     frames = (frame for frame in failure.frames if frame.file.endswith("distributed_c10d.py"))
-    return next((frame.function for frame in frames), record["call"])
+    return next((frame.function for frame in frames), record.call)
 
 
 def _upstream(failure: Failure, *, every: bool = False) -> list[ast.AST]:
@@ -162,10 +162,10 @@ def _typed(failure: Failure, dtype: str) -> Location | None:
     return next((where(node) for node in mentions), None)
 
 
-def _strided(failure: Failure, record: Record) -> Location | None:
+def _strided(failure: Failure, record: NcclRefusal) -> Location | None:
     """The view that has the strides. If an operator returned them itself, the line that keeps its result."""
     nodes = _upstream(failure)
-    origin = failure.sources.at(record.get("origin"))
+    origin = failure.sources.at(record.origin)
     for node in nodes:
         if _makes_strides(node) and not _is_consumed(node, origin):
             return where(node)

@@ -8,6 +8,7 @@ from drygpu.diagnose.misplaced import spellings
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
+from drygpu.protocol import observations as seen
 
 _KIND = "parameter-lost"
 FIX = "Make the tensor on its device and wrap it last, `nn.Parameter(tensor.to(device))`, or just move the module."
@@ -42,9 +43,11 @@ def explain(failure: Failure) -> Finding | None:
                     _KIND, message, syntax.where(made), "Move it first, then call `.requires_grad_()`."
                 )
     unexpected = {key.rpartition(".")[2] for key in keys(failure.message, "Unexpected")}
-    for lost in failure.records_of("parameter-lost"):
-        if lost["attribute"] in unexpected or "empty parameter list" in headline:
-            return failure.finding(_KIND, describe(lost["module"], lost["attribute"]), located(lost["site"]), FIX)
+    for lost in failure.records_of(seen.ParameterLost):
+        if lost.event.attribute in unexpected or "empty parameter list" in headline:
+            return failure.finding(
+                _KIND, describe(lost.event.module, lost.event.attribute), located(lost.event.site), FIX
+            )
     return None
 
 

@@ -11,6 +11,7 @@ from drygpu.diagnose.misplaced import family, placed
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
+from drygpu.protocol import observations as seen
 
 FIX = "Return the value from forward, or keep it in a buffer and update that in place."
 
@@ -44,7 +45,7 @@ def explain_shared(failure: Failure) -> Finding | None:
 
 def explain(failure: Failure) -> Finding | None:
     flow = Flow(failure)
-    if failure.type not in ("AttributeError", "TypeError") or not (writes := failure.records_of("replica-write")):
+    if failure.type not in ("AttributeError", "TypeError") or not (writes := failure.records_of(seen.ReplicaWrite)):
         return None
     read = {
         node.attr
@@ -52,9 +53,12 @@ def explain(failure: Failure) -> Finding | None:
         if isinstance(node, ast.Attribute) and (held := flow.value(node)) and held.is_none
     }
     for write in writes:
-        missing = f"'{write['module']}' object has no attribute '{write['attribute']}'" in failure.headline
-        if missing or ("NoneType" in failure.headline and write["attribute"] in read):
+        missing = f"'{write.event.module}' object has no attribute '{write.event.attribute}'" in failure.headline
+        if missing or ("NoneType" in failure.headline and write.event.attribute in read):
             return failure.finding(
-                "replica-state-lost", describe(write["module"], write["attribute"]), located(write["site"]), FIX
+                "replica-state-lost",
+                describe(write.event.module, write.event.attribute),
+                located(write.event.site),
+                FIX,
             )
     return None

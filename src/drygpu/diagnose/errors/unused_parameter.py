@@ -8,17 +8,18 @@ import re
 from drygpu.diagnose.failure import Failure, located
 from drygpu.diagnose.source.syntax import enclosing, scope_of, text, where
 from drygpu.findings import Finding
+from drygpu.protocol import observations as seen
 
 
 def unused_parameter(failure: Failure) -> Finding | None:
     if "Expected to have finished reduction in the prior iteration" not in failure.message:
         return None
-    wraps = [record for record in failure.records_of("ddp") if record["pid"] == failure.record["pid"]]
+    wraps = [record for record in failure.records_of(seen.DdpBuilt) if record.pid == failure.pid]
     listed = re.search(r"did not receive grad for rank \d+: ([\d ]+)", failure.message)
     indices = [int(index) for index in listed[1].split()] if listed else []
-    names = wraps[0]["parameters"] if len({tuple(wrap["parameters"]) for wrap in wraps}) == 1 else []
+    names = wraps[0].event.parameters if len({tuple(each.event.parameters) for each in wraps}) == 1 else []
     names = [names[index] for index in indices if index < len(names)]
-    wrap = located(wraps[-1]["site"], "DDP wraps the model here") if wraps else None
+    wrap = located(wraps[-1].event.site, "DDP wraps the model here") if wraps else None
     shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
     message = f"{shown or 'Some parameters'} got no gradient in the last step, so DDP never finished reducing it."
     fix = "Use every parameter in the loss, freeze those that are not, or pass find_unused_parameters=True to DDP."

@@ -9,6 +9,7 @@ from drygpu.diagnose.errors.wrapper_attribute import incomplete_unwrap
 from drygpu.diagnose.failure import Failure, located
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
+from drygpu.protocol import observations as seen
 from drygpu.protocol.records import Record
 
 _PREFIX = re.compile(r"(?:^|(?<=\.))(module|_orig_mod)\.")
@@ -29,11 +30,9 @@ def prefix_of(key: str) -> str:
     return _PREFIX.findall(key)[0] + "."
 
 
-def saver(records: Sequence[Record], unexpected: Sequence[str]) -> Record | None:
+def saver(records: Sequence[Record[seen.WrappedState]], unexpected: Sequence[str]) -> Record[seen.WrappedState] | None:
     """The last line that took a state dict with these keys through a wrapper."""
-    return next(
-        (each for each in reversed(records) if each["type"] == "wrapped-state" and each["key"] in unexpected), None
-    )
+    return next((each for each in reversed(records) if each.event.first_key in unexpected), None)
 
 
 def explain(failure: Failure) -> Finding | None:
@@ -53,13 +52,16 @@ def explain(failure: Failure) -> Finding | None:
         f"The checkpoint's keys, such as `{key}`, have a wrapper's `{prefix_of(key)}` prefix that this model's lack."
     )
     strip = f'`torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(state, "{prefix_of(key)}")`'
-    saved = saver(failure.records_of("wrapped-state"), unexpected)
+    saved = saver(failure.records_of(seen.WrappedState), unexpected)
     if saved is None:
         return failure.finding("wrapper-prefix", message, failure.crash, f"Strip the prefix before loading: {strip}.")
-    statement = failure.sources.at(saved["site"])
-    if statement and (finding := incomplete_unwrap(Flow(failure), statement, saved["wrapper"], message)):
+    statement = failure.sources.at(saved.event.site)
+    if statement and (finding := incomplete_unwrap(Flow(failure), statement, saved.event.wrapper, message)):
         return finding
     fix = f"Save `model.{prefix_of(key)}state_dict()` instead. To read old checkpoints, use {strip}."
     return failure.finding(
-        "wrapper-prefix", f"{message} They are taken from the {saved['wrapper']} itself.", located(saved["site"]), fix
+        "wrapper-prefix",
+        f"{message} They are taken from the {saved.event.wrapper} itself.",
+        located(saved.event.site),
+        fix,
     )

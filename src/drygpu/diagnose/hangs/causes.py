@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from drygpu.diagnose import rank_devices
+from drygpu.diagnose import faults, rank_devices
 from drygpu.diagnose.cluster import Call, Cluster, Knot, line_of, lines_of, named, others, sentence
 from drygpu.diagnose.failure import located
 from drygpu.diagnose.hangs import groups, pairing, table
@@ -17,8 +15,8 @@ from drygpu.diagnose.hangs.divergence import SOME_RANKS, Parting, fork, partings
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import called, enclosing, header, text, where
 from drygpu.findings import Finding, Location
+from drygpu.protocol.observations import Communicator, NewGroup
 
-_log = logging.getLogger(__name__)
 MISMATCH, DEADLOCK = "collective-mismatch", "send-recv-deadlock"
 PAIR_UP = "Put the sends and receives in one batch_isend_irecv, or let one side send first while the other receives."
 _ONLY_EAGER = (
@@ -42,12 +40,10 @@ def explain(cluster: Cluster, knot: Knot, *, certain: bool) -> Finding:
     reason = Reason(SOME_RANKS, _scene(cluster, knot), None, "Make the same calls in the same order on every rank.")
     rules: tuple[Callable[[Cluster, Knot], Reason | None], ...] = (_group_names, _communicators, _sizes, _ring, _parted)
     for rule in rules:
-        try:
+        with faults.guard(f"explaining a hang with {rule.__name__}"):
             if found := rule(cluster, knot):
                 reason = found
                 break
-        except Exception:
-            _log.debug("a rule of the diagnosis failed", exc_info=True)
     crash = line_of(knot.calls[0].site, f"rank {knot.calls[0].rank} waits here")
     return Finding(
         reason.kind,
@@ -98,14 +94,14 @@ def _group_names(cluster: Cluster, knot: Knot) -> Reason | None:
     names = [call.part.channel.group for call in calls if call and call.part.channel.purpose == "connect"]
     if slip is None or not any(name.isdecimal() and int(name) >= slip.counter for name in names):
         return None
-    involved = [cluster.ranks[rank].noted("new_group") for rank in knot.calls[0].part.channel.members]
+    involved = [cluster.ranks[rank].noted(NewGroup) for rank in knot.calls[0].part.channel.members]
     if all(made.keys() == involved[0].keys() for made in involved) and not _differ(involved):
         return None  # only outsiders have slipped
     return Reason(SOME_RANKS, f"{slip.message} {_scene(cluster, knot)}", slip.cause, groups.FIX, (slip.call,))
 
 
-def _differ(histories: list[Mapping[int, Any]]) -> bool:
-    return len({tuple(call[0] for call in made.values()) for made in histories}) > 1
+def _differ(histories: list[Mapping[int, NewGroup]]) -> bool:
+    return len({tuple(call.members for call in made.values()) for made in histories}) > 1
 
 
 def _communicators(cluster: Cluster, knot: Knot) -> Reason | None:
@@ -115,13 +111,11 @@ def _communicators(cluster: Cluster, knot: Knot) -> Reason | None:
         call = standing.call
         if call is None or call.part.channel.purpose != "connect" or call.part.channel.gloo:
             continue
-        made = [
-            facts for (group, _), facts in standing.noted("communicator").items() if group == call.part.channel.group
-        ]
-        if made and (facts := made[-1])["earlier"] and call.peer is None:
+        made = [each.choice for each in standing.noted(Communicator).values() if each.group == call.part.channel.group]
+        if made and (facts := made[-1]).earlier and call.peer is None:
             message = (
-                f"Rank {rank} has used cuda:{facts['earlier'][0]} in this group, but its {call.name} is on "
-                f"cuda:{facts['index']}. It waits to build a second communicator, which the other ranks never join."
+                f"Rank {rank} has used cuda:{facts.earlier[0]} in this group, but its {call.name} is on "
+                f"cuda:{facts.gpu}. It waits to build a second communicator, which the other ranks never join."
             )
             wrong = rank_devices.wrong_gpu(cluster.sources, call.name, call.part.origin, facts)
             related = (*wrong.related, line_of(call.site, f"rank {rank} waits here"))

@@ -25,6 +25,7 @@ from drygpu.diagnose.source.syntax import (
     within,
 )
 from drygpu.findings import Location
+from drygpu.protocol.observations import LoaderEnded, LoaderReached
 from drygpu.protocol.wire import Frame, Site
 
 SOME_RANKS, UNEVEN = "collective-on-some-ranks", "uneven-steps"
@@ -185,10 +186,10 @@ class _Side:
         """How a DataLoader's length differed, and whether one was seen at all."""
         lines = {start(node)[0] for node in self._flow.upstream(loop.iter, through=_wraps_loader)}
         for place in ((file, line) for line in sorted(lines, key=lambda line: line != loop.lineno)):
-            reached = self._one.noted("loader reached").get(place, 0)
-            ended = self._other.noted("loader ended").get(place)
+            reached = dict(self._one.noted(LoaderReached).values()).get(place, 0)
+            ended = dict(self._other.noted(LoaderEnded).values()).get(place)
             if ended is not None and reached > ended:
-                exact = "" if self._one.noted("loader ended").get(place) == reached else "at least "
+                exact = "" if dict(self._one.noted(LoaderEnded).values()).get(place) == reached else "at least "
                 return f"{exact}{reached} batches on rank {self._one.rank}, {ended} on rank {self._other.rank}", True
             if reached:
                 return None, True

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from drygpu.diagnose.cluster import Cluster, Standing, line_of, lines_of, others
 from drygpu.diagnose.hangs.divergence import SOME_RANKS, partings
 from drygpu.findings import Finding, Location
+from drygpu.protocol.observations import NewGroup
 from drygpu.protocol.wire import Site
 
 FIX = "Call new_group on every rank, members or not, in the same order and with the same ranks."
@@ -26,18 +27,18 @@ class Slip:
 
 def first_slip(cluster: Cluster) -> Slip | None:
     ranks = [rank for rank in cluster.ranks.values() if rank.state not in ("starting", "absent")]
-    for counter in sorted({counter for rank in ranks for counter in rank.noted("new_group")}):
-        made = {rank.rank: rank.noted("new_group").get(counter) for rank in ranks}
-        if any(call and call[2] for call in made.values()):
+    for counter in sorted({counter for rank in ranks for counter in rank.noted(NewGroup)}):
+        made = {rank.rank: rank.noted(NewGroup).get(counter) for rank in ranks}
+        if any(call and call.splits for call in made.values()):
             continue  # split from the default group, which waits for all and takes any members
         # Whoever makes the smallest group is the likeliest to be making it alone.
         one = min(
-            (rank for rank in ranks if made[rank.rank]), key=lambda rank: len(rank.noted("new_group")[counter][0])
+            (rank for rank in ranks if made[rank.rank]), key=lambda rank: len(rank.noted(NewGroup)[counter].members)
         )
-        members = one.noted("new_group")[counter][0]
+        members = one.noted(NewGroup)[counter].members
         for other in ranks:
             theirs = made[other.rank]
-            if theirs[0] != members if theirs else other.state != "running":
+            if theirs.members != members if theirs else other.state != "running":
                 return _slip(cluster, counter, one, other)
     return None
 
@@ -45,7 +46,7 @@ def first_slip(cluster: Cluster) -> Slip | None:
 def warnings(cluster: Cluster) -> Iterator[Finding]:
     """A skipped last call is harmless until someone makes another group. Two groups under one name are not."""
     slip = first_slip(cluster)
-    if slip and all(slip.counter in cluster.ranks[rank].noted("new_group") for rank in slip.ranks):
+    if slip and all(slip.counter in cluster.ranks[rank].noted(NewGroup) for rank in slip.ranks):
         message = f"{slip.message} NCCL's ids for the two groups overwrite each other, so this may hang."
         yield Finding(
             SOME_RANKS, "warning", message, slip.cause, None, others([slip.cause], slip.call), FIX, slip.ranks
@@ -53,8 +54,9 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _slip(cluster: Cluster, counter: int, one: Standing, other: Standing) -> Slip:
-    members, site, _ = one.noted("new_group")[counter]
-    theirs, their_site, _ = other.noted("new_group").get(counter, (None, other.position, False))
+    mine, others_call = one.noted(NewGroup)[counter], other.noted(NewGroup).get(counter)
+    members, site = mine.members, mine.site
+    theirs, their_site = (others_call.members, others_call.site) if others_call else (None, other.position)
     message = f"Rank {one.rank} calls new_group({list(members)}) "
     message += (
         f"where rank {other.rank} calls new_group({list(theirs)})" if theirs else f"and rank {other.rank} does not"

@@ -5,36 +5,37 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from drygpu.diagnose.errors import replica_parameters, replica_state_lost, wrong_split
-from drygpu.diagnose.silent.warning import each, warning
+from drygpu.diagnose.silent.warning import warning
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Finding
-from drygpu.protocol.records import Record
+from drygpu.protocol import observations as seen
+from drygpu.protocol.records import Record, of
 
 _EVERYWHERE = ("device", "dtype", "shape", "size", "data", "grad", "weight", "bias")
 _NOT_A_MODEL = re.compile(r"arg|cfg|conf|opt|param|out|result|batch|data|ctx|\b(torch|np|nn|F)\b")
 
 
-def check(records: Sequence[Record]) -> Iterator[Finding]:
-    for record in each(records, "replica-listing"):
-        statement = Sources(record["sources"]).at(record["site"])
+def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
+    for record in of(seen.ReplicaListing, records):
+        statement = Sources(record.event.sources).at(record.event.site)
         if statement is not None and not _expects_nothing(statement):
             fix = "Name the weights directly, as in `self.linear.weight`, or compute this outside forward."
-            yield warning(record, "replica-parameters", replica_parameters.WHY, record["site"], fix)
-    for record in each(records, "sequence-split"):
-        message = wrong_split.along_time(record["shape"])
-        yield warning(record, "wrong-split", message, record["site"], wrong_split.ALONG_TIME_FIX)
-    for record in each(records, "replica-write"):
-        sources = Sources(record["sources"])
-        statement = sources.at(record["site"])
-        if statement is not None and (read := _later_read(sources, statement, record)):
-            message = replica_state_lost.describe(record["module"], record["attribute"])
-            related = (
-                syntax.where(read, "the old value is read here") if syntax.statement_of(read) is not statement else None
-            )
-            yield warning(record, "replica-state-lost", message, record["site"], replica_state_lost.FIX, related)
+            yield warning(record, "replica-parameters", replica_parameters.WHY, record.event.site, fix)
+    for split in of(seen.SequenceSplit, records):
+        message = wrong_split.along_time(list(split.event.shape))
+        yield warning(split, "wrong-split", message, split.event.site, wrong_split.ALONG_TIME_FIX)
+    for write in of(seen.ReplicaWrite, records):
+        sources = Sources(write.event.sources)
+        statement = sources.at(write.event.site)
+        if statement is not None and (read := _later_read(sources, statement, write)):
+            message = replica_state_lost.describe(write.event.module, write.event.attribute)
+            elsewhere = syntax.statement_of(read) is not statement
+            related = syntax.where(read, "the old value is read here") if elsewhere else None
+            yield warning(write, "replica-state-lost", message, write.event.site, replica_state_lost.FIX, related)
 
 
 def _expects_nothing(statement: ast.AST) -> bool:
@@ -44,20 +45,20 @@ def _expects_nothing(statement: ast.AST) -> bool:
     return guarded or leaves or any(syntax.called(node) in ("next", "chain") for node in ast.walk(statement))
 
 
-def _later_read(sources: Sources, write: ast.AST, record: Record) -> ast.AST | None:
+def _later_read(sources: Sources, write: ast.AST, record: Record[seen.ReplicaWrite]) -> ast.AST | None:
     """A read that expects the write to outlive the call. Scratch values and caches have none, and lose nothing."""
-    name, owner = record["attribute"], syntax.class_of(write)
+    name, owner = record.event.attribute, syntax.class_of(write)
     if isinstance(write, ast.AugAssign) and not _is_set_before(write, name):
         return write
-    if record["state"] and not _is_cache_or_move(write, name):
+    if record.event.is_state and not _is_cache_or_move(write, name):
         return write
-    in_forward = _reachable(owner, record["running"]) if owner else set()
+    in_forward = _reachable(owner, record.event.running) if owner else set()
     for read in sources.nodes(name):
         if not (isinstance(read, ast.Attribute) and read.attr == name and isinstance(read.ctx, ast.Load)):
             continue
         scope = syntax.scope_of(read)
         if syntax.text(read.value) != "self":
-            if getattr(scope, "name", "") not in record["running"] and _is_of_a_model(read):
+            if getattr(scope, "name", "") not in record.event.running and _is_of_a_model(read):
                 return read
         elif syntax.class_of(read) is owner:
             if scope not in in_forward and getattr(scope, "name", "") != "__init__" and _is_used(sources, scope):

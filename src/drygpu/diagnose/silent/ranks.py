@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 
-from drygpu.diagnose import rank_devices
+from drygpu.diagnose import faults, rank_devices
 from drygpu.diagnose.cluster import Cluster, line_of
 from drygpu.diagnose.hangs import causes, groups, pairing
 from drygpu.diagnose.silent import repeated_data, replicas_diverge
 from drygpu.findings import Finding
-
-_log = logging.getLogger(__name__)
 
 
 def warnings(cluster: Cluster) -> list[Finding]:
@@ -25,10 +22,8 @@ def warnings(cluster: Cluster) -> list[Finding]:
         repeated_data.warnings,
         rank_devices.warnings,
     ):
-        try:
-            found += check(cluster)
-        except Exception:
-            _log.debug("a check of the diagnosis failed", exc_info=True)
+        with faults.guard(f"comparing the ranks with {check.__module__}"):
+            found.extend(check(cluster))
     return found
 
 

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+from drygpu.diagnose import faults
 from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
 from drygpu.diagnose.failure import located
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import Loop, called, enclosing, file_of, header, keyword, start, text, where
 from drygpu.findings import Finding, Location
+from drygpu.protocol.observations import Gradients, Inputs, SameOrder
 from drygpu.protocol.wire import Site
 
+Step = TypeVar("Step", Inputs, Gradients)
+
+_OWN_SHARE = "Give each rank its own share of the data, or its own seed."
 _RANDOM = ("rand", "normal", "uniform", "shuffle", "permutation", "multinomial", "choice", "sample", "integers")
 _SEEDS = ("manual_seed", "manual_seed_all", "seed", "default_rng", "set_seed", "seed_everything")
 
@@ -23,9 +28,9 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _same_order(cluster: Cluster) -> Iterator[Finding]:
-    for place in dict.fromkeys(place for rank in cluster.ranks.values() for place in rank.noted("same order")):
-        ranks = [rank for rank in cluster.ranks.values() if place in rank.noted("same order")]
-        site, epoch = ranks[0].noted("same order")[place]
+    for place in dict.fromkeys(place for rank in cluster.ranks.values() for place in rank.noted(SameOrder)):
+        ranks = [rank for rank in cluster.ranks.values() if place in rank.noted(SameOrder)]
+        _, site, epoch = ranks[0].noted(SameOrder)[place]
         statements = filter(None, (cluster.sources.at(frame[:2]) for frame in reversed(site.frames)))
         epochs = next((above for each in statements for above in enclosing(each) if isinstance(above, Loop)), None)
         cause = where(epochs, "each epoch starts here") if epochs else line_of(site)
@@ -43,37 +48,40 @@ def _same_order(cluster: Cluster) -> Iterator[Finding]:
 
 def _same_batches(cluster: Cluster) -> Iterator[Finding]:
     for first in cluster.ranks.values():
-        groups = {facts[0] for topic in ("inputs", "gradients") for facts in first.noted(topic).values()}
+        groups = {each.members for each in first.noted(Inputs).values()}
+        groups |= {each.members for each in first.noted(Gradients).values()}
         for members in sorted(members for members in groups if members[0] == first.rank):
             if finding := _judge(cluster, [cluster.ranks[member] for member in members], members):
                 yield finding
 
 
 def _judge(cluster: Cluster, ranks: list[Standing], members: tuple[int, ...]) -> Finding | None:
-    inputs, gradients = (_if_equal(ranks, topic, members) for topic in ("inputs", "gradients"))
-    has_inputs = any(facts[0] == members for facts in ranks[0].noted("inputs").values())
+    inputs, gradients = _if_equal(ranks, Inputs, members), _if_equal(ranks, Gradients, members)
+    has_inputs = any(each.members == members for each in ranks[0].noted(Inputs).values())
     # Equal inputs that never change may be a grid or a graph, with the rank's own labels. The gradients tell.
-    if has_inputs and inputs and (gradients or len({facts[1] for facts in inputs}) > 1):
-        _, _, site, origin, loader = inputs[-1]
-    elif gradients and not has_inputs and not gradients[-1][3]:
-        (_, _, site, _, loader), origin = gradients[-1], None
+    if has_inputs and inputs and (gradients or len({each.checksums for each in inputs}) > 1):
+        site, origin, loader = inputs[-1].site, inputs[-1].origin, inputs[-1].loader
+    elif gradients and not has_inputs and not gradients[-1].by_ddp:
+        site, origin, loader = gradients[-1].site, None, gradients[-1].loader
     else:
         return None
-    cause, why, fix = _source(cluster, site, origin, loader)
+    cause, why, fix = None, "", _OWN_SHARE
+    with faults.guard("explaining identical batches"):
+        cause, why, fix = _source(cluster, site, origin, loader)
     message = f"All {len(ranks)} ranks train on identical batches, so together they do the work of one. {why}".strip()
     related = others([cause], line_of(site, "the batch is used here"))
     return Finding("identical-batches", "warning", message, cause, None, related, fix, members)
 
 
-def _if_equal(ranks: list[Standing], topic: str, members: tuple[int, ...]) -> list[Any]:
-    """The first rank's notes, if every rank's checksums agree with them at every step that all have made."""
-    keys = [key for key, facts in ranks[0].noted(topic).items() if facts[0] == members]
-    keys = [key for key in keys if all(key in rank.noted(topic) for rank in ranks)]
-    for key in keys:
-        sums = {rank.noted(topic)[key][1] for rank in ranks}
-        if len(sums) > 1 or (only := sums.pop()) in (None, ()) or (isinstance(only, tuple) and None in only):
+def _if_equal(ranks: list[Standing], kind: type[Step], members: tuple[int, ...]) -> list[Step]:
+    """The first rank's steps, if every rank's checksums agree with them at every step that all have made."""
+    steps = [each for each in ranks[0].noted(kind).values() if each.members == members]
+    steps = [each for each in steps if all(each.key in rank.noted(kind) for rank in ranks)]
+    for step in steps:
+        differ = any(rank.noted(kind)[step.key].checksums != step.checksums for rank in ranks)
+        if differ or not step.checksums or None in step.checksums:
             return []
-    return [ranks[0].noted(topic)[key] for key in keys]
+    return steps
 
 
 def _source(
@@ -105,7 +113,7 @@ def _source(
     return (
         where(sliced) if sliced else located(origin),
         "",
-        "Give each rank its own share of the data, or its own seed.",
+        _OWN_SHARE,
     )
 
 

@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from drygpu.diagnose.failure import located
-from drygpu.diagnose.silent.warning import each, warning
+from drygpu.diagnose.silent.warning import warning
 from drygpu.findings import Finding
-from drygpu.protocol.records import Record
+from drygpu.protocol import observations as seen
+from drygpu.protocol.records import Record, of
 
 _FIX = "Build the optimizer after the model has its final parameters."
 
 
-def check(records: Sequence[Record]) -> Iterator[Finding]:
-    for record in each(records, "stale-optimizer"):
-        built = next(iter(record["built"]), None)
-        if record["replaced"]:
+def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
+    for record in of(seen.StaleOptimizer, records):
+        built = record.event.built
+        if record.event.replaced:
             message = (
-                f"`{record['attribute']}` of {record['module']} is replaced after the optimizer was built. "
+                f"`{record.event.attribute}` of {record.event.module} is replaced after the optimizer was built. "
                 "The new one gets gradients and is never updated."
             )
             yield warning(
                 record,
                 "stale-optimizer",
                 message,
-                record["replaced"],
+                record.event.replaced,
                 _FIX,
                 located(built, "the optimizer is built here"),
             )
         else:
             message = (
-                f"This optimizer holds the parameters of an earlier {record['module']}. "
+                f"This optimizer holds the parameters of an earlier {record.event.module}. "
                 "The one being trained is never updated."
             )
             yield warning(record, "stale-optimizer", message, built, _FIX)

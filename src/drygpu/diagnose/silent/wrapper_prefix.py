@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from drygpu.diagnose.errors.wrapper_prefix import prefix_of, prefixed
-from drygpu.diagnose.silent.warning import each, warning
+from drygpu.diagnose.silent.warning import warning
 from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Finding
-from drygpu.protocol.records import Record
+from drygpu.protocol import observations as seen
+from drygpu.protocol.records import Record, of
 
 
-def check(records: Sequence[Record]) -> Iterator[Finding]:
-    for record in each(records, "lenient-load"):
-        key = prefixed(record["unexpected"], record["missing"]) or prefixed(record["missing"], record["unexpected"])
+def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
+    for record in of(seen.LenientLoad, records):
+        key = prefixed(record.event.unexpected, record.event.missing) or prefixed(
+            record.event.missing, record.event.unexpected
+        )
         # A program that keeps the result of the call looks at the keys itself, and may try again.
-        if key and isinstance(Sources(record["sources"]).at(record["site"]), ast.Expr):
+        if key and isinstance(Sources(record.event.sources).at(record.event.site), ast.Expr):
             message = (
-                f"The keys of the checkpoint and of {record['module']} differ by a wrapper's "
+                f"The keys of the checkpoint and of {record.event.module} differ by a wrapper's "
                 f"`{prefix_of(key)}` prefix, so `strict=False` skips those weights."
             )
             yield warning(
                 record,
                 "wrapper-prefix",
                 message,
-                record["site"],
+                record.event.site,
                 "Save and load the model inside the wrapper, or strip the prefix.",
             )

@@ -1,48 +1,30 @@
-"""Turns the arbiter's state into the plain evidence that `diagnose.distributed` reasons about."""
+"""Copies the arbiter's state into plain evidence, which the diagnosis can take its time over."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 
-from drygpu.diagnose.cluster import Call, Cluster, Knot, Standing
-from drygpu.diagnose.hangs import causes
-from drygpu.diagnose.hangs import table as tables
-from drygpu.diagnose.silent import ranks
-from drygpu.findings import Finding
+from drygpu.diagnose.cluster import Call, Cluster, Hang, Knot, Standing
 from drygpu.launch.arbiter.matching import Job, Operation, Rank, Slot
 from drygpu.launch.arbiter.proof import Proof
 from drygpu.protocol import wire
 
 
-def hang(job: Job, proof: Proof, *, certain: bool) -> Finding:
+def hang(job: Job, proof: Proof, *, certain: bool) -> Hang:
     def nearness(slot: Slot) -> int:
         """Other ranks may only be waiting for those on whom the fault lies."""
         gone = any(_state(job, number) in ("exited", "left", "absent") for number in slot.missing)
         return 0 if slot.mismatched else 1 if gone else 2 if slot.channel.purpose == "connect" else 3
 
     slots = [slot for each in proof.doomed if proof.can_start(each) for slot in each.slots if slot in each.unmatched]
-    return causes.explain(_cluster(job, proof.doomed), _knot(min(slots, key=nearness)), certain=certain)
+    return Hang(cluster(job, proof.doomed), _knot(min(slots, key=nearness)), certain)
 
 
-def broken(job: Job, slot: Slot) -> Finding:
-    return causes.explain(_cluster(job, job.open), _knot(slot), certain=True)
+def broken(job: Job, slot: Slot) -> Hang:
+    return Hang(cluster(job, job.open), _knot(slot), certain=True)
 
 
-def table(job: Job) -> str:
-    return tables.render(_cluster(job, job.open))
-
-
-def findings(jobs: Sequence[Job], verdicts: Mapping[Job, Finding]) -> list[Finding]:
-    found = {(finding.kind, finding.cause, finding.message): finding for finding in verdicts.values()}
-    for job in jobs:
-        # A run that broke off has not passed, and what broke it matters more than what it did on the way.
-        if job.size > 1 and job not in verdicts and not any(rank.crashed for rank in job.ranks.values()):
-            for warning in ranks.warnings(_cluster(job, ())):
-                found.setdefault((warning.kind, warning.cause, ""), warning)
-    return list(found.values())
-
-
-def _cluster(job: Job, unfinished: Iterable[Operation]) -> Cluster:
+def cluster(job: Job, unfinished: Iterable[Operation]) -> Cluster:
     oldest: dict[Rank, Operation] = {}
     for operation in unfinished:
         oldest.setdefault(operation.rank, operation)
@@ -51,7 +33,8 @@ def _cluster(job: Job, unfinished: Iterable[Operation]) -> Cluster:
         standings[number] = standing = Standing(number, _state(job, number))
         if rank := job.ranks.get(number):
             wait = next(iter(rank.waits.values()), None)
-            standing.node, standing.visited, standing.notes = rank.node, rank.visited, rank.notes
+            standing.node, standing.visited = rank.node, dict(rank.visited)
+            standing.notes = {kind: dict(notes) for kind, notes in rank.notes.items()}
             standing.site = wait.site if wait else rank.left[None][1].site if None in rank.left else wire.Site()
             if first := oldest.get(rank):
                 parts = zip(first.slots, first.post.parts, strict=True)

@@ -9,9 +9,12 @@ from typing import Any
 
 import psutil
 
-from drygpu.findings import Finding
+from drygpu.diagnose.cluster import Cluster, Hang
+from drygpu.launch.arbiter import export
+from drygpu.launch.arbiter.lateness import Lateness
 from drygpu.launch.arbiter.matching import Job, Operation, Rank
 from drygpu.launch.arbiter.proof import Proof, settle
+from drygpu.machine.start.children import is_running
 from drygpu.protocol import wire
 
 # A proof needs no delay. These let a failing launcher end its ranks first, and late ranks reach the table.
@@ -28,10 +31,12 @@ class Process:
     memberships: list[tuple[Job, Rank]] = field(default_factory=list)  # the last is the current one
 
 
-class Office:
-    def __init__(self) -> None:
+class Jobs:
+    def __init__(self, folder: str = "") -> None:
         self.jobs: list[Job] = []
-        self.verdicts: dict[Job, Finding] = {}
+        self.verdicts: dict[Job, Hang | None] = {}  # None once it has been taken
+        self.lateness = Lateness(folder)
+        self._most_ranks = self._earlier_collectives = 0
         self.hung = False
         self._processes: set[Process] = set()
         self._stuck_since: dict[Operation, float] = {}
@@ -40,6 +45,33 @@ class Office:
     @property
     def anyone_waits(self) -> bool:
         return any(rank.waits for job in self.jobs for rank in job.ranks.values())
+
+    @property
+    def ranks(self) -> int:
+        return self._most_ranks
+
+    @property
+    def collectives(self) -> int:
+        return self._earlier_collectives + sum(job.matched for job in self.jobs)
+
+    def take(self) -> tuple[list[Hang], list[Cluster]]:
+        """The new hangs, and the healthy jobs that have changed. A job that has ended is then forgotten."""
+        hangs = list(filter(None, self.verdicts.values()))
+        self.verdicts = dict.fromkeys(self.verdicts)
+        healthy = []
+        for job in self.jobs:
+            # A run that broke off has not passed, and what broke it matters more than what it did on the way.
+            broke_off = job in self.verdicts or any(rank.crashed for rank in job.ranks.values())
+            if job.changed and job.size > 1 and not broke_off:
+                healthy.append(export.cluster(job, ()))
+            job.changed = False
+        self._keep([job for job in self.jobs if len(job.ranks) < job.size or not _is_over(job)])
+        return hangs, healthy
+
+    def _keep(self, jobs: list[Job]) -> None:
+        for job in self.jobs:
+            self._earlier_collectives, job.matched = self._earlier_collectives + job.matched, 0
+        self.jobs = jobs
 
     def hear(self, process: Process, message: Any, now: float) -> None:
         if isinstance(message, wire.Join):
@@ -50,6 +82,7 @@ class Office:
         if not process.memberships:
             return None
         job, rank = process.memberships[-1]
+        job.changed |= isinstance(message, wire.Post | wire.Note)
         if isinstance(message, wire.Post):
             if job not in self.jobs:  # it outlived a reset
                 self.jobs.append(job)
@@ -61,7 +94,9 @@ class Office:
         elif isinstance(message, wire.Resume):
             rank.waits.pop(message.thread, None)
         elif isinstance(message, wire.Note):
-            rank.notes[message.topic][message.key] = message.value
+            rank.notes[type(message.observation)][message.observation.key] = message.observation
+        elif isinstance(message, wire.Patience):
+            rank.patience[message.group] = message.seconds
         elif isinstance(message, wire.Leave):
             rank.left[message.group] = (now, message)
         elif isinstance(message, wire.Exit):
@@ -80,6 +115,7 @@ class Office:
         if now >= self._next_roll_call:
             self._next_roll_call = now + 0.25
             self._roll_call()
+            self.lateness.look(self.jobs, now)
         earlier, self._stuck_since = self._stuck_since, {}
         for job in self.jobs:
             if job in self.verdicts or not any(rank.waits for rank in job.ranks.values()):
@@ -97,9 +133,9 @@ class Office:
                 if rank.waits or job in self.verdicts:
                     job.abort(rank, "drygpu ended this call, because the ranks hang")
                 rank.notes.clear()
-            job.matched, job.pairings, job.buffered = 0, {}, {}
+            job.pairings, job.buffered = {}, {}
         # A job that some ranks have yet to join must still be found by them.
-        self.jobs = [job for job in self.jobs if len(job.ranks) < job.size and not _is_over(job)]
+        self._keep([job for job in self.jobs if len(job.ranks) < job.size and not _is_over(job)])
         self.verdicts, self.hung = {}, False
 
     def _join(self, process: Process, join: wire.Join, now: float) -> None:
@@ -110,7 +146,8 @@ class Office:
         job = next((job for job in fitting if join.rank not in job.ranks and _admits(job)), None)
         if job is None:
             self.jobs.append(job := Job(join.meeting, join.size, join.agent))
-        job.ranks[join.rank] = rank = Rank(join.rank, process.tell, join.node)
+        job.ranks[join.rank] = rank = Rank(join.rank, process.tell, join.node, join.pid)
+        self._most_ranks = max(self._most_ranks, len(job.ranks))
         process.pid = join.pid
         process.memberships.append((job, rank))
         self._processes.add(process)
@@ -126,8 +163,6 @@ class Office:
                     )
             return
         settled = all(rank in proof.stuck or rank.dead or rank.left for rank in ranks)
-        from drygpu.launch.arbiter import export
-
         if stuck_for >= (_GRACE if settled else _GRACE_FOR_RUNNING):
             self.verdicts[job] = export.hang(job, proof, certain=bool(Proof(job, now, lazy=True).stuck))
             self.hung = True
@@ -139,13 +174,11 @@ class Office:
         for operation in rank.open.values() if not any(other.crashed for other in others) else ():
             for slot in operation.unmatched:
                 if slot.channel.gloo and operation.post.number == rank.last_wait and gone.intersection(slot.missing):
-                    from drygpu.launch.arbiter import export
-
                     self.verdicts.setdefault(job, export.broken(job, slot))
 
     def _roll_call(self) -> None:
         """A socket outlives its process if a child has inherited it, and a rank that never joined has none."""
-        for process in [process for process in self._processes if process.pid and not _is_alive(process.pid)]:
+        for process in [process for process in self._processes if process.pid and not is_running(process.pid)]:
             self.died(process)
         for job in self.jobs:
             if job.agent and len(job.ranks) < job.size and any(rank.waits for rank in job.ranks.values()):
@@ -157,7 +190,7 @@ def _absent(job: Job, agent: psutil.Process) -> set[int]:
     """torchrun starts all its ranks at once, so one that is not among its children has ended."""
     if "TORCHELASTIC_RUN_ID" in agent.environ():  # not torchrun, but a script that it runs for one rank
         return set()
-    living = {child.environ().get("RANK") for child in agent.children() if _is_alive(child.pid)}
+    living = {child.environ().get("RANK") for child in agent.children() if is_running(child.pid)}
     if None in living or not all(rank.dead or str(rank.number) in living for rank in job.ranks.values()):
         return set()
     return {number for number in range(job.size) if str(number) not in living and number not in job.ranks}
@@ -175,12 +208,3 @@ def _admits(job: Job) -> bool:
 
 def _is_over(job: Job) -> bool:
     return all(rank.dead or None in rank.left for rank in job.ranks.values())
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-    except psutil.Error:
-        return True

@@ -20,11 +20,13 @@ class Rank:
     number: int
     tell: Callable[[tuple[Any, ...]], None]
     node: int = 0
+    pid: int = 0
     open: dict[int, Operation] = field(default_factory=dict)
     waits: dict[int, wire.Wait] = field(default_factory=dict)
     uncollected: dict[int, list[Slot]] = field(default_factory=dict)
     visited: dict[Lines, wire.Site] = field(default_factory=dict)
-    notes: dict[str, dict[Any, Any]] = field(default_factory=lambda: collections.defaultdict(dict))
+    notes: dict[type, dict[Any, Any]] = field(default_factory=lambda: collections.defaultdict(dict))
+    patience: dict[str, float] = field(default_factory=dict)  # each group's timeout
     left: dict[str | None, tuple[float, wire.Leave]] = field(default_factory=dict)  # None: every group
     clean: bool | None = None  # how it said that it would exit
     dead: bool = False
@@ -88,6 +90,7 @@ class Job:
         self.absent: set[int] = set()  # their processes ended before they joined
         self.open: dict[Operation, None] = {}  # oldest first
         self.matched = 0
+        self.changed = False  # since it was last analysed
         self.pairings: dict[object, Slot] = {}  # collectives that matched though the ranks stood at different places
         self.buffered: dict[Lines, tuple[Operation, Slot]] = {}
         self._slots: dict[tuple[wire.Channel, int], Slot] = {}

@@ -10,8 +10,9 @@ import threading
 import time
 from typing import Any
 
-from drygpu.findings import Finding
-from drygpu.launch.arbiter.jobs import Office, Process
+from drygpu.findings import Finding, own_fault
+from drygpu.launch.arbiter import export
+from drygpu.launch.arbiter.jobs import Jobs, Process
 from drygpu.protocol import wire
 
 _TICK = 0.05
@@ -48,11 +49,13 @@ class Arbiter:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.hung = threading.Event()
         self._address = wire.address(folder)
-        self._office = Office()
+        self._jobs = Jobs(os.fspath(folder))
         self._lock = threading.Lock()
         self._unsent: set[_Connection] = set()
         self._thread = threading.Thread(target=self._serve, name="drygpu-arbiter", daemon=True)
-        self._fault: Finding | None = None
+        self._faults: list[Finding] = []
+        self._told: set[object] = set()
+        self.broken = False  # then `hung` is set without a proof
 
     def __enter__(self) -> Arbiter:
         self._pid = os.getpid()
@@ -80,41 +83,47 @@ class Arbiter:
 
     @property
     def ranks(self) -> int:
+        """The most that one job has had."""
         with self._lock:
-            return max((len(job.ranks) for job in self._office.jobs), default=0)
+            return self._jobs.ranks
 
     @property
     def collectives(self) -> int:
         with self._lock:
-            return sum(job.matched for job in self._office.jobs)
+            return self._jobs.collectives
 
     def findings(self) -> list[Finding]:
-        """The hang, if there is one, and then the warnings."""
+        """Those that are new since the last call: the hang, if there is one, and then the warnings."""
         with self._lock:
             self._drain()
-            found = [self._fault] if self._fault else []
-            if self._office.jobs:
-                from drygpu.launch.arbiter import export
+            hangs, healthy = self._jobs.take()
+            found = [*self._faults, *self._jobs.lateness.take()]
+            self._faults = []
+        if hangs or healthy:
+            from drygpu.diagnose import jobs
 
-                found += export.findings(self._office.jobs, self._office.verdicts)
-            return found
+            found[:0] = jobs.findings(hangs, healthy)
+        keys = [(each.kind, each.cause or each.message) for each in found]
+        new = [each for each, key in zip(found, keys, strict=True) if key not in self._told or each.severity == "error"]
+        self._told.update(keys)
+        return new
 
     def waiting(self) -> str | None:
         """A table of where the ranks stand, if any of them waits for another."""
-        with self._lock:
-            jobs = [job for job in self._office.jobs if any(rank.waits for rank in job.ranks.values())]
-            if not jobs:
-                return None
-            from drygpu.launch.arbiter import export
+        from drygpu.diagnose.hangs import table
 
-            return "\n\n".join(map(export.table, jobs))
+        with self._lock:
+            jobs = [job for job in self._jobs.jobs if any(rank.waits for rank in job.ranks.values())]
+            clusters = [export.cluster(job, job.open) for job in jobs]
+        return "\n\n".join(map(table.render, clusters)) or None
 
     def reset(self) -> None:
         """Forget what has happened, for the next test. A call that is still blocked raises an error."""
         with self._lock:
             self._drain()
-            self._office.reset()
-            self._fault = None
+            self._jobs.reset()
+            self._told.clear()
+            self.broken = False
             self.hung.clear()
             self._flush()
 
@@ -122,7 +131,7 @@ class Arbiter:
         next_judgement = 0.0
         while True:
             with self._lock:
-                timeout = 0.002 if self._unsent else _TICK if self._office.anyone_waits else None
+                timeout = 0.002 if self._unsent else _TICK if self._jobs.anyone_waits else None
             events = self._selector.select(timeout)
             with self._lock:
                 try:
@@ -130,14 +139,13 @@ class Arbiter:
                         if key.data is None and key.fileobj is not self._listener:
                             return
                         self._attend(key)
-                    if (now := time.monotonic()) >= next_judgement and self._office.anyone_waits:
-                        self._office.judge(now)
+                    if (now := time.monotonic()) >= next_judgement and self._jobs.anyone_waits:
+                        self._jobs.judge(now)
                         next_judgement = time.monotonic() + _TICK / 2
-                except Exception as error:  # the ranks cannot go on without their arbiter, so the run must end
-                    message = f"drygpu's arbiter failed with {error!r}, so the run was ended unchecked."
-                    self._fault = Finding("unsupported", "unsupported", message, fix="Please report this as a bug.")
+                except Exception:  # the ranks cannot go on without their arbiter, so the run must end
+                    self._faults[:1], self.broken = [own_fault("matching the ranks' calls")], True
                 self._flush()
-                if self._office.hung or self._fault:
+                if self._jobs.hung or self.broken:
                     self.hung.set()
 
     def _attend(self, key: selectors.SelectorKey) -> bool:
@@ -154,9 +162,9 @@ class Arbiter:
         if messages is None:
             self._selector.unregister(connection.socket)
             connection.socket.close()
-            self._office.died(connection.process)
+            self._jobs.died(connection.process)
         for message in messages or ():
-            self._office.hear(connection.process, message, time.monotonic())
+            self._jobs.hear(connection.process, message, time.monotonic())
         return bool(messages)
 
     def _drain(self) -> None:

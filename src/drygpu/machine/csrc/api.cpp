@@ -81,6 +81,7 @@ int drygpu_device_count(bool settle) {
   return device_count();
 }
 bool drygpu_in_bad_fork() { return compat::in_bad_fork(); }
+bool drygpu_thread_used_gpu() { return thread_used_gpu(); }
 void drygpu_start() {
   guarded([] {
     pthread_atfork(nullptr, nullptr, [] { g_forked_after_init = true; });

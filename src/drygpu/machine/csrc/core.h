@@ -61,6 +61,7 @@ void set_device(DeviceIndex index);
 [[noreturn]] void throw_cuda_error(int code, const char* text);
 [[noreturn]] void throw_device_assert(DeviceIndex index);  // and every later use of the device does too
 void check_usable(DeviceIndex index);
+bool thread_used_gpu();
 
 // ---- streams.cpp
 

@@ -11,6 +11,7 @@ static int g_installed_gpus = 0;
 static std::atomic<bool> g_asserted[kMaxGpus];
 static bool g_forked_after_init = false;
 static thread_local DeviceIndex t_device = 0;
+static thread_local bool t_used_gpu = false;
 
 // The physical indices that CUDA_VISIBLE_DEVICES selects now. A bad entry ends the list; a repeat empties it.
 static std::vector<int> read_visible_devices() {
@@ -68,7 +69,10 @@ void throw_device_assert(DeviceIndex index) {
   throw_cuda_error(710, "device-side assert triggered");
 }
 
+bool thread_used_gpu() { return t_used_gpu; }
+
 void check_usable(DeviceIndex index) {
+  t_used_gpu = true;
   if (C10_UNLIKELY(g_forked_after_init)) throw_cuda_error(3, "initialization error");
   if (C10_UNLIKELY(g_asserted[index].load(std::memory_order_relaxed))) throw_device_assert(index);
 }

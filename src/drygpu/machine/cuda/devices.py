@@ -11,6 +11,7 @@ import torch
 from drygpu.machine import core, patch
 from drygpu.machine.cuda.compiled import nothing
 from drygpu.protocol import records
+from drygpu.protocol.events import UsedGpu
 from drygpu.settings import Settings
 
 _NO_DRIVER = (
@@ -96,7 +97,7 @@ def _keep_generators(*generators: torch.Generator) -> None:
 
 
 def _report_use(index: int) -> None:
-    records.write("gpu", index=core.physical_index(index))
+    records.write(UsedGpu(core.physical_index(index)))
 
 
 def install(settings: Settings) -> None:

@@ -10,9 +10,7 @@ def install(settings: Settings) -> None:
 
     if torch.distributed.is_available():
         from drygpu.machine.nccl import backend, link, loopback
-        from drygpu.machine.observe import rank_devices
 
         link.configure(settings)
         loopback.install()
         backend.install()
-        rank_devices.install()

@@ -15,7 +15,7 @@ from drygpu.machine.nccl import gloo, link, membership, operators, pending, stan
 from drygpu.machine.nccl.collectives import Seat
 from drygpu.machine.nccl.group import Group
 from drygpu.machine.nccl.sites import Stack
-from drygpu.protocol import wire
+from drygpu.protocol.observations import NewGroup
 
 _NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
 _Kind = dist.ProcessGroup.BackendType
@@ -53,7 +53,7 @@ def new_group(given: dict[str, Any], create: Callable[[], Any]) -> Any:
         default = c10d._get_default_group()
         splits = default.bound_device_id is not None and membership.groups_of(default)[0] is not None
         splits = splits and backends.get("cuda") in _NAMES
-        link.current().send(wire.Note("new_group", int(name), (ranks, Stack().site(), splits)))
+        link.current().note(NewGroup(int(name), ranks, Stack().site(), splits))
         if splits:
             membership.meet("split", world, call)
     if ranks and world.number not in ranks:

@@ -11,10 +11,9 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from drygpu.machine import core
-from drygpu.machine.nccl import link, pending, work
+from drygpu.machine.nccl import announcements, link, pending, work
 from drygpu.machine.nccl.collectives import Seat
 from drygpu.machine.nccl.sites import Stack
-from drygpu.machine.observe import batches
 from drygpu.protocol import wire
 
 # A program that sets a shorter timeout may mean to catch it, so its waits are left for gloo to end.
@@ -86,7 +85,7 @@ class GlooGroup:
         pending.collect()
         pending.need(dense)
         hosts = {id(tensor): tensor.cpu() if tensor.is_sparse else core.host_view(tensor) for tensor in gpu}
-        batches.see_collective(call, [hosts[id(tensor)] for tensor in dense], self.seat.members, Stack())
+        announcements.collective(call, [hosts[id(tensor)] for tensor in dense], self.seat.members, Stack())
         result = kernel(tree_map_only(torch.Tensor, lambda tensor: hosts.get(id(tensor), tensor), arguments))
         real, operation = dist.Work.unbox(_boxed_work(result)), self._post(call, arguments)
         assert operation is not None

@@ -14,11 +14,11 @@ import torch.distributed as dist
 
 from drygpu.findings import Location
 from drygpu.machine import core
-from drygpu.machine.nccl import link, pending, refusals, work
+from drygpu.machine.nccl import announcements, link, pending, refusals, work
 from drygpu.machine.nccl.collectives import Plan, Seat
 from drygpu.machine.nccl.sites import Stack
-from drygpu.machine.observe import batches, rank_devices
 from drygpu.protocol import wire
+from drygpu.protocol.observations import Communicator, GpuChoice
 
 _ZERO = wire.Parcel((0, 4), bytes(4))  # what a barrier reduces
 _DUPLICATE = (
@@ -86,7 +86,9 @@ class Group:
             error = dist.DistBackendError(
                 text + "Attempt to perform collective on tensor not on device passed to init_process_group"
             )
-            refusals.refuse(error, "bound-device", plan.call, plan.subject, bound=self._bound, **self._facts())
+            refusals.refuse(
+                error, "bound-device", plan.call, plan.subject, bound=self._bound, choice=self._choice(device)
+            )
         if plan.peer is not None and not 0 <= plan.peer < self.seat.size:
             raise dist.DistBackendError(f"NCCL error: invalid argument\nncclInvalidArgument: invalid peer {plan.peer}")
         behaviour = NcclWork(blocks=self._blocking_wait or plan.call == "barrier")
@@ -127,9 +129,9 @@ class Group:
             self._pairs.add(peer)
 
     def _meet(self, channel: wire.Channel, seat: int, device: int, call: str, subject: torch.Tensor | None) -> None:
-        facts = {**self._facts(), "index": device, "earlier": list(self._communicators)}
-        link.current().send(wire.Note("communicator", (self.name, device), facts))
-        word = json.dumps([link.settings.node, core.physical_index(device), facts["current"]]).encode()
+        choice = self._choice(device)
+        link.current().note(Communicator(self.name, choice))
+        word = json.dumps([link.settings.node, core.physical_index(device), choice.current]).encode()
         on_gpu: dict[tuple[int, int], dict[int, int]] = {}  # its ranks, and the current device of each
         for rank, said in zip(channel.members, meet(channel, seat, call, word, subject), strict=True):
             node, gpu, current = json.loads(said)
@@ -138,12 +140,15 @@ class Group:
             if len(twins := list(ranks)) > 1:
                 error = dist.DistBackendError(_DUPLICATE.format(twins[1], twins[0], gpu))
                 # Every member fails, and all must give the account of the rank that is out of place.
-                facts |= {"twins": twins, "current": ranks[twins[-1]], "bystander": channel.members[seat] not in twins}
-                refusals.refuse(error, "duplicate-gpu", call, subject, **facts)
-        rank_devices.communicates_on(device)
+                choice, bystander = choice._replace(current=ranks[twins[-1]]), channel.members[seat] not in twins
+                refusals.refuse(
+                    error, "duplicate-gpu", call, subject, choice=choice, twins=tuple(twins), bystander=bystander
+                )
+        announcements.connected(device)
 
-    def _facts(self) -> dict[str, Any]:
-        return {"current": torch.cuda.current_device(), "gpus": core.device_count(), **rank_devices.facts()}
+    def _choice(self, device: int) -> GpuChoice:
+        current, local_rank = torch.cuda.current_device(), os.environ.get("LOCAL_RANK")
+        return GpuChoice(device, current, core.device_count(), link.init_line, local_rank, tuple(self._communicators))
 
     def _post(self, plans: Sequence[Plan], device: int, *, batched: bool) -> pending.Pending:
         first = plans[0]
@@ -182,7 +187,7 @@ class Group:
         parcel = _ZERO if plan.call == "barrier" else link.current().outbox.pack(inputs)
         if plan.peer is None:
             channel, seat = wire.Channel(self.name, members, "collective", communicator), me
-            batches.see_collective(plan.call, inputs, members, stack)
+            announcements.collective(plan.call, inputs, members, stack)
         else:
             seat = int(plan.call == "recv")
             ends = (members[plan.peer], members[me]) if seat else (members[me], members[plan.peer])

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from drygpu.machine.nccl import threads
 from drygpu.machine.nccl.payloads import Outbox
 from drygpu.machine.nccl.sites import Stack, is_python_thread
-from drygpu.protocol import wire
+from drygpu.protocol import records, status, wire
 from drygpu.settings import Settings
 
 How = Literal["host", "stream", "eager"]
@@ -26,10 +26,10 @@ How = Literal["host", "stream", "eager"]
 _NAP = 0.02  # the longest that a thread oversleeps when another has read its reply
 _QUIET = 0.1  # shorter waits are routine, and not worth telling the arbiter about
 _RECHECK = 0.5
-_CANNOT_WORK = 125
 
 settings = Settings()
 _link: Link | None = None
+init_line: tuple[str, int] | None = None  # of the user's latest init_process_group
 
 
 def configure(given: Settings) -> None:
@@ -88,6 +88,9 @@ class Link:
             with self._lock, contextlib.suppress(OSError):  # a lost launcher is noticed by the next wait
                 self.socket.sendall(wire.encode(message), getattr(socket, "MSG_NOSIGNAL", 0))
 
+    def note(self, observation: wire.Observation) -> None:
+        self.send(wire.Note(observation))
+
     def post(self, parts: Sequence[wire.Part], stack: Stack, after: Sequence[Operation] = ()) -> Operation:
         operation = Operation(next(self._numbers))
         if self.socket is None:  # then every group has one member
@@ -114,7 +117,7 @@ class Link:
             if messages is None:
                 if not self._open:
                     return
-                os._exit(_CANNOT_WORK)  # the launcher was killed: nothing can release this rank, or end it
+                os._exit(status.CANNOT_WORK)  # the launcher was killed: nothing can release this rank, or end it
             for message in messages:
                 if isinstance(message, wire.Free):
                     self.outbox.free(message.file)
@@ -137,7 +140,8 @@ class Link:
     def wait(self, operation: Operation, how: How) -> None:
         """Block until the arbiter ends the operation. If it never can, the arbiter ends the run."""
         if not self.wait_at_most(operation, _QUIET):
-            with contextlib.suppress(Exception):  # the rank may be killed here, and its output should not be lost
+            # The rank may be killed here, and its output should not be lost. The stream is the program's own.
+            with contextlib.suppress(Exception):
                 sys.stdout.flush()
             with self.blocked(operation, how) as announcement:
                 while not self.wait_at_most(operation, _RECHECK):
@@ -152,7 +156,10 @@ class Link:
         thread = threading.get_ident()
         self._waiting[thread] = not is_python_thread()
         try:
-            announcement = wire.Wait(thread, operation.number, how, Stack().site(values=values), self._alone())
+            # Looking into other threads takes time, which a wait that ends at once should not cost.
+            routine = len(sys._current_frames()) > 1 and self.wait_at_most(operation, _QUIET)
+            alone = not routine and self._alone()
+            announcement = wire.Wait(thread, operation.number, how, Stack().site(values=values), alone)
             self.send(announcement)
             yield announcement
         finally:
@@ -161,7 +168,9 @@ class Link:
 
     def _alone(self) -> bool:
         waiting = dict(self._waiting)
-        return not threads.others_could_post(waiting, self._posters, for_backward=any(waiting.values()))
+        with records.guard("looking whether another thread could communicate"):
+            return not threads.others_could_post(waiting, self._posters, for_backward=any(waiting.values()))
+        return False
 
 
 class _UntilDeath(socket.socket):

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import atexit
 import collections
-import contextlib
-import functools
 import os
 import sys
 import weakref
@@ -16,12 +14,11 @@ import torch
 import torch.distributed as dist
 
 from drygpu.machine import unsupported
-from drygpu.machine.nccl import gloo, group, link
+from drygpu.machine.nccl import announcements, gloo, group, link
 from drygpu.machine.nccl.collectives import Seat
 from drygpu.machine.nccl.sites import Stack
-from drygpu.machine.observe import rank_devices, training
+from drygpu.machine.start import lifetime
 from drygpu.protocol import records, wire
-from drygpu.usercode import is_user_file
 
 Groups = tuple[group.Group | None, gloo.GlooGroup | None]
 
@@ -45,12 +42,8 @@ def join(store: Any, rank: int, size: int) -> None:
     started_all = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     agent = os.getppid() if started_all and os.environ.get("RANK") == str(rank) else None
     link.current().send(wire.Join(_meeting(store), rank, size, _pid, link.settings.node, agent))
-    rank_devices.joined(Stack().site(values=False))
-    training.joined()
-    files = (vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys))
-    link.current().send(
-        wire.Note("files", None, [file for file in files if isinstance(file, str) and is_user_file(file)])
-    )
+    link.init_line = next(iter(Stack().lines), None)
+    announcements.joined()
 
 
 def world() -> Seat:
@@ -84,6 +77,7 @@ def register(process_group: Any, name: str, seat: Seat, backends: dict[str, str]
         if "cpu" not in backends:  # its GPU tensors reach gloo as host tensors
             backend = process_group._get_backend(torch.device("cuda"))
             process_group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    link.current().send(wire.Patience(name, timeout.total_seconds()))
     _groups[process_group] = (nccl, on_gloo)
     _open.append(process_group)
 
@@ -108,7 +102,7 @@ def leave(process_group: Any, *, abort: bool = False) -> None:
     error = sys.exc_info()[1]
     failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
     if not failing and not abort:
-        training.leaving()
+        announcements.leaving()
     groups = [each for each in _groups[process_group] if each]
     for each in groups:
         each.close(wait=not failing and not abort)
@@ -133,22 +127,14 @@ def _meeting(store: Any) -> str:
 
 def _watch_exit() -> None:
     """The arbiter must tell a rank that left, which hangs the others, from one that crashed."""
-    plain_exit, plain_hard_exit = sys.exit, os._exit
 
-    @functools.wraps(plain_exit)
-    def exit(code: object = None, /) -> Any:
+    def exiting(status: object, at_once: bool) -> None:
         global _exit_code
-        _exit_code = code
-        raise SystemExit(code)
+        _exit_code = status
+        if at_once:  # how multiprocessing ends a forked child
+            _at_exit(clean=not status)
 
-    @functools.wraps(plain_hard_exit)
-    def _exit(status: int) -> Any:  # how multiprocessing ends a forked child
-        try:
-            _at_exit(clean=status == 0)
-        finally:
-            plain_hard_exit(status)
-
-    sys.exit, os._exit = exit, _exit
+    lifetime.exit_listeners.append(exiting)
     known = getattr(sys, "last_value", None)
 
     @atexit.register
@@ -166,8 +152,7 @@ def _at_exit(*, clean: bool) -> None:
     if _pid != os.getpid() or connection is None or connection.socket is None:
         return
     if clean and _open:
-        with contextlib.suppress(Exception):
-            training.leaving()
+        announcements.leaving()
         for process_group in reversed(_open):
             if nccl := _groups[process_group][0]:
                 nccl.close(wait=True)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from drygpu.machine import core
 from drygpu.machine.nccl.reductions import Reduction
 from drygpu.protocol import records
+from drygpu.protocol.observations import NcclRefusal
 
 _CARRIED = {"bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 _CARRIED |= {"complex32", "complex64", "complex128"}
@@ -21,15 +22,14 @@ def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def record(rule: str, call: str, message: str, tensor: torch.Tensor | None, **facts: object) -> None:
+def record(rule: str, call: str, message: str, tensor: torch.Tensor | None, **facts: Any) -> None:
     if tensor is not None:
         origin = None if tensor.is_sparse else core.origin(tensor)
-        facts |= {"dtype": dtype_name(tensor), "shape": list(tensor.shape), "device": str(tensor.device)}
-        facts |= {"origin": origin and list(origin)}
-    records.write("nccl-refusal", rule=rule, call=call, message=message, **facts)
+        facts |= {"dtype": dtype_name(tensor), "device": str(tensor.device), "origin": origin}
+    records.write(NcclRefusal(rule, call, message, **facts))
 
 
-def refuse(error: Exception, rule: str, call: str, tensor: torch.Tensor | None = None, **facts: object) -> NoReturn:
+def refuse(error: Exception, rule: str, call: str, tensor: torch.Tensor | None = None, **facts: Any) -> NoReturn:
     record(rule, call, str(error), tensor, **facts)
     raise error
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from drygpu.protocol.wire import Frame, Site
-from drygpu.usercode import is_user_file
+from drygpu.usercode import frames_from, is_user_file
 
 _OWN = os.path.dirname(os.path.dirname(__file__))
 _PLUMBING = ("distributed_c10d.py", "c10d_logger.py", "_ops.py", "contextlib.py", "eval_frame.py", "threading.py")
@@ -26,10 +26,10 @@ class Stack:
 
     def __init__(self) -> None:
         # Without drygpu's own frames: one that held this object would be a cycle, and keep the program's tensors alive.
-        frames = [frame for frame in outward(sys._getframe(1)) if not frame.f_code.co_filename.startswith(_OWN)]
+        frames = [frame for frame in frames_from(sys._getframe(1)) if not frame.f_code.co_filename.startswith(_OWN)]
         if not is_python_thread():
             callers = sys._current_frames().values()
-            frames += outward(next((top for top in callers if top.f_code.co_name == "_engine_run_backward"), None))
+            frames += frames_from(next((top for top in callers if top.f_code.co_name == "_engine_run_backward"), None))
         self._frames = frames
         self.user = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]  # innermost first
         self._below = frames[: frames.index(self.user[0])] if self.user else frames
@@ -67,22 +67,16 @@ class Stack:
         return Site(tuple(frames), self.via, entry)
 
     def callers_variables(self) -> list[Any]:
-        with _variables(self._frames[0]) as variables:
+        with variables_of(self._frames[0]) as variables:
             return list(variables.values())
 
     def labels(self) -> tuple[tuple[str, str], ...]:
         """The short strings in the nearest frames: in a loop over a dict, one of them is the key."""
         found: dict[str, str] = {}
         for frame in reversed(self.user[:3]):
-            with _variables(frame) as variables:
+            with variables_of(frame) as variables:
                 found |= {name: text for name, text in variables.items() if type(text) is str and len(text) < 100}
         return tuple((name, text) for name, text in found.items() if not name.startswith("__"))
-
-
-def outward(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def is_python_thread() -> bool:
@@ -91,7 +85,7 @@ def is_python_thread() -> bool:
 
 
 @contextlib.contextmanager
-def _variables(frame: FrameType) -> Iterator[dict[str, Any]]:
+def variables_of(frame: FrameType) -> Iterator[dict[str, Any]]:
     variables = frame.f_locals
     # Before Python 3.13 that left a copy on the frame, which would keep the program's tensors alive.
     ours = type(variables) is dict and variables is not frame.f_globals and sys.getrefcount(variables) <= 3
@@ -104,11 +98,11 @@ def _variables(frame: FrameType) -> Iterator[dict[str, Any]]:
 
 def _values(frame: FrameType) -> dict[str, str]:
     found: dict[str, str] = {}
-    with _variables(frame) as variables:
+    with variables_of(frame) as variables:
         for name, value in list(variables.items())[-_MOST_VALUES:]:
             _describe(name, value, found)
             if name in ("self", "args", "cfg", "config"):
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(Exception):  # the program's object may have no attributes, or hide them
                     for attribute, member in list(vars(value).items())[:_MOST_VALUES]:
                         _describe(f"{name}.{attribute}", member, found)
     return found

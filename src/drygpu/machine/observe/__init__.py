@@ -6,25 +6,24 @@ on the program's own objects, so pickling, `deepcopy` and TorchScript see what t
 
 from __future__ import annotations
 
-from drygpu.machine.observe import checkpoints, data_parallel, endings, modules, notes, operators, optimizers
+import torch.distributed
+
+from drygpu.machine.observe import checkpoints, data_parallel, endings, modules, operators, optimizers, races
 from drygpu.machine.observe.endings import record_failure
-from drygpu.settings import Settings
 
 __all__ = ["forget", "install", "record_failure"]
 
-_installed = False
 
+def install() -> None:
+    for part in (races, modules, data_parallel, optimizers, checkpoints, operators, endings):
+        part.install()
+    if torch.distributed.is_available():
+        from drygpu.machine.observe import rank_devices
 
-def install(settings: Settings) -> None:
-    global _installed
-    if not _installed:
-        _installed = True
-        for part in (modules, data_parallel, optimizers, checkpoints, operators, endings):
-            part.install()
+        rank_devices.install()
 
 
 def forget() -> None:
     """Start afresh for the next test or notebook cell."""
     operators.forget()
     endings.forget()
-    notes.forget()

@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from drygpu.machine import patch
-from drygpu.machine.observe import history, notes
+from drygpu.machine.observe import history, sources
+from drygpu.protocol import observations as seen
 from drygpu.protocol import records
 from drygpu.usercode import is_user_file
 
@@ -24,9 +25,9 @@ def _saved(caller: FrameType, state: Any, module: nn.Module, *arguments: Any, **
     if len(module._modules) != 1 or (inner := next(iter(module._modules))) not in _INNER_NAMES:
         return
     site, prefix = history.user_site(caller), f"{keywords.get('prefix', '')}{inner}."
-    if site and notes.is_new("wrapped-state", site, prefix):
+    if site and records.is_new("wrapped-state", site, prefix):
         key = next((key for key in state if key.startswith(prefix)), None)
-        records.write("wrapped-state", site=site, key=key, wrapper=type(module).__name__)
+        records.write(seen.WrappedState(site, key, type(module).__name__))
 
 
 def _loaded(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, **keywords: Any) -> None:
@@ -34,8 +35,6 @@ def _loaded(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, 
     if not (missing and unexpected and is_user_file(caller.f_code.co_filename)):
         return
     site = history.user_site(caller)
-    if notes.is_new("lenient-load", site):
-        keys = {"missing": missing[:200], "unexpected": unexpected[:200]}
-        notes.write_with_source(
-            "lenient-load", [caller.f_code.co_filename], site=site, module=type(module).__name__, **keys
-        )
+    if records.is_new("lenient-load", site):
+        texts = sources.texts([caller.f_code.co_filename])
+        records.write(seen.LenientLoad(site, type(module).__name__, missing[:200], unexpected[:200], texts))

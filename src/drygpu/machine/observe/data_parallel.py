@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from drygpu.machine import patch
-from drygpu.machine.observe import history, notes, tensors
+from drygpu.machine.observe import history, sources, tensors
+from drygpu.protocol import observations as seen
 from drygpu.protocol import records
 from drygpu.usercode import frames_from, is_user_file
 
@@ -41,7 +42,7 @@ def _replicated(caller: FrameType, replica: nn.Module, module: nn.Module) -> Non
     table = replica.__dict__["_parameters"] = NoParameters()
     table.original = id(module)
     latest = getattr(_latest, "split", None)
-    if isinstance(module, nn.RNNBase) and not module.batch_first and latest and notes.is_new("rnn", id(module)):
+    if isinstance(module, nn.RNNBase) and not module.batch_first and latest and records.is_new("rnn", id(module)):
         _watch_first_input(replica, module, *latest)
 
 
@@ -55,20 +56,20 @@ def _listing(frame: FrameType | None) -> None:
         entered, frame = frame.f_code.co_name, frame.f_back
     if entered in ("parameters", "named_parameters") and frame and is_user_file(frame.f_code.co_filename):
         site = history.user_site(frame)
-        if notes.is_new("replica-listing", site):
-            notes.write_with_source("replica-listing", [frame.f_code.co_filename], site=site)
+        if records.is_new("replica-listing", site):
+            records.write(seen.ReplicaListing(site, sources.texts([frame.f_code.co_filename])))
 
 
 def assigning(caller: FrameType, replica: nn.Module, name: str, value: Any) -> None:
     file = caller.f_code.co_filename
-    if not is_user_file(file) or not notes.is_new("replica-write", file, caller.f_lineno, name):
+    if not is_user_file(file) or not records.is_new("replica-write", file, caller.f_lineno, name):
         return
     if value is replica.__dict__.get(name, replica._buffers.get(name, caller)):
         return  # `self.buffer += 1` works in place, and the first replica shares its buffers with the original
     running = [frame.f_code.co_name for frame in frames_from(caller) if is_user_file(frame.f_code.co_filename)]
-    fields: dict[str, Any] = {"module": type(replica).__name__, "attribute": name, "running": running}
-    fields["state"] = name in replica._buffers or name in replica.__dict__.get("_former_parameters", ())
-    notes.write_with_source("replica-write", [file], site=(file, caller.f_lineno), **fields)
+    is_state = name in replica._buffers or name in replica.__dict__.get("_former_parameters", ())
+    site, module = (file, caller.f_lineno), type(replica).__name__
+    records.write(seen.ReplicaWrite(site, module, name, is_state, running, sources.texts([file])))
 
 
 def _scattered(caller: FrameType, result: Any, wrapper: nn.Module, inputs: Any, keywords: Any, *rest: Any) -> None:
@@ -103,7 +104,7 @@ def _watch_first_input(replica: nn.Module, rnn: nn.Module, split: dict[str, Any]
             if shape and len(shape) > 1 and sequence.dim() == 3:
                 piece = -(-shape[0] // split["parts"])
                 if piece != shape[1] and tuple(sequence.shape[:2]) == (piece, shape[1]):
-                    records.write("sequence-split", shape=shape, site=next(iter(wrapped), split["site"]))
+                    records.write(seen.SequenceSplit(next(iter(wrapped), split["site"]), shape))
                 return
 
     methods = types.SimpleNamespace(check_input=rnn.check_input)  # the original's, so that no cycle holds the replica

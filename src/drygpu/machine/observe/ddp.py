@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from drygpu.machine import core
 from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.observe import fingerprint
+from drygpu.protocol import observations as seen
 from drygpu.protocol import records, wire
 
 _TRAP_STEPS = 4
@@ -33,9 +35,9 @@ class Replica:
         self._trap: Any = None
         self._trap_steps = _TRAP_STEPS
         site = Stack().site(values=False)
-        link.current().send(wire.Note("replica", key, (members, site)))
+        link.current().note(seen.Replica(key, members, site))
         reduced = [name for name, each in parameters.items() if each.requires_grad]
-        records.write("ddp", parameters=reduced, site=site.frames[-1][:2] if site.frames else None)
+        records.write(seen.DdpBuilt(site.frames[-1][:2] if site.frames else None, reduced))
 
     def forward(self, ddp: Any) -> None:
         if ddp.require_backward_grad_sync:
@@ -68,7 +70,7 @@ class Replica:
             return
         parameters = self._parameters(ddp)
         if not self._forwards and not self._steps and self._sums(parameters) != self._untrained:
-            self._suspect("idle")  # trained by hand, and never through the wrapper
+            self._suspect(seen.Suspect(self.key, "idle"))  # trained by hand, and never through the wrapper
         if self._suspected:
             self._report(parameters, "end")
 
@@ -88,26 +90,26 @@ class Replica:
     def _sums(parameters: dict[str, Any]) -> dict[str, int | None]:
         return {name: fingerprint.of(each) for name, each in parameters.items()}
 
-    def _report(self, parameters: dict[str, Any], moment: object) -> None:
-        link.current().send(wire.Note("weights", (self.key, moment), self._sums(parameters)))
+    def _report(self, parameters: dict[str, Any], moment: Hashable) -> None:
+        link.current().note(seen.Weights(self.key, moment, self._sums(parameters)))
 
-    def _suspect(self, what: str, *facts: object) -> None:
-        if what not in self._suspected:
-            self._suspected.add(what)
-            link.current().send(wire.Note("suspect", (self.key, what), facts))
+    def _suspect(self, suspect: seen.Suspect) -> None:
+        if suspect.what not in self._suspected:
+            self._suspected.add(suspect.what)
+            link.current().note(suspect)
 
     def _look_for_causes(self, ddp: Any, with_gradient: dict[str, Any], *, reduced: bool) -> None:
         for name, parameter in with_gradient.items():
             if self._known.get(id(parameter)) is not parameter:
                 origin = core.origin(parameter) if type(parameter) is torch.nn.Parameter else None
-                self._suspect("added", name, origin and tuple(origin))
+                self._suspect(seen.Suspect(self.key, "added", name, origin))
             elif id(parameter) not in self._reduced:
-                self._suspect("unfrozen", name)
+                self._suspect(seen.Suspect(self.key, "unfrozen", name))
         if with_gradient and not reduced:
             if self._unsynced is not None:
-                self._suspect("no_sync", self._unsynced)
+                self._suspect(seen.Suspect(self.key, "no_sync", site=self._unsynced))
             else:
-                self._suspect("idle")
+                self._suspect(seen.Suspect(self.key, "idle"))
                 self._arm(ddp)
 
     def _arm(self, ddp: Any) -> None:
@@ -123,7 +125,8 @@ class Replica:
             if not torch.compiler.is_compiling() and id(module) in inside and torch.is_grad_enabled():
                 stack = Stack()
                 if not stack.passes_through("/torch/nn/parallel/distributed.py"):
-                    self._suspect("bypass", stack.site(values=False), sorted(methods))
+                    site, classes = stack.site(values=False), tuple(sorted(methods))
+                    self._suspect(seen.Suspect(self.key, "bypass", site=site, classes=classes))
 
         self._trap = torch.nn.modules.module.register_module_forward_pre_hook(trap)
 

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from drygpu.machine.observe import data_parallel, history, tensors
+from drygpu.protocol import records
 from drygpu.usercode import is_user_file
 
 _MAX_OBJECTS = 30_000
@@ -60,7 +61,7 @@ class Heap:
     def finish(self) -> None:
         while self._pending and len(self.objects) < _MAX_OBJECTS:
             thing, facts, depth = self._pending.popleft()
-            with contextlib.suppress(Exception):
+            with records.guard("describing the objects around an error"):
                 if facts["sort"] == "module":
                     self._expand_module(thing, facts)
                 else:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from drygpu.machine import patch
 from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
+from drygpu.protocol import observations as seen
 from drygpu.protocol import wire
 
 
@@ -33,20 +36,12 @@ latest: Pass | None = None  # the one whose batch the program is working on
 
 
 def install() -> None:
-    plain_reset, plain_init, plain_next = (
-        vars(_BaseDataLoaderIter)[name] for name in ("_reset", "__init__", "__next__")
-    )
+    for name in ("__init__", "_reset"):  # persistent workers start anew in the second
+        patch.observe(_BaseDataLoaderIter, name, after=_begin)
+    patch.wrap(_BaseDataLoaderIter, "__next__", _counting)
 
-    @functools.wraps(plain_init)
-    def __init__(self: Any, loader: Any) -> None:
-        plain_init(self, loader)
-        _begin(self, loader)
 
-    @functools.wraps(plain_reset)
-    def _reset(self: Any, loader: Any, *arguments: Any, **named: Any) -> None:  # persistent workers start anew here
-        plain_reset(self, loader, *arguments, **named)
-        _begin(self, loader)
-
+def _counting(plain_next: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(plain_next)
     def __next__(self: Any) -> Any:
         try:
@@ -57,7 +52,7 @@ def install() -> None:
         _advance(_passes.get(self), ended=False)
         return batch
 
-    _BaseDataLoaderIter.__init__, _BaseDataLoaderIter._reset, _BaseDataLoaderIter.__next__ = __init__, _reset, __next__
+    return __next__
 
 
 def forget() -> None:
@@ -71,11 +66,11 @@ def stepped(optimizer: Any) -> None:
     latest.trained = True
     now = (latest.order, weakref.ref(optimizer))
     if _last_trained.get(sampler) == now and (connection := link.existing()) and latest.site.frames:
-        connection.send(wire.Note("same order", latest.site.frames[-1][:2], (latest.site, latest.order[1])))
+        connection.note(seen.SameOrder(latest.site.frames[-1][:2], latest.site, latest.order[1]))
     _last_trained[sampler] = now
 
 
-def _begin(iterator: Any, loader: Any) -> None:
+def _begin(caller: object, result: None, iterator: Any, loader: Any, *arguments: Any, **named: Any) -> None:
     samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
     sampler = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
     # A subclass that shuffles in its own way may not need the epoch.
@@ -92,9 +87,9 @@ def _advance(current: Pass | None, *, ended: bool) -> None:
         return
     place = current.site.frames[-1][:2]
     if ended:
-        connection.send(wire.Note("loader ended", place, current.batches))
+        connection.note(seen.LoaderEnded(place, current.batches))
         return
     current.batches += 1
     if current.batches > _longest.get(place, 0):
         _longest[place] = current.batches
-        connection.send(wire.Note("loader reached", place, current.batches))
+        connection.note(seen.LoaderReached(place, current.batches))

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from drygpu.machine.observe import history, notes
+from drygpu.machine.observe import history
+from drygpu.protocol import observations as seen
 from drygpu.protocol import records
 from drygpu.usercode import is_user_file
 
@@ -29,7 +30,7 @@ def assigning(caller: FrameType, module: nn.Module, name: str, value: Any) -> No
     """`value` requires gradients, or is a plain container that may be filled later."""
     suspect = type(value) in CONTAINERS or _copied_parameter(value) is not None
     site = caller.f_code.co_filename, caller.f_lineno
-    if suspect and is_user_file(site[0]) and notes.is_new("lost", site):
+    if suspect and is_user_file(site[0]) and records.is_new("lost", site):
         _suspects[id(module), name] = site
         # The module may be gone before the next review, as it is when main() returns without training.
         if type(value) not in CONTAINERS and _is_held_by_the_copy_alone(value):
@@ -55,18 +56,18 @@ def review() -> None:
 
 def _registered_parameters() -> set[int]:
     """The children of a copied or unpickled module have no history, so they are reached through their parent."""
-    pending, seen, held = history.living(nn.Module), set[int](), set[int]()
+    pending, visited, held = history.living(nn.Module), set[int](), set[int]()
     while pending:
         module = pending.pop()
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
+        if module is not None and id(module) not in visited:
+            visited.add(id(module))
             held.update(map(id, module.__dict__.get("_parameters", {}).values()))
             pending += module.__dict__.get("_modules", {}).values()
     return held
 
 
 def _report(module: nn.Module, name: str, site: history.Site) -> None:
-    records.write("parameter-lost", site=site, module=type(module).__name__, attribute=name)
+    records.write(seen.ParameterLost(site, type(module).__name__, name))
 
 
 def _copied_parameter(value: Any) -> nn.Parameter | None:

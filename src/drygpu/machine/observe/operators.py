@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import sys
 import threading
 from typing import Any
 
 from drygpu.machine import core
 from drygpu.machine.observe import history, tensors
+from drygpu.protocol import records
 
 _MAX_OPERANDS = 256
 _recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=64)
@@ -24,7 +24,7 @@ def forget() -> None:
 
 
 def _failed(error: core.OperatorError) -> None:
-    with contextlib.suppress(Exception):
+    with records.guard("describing the operands of an error"):
         operands = []
         for name, tensor in _sample(error.operands):
             facts = tensors.describe(tensor)

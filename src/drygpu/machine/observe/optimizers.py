@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from drygpu.machine import patch
-from drygpu.machine.observe import history, lost_parameters, notes
+from drygpu.machine.observe import history, lost_parameters
+from drygpu.protocol import observations as seen
 from drygpu.protocol import records
 
 _STEPS_WATCHED = 3  # a new parameter may get its first gradient a little late
@@ -18,6 +20,7 @@ _STEPS_WATCHED = 3  # a new parameter may get its first gradient a little late
 # (module's id, attribute) -> the line that replaced it, and the ids of the parameters that were there before
 _replaced: dict[tuple[int, str], tuple[history.Site, set[int]]] = {}
 _steps_to_watch: dict[int, int] = {}  # by optimizer's id
+step_listeners: list[Callable[[Optimizer], None]] = []  # called before each step of any optimizer
 
 
 def install() -> None:
@@ -43,7 +46,7 @@ def _registering(caller: FrameType, module: nn.Module, name: str, new: Any) -> N
     history.of(module, caller)
     old = _parameters_at(module, name)
     site = history.user_site(caller)
-    if old and site and notes.is_new("replaced", site, id(module), name):
+    if old and site and records.is_new("replaced", site, id(module), name):
         _replaced[id(module), name] = site, {id(parameter) for parameter in old}
         _watch_again()
     elif not old and isinstance(new, nn.Parameter):  # perhaps a new model, for an old optimizer
@@ -64,6 +67,8 @@ def _parameters_at(module: nn.Module, name: str) -> list[torch.Tensor]:
 
 
 def _stepping(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
+    for listener in step_listeners:
+        listener(optimizer)
     if not _steps_to_watch.get(id(optimizer)):
         return
     _steps_to_watch[id(optimizer)] -= 1
@@ -76,12 +81,12 @@ def _stepping(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
     built = history.of(optimizer, caller).made[:1]
     for (key, name), (site, old) in list(_replaced.items()):
         module = history.subject(key)
-        now = [] if module is None else _parameters_at(module, name)
-        if module is None or all(id(parameter) in optimized for parameter in now):
+        now = _parameters_at(module, name) if isinstance(module, nn.Module) else []  # its id may be another's now
+        if all(id(parameter) in optimized for parameter in now):
             del _replaced[key, name]
         elif stepped & (old - set(map(id, now))) and _any_neglected(now, optimized):
             del _replaced[key, name]
-            records.write("stale-optimizer", built=built, replaced=site, module=type(module).__name__, attribute=name)
+            records.write(seen.StaleOptimizer(next(iter(built), None), type(module).__name__, site, name))
             return
     if idle and built and not _has_closure(arguments):
         _review_idle(optimizer, built, optimized)
@@ -93,8 +98,8 @@ def _review_idle(optimizer: Optimizer, built: list[history.Site], optimized: set
     for module in history.living(nn.Module, after=optimizer):
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if [parameter.shape for parameter in trained] == shapes and _any_neglected(trained, optimized):
-            if notes.is_new("stale-optimizer", built[0]):
-                records.write("stale-optimizer", built=built, replaced=None, module=type(module).__name__)
+            if records.is_new("stale-optimizer", built[0]):
+                records.write(seen.StaleOptimizer(built[0], type(module).__name__))
             return
 
 

@@ -2,49 +2,42 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from drygpu.machine import core
-from drygpu.machine.nccl import link
+from drygpu.machine.nccl import announcements, link
 from drygpu.machine.nccl.sites import Stack
-from drygpu.protocol import wire
+from drygpu.machine.observe import sources
+from drygpu.protocol import observations as seen
 
-_unsent: list[wire.Note] = []  # a rank may touch a GPU before it joins
-_init_site = wire.Site()
+_unsent: list[seen.TouchedGpu] = []  # a rank may touch a GPU before it joins
 
 
 def install() -> None:
     core.on_first_use(_first_use)
+    announcements.joined.listeners.append(_joined)
+    announcements.connected.listeners.append(_connected)
 
 
-def joined(site: wire.Site) -> None:
-    global _init_site
-    _init_site = site
-    link.current().send(wire.Note("init", None, (site, link.settings.gpus)))
+def _joined() -> None:
+    from drygpu.machine.observe import training  # most programs never join a group
+
+    link.current().note(seen.Joined(link.settings.gpus, list(sources.user_modules())))
     while _unsent:
-        link.current().send(_unsent.pop(0))
+        link.current().note(_unsent.pop(0))
+    training.joined()
 
 
-def communicates_on(device: int) -> None:
-    link.current().send(wire.Note("own gpu", core.physical_index(device), device))
-
-
-def facts() -> dict[str, Any]:
-    """What the diagnosis of a collective on the wrong GPU needs to know."""
-    innermost = _init_site.frames[-1:]
-    return {
-        "init": next(([frame.file, frame.line] for frame in innermost), None),
-        "local": os.environ.get("LOCAL_RANK"),
-    }
+def _connected(device: int) -> None:
+    link.current().note(seen.OwnGpu(core.physical_index(device)))
 
 
 def _first_use(device: int) -> None:
     stack = Stack()
     loading = stack.passes_through("/torch/serialization.py")
-    how = "allocation" if not loading else "object" if stack.passes_through("distributed_c10d.py") else "load"
-    note = wire.Note("used gpu", core.physical_index(device), (stack.site(values=False), how))
+    how: Any = "allocation" if not loading else "object" if stack.passes_through("distributed_c10d.py") else "load"
+    note = seen.TouchedGpu(core.physical_index(device), stack.site(values=False), how)
     if connection := link.existing():
-        connection.send(note)
+        connection.note(note)
     else:
         _unsent.append(note)

@@ -6,6 +6,7 @@ import contextlib
 import dis
 import inspect
 import itertools
+import json
 import os
 import sys
 from types import FrameType
@@ -50,7 +51,7 @@ def take(exception: BaseException) -> dict[str, Any]:
     out_of_memory = any(isinstance(error, torch.OutOfMemoryError) for error in chain)
     if out_of_memory:
         heap.weigh_graphs()
-    return {
+    taken = {
         "errors": errors,
         "objects": heap.objects,
         "globals": names,
@@ -58,12 +59,13 @@ def take(exception: BaseException) -> dict[str, Any]:
         "sources": sources.texts([*spaces, *_files_in(heap)], [frame.f_code for frame in running]),
         **_machine(out_of_memory),
     }
+    return json.loads(json.dumps(taken, default=str))
 
 
 def text(error: BaseException) -> str:
     try:
         message = str(error)
-    except Exception:
+    except Exception:  # the program's own `__str__`
         return ""
     half = _MAX_MESSAGE // 2
     return message if len(message) <= _MAX_MESSAGE else f"{message[:half]}\n...\n{message[-half:]}"
@@ -123,7 +125,14 @@ def _error(error: BaseException, stack: list[Step], heap: Heap) -> dict[str, Any
     if failed := operators.behind(message, site):
         operator = {name: failed[name] for name in ("name", "message", "device_assert", "site")}
         operator["operands"] = [(name, heap.add_facts(facts)) for name, facts in failed["operands"]]
-    return {"type": type(error).__name__, "message": message, "frames": frames[::-1], "operator": operator}
+    rule = inspect.getattr_static(error, "drygpu_rule", None)
+    return {
+        "type": type(error).__name__,
+        "message": message,
+        "frames": frames[::-1],
+        "operator": operator,
+        "rule": rule,
+    }
 
 
 def _frame(frame: FrameType, line: int, instruction: int, heap: Heap) -> dict[str, Any]:
@@ -176,7 +185,7 @@ def _files_in(heap: Heap) -> list[str]:
 
 def _machine(out_of_memory: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {"gpus": 0, "device": None, "visible": os.environ.get("CUDA_VISIBLE_DEVICES"), "memory": []}
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(RuntimeError):  # CUDA cannot be used, as after a fork
         facts["gpus"] = core.device_count()
         if torch.cuda.is_initialized():
             facts["device"] = torch.cuda.current_device()

@@ -9,11 +9,14 @@ import torch
 
 from drygpu.machine import core
 
+# What unusual tensors (sparse, nested, lazy, empty or of a subclass) raise when they have no answer.
+_REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+
 
 def describe(tensor: torch.Tensor) -> dict[str, Any]:
     facts: dict[str, Any] = {"sort": "tensor", "type": type(tensor).__name__}
-    # Sparse, nested, lazy and wrapper tensors each refuse one of these questions; the earlier answers stand.
-    with torch._C.DisableTorchFunction(), contextlib.suppress(Exception):
+    # When a question is refused, the earlier answers stand.
+    with torch._C.DisableTorchFunction(), contextlib.suppress(*_REFUSALS):
         facts["device"] = str(tensor.device)
         facts["dtype"] = str(tensor.dtype).removeprefix("torch.")
         facts["parameter"] = isinstance(tensor, torch.nn.Parameter)
@@ -29,7 +32,7 @@ def describe(tensor: torch.Tensor) -> dict[str, Any]:
 
 def value_range(tensor: torch.Tensor) -> dict[str, Any]:
     """The extremes of a tensor, and its smallest value besides the one that losses ignore."""
-    with torch._C.DisableTorchFunction(), contextlib.suppress(Exception):
+    with torch._C.DisableTorchFunction(), contextlib.suppress(*_REFUSALS):
         values = core.host_view(tensor) if tensor.is_cuda else tensor.detach()
         if values.is_floating_point():
             return {"low": values.min().item(), "high": values.max().item()}
@@ -39,7 +42,7 @@ def value_range(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def gpu_bytes(tensor: torch.Tensor) -> int:
-    with torch._C.DisableTorchFunction(), contextlib.suppress(Exception):
+    with torch._C.DisableTorchFunction(), contextlib.suppress(*_REFUSALS):
         return tensor.numel() * tensor.element_size() if tensor.is_cuda else 0
     return 0
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from drygpu.machine.observe import history, notes
+from drygpu.machine.observe import history, sources
+from drygpu.protocol import observations as seen
+from drygpu.protocol import records
 from drygpu.usercode import is_user_file
 
 PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -26,9 +28,9 @@ def assigning(caller: FrameType, wrapper: nn.Module, name: str, value: Any) -> N
     if isinstance(held, int | float | str) and type(held) is type(value) and held == value:
         return
     site = history.user_site(caller)
-    if notes.is_new("wrapper-write", site):
-        names = {"wrapper": type(wrapper).__name__, "module": type(inner).__name__, "attribute": name}
-        notes.write_with_source("wrapper-write", [caller.f_code.co_filename], site=site, **names)
+    if records.is_new("wrapper-write", site):
+        texts = sources.texts([caller.f_code.co_filename])
+        records.write(seen.WrapperWrite(site, type(wrapper).__name__, type(inner).__name__, name, texts))
 
 
 def _held(module: nn.Module, name: str) -> Any:

@@ -36,10 +36,8 @@ class Library:
     @functools.cached_property
     def name(self) -> str:
         key = hashlib.sha256(f"{self.valid_for} {sys.platform} {platform.machine()} {_user_flags()}".encode())
-        files = (
-            sorted(SOURCES.iterdir()) if self.source == "core" else [SOURCES / f"{self.source}.cpp", SOURCES / "site.h"]
-        )
-        for path in files:
+        of_core = [path for path in sorted(SOURCES.iterdir()) if path.stem != "ending"]
+        for path in of_core if self.source == "core" else [SOURCES / f"{self.source}.cpp", SOURCES / "site.h"]:
             key.update(path.read_bytes())
         return f"{self.source}-{key.hexdigest()[:16]}.so"
 
@@ -100,16 +98,22 @@ def no_driver() -> Library:
     return Library("no_driver", "this machine", () if _MACOS else ("-Wl,-soname,libcuda.so.1",))
 
 
+@functools.cache
+def ending() -> Library:
+    return Library("ending", "this machine", ())
+
+
 def prepare() -> None:
     """Make sure that the core is there, so that a failure shows before the program starts."""
     core().locate()
     no_driver().locate()
+    ending().locate()
 
 
 def prebuild(folder: str | Path) -> None:
     """Put this interpreter's libraries in a folder, for a wheel to carry."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    libraries = [core(), no_driver()]
+    libraries = [core(), no_driver(), ending()]
     with contextlib.suppress(SetupError):  # where it does not build, frames.py has a slower way
         frames().locate()
         libraries.append(frames())

@@ -11,6 +11,7 @@ from drygpu.settings import SetupError
 
 VARIABLE = "DRYGPU_CACHE"
 _ADVICE = f"Set {VARIABLE} to a writable folder of your own."
+_PRIVATE = f"Run `chmod go-w` on it if it is yours, or set {VARIABLE} to a folder of your own."
 
 
 def folder() -> Path:
@@ -54,8 +55,8 @@ def fetch(name: str, make: Callable[[Path], None]) -> Path:
     try:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = home.stat()
-        if status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o002:
-            raise SetupError(f"another user can write to the cache {home}, so its code is not loaded. {_ADVICE}")
+        if status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o022:
+            raise SetupError(f"other users can write to the cache {home}, so its code is not loaded. {_PRIVATE}")
         if not is_whole(home / name):
             with open(home / f"{name}.lock", "w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)

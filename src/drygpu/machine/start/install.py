@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import gc
 import sys
 import warnings
-from collections.abc import Iterator
 
-from drygpu.machine.start import build
+from drygpu import collector
+from drygpu.machine.start import build, lifetime
 from drygpu.protocol import records
 from drygpu.settings import Settings, SetupError
 
@@ -28,22 +26,7 @@ def before_torch(settings: Settings) -> None:
     _hide_driver()
 
 
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """torch's objects live as long as the process, and scanning them as they are made outlasts the installation."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            if not gc.get_freeze_count():  # this makes them old, so that young collections pass over them
-                gc.freeze()
-                gc.unfreeze()
-            gc.enable()
-
-
-@without_collection()
+@collector.paused()
 def install(settings: Settings) -> None:
     """Switch the devices on, once torch is imported. Whatever can fail is done before torch is changed."""
     global _installed
@@ -57,7 +40,6 @@ def install(settings: Settings) -> None:
 
     from drygpu.machine import backward, core, cuda, frames, kernels, libraries, nccl, observe, routing
     from drygpu.machine.libraries import extensions
-    from drygpu.machine.observe import races
     from drygpu.machine.rules import schema
 
     core.load()
@@ -65,12 +47,12 @@ def install(settings: Settings) -> None:
 
     _installed = True
     records.start(settings)
+    lifetime.watch()
     core.native.install(settings.gpus, settings.memory or settings.model.memory, settings.model.blas_workspace)
     with warnings.catch_warnings(), torch._C.DisableTorchFunction():
         warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced
         core.connect()
         frames.install()
-        races.install()
         routing.install()
         kernels.install()
         extensions.install()
@@ -78,8 +60,7 @@ def install(settings: Settings) -> None:
     backward.install()
     libraries.install()
     nccl.install(settings)
-    observe.install(settings)
-    records.write("process", torch=torch.__version__)
+    observe.install()
 
 
 def reset() -> None:

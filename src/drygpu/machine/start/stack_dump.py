@@ -36,7 +36,7 @@ def install(settings: Settings) -> None:
         return
     try:
         _descriptor = descriptor = _open(folder)
-    except OSError:
+    except OSError:  # then no record can be written either, which the launcher reports
         return
     with contextlib.suppress(ValueError):  # torch was imported by a thread
         signal.signal(REQUEST, _flush_output)
@@ -60,5 +60,5 @@ def _move_to_own_file(folder: str, descriptor: int) -> None:
 def _flush_output(*_: object) -> None:
     """The launcher asks just before it kills, and what the program printed up to then should not be lost."""
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # the streams are the program's: closed, None or of its own making
             stream.flush()

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import json
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 
 from drygpu.protocol import records, status
-from drygpu.settings import Settings, SetupError
-
-# Names the pytest process above this one: several may share a run, and each judges only its own tests' processes.
-OWNER = "DRYGPU_OWNER"
+from drygpu.protocol.events import Broken
+from drygpu.settings import VARIABLE, Settings, SetupError
 
 # Called with the message before this process ends. For one that hosts its own run and has no launcher to speak for it.
 last_words: list[Callable[[str], None]] = []
@@ -36,8 +32,9 @@ def after_torch(text: str) -> None:
 
 def now(settings: Settings) -> None:
     """Both steps and the import between them, for a caller who is there to get the SetupError."""
-    from drygpu.machine.start import install, stack_dump
+    from drygpu.machine.start import children, install, stack_dump
 
+    children.install(settings.to_environment()[VARIABLE])
     stack_dump.stop_at_exit()
     if "torch" not in sys.modules:
         install.before_torch(settings)
@@ -51,14 +48,10 @@ def _install(settings: Settings) -> None:
 
     install.install(settings)
     stack_dump.install(settings)
-    if owner := os.environ.get(OWNER):
-        say_owner = functools.partial(records.write, "owner", owner=owner)
-        say_owner()
-        os.register_at_fork(after_in_child=say_owner)
 
 
 def _start(text: str) -> Settings:
-    settings = Settings(**json.loads(text))
+    settings = Settings.from_text(text)
     records.start(settings)
     return settings
 
@@ -76,7 +69,7 @@ def or_exit() -> Iterator[None]:
 
 def _exit(message: str) -> None:
     try:
-        if not records.write("broken", message=message):  # otherwise the launcher says it, once for all ranks
+        if not records.write(Broken(message)):  # otherwise the launcher says it, once for all ranks
             print(f"drygpu: {message}", file=sys.stderr)
         for say in last_words:
             say(message)

@@ -1,0 +1,32 @@
+"""A bug in one rule must cost the user neither the other rules nor the knowledge that one of them broke."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from drygpu.findings import Finding, own_fault
+
+_found: ContextVar[list[Finding]] = ContextVar("faults")
+
+
+@contextlib.contextmanager
+def collected() -> Iterator[list[Finding]]:
+    """A list for findings, to which each `guard` inside adds its fault."""
+    token = _found.set([])
+    try:
+        yield _found.get()
+    finally:
+        _found.reset(token)
+
+
+@contextlib.contextmanager
+def guard(what: str) -> Iterator[None]:
+    """Outside `collected`, the error is raised."""
+    try:
+        yield
+    except Exception:
+        if (found := _found.get(None)) is None:
+            raise
+        found.append(own_fault(what))

@@ -1,0 +1,209 @@
+"""What a process does to its children: it starts them, signals them, and hears of their failure.
+
+This runs in every Python process of a run, since a parent need not import torch. So it imports little until needed.
+"""
+
+from __future__ import annotations
+
+import _posixsubprocess
+import _thread
+import os
+
+from drygpu.machine import bootstrap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping
+    from typing import Any
+
+OWNER = "DRYGPU_OWNER"  # the process id of the pytest above this process
+SITE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "site")
+
+_settings = ""
+_last_waited: dict[int, int] = {}  # for each thread, the child that it last waited for
+# Each is called with the children whose failure has become an exception.
+failure_listeners: list[Callable[[tuple[int, ...]], None]] = []
+
+
+def install(settings: str) -> None:
+    global _settings
+    first, _settings = not _settings, settings
+    if not first:
+        return
+    before(os, "kill", _killing)
+    before(os, "killpg", lambda group, number: _killing(-group if group else 0, number))
+    _rewrite(os, "execve", 2, "env", _reaching)
+    _rewrite(os, "posix_spawn", 2, "env", _reaching)
+    _rewrite(os, "posix_spawnp", 2, "env", _reaching)
+    _rewrite(_posixsubprocess, "fork_exec", 5, "env_list", _reaching_list)
+    bootstrap.when_imported("subprocess", _watch_subprocess)
+    bootstrap.when_imported("concurrent.futures.process", _watch_executor)
+
+
+def before(owner: Any, name: str, observer: Callable[..., object]) -> None:
+    """Call `observer` with the arguments of a function of the standard library, before each call of it."""
+    original = getattr(owner, name)
+
+    def observed(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            observer(*arguments, **keywords)
+        except Exception:
+            # The function has its say first: the arguments may be what is wrong.
+            result = original(*arguments, **keywords)
+            _records().write_fault(f"observing {name}")
+            return result
+        return original(*arguments, **keywords)
+
+    _put(owner, name, observed)
+
+
+def _rewrite(owner: Any, name: str, position: int, keyword: str, change: Callable[[Any], Any]) -> None:
+    original = getattr(owner, name)
+
+    def rewritten(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) > position:
+            arguments = (*arguments[:position], change(arguments[position]), *arguments[position + 1 :])
+        elif keyword in keywords:
+            keywords[keyword] = change(keywords[keyword])
+        return original(*arguments, **keywords)
+
+    _put(owner, name, rewritten)
+
+
+def _put(owner: Any, name: str, function: Any) -> None:
+    """Under the name by which pickle finds it, as for `Process(target=os._exit)`."""
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__wrapped__ = owner.__name__, getattr(owner, name)
+    setattr(owner, name, function)
+
+
+def _records() -> Any:
+    from drygpu.protocol import records
+    from drygpu.settings import Settings
+
+    if records.folder() is None:
+        records.start(Settings.from_text(_settings))
+    return records
+
+
+# ---- Starting
+
+
+def _reaching(given: Mapping[Any, Any] | None) -> dict[str, str]:
+    """The environment of a child, with whatever the program left out that brings it the virtual GPUs."""
+    variables = {
+        os.fsdecode(name): os.fsdecode(text) for name, text in (os.environ if given is None else given).items()
+    }
+    variables.setdefault(bootstrap.SETTINGS, os.environ.get(bootstrap.SETTINGS) or _settings)
+    if OWNER in os.environ:
+        variables.setdefault(OWNER, os.environ[OWNER])
+    path = variables.get("PYTHONPATH")
+    if SITE not in (path or "").split(os.pathsep):
+        variables["PYTHONPATH"] = SITE + os.pathsep + path if path else SITE
+    return variables
+
+
+def _reaching_list(given: list[bytes] | None) -> list[bytes] | None:
+    if given is None and bootstrap.SETTINGS in os.environ and SITE in os.environ.get("PYTHONPATH", ""):
+        return None
+    variables = None if given is None else dict(entry.partition(b"=")[::2] for entry in given)
+    return [os.fsencode(f"{name}={text}") for name, text in _reaching(variables).items()]
+
+
+# ---- Signalling
+
+
+def announce(pids: Iterable[int], number: int) -> None:
+    """Record that these processes are about to get a signal, so that their end counts as one that was asked for."""
+    from drygpu.protocol.events import Signalled
+
+    records = _records()
+    known = (pid for pid in pids if os.path.exists(f"{records.folder()}/{pid}{records.SUFFIX}"))
+    if targets := tuple(pid for pid in known if pid != os.getpid() and is_running(pid)):
+        records.write(Signalled(targets, int(number)))
+
+
+def _killing(pid: int, number: int) -> None:
+    if number and pid > 0:
+        announce([pid], number)
+    elif number:
+        records = _records()
+        names = os.listdir(records.folder()) if os.path.isdir(records.folder()) else []
+        known = (int(name.partition(".")[0]) for name in names if name.endswith(records.SUFFIX))
+        announce([each for each in known if _group_of(each) == (-pid or os.getpgrp())], number)
+
+
+def _group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except OSError:
+        return None
+
+
+def _facts(pid: int) -> list[bytes]:
+    """The fields of Linux's `stat` file, from the state on. Empty for a process that is gone, and on macOS."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def is_running(pid: int) -> bool:
+    return _facts(pid)[:1] != [b"Z"] and _group_of(pid) is not None
+
+
+def ancestors() -> tuple[int, ...]:
+    """The parent first. macOS tells only the parent."""
+    found = [os.getppid()]
+    while found[-1] > 1 and (facts := _facts(found[-1])):
+        found.append(int(facts[1]))
+    return tuple(found)
+
+
+# ---- Hearing of a failure
+
+
+def raised(pids: Iterable[int], *, restart: bool = False) -> None:
+    """The failure of these children becomes an exception here. It is survived only if this process ends well."""
+    from drygpu.machine.start import lifetime
+    from drygpu.protocol.events import Raised
+
+    failed = tuple(pids)
+    records = _records()
+    lifetime.watch()
+    records.write(Raised(failed, restart))
+    for listener in failure_listeners:
+        listener(failed)
+
+
+def last_waited() -> int | None:
+    return _last_waited.get(_thread.get_ident())
+
+
+def _watch_subprocess(subprocess: Any) -> None:
+    if hasattr(subprocess, "_fork_exec"):
+        subprocess._fork_exec = _posixsubprocess.fork_exec
+
+    def waiting(child: Any, *arguments: Any, **keywords: Any) -> None:
+        _last_waited[_thread.get_ident()] = child.pid
+
+    def failed(*arguments: Any, **keywords: Any) -> None:
+        if (pid := last_waited()) and _any_process_started():
+            raised([pid])
+
+    before(subprocess.Popen, "wait", waiting)
+    before(subprocess.Popen, "poll", waiting)
+    before(subprocess.CalledProcessError, "__init__", failed)
+
+
+def _any_process_started() -> bool:
+    """A tool such as pip may meet many failed commands, in a run in which nothing has imported torch."""
+    records = _records()
+    return os.path.isdir(records.folder()) and any(
+        name.endswith(records.SUFFIX) for name in os.listdir(records.folder())
+    )
+
+
+def _watch_executor(module: Any) -> None:
+    before(module._ExecutorManagerThread, "terminate_broken", lambda manager, cause: raised(list(manager.processes)))

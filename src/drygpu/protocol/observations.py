@@ -1,0 +1,239 @@
+"""What the observers in a process see. The diagnosis decides what it means.
+
+Those with a `key` go to the arbiter, which keeps each rank's latest for a key so that the ranks can be compared.
+The others are records.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Literal, NamedTuple
+
+from drygpu.protocol import wire
+from drygpu.protocol.site import Site
+
+Line = tuple[str, int]
+Texts = Mapping[str, str]  # the user's files, by name
+
+# ---- Modules and optimizers
+
+
+class WrappedState(NamedTuple):
+    """A state dict was taken through a wrapper, so its keys have the wrapper's prefix."""
+
+    site: Line
+    first_key: str | None
+    wrapper: str
+
+
+class LenientLoad(NamedTuple):
+    """`load_state_dict(strict=False)` met keys that are missing and keys that are unexpected."""
+
+    site: Line | None
+    module: str
+    missing: list[str]
+    unexpected: list[str]
+    sources: Texts
+
+
+class ParameterLost(NamedTuple):
+    """An attribute holds a moved copy of a parameter."""
+
+    site: Line
+    module: str
+    attribute: str
+
+
+class StaleOptimizer(NamedTuple):
+    """An optimizer steps parameters that the model has dropped. Without `replaced`, it has dropped them all."""
+
+    built: Line | None
+    module: str
+    replaced: Line | None = None
+    attribute: str = ""
+
+
+class WrapperWrite(NamedTuple):
+    """An attribute of the model was set on its DataParallel or DDP wrapper."""
+
+    site: Line | None
+    wrapper: str
+    module: str
+    attribute: str
+    sources: Texts
+
+
+# ---- DataParallel
+
+
+class ReplicaListing(NamedTuple):
+    """A replica was asked for its parameters."""
+
+    site: Line | None
+    sources: Texts
+
+
+class ReplicaWrite(NamedTuple):
+    site: Line
+    module: str
+    attribute: str
+    is_state: bool  # a buffer or a parameter
+    running: list[str]  # the user's functions on the stack
+    sources: Texts
+
+
+class SequenceSplit(NamedTuple):
+    """An RNN got a piece of each sequence, and not some of the sequences."""
+
+    site: Line | None
+    shape: tuple[int, ...]
+
+
+# ---- Process groups and their GPUs
+
+
+class GpuChoice(NamedTuple):
+    """How a rank stood when a call of its came to a GPU."""
+
+    gpu: int
+    current: int
+    visible: int  # how many GPUs it sees
+    init: Line | None  # of init_process_group
+    local_rank: str | None
+    earlier: tuple[int, ...] = ()  # the GPUs that it has used in this group
+
+
+class NcclRefusal(NamedTuple):
+    rule: str
+    call: str
+    message: str
+    dtype: str = ""
+    device: str = ""
+    origin: Site | None = None
+    reduction: str = ""
+    choice: GpuChoice | None = None
+    bound: int | None = None  # the GPU that `device_id=` named
+    twins: tuple[int, ...] = ()  # the ranks that share a GPU
+    bystander: bool = False  # this rank is not one of them
+
+
+class Joined(NamedTuple):
+    gpus: int  # on each node
+    files: list[str]  # the user's that are imported
+
+    @property
+    def key(self) -> None:
+        return None
+
+
+class NewGroup(NamedTuple):
+    key: int  # the counter that names the group
+    members: tuple[int, ...]
+    site: wire.Site
+    splits: bool  # from the default group
+
+
+class Communicator(NamedTuple):
+    group: str
+    choice: GpuChoice
+
+    @property
+    def key(self) -> Hashable:
+        return self.group, self.choice.gpu
+
+
+class OwnGpu(NamedTuple):
+    """The rank communicates on this GPU."""
+
+    key: int  # physical
+
+
+class TouchedGpu(NamedTuple):
+    """The first memory that the rank put on a GPU."""
+
+    key: int  # physical
+    site: wire.Site
+    how: Literal["allocation", "load", "object"]
+
+
+# ---- Training with DDP
+
+Model = tuple[str, int]  # its group, and how many models that group had wrapped by then
+
+
+class DdpBuilt(NamedTuple):
+    site: Line | None
+    parameters: list[str]  # those that it reduces, in order
+
+
+class Replica(NamedTuple):
+    key: Model
+    members: tuple[int, ...]
+    site: wire.Site
+
+
+class Weights(NamedTuple):
+    model: Model
+    moment: Hashable  # the same on every rank
+    checksums: Mapping[str, int | None]
+
+    @property
+    def key(self) -> Hashable:
+        return self.model, self.moment
+
+
+class Suspect(NamedTuple):
+    """Something that would make a model's replicas drift apart."""
+
+    model: Model
+    what: Literal["added", "unfrozen", "no_sync", "bypass", "idle"]
+    parameter: str = ""
+    origin: Site | None = None
+    site: wire.Site = wire.Site()
+    classes: tuple[str, ...] = ()  # of the model's modules
+
+    @property
+    def key(self) -> Hashable:
+        return self.model, self.what
+
+
+class Inputs(NamedTuple):
+    """What a DDP model was given at one step."""
+
+    key: Hashable
+    members: tuple[int, ...]
+    checksums: tuple[int | None, ...]
+    site: wire.Site
+    loader: wire.Site | None
+    origin: Site | None
+
+
+class Gradients(NamedTuple):
+    """A rank's own gradients, before they were reduced."""
+
+    key: Hashable
+    members: tuple[int, ...]
+    checksums: tuple[int | None, ...]
+    site: wire.Site
+    loader: wire.Site | None
+    by_ddp: bool
+
+
+class SameOrder(NamedTuple):
+    """A DistributedSampler dealt the order of its last pass again."""
+
+    key: Line
+    site: wire.Site
+    epoch: int
+
+
+class LoaderReached(NamedTuple):
+    """The most batches that the loop on this line has had."""
+
+    key: Line
+    batches: int
+
+
+class LoaderEnded(NamedTuple):
+    key: Line
+    batches: int
