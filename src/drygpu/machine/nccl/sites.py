@@ -28,7 +28,7 @@ class Stack:
         # Without drygpu's own frames: one that held this object would be a cycle, and keep the program's tensors alive.
         frames = [frame for frame in frames_from(sys._getframe(1)) if not frame.f_code.co_filename.startswith(_OWN)]
         if not is_python_thread():
-            callers = sys._current_frames().values()
+            callers = [top for thread, top in sys._current_frames().items() if thread != threading.get_ident()]
             frames += frames_from(next((top for top in callers if top.f_code.co_name == "_engine_run_backward"), None))
         self._frames = frames
         self.user = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]  # innermost first
