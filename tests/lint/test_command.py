@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 
 from drygpu.findings import kinds
+from drygpu.lint import checker
 from drygpu.lint.checker import FILES_PER_BATCH
 from drygpu.lint.rule import all_rules
 
@@ -79,7 +81,11 @@ def test_a_comment_switches_off_one_kind_and_its_fix(write, check):
     assert path.read_text() == code.replace("x.numpy", "x.cpu().numpy")
 
 
-def test_several_processes_find_the_same(write, check):
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_several_processes_find_the_same_and_a_mac_does_not_fork(platform, write, check, monkeypatch):
+    monkeypatch.setattr(checker, "sys", types.SimpleNamespace(platform=platform))
+    if platform == "darwin":
+        monkeypatch.delattr(os, "fork")
     for number in range(4 * FILES_PER_BATCH):
         write(f"m{number}.py", "import torch\nx = torch.ones(3, device='cuda')\nx.numpy()\n" * (number % 9 == 0))
     write("broken.py", "def (")

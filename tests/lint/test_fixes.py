@@ -1,6 +1,8 @@
 import os
+import re
 import subprocess
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,7 @@ from drygpu.lint.rule import ON_RANKS, PRELUDE, Faulty, all_rules
 BUG = "import torch\nx = torch.ones(3).cuda()\nx.numpy()\n"
 FIXED = BUG.replace("x.numpy", "x.cpu().numpy")
 LIST = """\
+import torch
 from torch import nn
 class Net(nn.Module):
     def __init__(self):
@@ -20,6 +23,7 @@ class Net(nn.Module):
         )
     def forward(self, x):
         return self.layers[1](x)
+Net().cuda()(torch.ones(1, 4).cuda())
 """
 
 
@@ -65,7 +69,7 @@ def test_a_failed_write_leaves_the_file_whole_and_the_finding_standing(write, ch
 
 
 def test_a_file_that_is_only_imported_is_not_fixed(write, check):
-    helper = write("helper.py", "def show(x):\n    print(x.numpy())\n")
+    helper = write("helper.py", "def show(x):\n    print(x.detach().numpy())\n")
     write("a.py", "import torch\nfrom helper import show\nshow(torch.ones(3).cuda())\n")
     assert check("--fix", "a.py").found == [("must-be-on-cpu", "helper.py", 2)]
     assert "cpu" not in helper.read_text()
@@ -80,7 +84,7 @@ def test_a_file_that_is_only_imported_is_not_fixed(write, check):
     ],
 )
 def test_a_new_argument_follows_the_layout(before, after, write, check):
-    code = "import torch\ndef f(x):\n    return x + torch.ones{}\nf(torch.ones(3).cuda())\n"
+    code = "import torch\ndef f():\n    x = torch.ones(3).cuda()\n    return x + torch.ones{}\n"
     path = write("a.py", code.format(before))
     check("--fix", "a.py")
     assert path.read_text() == code.format(after)
@@ -100,3 +104,22 @@ def test_every_rule_s_fixed_example_runs_clean_on_virtual_gpus(on_ranks, write, 
                 path.write_text(path.read_text().replace('dist.init_process_group("nccl")', "dist.barrier()"))
     result = run(f"import {', '.join(names)}", ranks=2 * on_ranks)
     assert (result.status, result.findings) == (0, []), result.stderr
+
+
+def test_working_programs_print_the_same_after_every_fix(write, check, run):
+    text = Path(__file__).with_name("working.txt").read_text()
+    _, *parts = re.split(r"^=== (\w+): (\w+)\n", text, flags=re.MULTILINE)
+    script = "import torch\n"
+    for name, outcome, both in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        library, user = both.split("--- used by\n")
+        before, after = (write(f"{name}_{when}.py", PRELUDE + library) for when in ("before", "after"))
+        assert check(after.name).found, name
+        check("--fix", "--change-keys", after.name)
+        assert (after.read_text() != before.read_text()) == (outcome == "fixed"), name
+        for path in before, after:
+            script += f"from {path.stem} import *\ntorch.manual_seed(0)\nprint('===')\n{user}"
+    result = run(script)
+    outputs = result.stdout.split("===\n")[1:]
+    assert (result.status, len(outputs)) == (0, len(parts) // 3 * 2), result.stderr
+    assert all(outputs)
+    assert outputs[::2] == outputs[1::2]

@@ -26,6 +26,8 @@ def test_sarif_puts_the_result_at_the_cause_and_describes_its_rule(write, check)
     [result] = run["results"]
     rule = run["tool"]["driver"]["rules"][result["ruleIndex"]]
     assert rule["id"] == result["ruleId"] == "factory-without-device"
+    assert rule["fullDescription"]["text"].endswith(".")
+    assert rule["fullDescription"]["text"].split()[:5] == rule["help"]["text"].split("\n\n")[1].split()[:5]
     assert "## Fix" in rule["help"]["markdown"]
     place = {"artifactLocation": {"uri": "my%20src/a.py"}, "region": {"startLine": 2}}
     assert result["locations"] == [{"physicalLocation": place}]

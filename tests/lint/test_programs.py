@@ -16,4 +16,11 @@ def test_exactly_the_marked_lines_are_reported(text, write, check):
         write(name, code)
         for number, line in enumerate(code.splitlines(), 1):
             marked += [(kind, name, number) for kind in line.partition("# <- ")[2].split()]
-    assert sorted(check(".").found) == sorted(marked)
+    result = check(".")
+    others = [
+        (finding["kind"], place["file"], place["line"])
+        for finding in result.findings
+        for place in finding["related"]
+        if place["note"] == "the same here"
+    ]
+    assert sorted(result.found + [(f"+{kind}", *place) for kind, *place in others]) == sorted(marked)

@@ -4,7 +4,6 @@ import textwrap
 
 import pytest
 
-from drygpu.lint.flow.signs import SMALL_FILE
 from drygpu.lint.rule import ON_RANKS, PRELUDE, Clean, Faulty, all_rules
 
 
@@ -52,6 +51,7 @@ def test_a_rule_has_both_sorts_of_example_and_a_file_named_after_it(rule):
 
 
 @pytest.mark.parametrize(("rule", "example"), examples(Faulty))
-def test_a_faulty_example_is_also_found_in_a_large_file(rule, example, write, check):
-    write("train.py", program(example) + "\n" * SMALL_FILE)
+def test_neither_the_length_of_a_file_nor_its_comments_change_the_verdict(rule, example, write, check):
+    comment = "  # requires_grad, set_epoch(), set_device(), __main__, torch.save()" + "\n" * 200
+    write("train.py", program(example).replace("\n", comment))
     assert [kind for kind, _, _ in check("train.py").found] == [rule.kind]

@@ -2,142 +2,145 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import gc
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from drygpu import collector
 from drygpu.config import Config, Suppressions, suppressions
+from drygpu.findings import Location
 from drygpu.lint.files import is_excluded
-from drygpu.lint.flow.walk import is_program, new_project, walk_file
-from drygpu.lint.rule import Audience, Problem
-from drygpu.lint.source import MAX_CODE_BYTES, Site, Unreadable
+from drygpu.lint.flow.project import forget_files
+from drygpu.lint.flow.walk import Usage, Walked, walk_file
+from drygpu.lint.rule import Audience, Place, Problem
+from drygpu.lint.source import Source, Unreadable
 
-FILES_PER_BATCH = 32
-_MAX_JOBS = 8
+FILES_PER_BATCH = 32  # a worker gets neighbours, which tend to import the same files
+_MAX_JOBS = 8  # each worker parses the shared imports again, and keeps them in memory
 
 
 @dataclass
 class Result:
-    found: dict[tuple[str, int, str], Problem] = field(default_factory=dict)  # one for each file, line and kind
+    problems: list[Problem] = field(default_factory=list)  # one for each line and kind, in the order of the lines
     unreadable: list[Unreadable] = field(default_factory=list)
+    limits: dict[str, list[Location]] = field(default_factory=lambda: defaultdict(list))  # where each was reached
     files: int = 0
     lines: int = 0
 
-    @property
-    def problems(self) -> list[Problem]:
-        return [self.found[key] for key in sorted(self.found)]
 
-    def add(self, other: Result) -> None:
-        self.found = other.found | self.found
-        self.unreadable += other.unreadable
-        self.files += other.files
-        self.lines += other.lines
+class _Checked(NamedTuple):
+    problems: list[Problem]
+    walked: Walked
 
 
 def check(
     paths: Sequence[Path],
     config_of: Callable[[Path], Config],
-    contents: Mapping[Path, bytes] | None = None,
+    contents: Mapping[Path, Source] | None = None,
     *,
     jobs: int | None = None,
 ) -> Result:
     """Check files, given by absolute paths. `contents` stands in for what is on disk."""
-    checker = _Checker(config_of, contents or {})
-    # Programs first: what they show about a class in another file outranks what is guessed from the class alone.
-    programs = dict.fromkeys(filter(_is_program, paths))
-    others = [path for path in paths if path not in programs]
-    batches = [others[start : start + FILES_PER_BATCH] for start in range(0, len(others), FILES_PER_BATCH)]
-    jobs = min(jobs or min(_usable_cores(), _MAX_JOBS), len(batches) // 2)
-    with _without_collections():
-        result = checker.check(list(programs))
-        if jobs > 1 and "fork" in multiprocessing.get_all_start_methods():
-            with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _adopt, (checker,)) as pool:
-                parts = list(pool.map(_check_batch, batches))
-        else:
-            parts = [checker.check(others)]
-    for part in parts:
-        result.add(part)
+    contents = contents or {}
+    forget_files()
+    outcomes = _check_files(paths, contents, Usage(), jobs)
+    checked = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, _Checked)}
+    # A problem may rest on a guess about a class, which a program in another file has now settled.
+    usage = _usage({path: outcome.walked for path, outcome in checked.items()})
+    doubtful = [
+        path
+        for path, (problems, walked) in checked.items()
+        if problems and (path in usage.cpu_only or walked.usage.exercised != usage.exercised)
+    ]
+    outcomes |= _check_files(doubtful, contents, usage, jobs)
+    result = Result()
+    for outcome in outcomes.values():
+        if isinstance(outcome, Unreadable):
+            result.unreadable.append(outcome)
+            continue
+        result.problems += outcome.problems
+        result.files += 1
+        result.lines += outcome.walked.lines
+        for limit, place in outcome.walked.limits.items():
+            result.limits[limit].append(place)
+    result.problems = _wanted(result.problems, config_of, contents)
     return result
 
 
-class _Checker:
-    def __init__(self, config_of: Callable[[Path], Config], contents: Mapping[Path, bytes]) -> None:
-        self._config_of = config_of
-        self._project = new_project(contents)
-        self._suppressions: dict[str, Suppressions] = {}
-        self._result = Result()
-
-    def check(self, paths: list[Path]) -> Result:
-        result = self._result = Result()
-        for path in paths:
-            try:
-                source = self._project.source(path)
-                walk_file(self._project, source, lambda it: Audience(it, self._keep))
-            except Unreadable as error:
-                result.unreadable.append(error)
-            except RecursionError:
-                result.unreadable.append(Unreadable(path, "it is nested too deeply"))
-            except Exception as error:  # one file must not end the run, and must not pass for clean either
-                reason = f"drygpu itself failed on it, which is a bug in drygpu ({error!r})"
-                result.unreadable.append(Unreadable(path, reason))
-            else:
-                result.files += 1
-                result.lines += source.text.count("\n")
-                self._project.done_with(source)
-        return result
-
-    def _keep(self, problem: Problem, cause: Site) -> None:
-        path = cause.source.path
-        config, key = self._config_of(path.parent), (str(path), cause.node.lineno, problem.finding.kind)
-        is_new = key not in self._result.found and not is_excluded(path, config)
-        if is_new and config.keep([problem.finding], self._suppressions_of):
-            self._result.found[key] = problem
-
-    def _suppressions_of(self, file: str) -> Suppressions:
-        if file not in self._suppressions:
-            source = self._project.source(Path(file))
-            by_line = suppressions(source.text)
-            self._suppressions[file] = {source.locate(line).line: kinds for line, kinds in by_line.items()}
-        return self._suppressions[file]
+def _check_files(
+    paths: Sequence[Path], contents: Mapping[Path, Source], usage: Usage, jobs: int | None
+) -> dict[Path, _Checked | Unreadable]:
+    check_file = functools.partial(_check_file, contents=contents, usage=usage)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    jobs = min(jobs or min(cores, _MAX_JOBS), len(paths) // (2 * FILES_PER_BATCH))
+    if jobs <= 1:
+        return {path: check_file(path) for path in paths}
+    method = "fork" if sys.platform == "linux" else "spawn"  # macOS's system libraries do not survive a fork
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context(method)) as pool:
+        return dict(zip(paths, pool.map(check_file, paths, chunksize=FILES_PER_BATCH), strict=True))
 
 
-_inherited: list[_Checker] = []  # in a forked worker: the parent's, with what it learnt from the programs
+def _check_file(path: Path, contents: Mapping[Path, Source], usage: Usage) -> _Checked | Unreadable:
+    found: dict[tuple[Place, str], Problem] = {}
+    with collector.paused():  # a syntax tree is very many small objects, which it would scan again and again
+        try:
+            walked = walk_file(path, contents, usage, lambda it: Audience(it, found))
+        except Unreadable as error:
+            return error
+        except RecursionError:
+            return Unreadable(path, "it is nested too deeply")
+        except Exception as error:  # one file must not end the check, and must not pass for clean either
+            return Unreadable(path, f"drygpu itself failed on it, which is a bug in drygpu ({error!r})")
+        finally:
+            gc.collect(0)  # the walk's values refer to each other
+    return _Checked(list(found.values()), walked)
 
 
-def _adopt(checker: _Checker) -> None:
-    _inherited.append(checker)
+def _usage(walks: Mapping[Path, Walked]) -> Usage:
+    """A file is for the CPU only if a program without a GPU uses it, and no file that names a GPU leads to it."""
+    on_gpu = [path for path, walked in walks.items() if walked.names_gpu]
+    seen = set(on_gpu)
+    for path in on_gpu:
+        new = set(walks[path].imports) - seen if path in walks else set()
+        seen |= new
+        on_gpu += new
+    usages = [walked.usage for walked in walks.values()]
+    cpu_only = frozenset().union(*(usage.cpu_only for usage in usages)) - seen
+    return Usage(frozenset().union(*(usage.exercised for usage in usages)), cpu_only)
 
 
-def _check_batch(paths: list[Path]) -> Result:
-    return _inherited[0].check(paths)
+def _wanted(
+    problems: list[Problem], config_of: Callable[[Path], Config], contents: Mapping[Path, Source]
+) -> list[Problem]:
+    """Without the problems that are switched off, that several walks found, or that follow from another."""
 
+    @functools.cache
+    def suppressions_of(file: str) -> Suppressions:
+        source = contents.get(Path(file)) or Source.read(Path(file))
+        return {source.locate(line).line: kinds for line, kinds in suppressions(source.text).items()}
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    @functools.cache
+    def config_for(path: Path) -> Config | None:
+        config = config_of(path.parent)
+        return None if is_excluded(path, config) else config
 
+    def is_on(problem: Problem) -> bool:
+        config = config_for(problem.place.path)
+        return config is not None and bool(config.keep([problem.finding], suppressions_of))
 
-def _is_program(path: Path) -> bool:
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open(encoding="utf-8", errors="replace") as file:
-                return is_program(file.read(MAX_CODE_BYTES))
-    return False
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Syntax trees are millions of small objects, which the collector would otherwise scan again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.freeze()  # which makes them old, so that the next young collection passes over them
-            gc.enable()
-            gc.unfreeze()
+    # Of several accounts of one line the gravest is kept, whichever file was walked first.
+    kept = sorted(filter(is_on, problems), key=lambda each: (each.place, each.finding.severity, each.finding.message))
+    explained = {place for problem in kept for place in problem.explains if place != problem.place}
+    unique: dict[tuple[Place, str], Problem] = {}
+    for problem in kept:
+        if problem.place not in explained:
+            unique.setdefault((problem.place, problem.finding.kind), problem)
+    return list(unique.values())

@@ -35,9 +35,11 @@ class _WrongCall(Exception):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="Python files, notebooks, or folders of them")
     parser.add_argument("--format", choices=("text", *_RENDERERS), default="text", help="default: text")
-    parser.add_argument("--fix", action="store_true", help="mend the findings that have one right fix")
+    parser.add_argument("--fix", action="store_true", help="make the fixes that cannot harm a working program")
     parser.add_argument("--diff", action="store_true", help="show what --fix would change, and change nothing")
-    parser.add_argument("--change-keys", action="store_true", help="also make fixes that change checkpoint keys")
+    parser.add_argument(
+        "--change-keys", action="store_true", help="also mend crashes in ways that change checkpoint keys"
+    )
     parser.add_argument("--select", action="append", metavar="KINDS", help="report only these kinds: a,b")
     parser.add_argument("--ignore", action="append", metavar="KINDS", default=[], help="do not report these kinds")
     parser.add_argument("--jobs", type=int, metavar="N", help="processes for a large project; default: up to 8")
@@ -70,14 +72,17 @@ def _check(options: argparse.Namespace) -> int:
     if options.fix or options.diff:
         result = _fix(result, paths, config_of, options, notes)
     result.unreadable += unreadable
-    findings = [_finding(problem, options) for problem in result.problems] + list(map(_refusal, result.unreadable))
+    notes += [_limit_note(limit, places) for limit, places in sorted(result.limits.items())]
+    findings = [_finding(group, options) for group in _groups(result.problems)]
+    summary = _summary(len(findings), result)
+    findings += map(_refusal, result.unreadable)
     findings.sort(key=lambda finding: ("error", "unsupported", "warning").index(finding.severity))
     outcome = "failed" if result.problems else "unsupported" if findings else "passed"
     report = Report(outcome, tuple(map(_with_short_paths, findings)), notes=tuple(notes))  # type: ignore[arg-type]
     if options.format == "text":
         stream = sys.stderr if options.diff else sys.stdout
         text = terminal.render(report, colour=terminal.use_colour(stream), summary=False)
-        _print(text + "\n" * bool(text) + _summary(result), stream)
+        _print(text + "\n" * bool(text) + summary, stream)
     else:
         _print(_RENDERERS[options.format](report), sys.stdout)
     return FINDINGS if findings else CLEAN
@@ -118,7 +123,7 @@ def _fix(
 
     result, allowed = first, set(paths)
     originals: dict[Path, bytes] = {}
-    contents: dict[Path, bytes] = {}
+    contents: dict[Path, Source] = {}
 
     def give_up(path: Path, error: Exception) -> None:
         notes.append(f"{_short(str(path))} was not fixed: {getattr(error, 'reason', error)}")
@@ -126,25 +131,25 @@ def _fix(
         contents.pop(path, None)
 
     for _ in range(_MAX_ROUNDS):
-        before = dict(contents)
+        before = {path: source.content for path, source in contents.items()}
         for path, repairs in _repairs(result, allowed, options.change_keys).items():
             try:
-                source = Source(path, contents[path]) if path in contents else Source.read(path)
+                source = contents.get(path) or Source.read(path)
                 originals.setdefault(path, source.content)
                 contents[path] = fixer.repaired(source, repairs)
             except (fixer.CannotFix, Unreadable) as error:
                 give_up(path, error)
-        contents = {path: content for path, content in contents.items() if content != originals[path]}
-        if contents == before:
+        contents = {path: source for path, source in contents.items() if source.content != originals[path]}
+        if {path: source.content for path, source in contents.items()} == before:
             break
         result = check(paths, config_of, contents, jobs=options.jobs)
     planned = len(contents)
-    for path, content in list(contents.items()):
+    for path, source in list(contents.items()):
         try:
             if options.diff:
-                _print_patch(path, originals[path], content)
+                _print_patch(path, originals[path], source.content)
             else:
-                fixer.write(path, originals[path], content)
+                fixer.write(path, originals[path], source.content)
                 notes.append(f"fixed {_short(str(path))}")
         except fixer.CannotFix as error:
             give_up(path, error)
@@ -155,14 +160,9 @@ def _fix(
 
 def _repairs(result: Result, allowed: set[Path], change_keys: bool) -> dict[Path, list[Repair]]:
     by_file = defaultdict(list)
-    for finding, repair in result.problems:
-        if (
-            repair
-            and finding.cause
-            and Path(finding.cause.file) in allowed
-            and (change_keys or not repair.changes_keys)
-        ):
-            by_file[Path(finding.cause.file)].append(repair)
+    for problem in result.problems:
+        if problem.repair and problem.place.path in allowed and (change_keys or not problem.repair.changes_keys):
+            by_file[problem.place.path].append(problem.repair)
     return by_file
 
 
@@ -179,15 +179,30 @@ def _print_patch(path: Path, old: bytes, new: bytes) -> None:
             )
 
 
-def _finding(problem: Problem, options: argparse.Namespace) -> Finding:
-    finding, repair = problem
-    if repair is None:
-        return finding
-    if repair.changes_keys and not options.change_keys:
-        hint = "\nThat changes the keys of checkpoints, so --fix does it only with --change-keys."
+def _groups(problems: list[Problem]) -> list[list[Problem]]:
+    """The places of one bug or idiom, together."""
+    groups = defaultdict(list)
+    for number, problem in enumerate(problems):
+        groups[problem.finding.kind, problem.finding.severity, problem.group or number].append(problem)
+    return list(groups.values())
+
+
+def _finding(group: list[Problem], options: argparse.Namespace) -> Finding:
+    finding, repairs = group[0].finding, [problem.repair for problem in group if problem.repair]
+    where = "" if len(repairs) == len(group) else f" in {len(repairs)} of the {len(group)} places"
+    if any(repair.changes_keys for repair in repairs) and not options.change_keys:
+        hint = f"\nThat changes the keys of checkpoints, so --fix does it{where} only with --change-keys."
     else:
-        hint = "" if options.fix and not options.diff else "\n--fix does this."
-    return dataclasses.replace(finding, fix=f"{finding.fix}{hint}")
+        hint = f"\n--fix does this{where}." if repairs and (options.diff or not options.fix) else ""
+    causes = filter(None, (problem.finding.cause for problem in group[1:]))
+    others = (dataclasses.replace(at, note="the same here" + (f" ({at.note})" if at.note else "")) for at in causes)
+    return dataclasses.replace(finding, fix=f"{finding.fix}{hint}", related=(*finding.related, *others))
+
+
+def _limit_note(limit: str, places: list[Location]) -> str:
+    first, *others = sorted({(_short(place.file), place.line) for place in places})
+    more = f" and in {terminal.counted(len(others), 'other place')}" if others else ""
+    return f"gave up at {first[0]}:{first[1]}{more}: {limit}"
 
 
 def _refusal(error: Unreadable) -> Finding:
@@ -213,10 +228,11 @@ def _short(file: str) -> str:
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
 
 
-def _summary(result: Result) -> str:
-    count = terminal.counted(len(result.problems), "finding") if result.problems else "no findings"
+def _summary(findings: int, result: Result) -> str:
+    count = terminal.counted(findings, "finding") if findings else "no findings"
     lines = f"{result.lines:,} line{'s' * (result.lines != 1)}"
     skipped = f"; {terminal.counted(len(result.unreadable), 'file')} not checked" if result.unreadable else ""
+    skipped += "; some code was not followed" if result.limits else ""
     return f"drygpu check: {count} in {terminal.counted(result.files, 'file')} ({lines}){skipped}\n"
 
 

@@ -3,45 +3,34 @@
 from __future__ import annotations
 
 import ast
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from drygpu.lint.source import Site, Source
+from drygpu.lint.source import Site
 
 Span = tuple[int, int, int, int]  # line and column of the start and of the end; columns count characters
 
 
-class Edit(NamedTuple):
-    """`code` is Python in which `{name}` stands for the text of `parts[name]`, comments and all."""
+class Repair(NamedTuple):
+    """A change to one expression. In `code`, `{it}` stands for the expression's own text, comments and all."""
 
-    how: Literal["replace", "add argument", "insert before"]
     span: Span
     code: str
-    parts: tuple[tuple[str, Span], ...] = ()
-    is_statement: bool = False
-
-
-class Repair(NamedTuple):
-    edits: tuple[Edit, ...]
+    is_argument: bool = False  # `code` is one more argument for the call
     changes_keys: bool = False  # checkpoints that were saved before it would no longer load
 
 
-def replace(site: Site, code: str, **parts: ast.expr) -> Edit:
-    spans = tuple((name, _span(site.at(part))) for name, part in parts.items())
-    return Edit("replace", _span(site), code, spans, isinstance(site.node, ast.stmt))
+def wrap(site: Site, code: str, *, changes_keys: bool = False) -> Repair:
+    return Repair(_span(site), code, changes_keys=changes_keys)
 
 
-def add_argument(call: Site, code: str) -> Edit:
-    return Edit("add argument", _span(call), code)
+def add_argument(call: Site, code: str) -> Repair:
+    return Repair(_span(call), code, is_argument=True)
 
 
-def insert_before(statement: Site, code: str) -> Edit:
-    return Edit("insert before", _span(statement), code, is_statement=True)
-
-
-def spelling_of_nn(source: Source) -> str | None:
+def spelling_of_nn(file: Site) -> str | None:
     """How this file can say `torch.nn` without a new import."""
     spellings = []
-    for node in source.tree.body:
+    for node in file.node.body:
         for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
             imported = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
             if imported == "torch.nn":

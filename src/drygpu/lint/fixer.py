@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import libcst as cst
-from libcst.helpers import parse_template_expression, parse_template_statement
-from libcst.metadata import MetadataWrapper, PositionProvider
+from libcst.helpers import parse_template_expression
+from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
-from drygpu.lint.edits import Edit, Repair, Span
+from drygpu.lint.edits import Repair, Span
 from drygpu.lint.source import Source, Unreadable
 
 
@@ -21,28 +21,21 @@ class CannotFix(Exception):
     """The file is left as it is. The message says why."""
 
 
-def repaired(source: Source, repairs: Iterable[Repair]) -> bytes:
-    """The file's content after the repairs. Of two that overlap, the second waits for another round."""
+def repaired(source: Source, repairs: Iterable[Repair]) -> Source:
+    """The file after the repairs."""
     original = source.text if source.notebook else source.content
     try:
         module = cst.parse_module(original)
         if (module.code if source.notebook else module.bytes) != original:
             raise CannotFix("its layout would not survive the edit")
         positions = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
-        nodes = _by_span(positions)
-        changes: dict[cst.CSTNode, Edit] = {}
-        for repair in repairs:
-            wanted = {nodes.get((edit.span, edit.how, edit.is_statement)): edit for edit in repair.edits}
-            parts_found = all((span, "replace", False) in nodes for edit in repair.edits for _, span in edit.parts)
-            overlaps = any(_overlap(edit, other) for edit in repair.edits for other in changes.values())
-            if None not in wanted and parts_found and not overlaps:
-                changes.update(wanted)  # type: ignore[arg-type]
-        fixed = module.visit(_Editor(changes, nodes))
-        content = source.notebook.with_code(fixed.code) if source.notebook else fixed.bytes
-        Source(source.path, content).check_syntax()
+        nodes = _expressions(positions)
+        fixed = module.visit(_Editor({nodes[repair.span]: repair for repair in repairs if repair.span in nodes}))
+        result = Source(source.path, source.notebook.with_code(fixed.code) if source.notebook else fixed.bytes)
+        _ = result.tree  # raises Unreadable
     except (cst.ParserSyntaxError, cst.CSTValidationError, Unreadable, RecursionError, ValueError) as error:
         raise CannotFix(f"it cannot be edited safely ({type(error).__name__})") from error
-    return content
+    return result
 
 
 def write(path: Path, old: bytes, new: bytes) -> None:
@@ -67,49 +60,28 @@ def write(path: Path, old: bytes, new: bytes) -> None:
         raise CannotFix(error.strerror or str(error)) from error
 
 
-def _overlap(one: Edit, other: Edit) -> bool:
-    if "insert before" in (one.how, other.how):
-        return one.span == other.span
-    return one.span[:2] < other.span[2:] and other.span[:2] < one.span[2:]
-
-
-def _by_span(positions: Mapping[cst.CSTNode, Any]) -> dict[tuple[Span, str, bool], cst.CSTNode]:
-    nodes: dict[tuple[Span, str, bool], cst.CSTNode] = {}
+def _expressions(positions: Mapping[cst.CSTNode, CodeRange]) -> dict[Span, cst.CSTNode]:
+    nodes: dict[Span, cst.CSTNode] = {}
     for node, place in positions.items():
-        span = (place.start.line, place.start.column, place.end.line, place.end.column)
+        if isinstance(node, cst.Tuple) and node.lpar:  # `ast` counts a tuple's brackets as part of it
+            place = CodeRange(positions[node.lpar[-1]].start, positions[node.rpar[0]].end)
         if isinstance(node, cst.BaseExpression):
-            if isinstance(node, cst.Tuple) and node.lpar:  # `ast` counts a tuple's brackets as part of it
-                start, end = positions[node.lpar[-1]].start, positions[node.rpar[0]].end
-                span = (start.line, start.column, end.line, end.column)
-            nodes[span, "replace", False] = nodes[span, "add argument", False] = node
-        elif isinstance(node, cst.BaseSmallStatement):
-            nodes[span, "replace", True] = node
-        elif isinstance(node, cst.BaseStatement):
-            nodes[span, "insert before", True] = node
+            nodes[place.start.line, place.start.column, place.end.line, place.end.column] = node
     return nodes
 
 
 class _Editor(cst.CSTTransformer):
-    def __init__(self, changes: dict[cst.CSTNode, Edit], nodes: dict[tuple[Span, str, bool], cst.CSTNode]) -> None:
+    def __init__(self, repairs: dict[cst.CSTNode, Repair]) -> None:
         super().__init__()
-        self._changes, self._nodes = changes, nodes
+        self._repairs = repairs
 
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
-        edit = self._changes.get(original_node)
-        if edit is None:
+        repair = self._repairs.get(original_node)
+        if repair is None:
             return updated_node
-        if edit.how == "add argument":
-            return _with_argument(updated_node, edit.code)
-        parts: dict[str, Any] = {name: self._nodes[span, "replace", False] for name, span in edit.parts}
-        if not edit.is_statement:
-            expression = parse_template_expression(edit.code, **parts)
-            if any(part is original_node for part in parts.values()):
-                return expression  # which holds the original's brackets
-            return expression.with_changes(lpar=updated_node.lpar, rpar=updated_node.rpar)
-        line: Any = parse_template_statement(edit.code, **parts)
-        if edit.how == "replace":
-            return line.body[0].with_changes(semicolon=updated_node.semicolon)
-        return cst.FlattenSentinel([line, updated_node])
+        if repair.is_argument:
+            return _with_argument(updated_node, repair.code)
+        return parse_template_expression(repair.code, it=updated_node)
 
 
 def _with_argument(call: cst.Call, code: str) -> cst.Call:

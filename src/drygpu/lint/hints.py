@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 import re
+from typing import Any
 
+from drygpu.lint.edits import Repair, add_argument
 from drygpu.lint.flow.distributed import POINT_TO_POINT
 from drygpu.lint.flow.events import Assignment, Call, Collective, Divergence, Mismatch
 from drygpu.lint.flow.interpreter import Interpreter
-from drygpu.lint.flow.values import CPU, GUESS, SURE, Const, Device, Module, Origin, Tensor
+from drygpu.lint.flow.values import CPU, SURE, Const, Module, Origin, Tensor, Value
 from drygpu.lint.source import Site, last_name
 
 
@@ -34,21 +36,47 @@ def is_model_input(it: Interpreter, mismatch: Mismatch) -> bool:
     return origin.how == "loader" or (origin.how == "factory" and handed_over and isinstance(mismatch.other, Module))
 
 
-def tensors_at_hand(it: Interpreter, site: Site) -> dict[str, Device]:
-    """The variables of the running function that are certainly tensors on a GPU, for a fix to take a device from."""
-    function = it.frame.function
-    if function is None or it.frame.scope.parent is not function.scope:
-        return {}
-    parameters = [parameter.arg for parameter in function.node.args.args]
-    found = {}
-    for name in parameters:
-        value = it.frame.scope.names.get(name)
-        if isinstance(value, Tensor) and value.device and value.device.is_gpu and value.evidence > GUESS:
-            optional = re.search(rf"\b{name}\b[^,()]*(=\s*None| is (not )?None)", function.site.lines)
-            has_shape = re.search(rf"\b{name}\.(shape|size\(|dtype)", function.site.lines)
-            if not optional and (value.evidence == SURE or has_shape):
-                found[name] = value.device
-    return found
+def is_always_tensor(site: Site, value: Value | None) -> bool:
+    """Whether an expression is a tensor for every caller of its function, and not only for the one that was seen."""
+    if not isinstance(value, Tensor):
+        return False
+    made_here = value.placed_at and value.evidence == SURE and value.placed_at.function() == site.function()
+    asked_its_size = site.statement().mentions(rf"(?<![\w.]){re.escape(site.code)}\.size\(")
+    return asked_its_size or last_name(site.node) == "detach" or bool(made_here and _is_unconditional(site, value))
+
+
+def _is_unconditional(use: Site, tensor: Tensor) -> bool:
+    """Whether the line that placed the tensor runs whenever `use` does, on every machine."""
+    assert tensor.placed_at
+    choices = tensor.placed_at.conditions()
+    return not any(isinstance(choice.node, ast.IfExp) or choice not in use.conditions() for choice in choices)
+
+
+def is_seen_to_crash(it: Interpreter, *sites: Site) -> bool:
+    """Whether a script gets here whatever its settings are, so that it cannot be a working program."""
+    starts_at_top = all(
+        frame.caller and frame.caller.node is not frame.function.node for frame in it.frames[1:2] if frame.function
+    )
+    choices = [choice for site in (*sites, *it.callers()) for choice in site.conditions()]
+    return starts_at_top and not it.path and all("__main__" in ast.unparse(choice.node.test) for choice in choices)
+
+
+def location_repair(load: Site, call: Call) -> Repair | None:
+    """`map_location="cpu"` is harmless if the checkpoint goes straight into a module that only copies from it."""
+    model, given = call.receiver, call.node_of(0, "state_dict")
+    while isinstance(given, ast.Subscript):
+        given = given.value
+    if not (isinstance(model, Module) and given is load.node and len(call.args) == 1) or call.kwargs.keys() - {
+        "strict"
+    }:
+        return None
+    parts = model.tree()
+    sources = {load.source, *(part.cls.scope.source for part in parts if part.cls)}
+    has_own_loading = any(
+        source.mentions(r"def _?load_\w*state_dict|extra_state|state_dict\w*_hook") for source in sources
+    )
+    is_plain = model.site.function() == load.function() and not any(part.opaque for part in parts)
+    return add_argument(load, 'map_location="cpu"') if is_plain and not has_own_loading else None
 
 
 def is_guarded_by(site: Site, pattern: str) -> bool:
@@ -58,11 +86,12 @@ def is_guarded_by(site: Site, pattern: str) -> bool:
 
 def uses_nccl(it: Interpreter) -> bool:
     backend = it.world.get("backend")
-    return isinstance(backend, Const) and str(backend.value).lower() == "nccl"
+    return isinstance(backend, Const) and str(backend.value).lower() == "nccl" and is_distributed(it)
 
 
 def is_distributed(it: Interpreter) -> bool:
-    return isinstance(it.world.get("process_group"), Site) or it.world.get("wrapped_for_ranks") is True
+    started = it.world.get("process_group") or it.world.get("wrapped_for_ranks")
+    return it.can_follow(started) if isinstance(started, Site) else started is not None
 
 
 def sees_one_gpu(it: Interpreter) -> bool:
@@ -95,12 +124,14 @@ def holds_tensors(call: Call) -> bool:
 
 def handles_both_cases(site: Site) -> bool:
     """Whether the code chooses between a wrapped and a plain model here, so that this line gets the plain one."""
-    choices = site.conditions()
-    statement = site.statement().node
-    block = getattr(site.at(statement).ancestors()[0], "body", [])
-    earlier = block[: block.index(statement)] if statement in block else []
-    choices += [site.at(node) for node in earlier if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return)]
+    exits = site.at(site.statement().ancestors()[0]).cached(_early_returns)
+    choices = site.conditions() + [site.at(node) for node in exits if node.end_lineno < site.node.lineno]
     return any(_is_opposite(choice, site) for choice in choices)
+
+
+def _early_returns(block: Site) -> list[Any]:
+    statements = getattr(block.node, "body", [])
+    return [node for node in statements if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return)]
 
 
 def _is_opposite(choice: Site, site: Site) -> bool:

@@ -7,11 +7,12 @@ import functools
 import importlib
 import pkgutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from drygpu.findings import Finding, Location, Severity
-from drygpu.lint.edits import Edit, Repair
+from drygpu.lint.edits import Repair
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.source import Site, last_name
@@ -33,6 +34,7 @@ torch.cuda.set_device(local_rank)
 dist.init_process_group("nccl")
 rank, device = dist.get_rank(), torch.device("cuda", local_rank)
 """
+_SHORT_TRY = 3  # statements; a longer `try` guards against anything, and not against this failure
 _EXPECTING = ("raises", "assertRaises", "assertRaisesRegex", "suppress")
 
 
@@ -51,9 +53,24 @@ class Clean(NamedTuple):
     on_ranks: bool = False
 
 
+class Place(NamedTuple):
+    path: Path
+    line: int  # of the code, which in a notebook is not the line of the file
+
+    @classmethod
+    def of(cls, site: Site) -> Place:
+        return cls(site.source.path, getattr(site.node, "lineno", 0))
+
+
 class Problem(NamedTuple):
     finding: Finding
+    place: Place  # of the cause
     repair: Repair | None
+    group: Place | str | None  # problems of one kind that share it are shown as one finding
+    explains: tuple[Place, ...]  # whatever is found at these places follows from this problem
+
+
+Found = dict[tuple[Place, str], Problem]  # by cause and kind
 
 
 class Rule:
@@ -68,8 +85,8 @@ class Rule:
     calls: ClassVar[tuple[str, ...]] = ()
     examples: ClassVar[tuple[Faulty | Clean, ...]]
 
-    def __init__(self, it: Interpreter, sink: Callable[[Problem, Site], None]) -> None:
-        self.it, self._sink = it, sink
+    def __init__(self, it: Interpreter, found: Found) -> None:
+        self.it, self._found = it, found
         self.start()
 
     def start(self) -> None:
@@ -83,16 +100,27 @@ class Rule:
         *,
         crash: Site | None = None,
         related: dict[str, Site | None] | None = None,
-        edits: tuple[Edit, ...] = (),
-        changes_keys: bool = False,
         severity: Severity | None = None,
+        group: Site | str | None = None,
+        explains: Iterable[Site | None] = (),
+        repair: Repair | None = None,
     ) -> None:
-        if crash and _failure_is_expected(crash):
+        """`group` is what the places of one bug or idiom have in common. See `Problem` for the rest."""
+        place, notes = Place.of(cause), {note: site for note, site in (related or {}).items() if site}
+        if (place, self.kind) in self._found or (crash and _failure_is_expected(crash)):
             return
-        notes = tuple(_locate(site, note) for note, site in (related or {}).items() if site)
-        place = _locate(crash) if crash else None
-        finding = Finding(self.kind, severity or self.severity, message, _locate(cause), place, notes, fix)
-        self._sink(Problem(finding, Repair(edits, changes_keys) if edits else None), cause)
+        if not self.it.can_follow(cause, crash, *notes.values()):
+            return
+        others = tuple(_locate(site, note) for note, site in notes.items())
+        fails = _locate(crash) if crash else None
+        self._found[place, self.kind] = Problem(
+            Finding(self.kind, severity or self.severity, message, _locate(cause), fails, others, fix),
+            place,
+            # A handler may be waiting for the failure, and then a repair would change what the program does.
+            None if any(site.enclosing(ast.Try) for site in (cause, *self.it.callers())) else repair,
+            Place.of(group) if isinstance(group, Site) else group,
+            tuple(Place.of(site) for site in explains if site),
+        )
 
 
 @functools.cache
@@ -109,8 +137,8 @@ def all_rules() -> list[type[Rule]]:
 class Audience:
     """The rules that listen to one walk. Each is made when it first has something to hear."""
 
-    def __init__(self, it: Interpreter, sink: Callable[[Problem, Site], None]) -> None:
-        self._it, self._sink = it, sink
+    def __init__(self, it: Interpreter, found: Found) -> None:
+        self._it, self._found = it, found
         self._rules: dict[type[Rule], Rule] = {}
         self._subscribers = _subscribers()
 
@@ -120,7 +148,7 @@ class Audience:
             if rule is None:
                 if event == "finish":
                     continue
-                rule = self._rules[cls] = cls(self._it, self._sink)
+                rule = self._rules[cls] = cls(self._it, self._found)
             hear(rule, subject)
 
     def tell_call(self, call: Call) -> None:
@@ -148,10 +176,13 @@ def _failure_is_expected(crash: Site) -> bool:
     """Whether the line is in a short `try` that recovers, or in a test's `pytest.raises`."""
     inner = crash.node
     for node in crash.ancestors():
-        if isinstance(node, ast.Try) and inner in node.body and crash.node.lineno - node.lineno <= 3:
-            short = (node.body[-1].end_lineno or 0) - node.lineno <= 3
-            if short and any(not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers):
-                return True
+        is_short = isinstance(node, ast.Try) and len(node.body) <= _SHORT_TRY and inner in node.body
+        if (
+            is_short
+            and not hasattr(inner, "body")
+            and any(type(each.body[-1]) is not ast.Raise for each in node.handlers)
+        ):
+            return True
         if isinstance(node, ast.With) and any(last_name(item.context_expr) in _EXPECTING for item in node.items):
             return True
         inner = node

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import io
-import symtable
+import re
 import tokenize
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from drygpu.findings import Location
 from drygpu.lint.notebook import Notebook, NotebookError
 
 MAX_CODE_BYTES = 2 << 20
 MAX_NOTEBOOK_BYTES = 64 << 20  # mostly pictures
+_STRING_OR_COMMENT = re.compile(
+    "|".join(
+        [r"#.*", *(rf"{q}[^{q[0]}\\]*(?:(?:\\[\s\S]|(?!{q}){q[0]})[^{q[0]}\\]*)*{q}" for q in ('"""', "'''", '"', "'"))]
+    )
+)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+T = TypeVar("T")
 
 
 class Unreadable(Exception):
@@ -32,6 +41,7 @@ class Source:
         self.path = path
         self.content = content
         self.notebook: Notebook | None = None
+        self._answers: dict[Hashable, Any] = {}
         if path.suffix.lower() == ".ipynb":
             try:
                 self.notebook = Notebook(content)
@@ -43,27 +53,20 @@ class Source:
         if len(self.text) > MAX_CODE_BYTES:
             raise Unreadable(path, f"it has more than {MAX_CODE_BYTES >> 20} MiB of code")
 
-    @classmethod
-    def read(cls, path: Path) -> Source:
+    def __reduce__(self) -> tuple[type[Source], tuple[Path, bytes]]:
+        return Source, (self.path, self.content)  # a worker parses it again sooner than it would unpickle the tree
+
+    @staticmethod
+    def read(path: Path) -> Source:
         limit = MAX_NOTEBOOK_BYTES if path.suffix.lower() == ".ipynb" else MAX_CODE_BYTES
         try:
             if not path.is_file():
                 raise Unreadable(path, "it is not a regular file")
             if path.stat().st_size > limit:
                 raise Unreadable(path, f"it is larger than {limit >> 20} MiB")
-            return cls(path, path.read_bytes())
+            return Source(path, path.read_bytes())
         except OSError as error:
             raise Unreadable(path, error.strerror or str(error)) from error
-
-    def check_syntax(self) -> None:
-        """Raise Unreadable unless it parses. Building only a symbol table is twice as fast as building the tree."""
-        if "tree" not in vars(self):
-            try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    symtable.symtable(self.text, "", "exec")
-            except (SyntaxError, ValueError, RecursionError, MemoryError):
-                _ = self.tree
 
     @cached_property
     def tree(self) -> ast.Module:
@@ -80,16 +83,25 @@ class Source:
         except (RecursionError, MemoryError) as error:
             raise Unreadable(self.path, "it is nested too deeply") from error
 
-    def release(self) -> None:
-        """Free most of the tree now. Cycles among a walk's values would keep it until the collector has scanned it."""
-        blocks = [vars(self).pop("tree").body] if "tree" in vars(self) else []
-        for block in blocks:
-            blocks += [node.body for node in block if isinstance(node, (ast.ClassDef, ast.FunctionDef))]
-            block.clear()
-
     @cached_property
     def lines(self) -> list[str]:
         return self.text.split("\n")
+
+    @cached_property
+    def code_lines(self) -> list[str]:
+        """The lines without comments and docstrings, which must not change a verdict."""
+
+        def blank(match: re.Match[str]) -> str:
+            return "\n" * match[0].count("\n") if match[0].startswith(("#", '"""', "'''")) else match[0]
+
+        return _STRING_OR_COMMENT.sub(blank, self.text).split("\n")
+
+    @property
+    def whole(self) -> Site:
+        return Site(self, self.tree)
+
+    def mentions(self, pattern: str) -> bool:
+        return self.whole.mentions(pattern)
 
     def locate(self, line: int, note: str | None = None) -> Location:
         if self.notebook is not None:
@@ -119,15 +131,37 @@ class Site(NamedTuple):
 
     @property
     def lines(self) -> str:
-        """The whole lines that the node touches. Searching these is much cheaper than walking the node."""
-        return "\n".join(self.source.lines[self.node.lineno - 1 : self.node.end_lineno])
+        """The code on the lines that the node touches. Searching it is much cheaper than walking the node."""
+        first, last = getattr(self.node, "lineno", 1), getattr(self.node, "end_lineno", None)
+        return "\n".join(self.source.code_lines[first - 1 : last])
+
+    def cached(self, question: Callable[..., T], *details: object) -> T:
+        """`question(self, *details)`, worked out once. Many findings in one function then cost no more than one."""
+        answers, key = self.source._answers, (self.node, question, details)
+        if key not in answers:
+            answers[key] = question(self, *details)
+        return answers[key]
+
+    def mentions(self, pattern: str) -> bool:
+        return self.cached(_mentions, pattern)
 
     def ancestors(self) -> list[Any]:
-        """The nodes around this one, innermost first. Found on demand, since few nodes are ever asked."""
-        return next(_paths(self.source.tree, self.node), [])
+        """The nodes around this one, innermost first."""
+        tree, found = self.source.tree, [self.node]
+        if self.node is tree:
+            return []
+        top = tree.body[bisect.bisect_left(tree.body, _end(self.node), key=_end)]
+        parents = self.at(top).cached(_parents)
+        while found[-1] in parents:
+            found.append(parents[found[-1]])
+        return [*found[1:], tree]
 
     def enclosing(self, *kinds: type) -> Any:
         return next((node for node in self.ancestors() if isinstance(node, kinds)), None)
+
+    def function(self) -> Site:
+        """The function that the node is in, or else the whole file."""
+        return self.at(self.enclosing(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module))
 
     def statement(self) -> Site:
         return self if isinstance(self.node, ast.stmt) else self.at(self.enclosing(ast.stmt))
@@ -157,13 +191,25 @@ def last_name(node: ast.AST | None) -> str:
     return ""
 
 
-def _paths(parent: ast.AST, target: Any) -> Iterator[list[Any]]:
-    for child in ast.iter_child_nodes(parent):
-        if child is target:
-            yield [parent]
-        elif getattr(child, "lineno", 0) <= target.lineno <= getattr(child, "end_lineno", target.lineno):
-            for path in _paths(child, target):
-                yield [*path, parent]
+def statements_in(block: list[Any]) -> Iterator[Any]:
+    """The statements of a block and of its branches and loops, but not those inside a function or a class."""
+    for statement in block:
+        yield statement
+        if not isinstance(statement, (ast.Expr, ast.Assign, *DEFINITIONS)):
+            for part in ("body", "orelse", "handlers", "finalbody", "cases"):
+                yield from statements_in(getattr(statement, part, []))
+
+
+def _mentions(site: Site, pattern: str) -> bool:
+    return re.search(pattern, site.lines) is not None
+
+
+def _end(node: Any) -> tuple[int, int]:
+    return node.end_lineno, node.end_col_offset
+
+
+def _parents(site: Site) -> dict[ast.AST, ast.AST]:
+    return {child: parent for parent in ast.walk(site.node) for child in ast.iter_child_nodes(parent)}
 
 
 def _decode(path: Path, content: bytes) -> str:

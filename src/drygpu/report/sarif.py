@@ -31,7 +31,9 @@ def _rule(kind: str) -> dict[str, Any]:
     rule: dict[str, Any] = {"id": kind}
     with contextlib.suppress(KeyError):
         page = explanation(kind)
-        rule["shortDescription"] = {"text": page.partition("\n")[0].lstrip("# ")}
+        title, summary, *_ = page.split("\n\n")
+        rule["shortDescription"] = {"text": title.lstrip("# ")}
+        rule["fullDescription"] = {"text": " ".join(summary.split())}
         rule["help"] = {"text": page, "markdown": page}
     return rule
 

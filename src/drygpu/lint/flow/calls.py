@@ -9,7 +9,7 @@ from drygpu.lint.flow import containers, library, modules, tensors
 from drygpu.lint.flow.devices import lose_track, numbered_gpu
 from drygpu.lint.flow.distributed import FRAMEWORK_COLLECTIVES, pooled
 from drygpu.lint.flow.events import Call, Collective
-from drygpu.lint.flow.interpreter import Frame, Interpreter
+from drygpu.lint.flow.interpreter import OUT_OF_BUDGET, Frame, Interpreter
 from drygpu.lint.flow.joins import EITHER, join
 from drygpu.lint.flow.names import COMPILED, attribute, by_name, is_module_class, lineage, member, refine
 from drygpu.lint.flow.project import Namespace
@@ -32,13 +32,14 @@ from drygpu.lint.flow.values import (
     Value,
     clock,
     constant,
+    tensors_in,
     unknown,
 )
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import Site, last_name, statements_in
 
-_MAX_CALL_DEPTH = 16
-_MAX_SHALLOW_DEPTH = 3
-_SHORT, _LONG = 30, 150  # lines of a function in another file that a shallow and a deep walk still follow
+# How many calls deep a deep and a shallow walk go. Each call takes a dozen frames of Python's own limited stack.
+_DEEP_CALLS, _SHALLOW_CALLS = 16, 3
+_HELPER_STATEMENTS = 15  # a shallow walk follows a function of another file only if it is a small helper
 _MOVES = ("to", "cuda", "cpu")
 _ONLY_MODULES = frozenset({"parameters", "named_parameters", "eval", "train", "state_dict", "load_state_dict"})
 _NO_GRAD = ("no_grad", "inference_mode")
@@ -79,7 +80,7 @@ def invoke(it: Interpreter, callee: Value, call: Call) -> Value:
     if isinstance(callee, Module):
         return modules.forward(it, callee, call)
     if isinstance(callee, Function):
-        return follow(it, callee, call) if _worth_following(it, callee) else _not_followed(it, call, callee)
+        return follow(it, callee, call) if _may_follow(it, callee, call) else _not_followed(it, call, callee)
     if isinstance(callee, Class):
         return instantiate(it, callee, call)
     if isinstance(callee, Object) and callee.type == "partial":
@@ -103,11 +104,11 @@ def instantiate(it: Interpreter, cls: Class, call: Call, *, always: bool = False
     initialiser = member(it, cls, "__init__")
     instance = modules.new_module(it, "", call.site, cls) if is_module else Object("", call.site, cls)
     if isinstance(initialiser, Function):
-        if always or (it.deep and _worth_following(it, initialiser)):
+        if always or (it.deep and _may_follow(it, initialiser, call)):
             follow(it, initialiser.bound(instance), call)
         elif isinstance(instance, Module):
             instance.opaque = True
-            instance.weighted = "nn." in initialiser.site.lines and "Parameter" in initialiser.site.lines
+            instance.weighted = initialiser.site.mentions(r"nn\.Parameter")
             instance.attributes.update({f"part{number}": part for number, part in enumerate(call.values)})
         else:
             return _not_followed(it, call)
@@ -126,8 +127,9 @@ def follow(it: Interpreter, function: Function, call: Call) -> Value:
     """Run one of the project's functions on these arguments."""
     node = function.node
     frame = Frame(Scope(function.scope.source, function.scope), function, call.site)
+    if node in it.visits or (it.frame.function and not it.deep):
+        it.budget -= function.site.cached(_size)
     it.visits[node] = it.visits.get(node, 0) + 1
-    it.fuel -= 1
     outer, started = it.frame, next(clock)
     grad, first_collective = it.world["grad"], len(it.collectives)
     it.frame = frame
@@ -180,7 +182,7 @@ def _bind_arguments(it: Interpreter, function: Function, call: Call) -> None:
         if value is None and default is not None and not call.open:
             value = it.evaluate(default)
         if value is None or value is UNKNOWN:
-            value = by_name(parameter.arg, Site(function.scope.source, parameter))
+            value = by_name(it, parameter.arg, Site(function.scope.source, parameter))
             if value is UNKNOWN and _is_tensor_annotation(parameter.annotation):
                 value = Tensor()
         names[parameter.arg] = value
@@ -196,16 +198,30 @@ def _is_tensor_annotation(annotation: ast.expr | None) -> bool:
     return isinstance(annotation, (ast.Name, ast.Attribute)) and last_name(annotation).endswith("Tensor")
 
 
-def _worth_following(it: Interpreter, function: Function) -> bool:
-    node = function.node
-    if it.fuel <= 0 or len(it.frames) > (_MAX_CALL_DEPTH if it.deep else _MAX_SHALLOW_DEPTH):
-        return False
-    if any(frame.function and frame.function.node is node for frame in it.frames):
-        return False
-    if not it.deep and it.visits.get(node, 0) >= 2:
-        return False
-    near = function.scope.source is it.frames[0].scope.source
-    return near or (node.end_lineno or 0) - node.lineno <= (_LONG if it.deep else _SHORT)
+def _size(function: Site) -> int:
+    return 1 if isinstance(function.node, ast.Lambda) else len(list(statements_in(function.node.body)))
+
+
+def _may_follow(it: Interpreter, function: Function, call: Call) -> bool:
+    """Whether the limits allow a call to be followed. If they do not, the user is told."""
+    if any(frame.function and frame.function.node is function.node for frame in it.frames):
+        return False  # recursion: its body is being walked already
+    visits = it.visits.get(function.node, 0)
+    if it.deep and len(it.frames) > _DEEP_CALLS:
+        it.project.limits.setdefault(f"calls more than {_DEEP_CALLS} deep were not followed", call.site)
+    elif it.deep and visits and it.budget <= 0:
+        it.project.limits.setdefault(OUT_OF_BUDGET, call.site)
+    elif it.deep or (
+        it.budget > 0
+        and len(it.frames) <= _SHALLOW_CALLS
+        and visits < 2
+        and (function.scope.source is it.frames[0].scope.source or function.site.cached(_size) <= _HELPER_STATEMENTS)
+    ):
+        return True
+    elif any(tensor.device and tensor.device.type != "some" for tensor in tensors_in(*call.values)):
+        # The function gets a walk of its own, so all that is lost is what is known about these arguments.
+        it.project.limits.setdefault("in code that no program calls, only nearby helpers were followed", call.site)
+    return False
 
 
 def _not_followed(it: Interpreter, call: Call, function: Function | None = None) -> Value:
@@ -216,7 +232,7 @@ def _not_followed(it: Interpreter, call: Call, function: Function | None = None)
     if _COMMUNICATES.search(name):
         it.collectives.append(Collective(name, call.site, everyone=False))
     if "rank" in name or "main" in name or "master" in name or "zero" in name:
-        return by_name(name.removeprefix("get_"), call.site)
+        return by_name(it, name.removeprefix("get_"), call.site)
     return UNKNOWN
 
 
@@ -247,7 +263,7 @@ def _call_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Cal
         elif name in owner.attributes or (owner.cls and member(it, owner.cls, name) is not None):
             callee = attribute(it, owner, name, target)
             is_move = isinstance(owner, Module) and name in (*_MOVES, "train", "eval")
-            if not (is_move and isinstance(callee, Function) and not _worth_following(it, callee)):
+            if not (is_move and isinstance(callee, Function) and not _may_follow(it, callee, call)):
                 result = invoke(it, callee, call)
                 return _layer_output(it, call) if result is UNKNOWN and _is_layer(it, owner, callee) else result
     elif (

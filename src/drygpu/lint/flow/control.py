@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +28,7 @@ from drygpu.lint.flow.values import (
     tensors_in,
     unknown,
 )
+from drygpu.lint.source import statements_in
 
 _KEEPS_GRAD = re.compile(r"open|tqdm|Temporary|record_function|profile|stream|state_dict_type")
 
@@ -41,9 +43,17 @@ def branch(it: Interpreter, node: ast.If) -> Exit:
         if it.frame.scope.names.get(name) is before:
             bind(it, name, UNKNOWN)
     breaks = it.frame.breaks
-    first = it.attempt(lambda: it.execute(node.body))
+
+    def side(holds: bool) -> Exit:
+        if not test.varies:  # otherwise both sides run, on different ranks
+            it.turn(node, holds)
+        return it.execute(node.body if holds else node.orelse)
+
+    first = it.attempt(lambda: side(True))
     middle, may_break = len(it.collectives), it.frame.breaks > breaks
-    second = it.attempt(lambda: it.execute(node.orelse)) if node.orelse else (None, {})
+    second = it.attempt(lambda: side(False)) if node.orelse else (None, {})
+    if bool(first[0]) != bool(second[0]) and not test.varies:
+        it.turn(node, not first[0])
     flags = _flags(it, first[1] | second[1]) if test.varies else []
     exit = _rejoin(it, first, second, since)
     if exit is None:
@@ -105,7 +115,7 @@ def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
         row = containers.ANYTHING
     else:
         row = containers.items_of(it, it.evaluate(node.iter), node.iter)
-    unrolled = row.exact and len(row.items) <= (MAX_UNROLLED if it.deep else 1) and it.fuel > 0
+    unrolled = row.exact and len(row.items) <= (MAX_UNROLLED if it.deep else 1) and it.budget > 0
     start, waiting = len(it.collectives), len(it.frame.divergences)
     it.loops.append(it.site(node))
     it.frame.loops += not unrolled
@@ -113,6 +123,7 @@ def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
     try:
         if unrolled:
             for value in row.items:
+                it.budget -= len(node.body) if len(it.loops) > 1 else 0
                 if _iterate(it, node, value) in ("break", "return", "raise"):
                     break
         else:
@@ -159,13 +170,10 @@ def _iterate(it: Interpreter, node: Any, value: Value) -> Exit:
 
 
 def _assigned(block: list[Any]) -> Iterator[str]:
-    for statement in block:
+    for statement in statements_in(block):
         if isinstance(statement, (ast.Assign, ast.AugAssign, ast.AnnAssign)):
             for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
                 yield from (name.id for name in getattr(target, "elts", [target]) if isinstance(name, ast.Name))
-        elif not isinstance(statement, (ast.Expr, ast.FunctionDef, ast.ClassDef)):
-            for part in ("body", "orelse", "handlers", "finalbody", "cases"):
-                yield from _assigned(getattr(statement, part, []))
 
 
 def _maybe(it: Interpreter, block: list[ast.stmt]) -> Exit:
@@ -203,7 +211,11 @@ def managed(it: Interpreter, node: ast.With | ast.AsyncWith) -> Exit:
 def match(it: Interpreter, node: ast.Match) -> Exit:
     it.evaluate(node.subject)
     since = next(clock)
-    outcomes = [it.attempt(lambda case=case: it.execute(case.body))[1] for case in node.cases]  # type: ignore[misc]
-    for changes in outcomes:
+
+    def case(number: int) -> None:
+        it.turn(node, number)
+        it.execute(node.cases[number].body)
+
+    for _, changes in [it.attempt(functools.partial(case, number)) for number in range(len(node.cases))]:
         it.merge(changes, {}, since)
     return None

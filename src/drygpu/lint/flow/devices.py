@@ -53,6 +53,7 @@ def settle(it: Interpreter, device: Device, site: Site, subject: Value | None, w
         device = current_device(it)
     if device.is_gpu:
         it.store(it.world, "uses_gpu", True)
+        it.project.uses_gpu |= bool(device.label) and not it.alone
         it.listener.tell("placement", Placement(site, subject, device, written, bare))
     return device
 

@@ -80,7 +80,7 @@ def function(it: Interpreter, name: str, call: Call) -> Value:
         it.store(it.world, "process_group", call.site)
         it.store(it.world, "rank_is_local", getattr(call.kwargs.get("rank"), "scope", None) == "local")
         it.store(it.world, "backend", call.get(0, "backend") or UNKNOWN)
-        if not it.world.get("current_device") and "set_device" not in call.site.source.text and len(it.frames) == 2:
+        if not it.world.get("current_device") and len(it.frames) == 2 and not call.site.source.mentions("set_device"):
             it.store(it.world, "current_device", FIRST)
         return NONE
     if name not in _GROUP_POSITIONS:
@@ -105,12 +105,12 @@ def spawn(it: Interpreter, call: Call) -> Value:
 
 
 def process(it: Interpreter, call: Call) -> Value:
-    forks = "set_start_method" not in call.site.source.text
+    forks = not call.site.source.mentions("set_start_method")
     return _child(it, call.get(None, "target"), [], call.get(None, "args"), call, forked=forks)
 
 
 def pool(it: Interpreter, call: Call) -> Value:
-    forks = "set_start_method" not in call.site.source.text and it.world.get("uses_gpu") is True
+    forks = not call.site.source.mentions("set_start_method") and it.world.get("uses_gpu") is True
     return Object("pool", call.site, forked=forks)
 
 

@@ -67,7 +67,7 @@ def condition(it: Interpreter, node: ast.expr) -> tuple[Value, bool | None]:
 
 
 def note_fallback(it: Interpreter, test: Value, site: Site) -> None:
-    if isinstance(test, Assumed) and "is_available" in site.source.text and "cpu" in site.lines:
+    if isinstance(test, Assumed) and site.mentions("cpu") and site.source.mentions("is_available"):
         it.store(it.world, "cpu_fallback", site)
 
 
@@ -94,7 +94,7 @@ def _subscript(it: Interpreter, node: ast.Subscript) -> Value:
             return distributed.environment_variable(key, Call("", it.site(node), []))
         return UNKNOWN
     found = containers.item(it, container, key, node)
-    return by_name(key.value, it.site(node)) if found is UNKNOWN and type(constant(key)) is str else found  # type: ignore[attr-defined]
+    return by_name(it, key.value, it.site(node)) if found is UNKNOWN and type(constant(key)) is str else found  # type: ignore[attr-defined]
 
 
 def _slice(it: Interpreter, node: ast.Slice) -> Value:
@@ -202,8 +202,15 @@ def _conditional(it: Interpreter, node: ast.IfExp) -> Value:
         note_fallback(it, test, it.site(node))
         return it.evaluate(node.body if holds else node.orelse)
     since = next(clock)
-    first, first_changes = it.attempt(lambda: it.evaluate(node.body))
-    second, second_changes = it.attempt(lambda: it.evaluate(node.orelse))
+
+    def side(holds: bool, part: ast.expr) -> Value:
+        if not test.varies:
+            it.turn(node, holds)
+        it.reach(part)
+        return it.evaluate(part)
+
+    first, first_changes = it.attempt(lambda: side(True, node.body))
+    second, second_changes = it.attempt(lambda: side(False, node.orelse))
     it.merge(first_changes, second_changes, since)
     result = join(first, second, since)
     return unknown(test.varies) if test.varies and isinstance(result, Unknown) else result
@@ -218,12 +225,18 @@ def _sequence(it: Interpreter, node: ast.List | ast.Tuple | ast.Set) -> Value:
             row = Row((value,), False) if is_a(value, "parameters") else containers.items_of(it, value)
             items += row.items
             exact = exact and row.exact
-        elif exact or type(element) is not ast.Constant:
+        elif exact or not _is_literal(element):
             items.append(it.evaluate(element))
     if len(node.elts) > MAX_ITEMS:
         kept: list[Value] = [item for item in items if isinstance(item, (Module, Tensor))]
         items = kept[: 4 * MAX_ITEMS] or [UNKNOWN]
     return Sequence(tuple(items), exact)
+
+
+def _is_literal(node: ast.expr) -> bool:
+    return all(
+        type(part) is ast.Constant or (part is not node and _is_literal(part)) for part in getattr(node, "elts", [node])
+    )
 
 
 def _dict(it: Interpreter, node: ast.Dict) -> Value:
@@ -244,7 +257,8 @@ def _comprehension(it: Interpreter, node: ast.ListComp | ast.SetComp | ast.Gener
     source = it.evaluate(first.iter)
     row = containers.items_of(it, source, first.iter)
     is_plain = len(node.generators) == 1 and not first.ifs
-    exact = is_plain and row.exact and it.deep and len(row.items) <= MAX_UNROLLED and it.fuel > 0
+    exact = is_plain and row.exact and it.deep and len(row.items) <= MAX_UNROLLED and it.budget > 0
+    it.budget -= max(len(row.items) - 1, 0) if exact else 0
     it.frame.scope = Scope(outer.source, outer)
     try:
         results = [_produce(it, node, item) for item in (row.items if exact else [containers.element(row)])]
@@ -260,7 +274,6 @@ def _comprehension(it: Interpreter, node: ast.ListComp | ast.SetComp | ast.Gener
 
 def _produce(it: Interpreter, node: Any, item: Value) -> tuple[Value, Value]:
     """The key, if there is one, and the value that a comprehension makes from one item."""
-    it.fuel -= 1
     for number, clause in enumerate(node.generators):
         if number:
             item = containers.element(containers.items_of(it, it.evaluate(clause.iter), clause.iter))

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from drygpu.lint.flow.events import Call, Collective, Divergence
+from drygpu.lint.flow.events import Call, Collective, Divergence, Mismatch
 from drygpu.lint.flow.joins import join, join_places
-from drygpu.lint.flow.values import CPU, FALSE, TRUE, Function, Module, Scope, Slots, Value, clock
+from drygpu.lint.flow.paths import Path, Turn, are_compatible
+from drygpu.lint.flow.values import CPU, FALSE, TRUE, Function, Module, Scope, Slots, Tensor, Value, clock
 from drygpu.lint.source import Site
 
 if TYPE_CHECKING:
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 Exit = Literal["return", "break", "continue", "raise"] | None
 Changes = dict[tuple[int, Any], tuple[Slots, Any]]
 _ABSENT: Any = object()
+# How many statements a deep and a shallow walk may spend on calls and on unrolled loops. The work can double with each
+# level of calls, so there has to be a limit. A deep walk takes about a third of a second to reach it.
+DEEP_BUDGET, SHALLOW_BUDGET = 20_000, 400
+OUT_OF_BUDGET = f"repeated calls were no longer followed after {DEEP_BUDGET:,} statements"
+_MAX_TURNS = 32  # a function with hundreds of early returns must not take quadratic time
 
 
 class Listener(Protocol):
@@ -59,7 +65,8 @@ class Interpreter(ABC):
     def __init__(self, project: Project, scope: Scope, *, deep: bool) -> None:
         self.project = project
         self.deep = deep
-        self.fuel = 20_000 if deep else 400  # statements; calls are no longer followed once it is spent
+        self.budget = DEEP_BUDGET if deep else SHALLOW_BUDGET
+        self.path: Path = frozenset()
         self.listener: Listener = _Deaf()
         self.frame = Frame(scope)
         self.frames = [self.frame]
@@ -118,13 +125,35 @@ class Interpreter(ABC):
         finally:
             self.world.update(before)
 
-    def attempt(self, path: Callable[[], Any]) -> tuple[Any, Changes]:
-        """Run `path`, then undo it. Gives its result and the changes that it made."""
-        outer = self._epoch, self._trail
+    def turn(self, choice: ast.AST, way: int) -> None:
+        """Note a way through a choice whose test is not known. It holds until the end of the block or attempt."""
+        if len(self.path) < _MAX_TURNS:
+            self.path |= {Turn(self.site(choice), way)}
+
+    def reach(self, node: ast.AST) -> None:
+        before = self.project.reached.setdefault(node, self.path)
+        if before is not self.path:
+            self.project.reached[node] = before & self.path
+
+    def can_follow(self, *sites: Site | None) -> bool:
+        """Whether one run can pass through all of these places and get here."""
+        reached = self.project.reached
+        around = ([site.node, *site.ancestors()] for site in sites if site)
+        paths = [next((reached[node] for node in nodes if node in reached), frozenset()) for nodes in around]
+        return are_compatible([self.path, *paths])
+
+    def mismatch(self, site: Site, stray: Tensor | Module, other: Tensor | Module) -> None:
+        """Tell the rules that two operands are on different devices."""
+        if self.can_follow(stray.placed_at, other.placed_at):
+            self.listener.tell("mismatch", Mismatch(site, stray, other))
+
+    def attempt(self, branch: Callable[[], Any]) -> tuple[Any, Changes]:
+        """Run `branch`, then undo it. Gives its result and the changes that it made."""
+        outer = self._epoch, self._trail, self.path
         self._epoch, self._trail = next(clock), {}
         changes = self._trail
         try:
-            return path(), changes
+            return branch(), changes
         finally:
             for place, (slots, before) in changes.items():
                 changes[place] = (slots, slots[place[1]])
@@ -132,7 +161,7 @@ class Interpreter(ABC):
                     del slots[place[1]]
                 else:
                     slots[place[1]] = before
-            self._epoch, self._trail = outer
+            self._epoch, self._trail, self.path = outer
 
     def apply(self, changes: Changes) -> None:
         for (_, key), (slots, value) in changes.items():

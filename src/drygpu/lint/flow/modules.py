@@ -7,8 +7,8 @@ import re
 from drygpu.lint.flow import tensors
 from drygpu.lint.flow.containers import container_method, extended, is_container_call, items_of
 from drygpu.lint.flow.devices import as_device, current_device, default_device, settle
-from drygpu.lint.flow.events import Assignment, Call, Collective, Forward, Mismatch
-from drygpu.lint.flow.interpreter import Interpreter
+from drygpu.lint.flow.events import Assignment, Call, Collective, Forward
+from drygpu.lint.flow.interpreter import OUT_OF_BUDGET, Interpreter
 from drygpu.lint.flow.joins import EITHER, join_all
 from drygpu.lint.flow.names import COMPILED, member, set_attribute
 from drygpu.lint.flow.values import (
@@ -200,7 +200,7 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
         child = join_all(module.children())
         return Sequence((Sequence((UNKNOWN, child)) if name.startswith("named") else child,), exact=False)
     if name == "state_dict":
-        if module.type == FSDP and not re.search("LOCAL_STATE|SHARDED_STATE", call.site.source.text):
+        if module.type == FSDP and not call.site.source.mentions("LOCAL_STATE|SHARDED_STATE"):
             it.collectives.append(Collective("FSDP's state_dict", call.site, everyone=True))
         return Object("state_dict", call.site, module=module, device=module.device)
     if name == "forward":
@@ -215,8 +215,11 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
 
 
 def forward(it: Interpreter, module: Module, call: Call) -> Value:
-    it.fuel -= 1
-    if module in it.calling or it.fuel < -_OVERDRAFT:
+    it.budget -= 1
+    if it.budget < -_OVERDRAFT:
+        it.project.limits.setdefault(OUT_OF_BUDGET, call.site)
+        return UNKNOWN
+    if module in it.calling:
         return UNKNOWN
     outermost = not it.calling
     it.listener.tell("forward", Forward(module, call, outermost))
@@ -243,7 +246,7 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
         weights = [held for held in module.attributes.values() if isinstance(held, Tensor)]
         gpu = next((tensor for tensor in inputs if tensor.device and tensor.device.is_gpu), None)
         if gpu and gpu.device and any(held.device and held.device.differs_from(gpu.device) for held in weights):
-            it.listener.tell("mismatch", Mismatch(call.site, module, gpu))
+            it.mismatch(call.site, module, gpu)
         return tensors.operate(it, "mse_loss", call, call.args)
     graph = frozenset().union(*(tensor.graph for tensor in inputs))
     varies = next(filter(None, (tensor.varies for tensor in inputs)), None)
@@ -254,13 +257,13 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
     if module.weighted and device:
         for held in tensors_in(*module.attributes.values()):
             if held.role and held.device == CPU and device.is_gpu:
-                it.listener.tell("mismatch", Mismatch(call.site, held, module))
+                it.mismatch(call.site, held, module)
         own = device
         for tensor in inputs if module.type.startswith("torch.nn.") else inputs[:1]:
             if tensor.device and tensor.device.differs_from(own):
                 forgotten = not own.is_gpu
                 stray, other = (module, tensor) if forgotten else (tensor, module)
-                it.listener.tell("mismatch", Mismatch(call.site, stray, other))
+                it.mismatch(call.site, stray, other)
                 device = tensor.device if forgotten else own if tensor.device == CPU else None
     elif not (device and device.is_gpu and module.noted("moved")):
         device = None
@@ -289,7 +292,10 @@ def inherited_forward(it: Interpreter, module: Module, call: Call) -> Value:
     if module.type in WRAPPERS and module.inner:
         return _through_wrapper(it, module, module.inner, call)
     if module.type in (EITHER, COMPILED):
-        return join_all(forward(it, choice, call) for choice in module.children())
+        choices = module.children()
+        if it.path:
+            choices = [choice for choice in choices if it.can_follow(choice.site)]
+        return join_all(forward(it, choice, call) for choice in choices)
     if module.type == "torch.nn.Sequential":
         value = call.args[0] if call.args else UNKNOWN
         for step in module.state["row"].items:
@@ -309,7 +315,7 @@ def _output(value: Value, module: Module, call: Call) -> Value:
 def _own_forward(it: Interpreter, module: Module, own: Function, call: Call) -> Value:
     device = module.device
     if device and (device.is_gpu or it.world.get("uses_gpu") is True) and not it.alone and module.cls:
-        it.project.exercised.add((module.cls.scope.source.path, module.cls.node.lineno))
+        it.project.exercised.update((cls.scope.source.path, cls.node.lineno) for cls in (module.cls, own.owner) if cls)
     if device and device.is_gpu and call.args and call.args[0] is UNKNOWN:
         given = Tensor(device, evidence=GUESS)
         call = Call(call.name, call.site, [given, *call.args[1:]], call.kwargs, open=call.open)
@@ -365,7 +371,7 @@ def _wrap(it: Interpreter, wrapper: Module, call: Call) -> Module:
         relocate(it, wrapper, current_device(it) if device and device.index == "current" else device, call.site)
         wrapper.state["scatters"] = True
     if wrapper.type != DP:
-        it.store(it.world, "wrapped_for_ranks", True)
+        it.store(it.world, "wrapped_for_ranks", call.site)
         everyone = is_none(call.kwargs.get("process_group")) and not call.open
         it.collectives.append(Collective(f"{wrapper.name}()", call.site, everyone))
     it.listener.tell("wrap", (wrapper, inner))

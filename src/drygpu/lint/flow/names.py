@@ -32,6 +32,7 @@ from drygpu.lint.flow.values import (
     Scope,
     Sequence,
     Tensor,
+    Unknown,
     Value,
     external,
     leaves,
@@ -52,6 +53,8 @@ _RANK_FLAGS = re.compile(
 )
 _RANKS = {"rank": None, "global_rank": "global", "world_rank": "global", "process_index": "global"}
 _RANKS |= {"local_rank": "local", "local_process_index": "local"}
+_ADAPTER = "(?i:lora|adapter|peft)"
+_POSITIVE_RANK = r"""\brank(?:["']:|(?:: *int)? *=) *[1-9]"""  # a default or a setting; a process's would be 0 or -1
 _TENSOR_VIEWS = frozenset({"T", "mT", "H", "mH", "data", "real", "imag", "values", "indices"})
 _NOT_TENSORS = frozenset({"shape", "dtype", "ndim", "requires_grad", "layout"})
 _OUTPUT_FIELDS = re.compile(r"loss|logits|\w*hidden_state|\w+_output|sample")
@@ -96,13 +99,35 @@ def is_global(it: Interpreter, name: str) -> bool:
     return scope.parent is None
 
 
-def by_name(name: str, site: Site) -> Value:
+def by_name(it: Interpreter, name: str, site: Site) -> Value:
     """What convention says about a value that is otherwise not known."""
+    if name == "rank" and _is_matrix_rank(it, site):
+        return Unknown()  # not UNKNOWN, to which the convention would be applied again in the next function
     if name in _RANKS:
         return Rank(_RANKS[name], site)  # type: ignore[arg-type]
     if ("_" in name or "rank" in name) and _RANK_FLAGS.fullmatch(name):
         return unknown("rank")
     return UNKNOWN
+
+
+def _is_matrix_rank(it: Interpreter, site: Site) -> bool:
+    """Whether `rank` is a size here, as in LoRA, and so the same in every process."""
+    spelling = site.node.arg if isinstance(site.node, ast.arg) else site.code
+    rank = rf"(?<![\w.]){re.escape(spelling)}(?!\w)"
+    takes_sizes = rf"Linear|Conv\dd|Embedding|zeros|ones|empty|randn?|\w*{_ADAPTER}\w*"
+    as_size = rf"\b(?:{takes_sizes})\(\(?(?:[^()\n]|\(\w*\))*?(?<!device=){rank} *[,)]|/ *{rank}|\br={rank}"
+    if isinstance(site.node, ast.arg):
+        return site.function().mentions(f"{as_size}|{_POSITIVE_RANK}")
+    is_own = spelling.startswith("self.")
+    if re.search(_ADAPTER, spelling) or site.at(
+        site.enclosing(ast.ClassDef if is_own else ast.Module, ast.Module)
+    ).mentions(as_size):
+        return True
+    # An option that is called "rank" is a process's only if it is set from one, or joins the group.
+    rank = r"\w+\.rank" if is_own else rank
+    of_process = rf"init_process_group\((?:[^()]|\([^()]*\))*\brank={rank}|{rank} *=[^=\n]*(?:get_rank|RANK|PROCID)"
+    is_option = any(source.mentions(f"""["']--rank["']|{_POSITIVE_RANK}""") for source in it.project.sources)
+    return is_option and not any(source.mentions(of_process) for source in it.project.sources)
 
 
 def lineage(it: Interpreter, cls: Class) -> list[Class | str]:
@@ -155,7 +180,7 @@ def attribute(it: Interpreter, owner: Value, name: str, node: ast.expr) -> Value
         return Rank(None) if name == "index" and owner.index == "rank" else UNKNOWN
     if name == "device":
         return Device("some")
-    return by_name(name, it.site(node))
+    return by_name(it, name, it.site(node))
 
 
 def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site: Site) -> None:
@@ -231,13 +256,13 @@ def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Val
                 for tensor in tensors_in(value):
                     if tensor.origin and not tensor.origin.holder:
                         tensor.origin = tensor.origin._replace(holder=Holder(owner, name, owner.containers[name]))
-        return value if value is not UNKNOWN else by_name(name, it.site(node))
+        return value if value is not UNKNOWN else by_name(it, name, it.site(node))
     value = member(it, owner.cls, name) if owner.cls else None
     if isinstance(value, Function):
         if "property" in value.decorators or "cached_property" in value.decorators:
             result = it.call(value.bound(owner), Call("", it.site(node), []))
             if result is not UNKNOWN or name != "device":
-                return result if result is not UNKNOWN else by_name(name, it.site(node))
+                return result if result is not UNKNOWN else by_name(it, name, it.site(node))
         elif "staticmethod" in value.decorators:
             return value
         else:
@@ -251,4 +276,4 @@ def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Val
             return Tensor(owner.device, 1, Origin("weight", owner.site, None, owner), role="parameter")
         elif name == "device" and owner.device:
             return owner.device
-    return Device("some") if name == "device" else by_name(name, it.site(node))
+    return Device("some") if name == "device" else by_name(it, name, it.site(node))

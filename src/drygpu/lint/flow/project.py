@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
+import ast
 import functools
-import gc
 import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from drygpu.lint.flow import signs
+from drygpu.lint.flow import paths
 from drygpu.lint.flow.values import UNKNOWN, Import, Scope, Value, external
-from drygpu.lint.source import Source, Unreadable
+from drygpu.lint.source import Site, Source, Unreadable
 
-_KEPT_CHARACTERS = 10 << 20  # a syntax tree is some 25 times its text, so a large project's cannot all stay
-_MAX_IMPORT_DEPTH = 8
-_NEVER_FOLLOWED = frozenset({"torch", "numpy", "drygpu", *sys.stdlib_module_names})
+_MAX_STARS = 32  # a package with more `import *` lines is a catalogue, and one unknown name would load all of it
+_KEPT_FILES = 96  # a syntax tree is some 25 times the size of its text, so a large project's cannot all stay
+_INSTALLED = ("site-packages", "dist-packages")
+_NEVER_FOLLOWED = frozenset({"torch", "numpy", "drygpu", "os", *sys.builtin_module_names})
+
+_read = functools.lru_cache(_KEPT_FILES)(Source.read)
+_is_file, _is_folder = functools.cache(os.path.isfile), functools.cache(os.path.isdir)
+
+
+def forget_files() -> None:
+    """Empty the caches of what is on disk. They are shared by the walks of one check."""
+    for cache in (_read, _is_file, _is_folder, _file_of, _roots):
+        cache.cache_clear()
 
 
 @dataclass(eq=False)
@@ -28,35 +37,30 @@ class Namespace(Value):
 
 
 class Project:
-    def __init__(self, run_module: Callable[[Project, Scope], None], contents: Mapping[Path, bytes]) -> None:
+    """What the walks of one file share. Each file gets its own, so that the order of the files cannot matter."""
+
+    def __init__(self, run_module: Callable[[Project, Scope], None], contents: Mapping[Path, Source]) -> None:
         self._contents = contents
         self._run_module = run_module
-        self._sources: dict[str, Source] = {}
-        self._scopes: dict[str, Scope | None] = {}
-        self._depth = 0
-        self._characters = 0
-        self._is_file = functools.cache(os.path.isfile)
-        self._is_folder = functools.cache(os.path.isdir)
-        self._roots = functools.cache(self._find_roots)
-        self._helpers = functools.cache(self._find_helpers)
-        # The classes and functions that have been seen at work in a program, by file and line.
-        self.exercised: set[tuple[Path, int]] = set()
+        self._scopes: dict[Path, Scope | None] = {}
+        self._searching: set[Scope] = set()
+        self.sources: list[Source] = []  # the file, and those that it has been seen to use
+        self.exercised: set[tuple[Path, int]] = set()  # the classes and lines that a program was seen to run on a GPU
+        self.reached: dict[ast.AST, paths.Path] = {}  # the turns that were taken every time a statement ran
+        self.uses_gpu = False
+        self.limits: dict[str, Site] = {}  # where each limit first kept code from being followed
 
-    def source(self, path: Path) -> Source:
-        known = self._sources.get(str(path))
-        return known or (Source(path, self._contents[path]) if path in self._contents else Source.read(path))
+    def read(self, path: Path) -> Source:
+        source = self._contents.get(path) or _read(path)
+        _ = source.tree  # raises Unreadable
+        self.sources.append(source)
+        return source
 
-    def done_with(self, source: Source) -> None:
-        """Forget a file that has been walked, unless others import it. Call it between walks."""
-        if self._sources.get(str(source.path)) is not source:
-            source.release()
-        self._characters += len(source.text) // 8  # for the values that the walk has left behind
-        if self._characters > _KEPT_CHARACTERS:
-            # All at once, because the imported files refer to each other.
-            for imported in self._sources.values():
-                imported.release()
-            self._sources, self._scopes, self._characters = {}, {}, 0
-            gc.collect()
+    def files_behind(self, name: Import) -> list[Path]:
+        """The files that an import statement runs, without reading them."""
+        module = self._module(name)
+        stems = [module.stem, os.path.join(module.stem, name.name or "")] if module else []
+        return [path for path in map(_file_of, stems) if path]
 
     def resolve(self, name: Import) -> Value:
         if name.resolved is None:
@@ -75,15 +79,19 @@ class Project:
             value = self.resolve(value)
         if value is None or value is UNKNOWN:
             stem = os.path.join(module.stem, name)
-            if self._exists(stem):
+            if _exists(stem):
                 return Namespace(stem)
         return value or (self.starred(scope, name) if scope else None)
 
     def starred(self, scope: Scope, name: str) -> Value | None:
         """What `from module import *` has brought into a scope."""
-        if len(scope.stars) > _MAX_IMPORT_DEPTH or self._depth > _MAX_IMPORT_DEPTH:
+        if len(scope.stars) > _MAX_STARS:
+            limit = f"names from a file with more than {_MAX_STARS} `import *` lines were not looked up"
+            self.limits.setdefault(limit, Site(scope.source, scope.source.tree.body[0]))
             return None
-        self._depth += 1
+        if scope in self._searching:
+            return None
+        self._searching.add(scope)
         try:
             for star in reversed(scope.stars):
                 module = self.resolve(star)
@@ -93,7 +101,7 @@ class Project:
                     return external(f"torch.nn.{name}")
             return None
         finally:
-            self._depth -= 1
+            self._searching.remove(scope)
 
     def _module(self, name: Import) -> Namespace | None:
         parts = name.module.split(".") if name.module else []
@@ -101,53 +109,49 @@ class Project:
             folders = [str(parent) for parent in name.importer.path.parents[name.level - 1 : name.level]]
         elif parts[0] in _NEVER_FOLLOWED:
             return None
+        elif parts[0] in sys.stdlib_module_names:  # a script's neighbour, such as trace.py, hides Python's own
+            beside = name.importer.path.with_name(f"{parts[0]}.py")
+            folders = [str(beside.parent)] if beside.is_file() and not _file_of(f"{beside.parent}/") else []
         else:
-            folders = self._roots(name.importer.path.parent)
+            folders = _roots(name.importer.path.parent, parts[0])
         for folder in folders:
             stem = os.path.join(folder, *parts)
-            if self._exists(stem) and stem + ".py" != str(name.importer.path):
+            if _exists(stem) and stem + ".py" != str(name.importer.path):
                 return Namespace(stem)
         return None
 
-    def cpu_helpers(self, importer: Source, level: int, module: str) -> frozenset[str]:
-        found = self._module(Import(importer, module, level))
-        return self._helpers(found.stem) if found else frozenset()
-
-    def _find_helpers(self, stem: str) -> frozenset[str]:
-        try:
-            path = self._path(stem)
-            return signs.cpu_helpers(Source.read(Path(path)).text) if path else frozenset()
-        except Unreadable:
-            return frozenset()
-
-    def _path(self, stem: str) -> str | None:
-        return next(filter(self._is_file, (os.path.join(stem, "__init__.py"), stem + ".py")), None)
-
-    def _exists(self, stem: str) -> bool:
-        return self._is_file(stem + ".py") or self._is_folder(stem)
-
-    def _find_roots(self, folder: Path) -> list[str]:
-        """Where an absolute import may start: beside the file, above its package, and at the project's top."""
-        lineage = [folder, *folder.parents]
-        above = next((parent for parent in lineage if not self._is_file(str(parent / "__init__.py"))), folder)
-        marks = ("pyproject.toml", "setup.py", ".git")
-        top = next((parent for parent in lineage if any(os.path.exists(parent / mark) for mark in marks)), Path.cwd())
-        roots = [above, *([top, top / "src"] if top in lineage else []), folder]
-        return list(dict.fromkeys(map(str, roots)))
-
     def _scope(self, stem: str) -> Scope | None:
-        path = self._path(stem)
-        if path is None:
-            return None
-        if path not in self._scopes and self._depth <= _MAX_IMPORT_DEPTH:
-            self._scopes[path] = None
-            self._depth += 1
+        path = _file_of(stem)
+        if path and path not in self._scopes:
             try:
-                with contextlib.suppress(Unreadable):  # it is reported if it is among the files to check
-                    source = self._sources[path] = self.source(Path(path))
-                    self._characters += len(source.text)
-                    scope = self._scopes[path] = Scope(source)
-                    self._run_module(self, scope)
-            finally:
-                self._depth -= 1
-        return self._scopes.get(path)
+                scope = self._scopes[path] = Scope(self.read(path))
+            except Unreadable as error:
+                self._scopes[path] = None
+                first = self.sources[0]
+                limit = f"the imported file {path.name} was not followed ({error.reason})"
+                self.limits.setdefault(limit, Site(first, first.tree.body[0]))
+            else:
+                self._run_module(self, scope)
+        return self._scopes[path] if path else None
+
+
+@functools.cache
+def _file_of(stem: str) -> Path | None:
+    return next(map(Path, filter(_is_file, (os.path.join(stem, "__init__.py"), stem + ".py"))), None)
+
+
+def _exists(stem: str) -> bool:
+    return _is_file(stem + ".py") or _is_folder(stem)
+
+
+@functools.cache
+def _roots(folder: Path, package: str) -> list[str]:
+    """Where an absolute import may start: above the file's package, at the project's top, and beside the file."""
+    lineage = [folder, *folder.parents]
+    above = next((parent for parent in lineage if not _is_file(f"{parent}/__init__.py")), folder)
+    marks = ("pyproject.toml", "setup.py", ".git")
+    top = next((parent for parent in lineage if any(os.path.exists(parent / mark) for mark in marks)), Path.cwd())
+    if above.name in _INSTALLED and above != folder:
+        return [str(above)] if package == folder.relative_to(above).parts[0] else []  # the rest are other projects
+    roots = [above, *([top, top / "src"] if top in lineage else []), folder]
+    return list(dict.fromkeys(map(str, roots)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from drygpu.lint.flow.devices import CURRENT, as_device, default_device, settle
-from drygpu.lint.flow.events import Call, Mismatch
+from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.names import refine
 from drygpu.lint.flow.values import (
@@ -109,7 +109,7 @@ def meet(it: Interpreter, operands: list[Tensor], site: Site, *, scalars_pass: b
         for tensor in sure:
             exempt = tensor.device == CPU and scalars_pass and not tensor.dims
             if tensor.device and tensor.device.differs_from(device) and not exempt:
-                it.listener.tell("mismatch", Mismatch(site, tensor, lead))
+                it.mismatch(site, tensor, lead)
     elif any(tensor.device != device for tensor in operands):
         device = None
     graph, dims, varies = lead.graph, 0, None
@@ -321,7 +321,7 @@ def index(it: Interpreter, tensor: Tensor, key: Value, node: ast.Subscript) -> V
             may_be_number = not position.dims and not _is_batch(position)
             if tensor.evidence == SURE and tensor.device.differs_from(position.device) and not may_be_number:
                 stray, other = (position, tensor) if tensor.device.is_gpu else (tensor, position)
-                it.listener.tell("mismatch", Mismatch(site, stray, other))
+                it.mismatch(site, stray, other)
                 result.device = other.device
         result.dims = max(result.dims, min(position.dims, 1))
     return result

@@ -229,6 +229,10 @@ class Tensor(Value):
         copy.__dict__ = {**self.__dict__, "role": None, **changes}
         return copy
 
+    @property
+    def placed_at(self) -> Site | None:
+        return self.origin.site if self.origin else None
+
     def marked(self, what: str) -> Site | None:
         return self.mark[1] if self.mark and self.mark[0] == what else None
 
@@ -295,6 +299,10 @@ class Module(Object):
         """What it wraps, if it is a wrapper such as DataParallel, or a class that is shaped like one."""
         inner = self.attributes.get("module")
         return inner if isinstance(inner, Module) else None
+
+    @property
+    def placed_at(self) -> Site:
+        return self.noted("moved") or self.site
 
     def noted(self, what: str) -> Site | None:
         """Where it was last "moved", "cast", set to "eval" and so on, if that is certain."""

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import ast
-import bisect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from drygpu.lint.flow import calls, modules, signs, statements
+from drygpu.findings import Location
+from drygpu.lint.flow import calls, modules, statements
 from drygpu.lint.flow.devices import FIRST
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.expressions import EXPRESSIONS
-from drygpu.lint.flow.interpreter import Exit, Interpreter, Listener
+from drygpu.lint.flow.interpreter import SHALLOW_BUDGET, Exit, Interpreter, Listener
 from drygpu.lint.flow.names import is_module_class
 from drygpu.lint.flow.project import Project
 from drygpu.lint.flow.statements import STATEMENTS
@@ -26,16 +26,18 @@ from drygpu.lint.flow.values import (
     Class,
     Const,
     Function,
+    Import,
     Module,
     Object,
     Scope,
     Tensor,
     Value,
 )
-from drygpu.lint.source import Site, Source
+from drygpu.lint.source import DEFINITIONS, Site, Source, statements_in
 
-_RELEVANT = ("torch", "cuda", ".to(", ".module", "accelerat", "lightning", "__main__")
-_PROGRAM = (".backward(", "Parallel(", "DDP(", "init_process_group(", "DataLoader(", ".cuda(")
+# Code that trains or runs a model is worth following deeply.
+_PROGRAM = r"\.backward\(|Parallel\(|DDP\(|init_process_group\(|DataLoader\(|\.cuda\(|__main__"
+_NAMES_GPU = r"cuda|CUDA|gpu|GPU|nccl|ccelerat|ightning|Parallel|deepspeed|device_map|import .*Trainer"
 _STEP = re.compile(r"forward$|(training|validation|test|predict)_step$")
 _BEFORE_THE_MOVE = re.compile(r"init|reset|load|build|setup|configure|create|make|convert|tie|resize")
 
@@ -46,13 +48,15 @@ class Walk(Interpreter):
         return handler(self, node) if handler else UNKNOWN
 
     def execute(self, block: list[ast.stmt]) -> Exit:
-        self.fuel -= len(block)
+        path, exit = self.path, None
         for statement in block:
+            self.reach(statement)
             handler = STATEMENTS.get(type(statement))
-            exit = handler and handler(self, statement)
+            exit = handler(self, statement) if handler else None
             if exit:
-                return exit
-        return None
+                break
+        self.path = path
+        return exit
 
     def assign(self, target: ast.expr, value: Value) -> None:
         statements.assign(self, target, value)
@@ -61,25 +65,39 @@ class Walk(Interpreter):
         return calls.invoke(self, callee, call)
 
 
-def new_project(contents: Mapping[Path, bytes]) -> Project:
-    return Project(_import, contents)
+class Usage(NamedTuple):
+    """How programs use the project's classes. That outranks what is guessed from a class alone."""
+
+    exercised: frozenset[tuple[Path, int]] = frozenset()  # as in `Project`
+    cpu_only: frozenset[Path] = frozenset()  # the files of programs that never use a GPU
 
 
-def is_program(text: str) -> bool:
-    """Whether a text trains or runs a model, and so is worth following deeply."""
-    return any(sign in text for sign in _PROGRAM) or ("__main__" in text and ("device" in text or "cuda" in text))
+class Walked(NamedTuple):
+    """What the walks of one file have shown, apart from findings."""
+
+    usage: Usage
+    names_gpu: bool
+    imports: list[Path]
+    limits: dict[str, Location]
+    lines: int
 
 
-def walk_file(project: Project, source: Source, listen: Callable[[Interpreter], Listener]) -> None:
-    lines: list[int] | None = []
-    if is_program(source.text):
-        lines = None
-    elif any(word in source.text for word in _RELEVANT):
-        lines = signs.lines_with_signs(source.text, lambda level, module: project.cpu_helpers(source, level, module))
-    if lines == []:
-        source.check_syntax()
-    else:
-        _FileWalker(project, source, listen, lines).walk()
+def walk_file(
+    path: Path, contents: Mapping[Path, Source], usage: Usage, listen: Callable[[Interpreter], Listener]
+) -> Walked:
+    project = Project(_import, contents)
+    project.exercised |= usage.exercised
+    source = project.read(path)
+    walker = _FileWalker(project, source, listen, cpu_only=path in usage.cpu_only)
+    walker.walk()
+    names = [value for value in walker.scope.names.values() if isinstance(value, Import)]
+    imports = [file for name in (*names, *walker.scope.stars) for file in project.files_behind(name)]
+    is_script = source.mentions("__main__") or walker.runs_model
+    may_use_gpu = project.uses_gpu or any(used.mentions(_NAMES_GPU) for used in project.sources)
+    cpu_only = [used.path for used in project.sources] if is_script and not may_use_gpu else []
+    limits = {limit: site.source.locate(site.node.lineno) for limit, site in project.limits.items()}
+    shown = Usage(frozenset(project.exercised), frozenset(cpu_only))
+    return Walked(shown, may_use_gpu, imports, limits, source.text.count("\n"))
 
 
 def _import(project: Project, scope: Scope) -> None:
@@ -89,30 +107,21 @@ def _import(project: Project, scope: Scope) -> None:
 
 class _FileWalker:
     def __init__(
-        self, project: Project, source: Source, listen: Callable[[Interpreter], Listener], signs: list[int] | None
+        self, project: Project, source: Source, listen: Callable[[Interpreter], Listener], *, cpu_only: bool
     ) -> None:
-        self.project, self.source, self.listen, self.signs = project, source, listen, signs
+        self.project, self.source, self.listen, self.cpu_only = project, source, listen, cpu_only
         self.scope = Scope(source)
         self.scope.names["__name__"] = Const("__main__")
-        self.is_program = is_program(source.text)
-        self.top = self._start(deep=self.is_program or "cuda" in source.text or "device" in source.text)
+        self.is_program = source.mentions(_PROGRAM)
+        self.top = self._start(deep=True)
         self.top.world["current_device"] = FIRST
         self.visits = self.top.visits
 
     def walk(self) -> None:
-        # Imported modules are shared between files, so what this one does to them is undone.
-        self.top.attempt(self._walk_all)
-
-    def _has_sign(self, node: Any) -> bool:
-        if self.signs is None:
-            return True
-        following = bisect.bisect_left(self.signs, node.lineno)
-        return following < len(self.signs) and self.signs[following] <= node.end_lineno
-
-    def _walk_all(self) -> None:
         self.top.execute(self.source.tree.body)
         self.top.listener.tell("finish", None)
-        definitions = list(filter(self._has_sign, _definitions(self.source.tree.body)))
+        self.runs_model = any(getattr(node, "name", "") == "forward" for node in self.visits)
+        definitions = _definitions(self.source.tree.body)
         for node in definitions:  # in a script, a later function tends to call the earlier ones
             if isinstance(node, ast.ClassDef) and not self.is_program:
                 self._class(node)
@@ -140,15 +149,14 @@ class _FileWalker:
         self.visits.update(it.visits)
 
     def _function(self, function: Function) -> None:
-        if function.node not in self.visits and self._has_sign(function.node):
-            deep = self.is_program and is_program(function.site.lines)
-            self._run(lambda it: self._enter(it, function, []), deep=deep)
+        if function.node not in self.visits:
+            self._run(lambda it: self._enter(it, function, []), deep=function.site.mentions(_PROGRAM))
         self._nested(function)
 
     def _nested(self, function: Function) -> None:
         """Functions and classes inside a function, which were not reached. Its variables are not known to them."""
         node = function.node
-        if isinstance(node, ast.Lambda) or not self._has_sign(node) or not any(_definitions(node.body)):
+        if isinstance(node, ast.Lambda) or not _definitions(node.body):
             return
         outer, self.scope = self.scope, Scope(self.source, self.scope)
         for name in ast.walk(node):
@@ -170,7 +178,7 @@ class _FileWalker:
             cls = statements.class_of(node, self.scope)
         methods = [method for method in cls.members.values() if isinstance(method, Function)]
         if methods:
-            deep = self.is_program and is_program(Site(self.source, node).lines)
+            deep = Site(self.source, node).mentions(_PROGRAM)
             self._run(lambda it: self._instance(it, cls, methods), deep=deep)
         for method in methods:
             self._nested(method)
@@ -178,13 +186,9 @@ class _FileWalker:
     def _instance(self, it: Walk, cls: Class, methods: list[Function]) -> None:
         """Make an instance from unknown arguments, put it on a GPU if it is a module, and call its methods."""
         site = Site(self.source, cls.node)
-        alone = (self.source.path, cls.node.lineno) not in self.project.exercised and is_module_class(it, cls)
+        is_known = self.cpu_only or (self.source.path, cls.node.lineno) in self.project.exercised
+        alone = not is_known and is_module_class(it, cls)
         pending = [method for method in methods if alone or method.node not in self.visits]
-        if not (alone and any(method.name == "__init__" and self._has_sign(method.node) for method in methods)):
-            inherits = alone and self.signs is not None and cls.node.lineno in self.signs
-            pending = [method for method in pending if inherits or self._has_sign(method.node)]
-        if self.signs is not None:
-            pending = [method for method in pending if method.name != "_init_weights"]
         if not pending:
             return
         it.alone = alone
@@ -195,7 +199,7 @@ class _FileWalker:
         pending.sort(key=lambda method: not _STEP.match(method.name))
         for method in pending:
             if method.node not in it.visits or _STEP.match(method.name):
-                it.fuel = max(it.fuel, 400)
+                it.budget = max(it.budget, SHALLOW_BUDGET)
                 it.attempt(lambda: self._method(it, instance, method))  # noqa: B023
 
     def _method(self, it: Walk, instance: Object, method: Function) -> None:
@@ -251,10 +255,5 @@ def _set_only_in_init(instance: Object, name: str) -> bool:
     return not any(pattern.search(method.site.lines) for method in others if method.name != "__init__")
 
 
-def _definitions(block: list[Any]) -> Iterator[Any]:
-    for statement in block:
-        if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-            yield statement
-        elif not isinstance(statement, (ast.Expr, ast.Assign, ast.ImportFrom)):
-            for part in ("body", "orelse", "handlers", "finalbody"):
-                yield from _definitions(getattr(statement, part, []))
+def _definitions(block: list[ast.stmt]) -> list[Any]:
+    return [statement for statement in statements_in(block) if isinstance(statement, DEFINITIONS)]

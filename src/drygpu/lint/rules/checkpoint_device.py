@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from drygpu.lint.edits import add_argument
+from drygpu.lint.edits import Repair
 from drygpu.lint.flow.events import Call, Mismatch
 from drygpu.lint.flow.values import Object
-from drygpu.lint.hints import holds_tensors, is_distributed, stray_origin
+from drygpu.lint.hints import holds_tensors, is_distributed, location_repair, stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -20,8 +20,7 @@ class CheckpointDevice(Rule):
             def restore(model, path, device):
                 model.load_state_dict(torch.load(path)["model"])  # <-
                 return model.to(device)
-            """,
-            fixed='torch.load(path, map_location="cpu")',
+            """
         ),
         Clean(
             """
@@ -33,14 +32,14 @@ class CheckpointDevice(Rule):
     )
 
     def start(self) -> None:
-        self._loads: list[Site] = []
+        self._loads: dict[Site, Repair | None] = {}
 
     def on_call(self, call: Call) -> None:
         checkpoint = call.get(0, "state_dict") if holds_tensors(call) else None
         if isinstance(checkpoint, Object) and checkpoint.type == "checkpoint" and not checkpoint.state["mapped"]:
-            is_own = checkpoint.state["saved"] is not None or "torch.save(" in checkpoint.site.source.text
+            is_own = checkpoint.state["saved"] is not None or checkpoint.site.source.mentions(r"torch\.save\(")
             if not (is_own or is_distributed(self.it) or "saved" in self.it.world or "assign" in call.kwargs):
-                self._loads.append(checkpoint.site)
+                self._loads[checkpoint.site] = location_repair(checkpoint.site, call)
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
         origin = stray_origin(mismatch)
@@ -54,5 +53,6 @@ class CheckpointDevice(Rule):
                 site,
                 f"{site.brief} puts each tensor on the GPU that it was saved from, and fails if that GPU is not here.",
                 'Pass map_location="cpu".',
-                edits=(add_argument(site, 'map_location="cpu"'),),
+                group="torch.load",
+                repair=self._loads[site],
             )

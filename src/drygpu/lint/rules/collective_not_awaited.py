@@ -41,7 +41,7 @@ class CollectiveNotAwaited(Rule):
         call = collective.call
         if call is None or constant(call.kwargs.get("async_op")) is not True:
             self._pending.clear()  # waiting for a later collective waits for the earlier ones
-        elif isinstance(call.site.ancestors()[0], ast.Expr) and "_coalescing_manager" not in call.site.source.text:
+        elif isinstance(call.site.ancestors()[0], ast.Expr) and not call.site.source.mentions("_coalescing_manager"):
             self._pending.update(dict.fromkeys(tensors_in(*call.args[:1]), call.site))
         else:
             self._pending.clear()

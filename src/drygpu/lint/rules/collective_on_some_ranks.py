@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import defaultdict
 
 from drygpu.lint.flow.events import Collective, Divergence
 from drygpu.lint.flow.values import Function
@@ -80,11 +81,14 @@ class CollectiveOnSomeRanks(Rule):
                 crash=collective.site,
             )
 
-    def on_finish(self, _: None) -> None:
-        for divergence, collective, ranks in self._lonely:
+    def on_finish(self, event: None) -> None:
+        callers = defaultdict(set)
+        for _, collective, ranks in self._lonely:
+            callers[collective.name].add(ranks)
+        for divergence, collective, _ in self._lonely:
             # The other ranks may make the same call under a test of their own.
-            partners = [other for _, other, others in self._lonely if other.name == collective.name and others != ranks]
-            if partners or (collective.name in _PAIRED and _has_partner_elsewhere(divergence.site, collective.name)):
+            has_partner = len(callers[collective.name]) > 1
+            if has_partner or (collective.name in _PAIRED and _has_partner_elsewhere(divergence.site, collective.name)):
                 continue
             test = divergence.site.at(divergence.site.node.test)
             self.report(
@@ -99,6 +103,10 @@ class CollectiveOnSomeRanks(Rule):
 
 def _has_partner_elsewhere(site: Site, name: str) -> bool:
     """Whether the file has the other half of "the first rank goes first": the same barrier for the other ranks."""
-    tests = re.findall(rf"\bif (.*(?:rank|main|master|zero|first).*):\n(?:\s*#.*\n)*.*\b{name}\(", site.source.text)
+    tests = site.source.whole.cached(_tests_before, name)
     own = site.source.lines[site.node.lineno - 1]
-    return any(test not in own for test in tests) and (len(set(tests)) > 1 or not site.node.orelse)
+    return any(test not in own for test in tests) and (len(tests) > 1 or not site.node.orelse)
+
+
+def _tests_before(file: Site, name: str) -> set[str]:
+    return set(re.findall(rf"\bif (.*(?:rank|main|master|zero|first).*):\s*\n.*\b{name}\(", file.lines))

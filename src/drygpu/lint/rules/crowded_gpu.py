@@ -45,4 +45,7 @@ class CrowdedGpu(Rule):
                     f"{early.brief} runs before set_device, so every rank puts it on cuda:0.",
                     "Call torch.cuda.set_device first.",
                     related={"the rank's GPU is chosen here": site},
+                    group=site,
                 )
+        if device.index == "rank":
+            self._early.clear()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from drygpu.lint.flow.events import Call, Placement
 from drygpu.lint.flow.library import LOADER
 from drygpu.lint.flow.values import Const, Object, constant, tensors_in
@@ -42,13 +40,14 @@ class CudaAfterFork(Rule):
                 'Start the process from multiprocessing.get_context("spawn").',
                 crash=placement.site,
                 related={"the process is made here": fork},
+                group=fork,
             )
 
     def on_call(self, call: Call) -> None:
         workers = constant(call.kwargs.get("num_workers"))
-        spawns = constant(call.kwargs.get("multiprocessing_context", Const("fork"))) != "fork" or re.search(
-            r"set_start_method|\.spawn\(", call.site.source.text
-        )
+        spawns = constant(
+            call.kwargs.get("multiprocessing_context", Const("fork"))
+        ) != "fork" or call.site.source.mentions(r"set_start_method|\.spawn\(")
         if not (type(workers) is int and workers > 0 and isinstance(call.result, Object)) or spawns:
             return
         for tensor in tensors_in(call.result.state["sample"]):

@@ -65,6 +65,7 @@ class DeviceMismatch(Rule):
             "Move one of them to the other's device with .to(other.device).",
             crash=mismatch.site,
             related={"it gets its device here": origin.site if origin.site != cause else None},
+            group=origin.site,
         )
 
 

@@ -40,7 +40,7 @@ class DtypeMismatch(Rule):
         optimizer = call.get(0, "optimizer")
         if is_a(call.receiver, "scaler") and isinstance(optimizer, Object) and optimizer.type == "optimizer":
             for cast in {module.noted("cast") for module in optimizer.state["modules"] if module.weighted} - {None}:
-                if "requires_grad" not in cast.source.text:  # frozen weights may well be float16
+                if not cast.source.mentions("requires_grad"):  # frozen weights may well be float16
                     self.report(
                         cast,
                         f"{cast.brief} makes the weights float16, and GradScaler refuses float16 gradients.",

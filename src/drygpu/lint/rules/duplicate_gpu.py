@@ -49,4 +49,5 @@ class DuplicateGpu(Rule):
                 f"{placed.brief} uses {device} on every rank, and NCCL refuses two ranks on one GPU.",
                 'Give each rank its own: torch.device("cuda", int(os.environ["LOCAL_RANK"])).',
                 crash=crash,
+                group=str(device),
             )

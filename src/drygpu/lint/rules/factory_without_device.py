@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import ast
-import re
 
 from drygpu.lint.edits import add_argument
-from drygpu.lint.flow.events import Call, Mismatch
+from drygpu.lint.flow.events import Mismatch
 from drygpu.lint.flow.tensors import FACTORIES
-from drygpu.lint.flow.values import CPU, Device
-from drygpu.lint.hints import is_model_input, stray_origin, tensors_at_hand
+from drygpu.lint.flow.values import CPU
+from drygpu.lint.hints import is_always_tensor, is_model_input, stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site, last_name
 
 
 class FactoryWithoutDevice(Rule):
     kind = "factory-without-device"
-    calls = tuple(f"torch.{name}" for name in sorted(FACTORIES))
     examples = (
         Faulty(
             """
@@ -29,8 +27,16 @@ class FactoryWithoutDevice(Rule):
                     return x + self.table(torch.arange(x.size(1)))  # <-
 
             Positions().cuda()(torch.ones(2, 3, 4, device="cuda"))
+            """
+        ),
+        Faulty(
+            """
+            def shifted(x):
+                return x + torch.arange(x.size(0))  # <-
+
+            shifted(torch.ones(3, device="cuda"))
             """,
-            fixed="torch.arange(x.size(1), device=x.device)",
+            fixed="torch.arange(x.size(0), device=x.device)",
         ),
         Faulty(
             """
@@ -67,32 +73,33 @@ class FactoryWithoutDevice(Rule):
         ),
     )
 
-    def start(self) -> None:
-        self._at_hand: dict[Site, dict[str, Device]] = {}
-
-    def on_call(self, call: Call) -> None:
-        if not ({"device", "generator", "pin_memory", "out"} & call.kwargs.keys()):
-            self._at_hand[call.site] = tensors_at_hand(self.it, call.site)
-
     def on_mismatch(self, mismatch: Mismatch) -> None:
         origin = stray_origin(mismatch)
         if not origin or origin.how != "factory" or origin.holder or mismatch.stray.device != CPU:
             return
-        if is_model_input(self.it, mismatch):
-            return
-        candidates = self._at_hand.get(origin.site, {})
-        name = next((name for name, device in candidates.items() if device == mismatch.other.device), None)
-        function = origin.site.enclosing(ast.FunctionDef)
-        if name and re.search(r"\.numpy\(|\bnp\.|pack_padded", origin.site.at(function).lines):
-            name = None  # it may be needed on the CPU as well
-        takes_device = last_name(origin.site.node) in FACTORIES
-        example = f"{name}.device" if name else "..."
+        site = origin.site
+        devices = [keyword.value for keyword in getattr(site.node, "keywords", ()) if keyword.arg == "device"]
+        if is_model_input(self.it, mismatch) or any(ast.unparse(device).endswith(".device") for device in devices):
+            return  # with `device=other.device`, the fault is wherever `other` was left on the CPU
+        partner = _partner(site, mismatch)
+        fix = f"Pass device={partner or 'other'}.device where it is made."
+        function = site.function()
         self.report(
-            origin.site,
-            f"{origin.site.brief} {mismatch.summary}.",
-            f"Pass device={example} where it is made."
-            if takes_device
-            else "Move it with .to(device) where it is made.",
+            site,
+            f"{site.brief} {mismatch.summary}.",
+            fix if last_name(site.node) in FACTORIES else "Move it with .to(device) where it is made.",
             crash=mismatch.site,
-            edits=(add_argument(origin.site, f"device={example}"),) if name else (),
+            group=None if function == site.source.whole else function,
+            repair=add_argument(site, f"device={partner}.device") if partner else None,
         )
+
+
+def _partner(factory: Site, mismatch: Mismatch) -> str | None:
+    """The `x` of `x + torch.ones(...)`. The new tensor has no other use, so it can only work on the device of `x`."""
+    name, operation = last_name(factory.node), mismatch.site.node
+    is_plain = name in FACTORIES and all(keyword.arg in ("dtype", "size") for keyword in factory.node.keywords)
+    # A GPU draws other random numbers, and a tensor that has no dimensions may work from the CPU.
+    if not (is_plain and isinstance(operation, ast.BinOp)) or name.startswith("rand") or name.endswith("tensor"):
+        return None
+    other = {operation.left: operation.right, operation.right: operation.left}.get(factory.node)
+    return other.id if isinstance(other, ast.Name) and is_always_tensor(factory.at(other), mismatch.other) else None

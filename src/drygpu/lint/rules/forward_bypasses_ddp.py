@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import DDP
 from drygpu.lint.flow.values import Module, Tensor
@@ -52,9 +50,7 @@ class ForwardBypassesDdp(Rule):
                 and step.outermost
                 and (step.module.has_weights() or step.module.opaque)
                 and not step.eval_site
-                and not re.search(
-                    r"all_reduce\(.*grad|requires_grad_?\(?\s*=?\s*True\)?\s*\n.*\.grad", call.site.source.text
-                )
+                and not call.site.source.mentions(r"all_reduce\(.*grad|requires_grad_?\(?\s*=?\s*True\)?\s*\n.*\.grad")
             ):
                 self.report(
                     step.site,

@@ -54,4 +54,5 @@ class GlobalRankAsDevice(Rule):
                     if rank.site and rank.site.node.lineno != site.node.lineno
                     else None
                 },
+                group=rank.site,
             )

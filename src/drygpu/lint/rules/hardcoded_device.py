@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import ast
-import re
 
-from drygpu.lint.edits import Edit, replace
 from drygpu.lint.flow.events import Placement
 from drygpu.lint.flow.names import is_global, look_up
 from drygpu.lint.flow.values import HOME, REPLICA, Module, Unknown
-from drygpu.lint.hints import is_guarded_by, tensors_at_hand
+from drygpu.lint.hints import is_guarded_by
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import last_name
+from drygpu.lint.source import Site, last_name
 
 
 class HardcodedDevice(Rule):
@@ -26,8 +24,7 @@ class HardcodedDevice(Rule):
                     return x + torch.randn(x.shape).to(device)  # <-
 
             nn.DataParallel(Noisy())(torch.ones(4, 2).to(device))
-            """,
-            fixed="torch.randn(x.shape).to(x.device)",
+            """
         ),
         Faulty(
             """
@@ -36,8 +33,7 @@ class HardcodedDevice(Rule):
                     return x + torch.randn(x.shape).cuda()  # <-
 
             Noisy().to("cuda:1")(torch.ones(4, 2, device="cuda:1"))
-            """,
-            fixed="torch.randn(x.shape).to(x.device)",
+            """
         ),
         Faulty(
             """
@@ -92,7 +88,7 @@ class HardcodedDevice(Rule):
             why, severity = f"but the module is on {module.device}", "error"
         elif source == "literal" and it.world.get("cpu_fallback") and not it.alone:
             why, severity = "but the rest of the program falls back to the CPU where there is no GPU", "warning"
-        elif placement.bare and re.search(r"(set|current)_device\(", placement.site.source.text):
+        elif placement.bare and placement.site.source.mentions(r"(set|current)_device\("):
             return  # the program looks after the current device
         elif it.alone and source != "attribute" and not _moved_there_too(placement):
             why, severity = "wherever the module and its input are", "warning"
@@ -100,13 +96,11 @@ class HardcodedDevice(Rule):
             return
         if severity == "warning" and is_guarded_by(placement.site, "cuda|gpu|device"):
             return
-        at_hand = tensors_at_hand(it, placement.site)
-        name = next((name for name, device in at_hand.items() if device == module.device), None)
         self.report(
             placement.site,
             f"{placement.site.brief} always uses {'the current GPU' if placement.bare else placement.device}, {why}.",
-            f"Take the device from an input or a weight, as in {name or 'x'}.device.",
-            edits=_with_device(placement, f"{name}.device") if name else (),
+            "Take the device from an input or a weight, as in x.device. Move an input before the model is called.",
+            group=f"{source} {why}",
             severity=severity,  # type: ignore[arg-type]
         )
 
@@ -138,16 +132,12 @@ def _is_split(module: Module) -> bool:
 
 def _moved_there_too(placement: Placement) -> bool:
     """Whether this is a one-device script, which puts its model on the same device that `forward` names."""
-    text = placement.site.source.text
+    site = placement.site
     move = f".to({ast.unparse(placement.written)})" if placement.written else ".cuda()"
-    inside = placement.site.at(placement.site.enclosing(ast.ClassDef) or placement.site.node).lines
-    return "DataParallel" not in text and text.count(move) > inside.count(move)
+    inside = site.at(site.enclosing(ast.ClassDef) or site.node)
+    is_also_outside = site.source.whole.cached(_count, move) > inside.cached(_count, move)
+    return is_also_outside and not site.source.mentions("DataParallel")
 
 
-def _with_device(placement: Placement, device: str) -> tuple[Edit, ...]:
-    call = placement.site.node
-    if last_name(call) == "cuda" and not call.keywords:
-        return (replace(placement.site, f"{{tensor}}.to({device})", tensor=call.func.value),)
-    if placement.written is not None and last_name(call) != "cuda":
-        return (replace(placement.site.at(placement.written), device),)
-    return ()
+def _count(site: Site, text: str) -> int:
+    return site.lines.count(text)

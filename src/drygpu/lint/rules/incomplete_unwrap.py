@@ -81,8 +81,7 @@ class IncompleteUnwrap(Rule):
             and function
             and _only_unwraps(function)
             and here not in self.it.project.exercised
-            and known[0].rpartition(".")[2] + "(" not in site.source.text
-            and "DDP(" not in site.source.text
+            and not site.source.mentions(rf"({known[0].rpartition('.')[2]}|DDP)\(")
         ):
             self._report(site, f"{site.brief} knows one class of wrapper, and leaves any other on.", None, "warning")
 

@@ -42,4 +42,5 @@ class InvalidOrdinal(Rule):
                     f"Use a number below {count}.",
                     crash=site,
                     related={"the GPUs are narrowed here": visible[1]},
+                    group=visible[1],
                 )

@@ -66,17 +66,18 @@ class LayerReplaced(Rule):
 
     def on_forward(self, event: Forward) -> None:
         if event.outermost and self._late:
-            self._judge(event.call.site, event.module.tree())
+            self._judge(event.call.site, set(event.module.tree()))
 
     def on_wrap(self, pair: tuple[Module, Module]) -> None:
         if pair[0].type == DDP:
-            self._judge(pair[0].site, pair[1].tree())
+            self._judge(pair[0].site, set(pair[1].tree()))
 
     def on_finish(self, _: None) -> None:
         self._judge(None, None)
 
-    def _judge(self, crash: Site | None, running: list[Module] | None) -> None:
-        for event, moved in self._late:
+    def _judge(self, crash: Site | None, running: set[Module] | None) -> None:
+        late, self._late = self._late, []
+        for event, moved in late:
             layer, owner = event.value, event.owner
             assert isinstance(layer, Module) and isinstance(owner, Module)
             if _has_weights_on_cpu(layer) and owner.device != CPU and (running is None or owner in running):
@@ -86,7 +87,10 @@ class LayerReplaced(Rule):
                     "Replace the layer before the move, or move the new layer too.",
                     crash=crash,
                     related={"the model is moved here": moved},
+                    group=moved,
                 )
+            elif _has_weights_on_cpu(layer):
+                self._late.append((event, moved))
 
 
 def _has_weights_on_cpu(layer: Module) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from drygpu.lint.edits import add_argument
+from drygpu.lint.edits import Repair
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.values import CPU, UNKNOWN, Object, Tensor, constant, is_a, leaves
-from drygpu.lint.hints import holds_tensors, is_distributed, is_guarded_by, sees_one_gpu
+from drygpu.lint.hints import holds_tensors, is_distributed, is_guarded_by, location_repair, sees_one_gpu
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -42,28 +42,30 @@ class LoadWithoutMapLocation(Rule):
             loaded, path = call.result, call.get(0, "f") or UNKNOWN
             on_gpu = isinstance(loaded, Tensor) and loaded.device is not None and loaded.device.index == "rank"
             if on_gpu and call.get(1, "map_location") is None and not path.varies and self._on_all_ranks(call.site):
-                self._report(call.site, mendable=False)
+                self._report(call.site, None)
             return
         checkpoint = call.get(0, "state_dict") if holds_tensors(call) else None
         if not (isinstance(checkpoint, Object) and checkpoint.type == "checkpoint") or checkpoint.state["mapped"]:
             return
         site, saved = checkpoint.site, checkpoint.state["saved"]
-        on_ranks = is_distributed(self.it) or ("init_process_group(" in site.source.text and saved is None)
+        may_start_unseen = saved is None and "process_group" not in self.it.world
+        on_ranks = is_distributed(self.it) or (may_start_unseen and site.source.mentions(r"init_process_group\("))
         if not on_ranks or sees_one_gpu(self.it) or constant(self.it.world.get("backend")) == "gloo":
             return
         parts = list(leaves(saved)) if saved else []
         was_on_cpu = bool(parts) and all(isinstance(part, Tensor) and part.device == CPU for part in parts)
         was_on_cpu = was_on_cpu or any(is_a(part, "state_dict") and part.state["device"] == CPU for part in parts)  # type: ignore[attr-defined]
         if not (was_on_cpu or checkpoint.state["per_rank"]) and self._on_all_ranks(site):
-            self._report(site, mendable="assign" not in call.kwargs)
+            self._report(site, location_repair(site, call))
 
     def _on_all_ranks(self, site: Site) -> bool:
         return not any(is_guarded_by(place, "rank|main(?!__)|master|zero") for place in (site, *self.it.callers()))
 
-    def _report(self, site: Site, *, mendable: bool) -> None:
+    def _report(self, site: Site, repair: Repair | None) -> None:
         self.report(
             site,
             f"On every rank, {site.brief} puts the tensors on the GPU that they were saved from, which fills up.",
             'Pass map_location="cpu", or the rank\'s own device.',
-            edits=(add_argument(site, 'map_location="cpu"'),) if mendable else (),
+            group="torch.load",
+            repair=repair,
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from drygpu.lint.flow.events import Forward, Mismatch
-from drygpu.lint.flow.modules import DDP, DP
+from drygpu.lint.flow.modules import DDP, DP, relocate
 from drygpu.lint.flow.values import CPU, Module
 from drygpu.lint.hints import is_distributed, moved_to_none, stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
@@ -63,6 +63,7 @@ class ModuleNotMoved(Rule):
             else "Add .to(device).",
             crash=mismatch.site,
         )
+        relocate(self.it, whole, mismatch.other.device, None)  # go on as if it were mended
 
     def on_wrap(self, pair: tuple[Module, Module]) -> None:
         wrapper, inner = pair
@@ -71,12 +72,14 @@ class ModuleNotMoved(Rule):
             self.report(
                 wrapper.site, message, "Move the module with .to(device) before wrapping it.", crash=wrapper.site
             )
+            relocate(self.it, wrapper, wrapper.state["first"], None)
 
     def on_forward(self, event: Forward) -> None:
         layer = event.module
         if layer.type == DP and layer.inner and _is_left(layer.inner) and layer.inner.has_weights():
             message = "DataParallel needs the module on its first GPU, but it is on the CPU."
             self.report(layer.site, message, "Add .cuda() or .to(device).", crash=event.call.site)
+            relocate(self.it, layer, layer.state["first"], None)
         converted = layer.noted("synchronised") or (layer.site if layer.type == "torch.nn.SyncBatchNorm" else None)
         if converted and layer.device == CPU and layer.state["eval"] is None and is_distributed(self.it):
             self.report(

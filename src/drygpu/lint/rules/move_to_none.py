@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 
-from drygpu.lint.edits import replace
 from drygpu.lint.flow.events import Call, Mismatch
 from drygpu.lint.flow.values import Function
 from drygpu.lint.hints import is_guarded_by, moved_to_none
@@ -25,8 +24,7 @@ class MoveToNone(Rule):
                     self.model = model.to(device)  # <-
 
             Runner(nn.Linear(4, 2)).model(torch.ones(1, 4).cuda())
-            """,
-            fixed="model.to(self.device)",
+            """
         ),
         Faulty(
             """
@@ -56,12 +54,12 @@ class MoveToNone(Rule):
         ),
     )
 
+    def start(self) -> None:
+        self._checked: set[tuple[Site, str]] = set()
+
     def on_function(self, function: Function) -> None:
         signature = function.node.args
-        if (
-            not (signature.defaults or signature.kw_defaults)
-            and "| None" not in function.site.source.lines[function.node.lineno - 1]
-        ):
+        if not function.site.mentions(r"\.to\("):
             return
         text = function.site.lines
         for name in set(re.findall(r"\.to\((?:device=)?(\w+)[,)]", text)):
@@ -80,11 +78,14 @@ class MoveToNone(Rule):
         """An option such as `args.device`, which the fallback itself shows to be optional."""
         node, function = call.node_of(0, "device"), self.it.frame.function
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-            name, text = f"{node.value.id}.{node.attr}", function.site.lines if function else call.site.source.text
-            if f"{name} or " in text or f"{name} is " in text or f"{name} else " in text:
-                self._check(function.site if function else call.site.at(call.site.source.tree), name)
+            name, scope = f"{node.value.id}.{node.attr}", function.site if function else call.site.source.whole
+            if scope.mentions(rf"{name} (or|is|else) "):
+                self._check(scope, name)
 
     def _check(self, function: Site, name: str) -> None:
+        if (function, name) in self._checked:
+            return
+        self._checked.add((function, name))
         nodes = list(ast.walk(function.node))
         if any(isinstance(getattr(node, "ctx", None), ast.Store) and ast.unparse(node) == name for node in nodes):
             return
@@ -104,7 +105,7 @@ class MoveToNone(Rule):
                         f"{name} may be None, and then {site.brief} moves nothing. The device in use is {target.code}.",
                         f"Move to {target.code}.",
                         related={"the device is chosen here": target},
-                        edits=(replace(site.at(given[0]), target.code),) if _is_settled_before(target, site) else (),
+                        group=target,
                     )
 
 
@@ -138,9 +139,3 @@ def _resolves(site: Site, name: str) -> bool:
         return name in map(ast.unparse, value.args)
     is_fallback = name not in ast.unparse(value) and getattr(value, "value", 0) is not None
     return is_fallback and any(re.fullmatch(asks, ast.unparse(outer.node.test)) for outer in site.conditions()[:1])
-
-
-def _is_settled_before(target: Site, move: Site) -> bool:
-    chooser = next(iter(target.conditions()), target.statement())
-    complete = not isinstance(chooser.node, ast.If) or chooser.code.count(f"{target.code} = ") > 1
-    return complete and chooser.node.end_lineno < move.node.lineno and len(target.conditions()) <= 1

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import ast
+import re
 
-from drygpu.lint.edits import replace
+from drygpu.lint.edits import wrap
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.library import LOADER
 from drygpu.lint.flow.values import GUESS, SURE, Object, Tensor, Value, constant, tensors_in
-from drygpu.lint.hints import is_guarded_by
+from drygpu.lint.hints import is_always_tensor, is_guarded_by
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import Site, last_name
 
 _NUMPY_READS_NO_DATA = ("shape", "ndim", "size", "isscalar", "result_type")
 
@@ -67,7 +68,8 @@ class MustBeOnCpu(Rule):
             self._loader(call)
         elif call.name in (".numpy", ".pin_memory"):
             if "force" not in call.kwargs:
-                self._check(call, call.receiver, call.subject.node, f"{last}()", mendable=last == "numpy")
+                mendable = last == "numpy" and not _is_written_to(call.site)
+                self._check(call, call.receiver, call.subject.node, f"{last}()", mendable)
         elif last == "pack_padded_sequence":
             self._check(call, call.get(1, "lengths"), call.node_of(1, "lengths"), "pack_padded_sequence's lengths")
         elif last == "set_rng_state":
@@ -92,13 +94,16 @@ class MustBeOnCpu(Rule):
             return  # the device of some other tensor, which may always be the CPU
         subject = call.site.at(node)
         is_atom = isinstance(node, (ast.Name, ast.Attribute, ast.Call, ast.Subscript)) or node is call.subject.node
+        # On a tensor that is on the CPU already, `.cpu()` does nothing.
+        is_harmless = call.name.endswith("set_rng_state") or is_always_tensor(subject, value)
         self.report(
             call.site,
             f"{subject.brief} is on {device}, but {user} needs the CPU.",
             "Add .cpu().",
             crash=call.site,
             related={"it gets its device here": placed if placed and placed.node.lineno != node.lineno else None},
-            edits=(replace(subject, "{tensor}.cpu()", tensor=node),) if mendable and is_atom else (),
+            group=placed,
+            repair=wrap(subject, "{it}.cpu()") if mendable and is_atom and is_harmless else None,
         )
 
     def _loader(self, call: Call) -> None:
@@ -111,3 +116,15 @@ class MustBeOnCpu(Rule):
                         "Keep the data set on the CPU, or drop pin_memory.",
                         related={"it gets its device here": tensor.origin.site},
                     )
+
+
+def _is_written_to(array: Site) -> bool:
+    """Whether the program changes the tensor through its array, which a copy on the CPU would silently not do."""
+    parent = array.ancestors()[0]
+    if isinstance(parent, ast.Assign):
+        return last_name(parent.targets[0]) in array.function().cached(_changed_in_place)
+    return isinstance(getattr(parent, "ctx", None), ast.Store) or getattr(parent, "attr", "") in ("fill", "sort")
+
+
+def _changed_in_place(function: Site) -> set[str]:
+    return set(re.findall(r"(\w+)(?:\[.*\] *=(?!=)|(?:\[.*\])? *[-+*/]=|\.(?:fill|sort)\()", function.lines))

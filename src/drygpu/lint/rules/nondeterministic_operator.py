@@ -46,7 +46,8 @@ class NondeterministicOperator(Rule):
             self._note(call, call.site)
         mode = self.it.world.get("use_deterministic_algorithms")
         strict = isinstance(mode, Call) and constant(mode.get(0, "mode")) is True and "warn_only" not in mode.kwargs
-        for site in self._recorded if call.name == ".backward" and strict else ():
+        while self._recorded and call.name == ".backward" and strict:
+            site = self._recorded.pop()
             self.report(
                 site,
                 f"The backward of {site.brief} has no deterministic CUDA kernel, so deterministic mode refuses it.",

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.values import CPU, Object
 from drygpu.lint.rule import Clean, Faulty, Rule
@@ -59,7 +57,7 @@ class OptimizerBeforeMove(Rule):
     def _judge(self, optimizer: Object, crash: Site | None) -> None:
         site = self._loaded[optimizer]
         moved = [module for module in optimizer.state["modules"] if module.device and module.device.is_gpu]
-        moves_state = re.search(r"\.state\b(?!_)|\bplace\(", site.source.text) or "escaped" in optimizer.state
+        moves_state = site.source.mentions(r"\.state\b(?!_)|\bplace\(") or "escaped" in optimizer.state
         if moved and not moves_state:
             self.report(
                 site,

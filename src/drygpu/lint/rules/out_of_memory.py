@@ -44,7 +44,7 @@ class OutOfMemory(Rule):
 
     def on_accumulation(self, event: tuple[Tensor, Site]) -> None:
         tensor, site = event
-        if self.it.loops and not self.it.calling and "requires_grad" not in site.source.text:
+        if self.it.loops and not self.it.calling and not site.source.mentions("requires_grad"):
             evaluations = (step for step in tensor.graph if step.eval_site and step.outermost)
             graph = frozenset(step for step in evaluations if step.module.device and step.module.device.is_gpu)
             if graph:

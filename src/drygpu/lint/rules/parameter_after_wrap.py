@@ -57,11 +57,12 @@ class ParameterAfterWrap(Rule):
             self._judge(wrapper)
 
     def _judge(self, wrapper: Module) -> None:
-        for event in self._late.get(wrapper, ()):
+        for event in self._late.pop(wrapper, ()):
             self.report(
                 event.site,
                 f"{event.site.brief} adds parameters after the model was wrapped. Their gradients are never averaged, "
                 "so the ranks drift apart.",
                 "Finish the model before wrapping it in DistributedDataParallel.",
                 related={"the model is wrapped here": wrapper.site},
+                group=wrapper.site,
             )

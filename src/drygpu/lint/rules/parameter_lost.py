@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 
-from drygpu.lint.edits import Edit, replace
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.values import Object, Tensor, tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
@@ -25,8 +24,7 @@ class ParameterLost(Rule):
                     self.gate = nn.Parameter(torch.zeros(4)).cuda()  # <-
 
             torch.optim.SGD(Gate().parameters())
-            """,
-            fixed="nn.Parameter(torch.zeros(4).cuda())",
+            """
         ),
         Clean(
             """
@@ -69,24 +67,17 @@ class ParameterLost(Rule):
         direct = call.subject.node is creation
         kept_in_init = is_kept and getattr(call.site.enclosing(ast.FunctionDef), "name", "") == "__init__"
         if kept_in_init and not direct:  # unless the parameter itself is kept too
-            body = call.site.at(call.site.enclosing(ast.FunctionDef)).code + "\n"
             is_same_place = call.subject.code in map(ast.unparse, getattr(parent, "targets", ()))
-            is_local = isinstance(call.subject.node, ast.Name) and f"= {call.subject.code}\n" not in body
+            is_local = isinstance(call.subject.node, ast.Name) and not call.site.function().mentions(
+                rf"(?m)= {call.subject.code} *$"
+            )
             kept_in_init = is_local or is_same_place
         if not (direct or kept_in_init) or re.search(r"requires_grad=False|, False\)$", made.site.code):
             return
-        edits: tuple[Edit, ...] = ()
-        if direct and creation.args:
-            data = creation.args[0]
-            arguments = ", ".join(map(ast.unparse, [*call.site.node.args, *call.site.node.keywords]))
-            operand = "{data}" if isinstance(data, (ast.Call, ast.Name, ast.Attribute)) else "({data})"
-            rest = "".join(f", {ast.unparse(more)}" for more in [*creation.args[1:], *creation.keywords])
-            code = f"{{cls}}({operand}{call.name}({arguments}){rest})"
-            edits = (replace(call.site, code, cls=creation.func, data=data),) if "{" not in arguments + rest else ()
         self.report(
             call.site,
             f"{call.site.brief} is a copy and no longer a parameter, so it is neither trained nor saved.",
-            "Move the data before wrapping it in nn.Parameter, or leave the move to the module's .to().",
-            edits=edits,
-            changes_keys=True,
+            "Move the data before wrapping it in nn.Parameter, or leave the move to the module's .to(). "
+            "Checkpoints then have one more key.",
+            group=call.site.function(),
         )

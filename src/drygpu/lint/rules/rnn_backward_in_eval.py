@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import RECURRENT
 from drygpu.lint.flow.values import tensors_in
@@ -50,4 +48,4 @@ class RnnBackwardInEval(Rule):
 
 
 def _may_avoid_cudnn(site: Site) -> bool:
-    return bool(re.search(r"cudnn\.(enabled|flags)|isinstance\(.*(RNN|LSTM|GRU)", site.source.text))
+    return site.source.mentions(r"cudnn\.(enabled|flags)|isinstance\(.*(RNN|LSTM|GRU)")

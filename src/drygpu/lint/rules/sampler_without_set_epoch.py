@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import ast
-
-from drygpu.lint.edits import Edit, insert_before
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.library import SAMPLER
 from drygpu.lint.flow.values import FALSE, TRUE, Object, constant
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import Site
 
 
 class SamplerWithoutSetEpoch(Rule):
@@ -25,7 +22,6 @@ class SamplerWithoutSetEpoch(Rule):
                 for batch in loader:
                     print(batch)
             """,
-            fixed="loader.sampler.set_epoch(epoch)",
             on_ranks=True,
         ),
         Clean(
@@ -60,24 +56,11 @@ class SamplerWithoutSetEpoch(Rule):
 
     def on_finish(self, _: None) -> None:
         for sampler, (site, epochs) in () if self._told else self._repeated.items():
-            if "set_epoch(" not in site.source.text + epochs.source.text and "escaped" not in sampler.state:
+            told_unseen = any(place.source.mentions(r"set_epoch\(") for place in (site, epochs))
+            if not told_unseen and "escaped" not in sampler.state:
                 self.report(
                     sampler.site,
                     "Nothing calls set_epoch on this DistributedSampler, so every epoch has the same order and shares.",
                     "Call sampler.set_epoch(epoch) at the start of each epoch.",
                     related={"an epoch starts here": site},
-                    edits=_told_epoch(sampler, site, epochs),
                 )
-
-
-def _told_epoch(sampler: Object, loader: Site, epochs: Site) -> tuple[Edit, ...]:
-    counts = (
-        isinstance(epochs.node, ast.For)
-        and isinstance(epochs.node.target, ast.Name)
-        and last_name(epochs.node.iter) == "range"
-    )
-    statement = loader.statement()
-    in_reach = loader.source is sampler.site.source and statement.node in epochs.node.body
-    if not (counts and in_reach and isinstance(loader.node, (ast.Name, ast.Attribute))) or sampler.site.conditions():
-        return ()
-    return (insert_before(statement, f"{loader.code}.sampler.set_epoch({epochs.node.target.id})"),)

@@ -48,16 +48,23 @@ class SendRecvDeadlock(Rule):
 
     def start(self) -> None:
         self._ranks_differ = False
+        self._exchanges: list[Collective] = []
 
     def on_collective(self, collective: Collective) -> None:
         """The same lines on every rank, as in a ring."""
-        exchanges = [each for each in self.it.collectives if each.name in POINT_TO_POINT]
-        if [each.name for each in exchanges] != ["recv", "send"] or collective is not exchanges[1]:
+        exchanges = self._exchanges
+        if collective.name in POINT_TO_POINT:
+            exchanges.append(collective)
+        if [each.name for each in exchanges[:3]] != ["recv", "send"] or collective is not exchanges[1]:
             return
         places = (*(each.site for each in exchanges), *self.it.callers())
         is_tested = any(is_guarded_by(place, "^(?!__name__)") for place in places)
         has_left = self._ranks_differ or any(frame.divergences for frame in self.it.frames)
-        if not (is_tested or has_left) and is_distributed(self.it) and "Process(" not in collective.site.source.text:
+        if (
+            not (is_tested or has_left)
+            and is_distributed(self.it)
+            and not collective.site.source.mentions(r"Process\(")
+        ):
             self._report(exchanges[0].site, exchanges[0].site)
 
     def on_divergence(self, divergence: Divergence) -> None:

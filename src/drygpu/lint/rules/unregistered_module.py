@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.lint.edits import Edit, replace, spelling_of_nn
+from drygpu.lint.edits import Repair, spelling_of_nn, wrap
 from drygpu.lint.flow.events import Forward
 from drygpu.lint.flow.joins import EITHER
 from drygpu.lint.flow.modules import relocate
-from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Module, Value, leaves
+from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Module, Object, Value, leaves
+from drygpu.lint.hints import is_seen_to_crash
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -76,43 +77,62 @@ class UnregisteredModule(Rule):
         ),
     )
 
+    def start(self) -> None:
+        self._trained: set[Module] = set()
+
+    def on_optimizer(self, optimizer: Object) -> None:
+        self._trained |= optimizer.state["modules"]
+
     def on_forward(self, event: Forward) -> None:
         owner, layer = self.it.receiver, event.module
         found = _holder_of(owner, layer)
         if not (isinstance(owner, Module) and found and layer.has_weights()):
             return
         name, site = found
-        moved = layer.device is None or layer.device.is_gpu
-        elsewhere = bool(layer.device and owner.device and layer.device.differs_from(owner.device))
+        cls = site.at(site.enclosing(ast.ClassDef, ast.Module))
+        on_gpu = owner.device is not None and owner.device.is_gpu
+        apart = bool(owner.device and layer.device and layer.device.differs_from(owner.device))
+        left_behind = on_gpu and (apart or self.it.replicating is not None)
         frozen = "frozen" in layer.state or layer.noted("eval") or self.it.world["grad"] is FALSE
-        frozen = frozen or "requires_grad" in site.at(site.enclosing(ast.ClassDef) or site.node).lines
-        if moved and frozen and not elsewhere:
-            return  # kept out of the checkpoint on purpose, and moved by hand
+        untrained = (
+            owner in self._trained and layer not in self._trained and not (frozen or cls.mentions("requires_grad"))
+        )
+        # Layers that are moved by hand work, and only an optimizer that misses them shows a fault.
+        if not (left_behind or (untrained and self.it.world.get("uses_gpu") and not self._is_trained_by_hand(name))):
+            return
         container = owner.attributes[name]
         plain, proper = ("dict", "ModuleDict") if isinstance(container, Mapping) else ("list", "ModuleList")
         self.report(
             site,
             f"self.{name} is a plain {plain}, so .to(), parameters() and state_dict() miss the layers in it.",
             f"Hold them in nn.{proper}.",
-            crash=event.call.site if elsewhere else None,
-            related={"a layer is called here": None if elsewhere else event.call.site},
-            edits=_wrapped(site, container, proper),
-            changes_keys=True,
-            severity="error" if elsewhere else "warning",
+            crash=event.call.site if left_behind else None,
+            related={"a layer is called here": None if left_behind else event.call.site},
+            severity="error" if left_behind else "warning",
+            group=cls,
+            explains=[layer.noted("moved")],
+            repair=_wrapped(site, container, proper) if apart and is_seen_to_crash(self.it, event.call.site) else None,
         )
-        relocate(self.it, layer, owner.device, None)  # go on as if it were mended, so that one bug is one finding
+        if left_behind:
+            relocate(self.it, layer, owner.device, None)  # go on as if it were mended, so that one bug is one finding
+
+    def _is_trained_by_hand(self, name: str) -> bool:
+        return any(
+            source.mentions(rf"\.{name}\b.*(\n.*)?parameters\(|parameters\(.*\.{name}\b")
+            for source in self.it.project.sources
+        )
 
 
-def _wrapped(site: Site, container: Value, proper: str) -> tuple[Edit, ...]:
-    statement, nn = site.statement().node, spelling_of_nn(site.source)
+def _wrapped(site: Site, container: Value, proper: str) -> Repair | None:
+    statement, nn = site.statement().node, site.source.whole.cached(spelling_of_nn)
     items = container.entries.values() if isinstance(container, Mapping) else container.row.items  # type: ignore[attr-defined]
     keys = container.entries if isinstance(container, Mapping) else ()
     fits = all(isinstance(item, Module) for item in items) and all(isinstance(key, str) for key in keys)
     if not (nn and fits and site.node in getattr(statement, "targets", [getattr(statement, "target", None)])):
-        return ()
+        return None
     if isinstance(statement.value, ast.Tuple) and "= (" not in site.lines:
-        return ()
-    return (replace(site.at(statement.value), f"{nn}.{proper}({{layers}})", layers=statement.value),)
+        return None
+    return wrap(site.at(statement.value), f"{nn}.{proper}({{it}})", changes_keys=True)
 
 
 def _holder_of(owner: Value | None, layer: Module) -> tuple[str, Site] | None:

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import ast
-import re
-
-from drygpu.lint.edits import Edit, replace
 from drygpu.lint.flow.events import Mismatch
 from drygpu.lint.flow.values import Tensor
 from drygpu.lint.hints import stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
 
 
 class UnregisteredTensor(Rule):
@@ -27,8 +22,7 @@ class UnregisteredTensor(Rule):
                     return x - self.mean
 
             Normalise().cuda()(torch.ones(2, 3, device="cuda"))
-            """,
-            fixed='self.register_buffer("mean", torch.tensor([0.4, 0.5, 0.6]).view(1, 3), persistent=False)',
+            """
         ),
         Faulty(
             """
@@ -79,6 +73,7 @@ class UnregisteredTensor(Rule):
         held = module.attributes.get(name)
         if isinstance(held, Tensor):
             fix = f'Use self.register_buffer("{name}", ...), with persistent=False to keep it out of checkpoints.'
+            fix += " A buffer also follows the module's dtype, as in .half()."
         else:
             fix = "Hold parameters in nn.ParameterList or nn.ParameterDict, and register other tensors as buffers."
         self.report(
@@ -87,17 +82,5 @@ class UnregisteredTensor(Rule):
             fix,
             crash=mismatch.site,
             related={"the module is moved here": None if self.it.alone else module.noted("moved")},
-            edits=_as_buffer(site, name) if isinstance(held, Tensor) else (),
+            group=site.function(),
         )
-
-
-def _as_buffer(site: Site, name: str) -> tuple[Edit, ...]:
-    statement, function = site.statement(), site.enclosing(ast.FunctionDef)
-    alone = getattr(statement.node, "targets", [getattr(statement.node, "target", None)]) == [site.node]
-    if not (alone and function and function.name == "__init__") or isinstance(statement.node, ast.AugAssign):
-        return ()
-    set_once = len(re.findall(rf"\.{name}\b[^=\n]{{0,30}}?(?<![=!<>])=(?!=)", site.at(function).lines)) == 1
-    if not set_once or re.search("requires_grad|Parameter|Variable", statement.lines):
-        return ()
-    code = f'{{owner}}.register_buffer("{name}", {{value}}, persistent=False)'
-    return (replace(statement, code, owner=site.node.value, value=statement.node.value),)

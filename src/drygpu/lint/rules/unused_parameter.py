@@ -12,9 +12,7 @@ from drygpu.lint.flow.values import Module, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
-_REACHES_LAYERS_UNNAMED = re.compile(
-    r"getattr\(|children\(|modules\(|_modules|requires_grad|self\.(named_)?parameters\("
-)
+_REACHES_LAYERS_UNNAMED = r"getattr\(|children\(|modules\(|_modules|requires_grad|self\.(named_)?parameters\("
 
 
 class UnusedParameter(Rule):
@@ -67,9 +65,9 @@ class UnusedParameter(Rule):
     def _judge(self, wrapper: Module, backward: Site) -> None:
         tree = wrapper.tree()
         sources = {backward.source, wrapper.site.source, *(part.cls.scope.source for part in tree if part.cls)}
-        text = "".join(source.text for source in sources)
-        if _REACHES_LAYERS_UNNAMED.search(text):
+        if any(source.mentions(_REACHES_LAYERS_UNNAMED) for source in sources):
             return
+        words = [source.whole.cached(_words) for source in sources]
         holders = Counter(child for part in tree for child in part.children())
         for part in tree:
             # Only a class whose whole text is here: a base class might use the layer.
@@ -78,11 +76,16 @@ class UnusedParameter(Rule):
             )
             for name, layer in part.attributes.items() if is_whole else ():
                 is_layer = isinstance(layer, Module) and layer.weighted and holders[layer] == 1
-                if is_layer and len(re.findall(rf"\b{re.escape(name)}\b", text)) == 1:
+                if is_layer and sum(counts[name] for counts in words) == 1:
                     self.report(
                         layer.site,
                         f"Nothing uses self.{name}, so DistributedDataParallel never gets its gradient and fails in "
                         "the second step.",
                         "Remove the layer, freeze it with requires_grad_(False), or pass find_unused_parameters=True.",
                         related={"the model is wrapped here": wrapper.site},
+                        group=wrapper.site,
                     )
+
+
+def _words(file: Site) -> Counter[str]:
+    return Counter(re.findall(r"\w+", file.lines))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 
-from drygpu.lint.edits import replace
 from drygpu.lint.flow.events import Assignment, Lookup
 from drygpu.lint.flow.modules import APEX, DDP, DP
 from drygpu.lint.flow.names import member
@@ -38,7 +37,6 @@ class WrapperAttribute(Rule):
             model = DDP(nn.Linear(4, 2).to(device))
             model.weight.norm()  # <-
             """,
-            fixed="model.module.weight.norm()",
             on_ranks=True,
         ),
         Clean(
@@ -64,6 +62,7 @@ class WrapperAttribute(Rule):
                 "Replace the layer before wrapping the model.",
                 related={"the model is wrapped here": wrapper.site},
                 severity="warning",
+                group=wrapper.site,
             )
 
     def on_missing_attribute(self, lookup: Lookup) -> None:
@@ -76,14 +75,13 @@ class WrapperAttribute(Rule):
         if _flags(wrapper.site) and any(_flags(place) for place in (site, *self.it.callers())):
             return  # each depends on a setting, and the two settings may exclude each other
         subject = site.node.value
-        always_wrapped = not wrapper.site.conditions() and not self.it.frame.function
         self.report(
             site,
             f"{wrapper.name} has no attribute {name!r}: that belongs to the model inside it.",
             f"Use {site.at(subject).brief}.module.{name}, or drygpu.unwrap(model) if it is not always wrapped.",
             crash=site,
             related={"the model is wrapped here": wrapper.site},
-            edits=(replace(site.at(subject), "{model}.module", model=subject),) if always_wrapped else (),
+            group=wrapper.site,
         )
 
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import re
-
-from drygpu.lint.edits import replace
+from drygpu.lint.edits import wrap
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import APEX, DDP, DP
 from drygpu.lint.flow.values import UNKNOWN, Module, Object, is_a, leaves
-from drygpu.lint.hints import handles_both_cases
+from drygpu.lint.hints import handles_both_cases, is_seen_to_crash
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
-_HANDLES_PREFIX = re.compile(r"""["'^]module\\?\.|\[7:\]|consume_prefix|\bload_state\(""")
+_HANDLES_PREFIX = r"""["'^]module\\?\.|\[7:\]|consume_prefix|\bload_state\("""
 
 
 class WrapperPrefix(Rule):
@@ -62,11 +60,7 @@ class WrapperPrefix(Rule):
         state, target = given.state["saved"] if is_a(given, "checkpoint") else given, call.receiver  # type: ignore[attr-defined]
         if not isinstance(target, Module):
             return
-        if (
-            isinstance(state, Object)
-            and state.type == "state_dict"
-            and not _HANDLES_PREFIX.search(call.site.source.text)
-        ):
+        if isinstance(state, Object) and state.type == "state_dict" and not call.site.source.mentions(_HANDLES_PREFIX):
             source = state.state["module"]
             if _is_prefixed(state) and not (target.inner or (target.opaque and not target.weighted)):
                 self._report_saving(state, call.site)
@@ -82,24 +76,24 @@ class WrapperPrefix(Rule):
 
     def on_finish(self, _: None) -> None:
         for state in () if self._reloaded else self._saved:
-            text = state.site.source.text
-            loads_elsewhere = "load_state_dict" in text and ".module.load_" not in text
-            if not (_HANDLES_PREFIX.search(text) or loads_elsewhere):
+            source = state.site.source
+            loads_elsewhere = source.mentions("load_state_dict") and not source.mentions(r"\.module\.load_")
+            if not (source.mentions(_HANDLES_PREFIX) or loads_elsewhere):
                 self._report_saving(state, None)
 
     def _report_saving(self, state: Object, crash: Site | None) -> None:
         wrapper, subject = state.state["module"], state.site.node.func.value
         if handles_both_cases(state.site):
             return
-        always_wrapped = not wrapper.site.conditions()
+        mendable = crash and is_seen_to_crash(self.it, crash, wrapper.site, state.site) and not self._reloaded
         self.report(
             state.site,
             f"{state.site.brief} is {wrapper.name}'s, so every key starts with \"module.\", unlike the model's.",
             "Save the state of model.module, or of drygpu.unwrap(model).",
             crash=crash,
             related={"the model is wrapped here": wrapper.site},
-            edits=(replace(state.site.at(subject), "{model}.module", model=subject),) if always_wrapped else (),
-            changes_keys=True,
+            group=wrapper.site,
+            repair=wrap(state.site.at(subject), "{it}.module", changes_keys=True) if mendable else None,
             severity="error" if crash else "warning",
         )
 

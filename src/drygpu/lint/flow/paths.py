@@ -1,0 +1,66 @@
+"""Which branches exclude each other, so that no finding puts together lines that never run in one program."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from drygpu.lint.source import Site, last_name
+
+_NEGATIONS = {ast.NotEq: ast.Eq, ast.IsNot: ast.Is, ast.NotIn: ast.In, ast.LtE: ast.Gt, ast.GtE: ast.Lt}
+
+
+class Turn(NamedTuple):
+    """One way through a choice: whether the test of an `if` holds, or the number of a `match`'s case."""
+
+    choice: Site
+    way: int
+
+
+class _Claim(NamedTuple):
+    subject: object
+    value: object
+    is_equal: bool
+
+
+Path = frozenset[Turn]  # the turns that lead to a line
+
+
+def are_compatible(paths: Iterable[Path]) -> bool:
+    """Whether one run can take all these turns."""
+    claims = {claim for path in paths for choice, way in path for claim in choice.cached(_claims, way)}
+    values = {claim.subject: claim.value for claim in claims if claim.is_equal}
+    return all((values[subject] == value) == is_equal for subject, value, is_equal in claims if subject in values)
+
+
+def _claims(choice: Site, way: int) -> list[_Claim]:
+    """What a turn says about the program's settings. It says nothing lasting about a variable that it then sets."""
+    changed = {last_name(node) for node in ast.walk(choice.node) if isinstance(getattr(node, "ctx", None), ast.Store)}
+    claims = () if isinstance(choice.node, ast.Match) else _claims_of_test(choice.node.test, bool(way), changed)
+    return [_Claim(choice.node, way, True), *claims]
+
+
+def _claims_of_test(test: ast.expr, holds: bool, changed: set[str]) -> Iterator[_Claim]:
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        yield from _claims_of_test(test.operand, not holds, changed)
+    elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == holds:
+        for operand in test.values:
+            yield from _claims_of_test(operand, holds, changed)
+    elif isinstance(test, ast.Compare) and len(test.ops) == 1:
+        left, right, comparison = _subject(test.left), test.comparators[0], type(test.ops[0])
+        if comparison in _NEGATIONS:
+            comparison, holds = _NEGATIONS[comparison], not holds
+        if left not in changed and comparison in (ast.Eq, ast.Is) and isinstance(right, ast.Constant):
+            yield _Claim(left, right.value, holds)
+            if holds:
+                yield _Claim((bool, left), bool(right.value), True)
+        elif left not in changed:
+            yield _Claim((comparison, left, _subject(right)), holds, True)
+    elif _subject(test) not in changed:
+        yield _Claim((bool, _subject(test)), holds, True)
+
+
+def _subject(node: ast.expr) -> str:
+    """A setting keeps its name as it is passed around: `args.parallel`, `self.parallel`, `parallel`."""
+    return last_name(node) if isinstance(node, (ast.Name, ast.Attribute)) else ast.unparse(node)
