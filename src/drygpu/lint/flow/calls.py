@@ -19,6 +19,7 @@ from drygpu.lint.flow.values import (
     NONE,
     PLACED,
     UNKNOWN,
+    Built,
     Class,
     Const,
     External,
@@ -26,9 +27,11 @@ from drygpu.lint.flow.values import (
     Mapping,
     Module,
     Object,
+    Part,
     Scope,
     Sequence,
     Tensor,
+    Unknown,
     Value,
     clock,
     constant,
@@ -41,7 +44,10 @@ from drygpu.lint.source import Site, last_name, statements_in
 _DEEP_CALLS, _SHALLOW_CALLS = 16, 3
 _HELPER_STATEMENTS = 15  # a shallow walk follows a function of another file only if it is a small helper
 _MOVES = ("to", "cuda", "cpu")
-_ONLY_MODULES = frozenset({"parameters", "named_parameters", "eval", "train", "state_dict", "load_state_dict"})
+_ONLY_MODULES = frozenset(
+    """parameters named_parameters eval train state_dict load_state_dict modules named_modules named_children
+    get_submodule add_module""".split()
+)
 _NO_GRAD = ("no_grad", "inference_mode")
 _TRANSPARENT = frozenset({"property", "cached_property", "staticmethod", "classmethod", "override", "main", "record"})
 _ON_ONE_RANK = frozenset({"rank_zero_only", "master_only", "on_main_process", "on_local_main_process"})
@@ -80,7 +86,10 @@ def invoke(it: Interpreter, callee: Value, call: Call) -> Value:
     if isinstance(callee, Module):
         return modules.forward(it, callee, call)
     if isinstance(callee, Function):
-        return follow(it, callee, call) if _may_follow(it, callee, call) else _not_followed(it, call, callee)
+        if not _may_follow(it, callee, call):
+            return _not_followed(it, call, callee)
+        result = follow(it, callee, call)
+        return modules.built(it, call, callee) if result is UNKNOWN else result
     if isinstance(callee, Class):
         return instantiate(it, callee, call)
     if isinstance(callee, Object) and callee.type == "partial":
@@ -91,7 +100,7 @@ def invoke(it: Interpreter, callee: Value, call: Call) -> Value:
         return invoke(it, fixed.args[0], merged)
     if isinstance(callee, Object) and callee.cls and isinstance(own := member(it, callee.cls, "__call__"), Function):
         return invoke(it, own.bound(callee), call)
-    if isinstance(callee, Tensor) and (module := modules.as_module(it, callee, call.site)):
+    if (callee.known_module or isinstance(callee, Tensor)) and (module := modules.as_module(it, callee, call.site)):
         refine(it, getattr(call.site.node, "func", None), module)
         return modules.forward(it, module, call)
     return _not_followed(it, call)
@@ -228,12 +237,12 @@ def _not_followed(it: Interpreter, call: Call, function: Function | None = None)
     name = last_name(call.site.node)
     if function is not None:
         lose_track(it)
-    modules.escape(it, call.values)
+    modules.pass_on(it, call)
     if _COMMUNICATES.search(name):
         it.collectives.append(Collective(name, call.site, everyone=False))
     if "rank" in name or "main" in name or "master" in name or "zero" in name:
         return by_name(it, name.removeprefix("get_"), call.site)
-    return UNKNOWN
+    return modules.built(it, call, function)
 
 
 def _initialise_base(it: Interpreter, module: Module, call: Call) -> None:
@@ -251,6 +260,13 @@ def _call_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Cal
             _initialise_base(it, call.args[0], Call("", call.site, call.args[1:], call.kwargs, open=call.open))
             return NONE
         return invoke(it, callee, call)
+    owner = owner.known_module or owner
+    if isinstance(owner, Part) and name in (*_MOVES, "add_module", "named_modules", "named_children", "get_submodule"):
+        return _part_method(it, owner, name, call)
+    if isinstance(owner, Built) and name in (*_MOVES, "requires_grad_"):  # a tensor has these too
+        modules.method(it, owner.candidate, name, call)
+        if name == "requires_grad_":
+            return modules.as_module(it, owner, call.site) or owner
     if isinstance(owner, Module) and owner.type == COMPILED and name not in ("state_dict", "load_state_dict", *_MOVES):
         owner = owner.attributes["_orig_mod"]
     inherited = False
@@ -279,8 +295,16 @@ def _call_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Cal
     return call.result
 
 
+def _part_method(it: Interpreter, part: Part, name: str, call: Call) -> Value:
+    if name in _MOVES:
+        modules.escape(it, [part.whole])  # it may hold whatever is still on the CPU
+    elif name == "add_module" and isinstance(layer := call.get(1, "module"), Module):
+        modules.insert(it, part, layer, call.site)
+    return Sequence((Sequence((UNKNOWN, part)),), exact=False) if name.startswith("named") else part
+
+
 def _is_layer(it: Interpreter, owner: Value, callee: Value) -> bool:
-    return callee is UNKNOWN and bool(it.calling) and owner is it.calling[-1]
+    return isinstance(callee, Unknown) and bool(it.calling) and owner is it.calling[-1]
 
 
 def _layer_output(it: Interpreter, call: Call) -> Value:

@@ -14,12 +14,15 @@ from drygpu.lint.flow.values import (
     PLACED,
     SURE,
     UNKNOWN,
+    Class,
     Const,
     Device,
+    External,
     Mapping,
     Module,
     Object,
     Origin,
+    Part,
     Row,
     Sequence,
     Tensor,
@@ -96,7 +99,9 @@ def item(it: Interpreter, container: Value, key: Value, node: ast.Subscript) -> 
         entries = container.entries
         if isinstance(key, Const) and position in entries:
             return entries[position]
-        return entries.get(..., UNKNOWN) if isinstance(key, Const) else join_all(entries.values())
+        return entries.get(..., UNKNOWN) if isinstance(key, Const) else _any_entry(it, container)
+    if isinstance(container, Part):
+        return container
     if isinstance(container, Module) and isinstance(position, str) and position in container.attributes:
         return container.attributes[position]
     if isinstance(container, (Sequence, Module)) and "row" in container.state and not is_a(container, EITHER):
@@ -110,6 +115,13 @@ def item(it: Interpreter, container: Value, key: Value, node: ast.Subscript) -> 
     if isinstance(container, Object) and container.type == "checkpoint":
         return checkpoint_part(container, key)
     return unknown(key.varies if key.varies == "rank" and isinstance(container, Sequence) else container.varies)
+
+
+def _any_entry(it: Interpreter, mapping: Mapping) -> Value:
+    """Any class of a registry may be the one that a constructor is asked for, so checking the first is sound."""
+    entries = list(mapping.entries.values())
+    is_registry = entries and it.is_constructing and all(isinstance(entry, (Class, External)) for entry in entries)
+    return entries[0] if is_registry else join_all(entries)
 
 
 def checkpoint_part(checkpoint: Object, key: Value) -> Value:
@@ -177,6 +189,8 @@ def mapping_method(it: Interpreter, mapping: Mapping, name: str, call: Call) -> 
         return Sequence(tuple(Sequence(pair) for pair in pairs), exact)
     if name == "get" and isinstance(call.get(0), Const):
         return entries.get(constant(call.get(0)), UNKNOWN)
+    if name == "get" and len(call.args) == 1 and it.is_constructing:
+        return _any_entry(it, mapping)
     if name == "copy":
         return Mapping(entries)
     if name in ("update", "pop", "setdefault", "clear", "popitem"):

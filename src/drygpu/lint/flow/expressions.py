@@ -82,7 +82,8 @@ def _name(it: Interpreter, node: ast.Name) -> Value:
 
 
 def _attribute(it: Interpreter, node: ast.Attribute) -> Value:
-    return attribute(it, it.evaluate(node.value), node.attr, node)
+    owner = it.evaluate(node.value)
+    return attribute(it, owner.known_module or owner, node.attr, node)
 
 
 def _subscript(it: Interpreter, node: ast.Subscript) -> Value:

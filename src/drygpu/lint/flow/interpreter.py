@@ -106,6 +106,12 @@ class Interpreter(ABC):
         return next((method.receiver for method in methods), None)
 
     @property
+    def is_constructing(self) -> bool:
+        """Whether a module's `__init__` is running."""
+        methods = (frame.function for frame in self.frames if frame.function)
+        return any(method.name == "__init__" and isinstance(method.receiver, Module) for method in methods)
+
+    @property
     def replicating(self) -> Module | None:
         """The DataParallel whose replica is running."""
         return next((module for module in self.calling if module.type == "torch.nn.DataParallel"), None)

@@ -21,6 +21,7 @@ from drygpu.lint.flow.values import (
     TRUE,
     UNKNOWN,
     Assumed,
+    Built,
     Class,
     Const,
     Device,
@@ -29,6 +30,7 @@ from drygpu.lint.flow.values import (
     Mapping,
     Module,
     Object,
+    Part,
     Rank,
     Sequence,
     Tensor,
@@ -112,7 +114,7 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
         return distributed.spawn(it, call)
     if not package.startswith(("torch.nn.utils", "torch.nn.init")):
         modules.escape(it, call.values)
-    return UNKNOWN
+    return modules.built(it, call) if call.name == "torch.hub.load" else UNKNOWN
 
 
 def _machine(it: Interpreter, package: str, name: str, call: Call) -> Value | None:
@@ -264,10 +266,17 @@ def _other(it: Interpreter, name: str, call: Call) -> Value:
         )
     if name.startswith("numpy.") and name.rpartition(".")[2] in ("mean", "sum", "average"):
         return unknown(containers.element(containers.items_of(it, call.get(0) or UNKNOWN)).varies)
-    if name.partition(".")[0] not in _HARMLESS:
-        lose_track(it)
-        modules.escape(it, call.values)
-    return UNKNOWN
+    if name == "functools.reduce" and call.get(0) is external("getattr"):
+        return _part_of(call.get(2))
+    if name.partition(".")[0] in _HARMLESS:
+        return UNKNOWN
+    lose_track(it)
+    modules.pass_on(it, call)
+    return modules.built(it, call)
+
+
+def _part_of(owner: Value | None) -> Value:
+    return Part(owner) if isinstance(owner, Module) else owner if isinstance(owner, Part) else UNKNOWN
 
 
 def _builtin(it: Interpreter, name: str, call: Call) -> Value:
@@ -302,10 +311,17 @@ def _builtin(it: Interpreter, name: str, call: Call) -> Value:
         return TRUE if first.inner else UNKNOWN if first.opaque else FALSE
     if name == "getattr" and isinstance(first, Object) and constant(second) in first.attributes:
         return attribute(it, first, constant(second), call.site.node)
-    if name == "setattr" and isinstance(first, Object) and len(call.args) == 3:
+    if name == "getattr" and not isinstance(second, Const):
+        return _part_of(first)
+    layer = call.get(2) if name == "setattr" else None
+    if isinstance(layer, Module) and (
+        isinstance(first, (Part, Tensor)) or (isinstance(first, Module) and not isinstance(second, Const))
+    ):
+        modules.insert(it, first, layer, call.site)
+    elif name == "setattr" and isinstance(first, Object) and len(call.args) == 3:
         if isinstance(second, Const):
             set_attribute(it, first, second.value, call.args[2], call.site)
-        elif isinstance(call.args[2], Module):
+        elif isinstance(call.args[2], (Module, Built)):
             it.store(first.attributes, f"added{len(first.attributes)}", call.args[2])
         else:  # any attribute may have been replaced
             for key, value in tuple(first.attributes.items()):

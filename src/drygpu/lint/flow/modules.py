@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 
 from drygpu.lint.flow import tensors
@@ -20,6 +21,7 @@ from drygpu.lint.flow.values import (
     SURE,
     TRUE,
     UNKNOWN,
+    Built,
     Class,
     Device,
     Function,
@@ -27,6 +29,7 @@ from drygpu.lint.flow.values import (
     Module,
     Object,
     Origin,
+    Part,
     Pass,
     Row,
     Sequence,
@@ -38,7 +41,7 @@ from drygpu.lint.flow.values import (
     map_tensors,
     tensors_in,
 )
-from drygpu.lint.source import Site
+from drygpu.lint.source import Site, last_name
 
 DP = "torch.nn.DataParallel"
 DDP = "torch.nn.DistributedDataParallel"
@@ -55,6 +58,12 @@ _WEIGHTED = re.compile(
 )
 _OVERDRAFT = 2000  # layers are still called for a while after functions no longer are
 _RETURNING_SELF = ("requires_grad_", "apply", "share_memory", "double", "float", "half", "bfloat16")
+_MAY_MOVE = r"cuda|device|gpu|\.to\("
+_KEEPS_DEVICE = re.compile(r"_*(load_(checkpoint|state_dict|weights|pretrained\w*)|init_weights|freeze\w*)$")
+_NAMES_MODEL = re.compile(
+    r"model|backbone|net(work)?s?\b|encoder|decoder|head|neck|teacher|expert|block|layer|hub\.load", re.IGNORECASE
+)
+_NAMES_NO_WEIGHTS = re.compile(r"(^|[_.])act|loss|pool|drop|config|name|_fn|func|transforms?\b", re.IGNORECASE)
 _MOVE_OVERRIDES = ("to", "_apply", "cuda")
 
 
@@ -71,12 +80,42 @@ def opaque_module(it: Interpreter, site: Site, device: Device | None, cls: Class
 
 def as_module(it: Interpreter, value: Value | None, site: Site) -> Module | None:
     """A value that is used as only a module can be, even though its making was not seen."""
+    if value and value.known_module:
+        return value.known_module
+    if isinstance(value, Built):
+        value.known_module = value.candidate
+        return value.known_module
     if isinstance(value, Tensor) and value.evidence < SURE and not value.dims:
-        moved = value.origin is not None and value.origin.how == "move"
-        return opaque_module(it, value.origin.site if value.origin and moved else site, value.device if moved else None)
-    if value is UNKNOWN:
+        moved = value.placed_at if value.origin and value.origin.how == "move" else None
+        value.known_module = opaque_module(it, moved or site, value.device if moved else None)
+        return value.known_module
+    if value is UNKNOWN or isinstance(value, Part):
         return opaque_module(it, site, None)
     return value if isinstance(value, Module) else None
+
+
+def built(it: Interpreter, call: Call, builder: Function | None = None) -> Value:
+    """The result of a call that says nothing about what it returns. In a constructor that is often a module."""
+    if not it.is_constructing or any(
+        site.mentions(_MAY_MOVE) for site in (call.site, builder and builder.site) if site
+    ):
+        return UNKNOWN
+    result = Built(opaque_module(it, call.site, default_device(it)))
+    result.candidate.built = True
+    name = ast.unparse(getattr(call.site.node, "func", call.site.node))
+    if _NAMES_MODEL.search(name) and not _NAMES_NO_WEIGHTS.search(name):
+        result.known_module = result.candidate
+    return result
+
+
+def insert(it: Interpreter, owner: Value, layer: Module, site: Site) -> None:
+    """Set a layer into a model, at a place that is not known."""
+    model = owner.whole if isinstance(owner, Part) else as_module(it, owner, site)
+    while model and (model.type == EITHER or model.type in WRAPPERS) and model.children():
+        model = model.children()[0]
+    if model:
+        it.store(model.attributes, f"added{len(model.attributes)}", layer)
+        it.listener.tell("assignment", Assignment(site, model, "", layer, None))
 
 
 def initialise(it: Interpreter, module: Module, type: str, call: Call) -> Module:
@@ -153,13 +192,22 @@ def escape(it: Interpreter, values: list[Value]) -> None:
             value.varies = None  # it may be reduced in place
         elif isinstance(value, Object) and not isinstance(value, Module):
             it.store(value.state, "escaped", TRUE)
-        for module in leaves(value, 1):
-            if isinstance(module, Module) and not it.calling and module is not it.receiver:
+        for leaf in leaves(value, 1):
+            module = (
+                leaf.candidate if isinstance(leaf, Built) else leaf if isinstance(leaf, Module) else leaf.known_module
+            )
+            if module and not it.calling and module is not it.receiver:
                 for part in module.tree():
                     if part.device == CPU:
                         relocate(it, part, None, None)
                     it.store(part.state, "eval", UNKNOWN)
                     it.store(part.state, "cast", UNKNOWN)
+
+
+def pass_on(it: Interpreter, call: Call) -> None:
+    """A call is not followed. One that loads, initialises or freezes weights is taken to leave them where they are."""
+    if not _KEEPS_DEVICE.match(last_name(call.site.node)) or call.site.mentions(_MAY_MOVE):
+        escape(it, call.values)
 
 
 def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | None:
@@ -197,8 +245,11 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
     if name in ("parameters", "named_parameters"):
         return Object("parameters", call.site, module=module, named=name != "parameters")
     if name in ("children", "modules", "named_children", "named_modules"):
-        child = join_all(module.children())
+        parts = module.tree() if name.endswith("modules") else module.children()
+        child = Part(module) if module.opaque else join_all(parts)
         return Sequence((Sequence((UNKNOWN, child)) if name.startswith("named") else child,), exact=False)
+    if name == "get_submodule":
+        return Part(module)
     if name == "state_dict":
         if module.type == FSDP and not call.site.source.mentions("LOCAL_STATE|SHARDED_STATE"):
             it.collectives.append(Collective("FSDP's state_dict", call.site, everyone=True))
@@ -292,7 +343,7 @@ def inherited_forward(it: Interpreter, module: Module, call: Call) -> Value:
     if module.type in WRAPPERS and module.inner:
         return _through_wrapper(it, module, module.inner, call)
     if module.type in (EITHER, COMPILED):
-        choices = module.children()
+        choices = list(module.state["row"].items) if module.type == EITHER else module.children()
         if it.path:
             choices = [choice for choice in choices if it.can_follow(choice.site)]
         return join_all(forward(it, choice, call) for choice in choices)

@@ -17,6 +17,7 @@ from drygpu.lint.flow.values import (
     SURE,
     UNKNOWN,
     Assumed,
+    Built,
     Class,
     Const,
     Device,
@@ -28,6 +29,7 @@ from drygpu.lint.flow.values import (
     Module,
     Object,
     Origin,
+    Part,
     Rank,
     Scope,
     Sequence,
@@ -180,7 +182,7 @@ def attribute(it: Interpreter, owner: Value, name: str, node: ast.expr) -> Value
         return Rank(None) if name == "index" and owner.index == "rank" else UNKNOWN
     if name == "device":
         return Device("some")
-    return by_name(it, name, it.site(node))
+    return owner if isinstance(owner, Part) else by_name(it, name, it.site(node))
 
 
 def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site: Site) -> None:
@@ -256,7 +258,8 @@ def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Val
                 for tensor in tensors_in(value):
                     if tensor.origin and not tensor.origin.holder:
                         tensor.origin = tensor.origin._replace(holder=Holder(owner, name, owner.containers[name]))
-        return value if value is not UNKNOWN else by_name(it, name, it.site(node))
+        named = by_name(it, name, it.site(node)) if value is UNKNOWN or isinstance(value, Built) else UNKNOWN
+        return value if named is UNKNOWN else named
     value = member(it, owner.cls, name) if owner.cls else None
     if isinstance(value, Function):
         if "property" in value.decorators or "cached_property" in value.decorators:
@@ -276,4 +279,7 @@ def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Val
             return Tensor(owner.device, 1, Origin("weight", owner.site, None, owner), role="parameter")
         elif name == "device" and owner.device:
             return owner.device
-    return Device("some") if name == "device" else by_name(it, name, it.site(node))
+    found = Device("some") if name == "device" else by_name(it, name, it.site(node))
+    if found is UNKNOWN and isinstance(owner, Module) and (owner.opaque or name == "_modules"):
+        return Part(owner)
+    return found

@@ -12,6 +12,7 @@ from drygpu.lint.flow.expressions import combine
 from drygpu.lint.flow.interpreter import Exit, Interpreter
 from drygpu.lint.flow.names import bind, refine, set_attribute
 from drygpu.lint.flow.values import (
+    CPU,
     NONE,
     SURE,
     UNKNOWN,
@@ -23,6 +24,7 @@ from drygpu.lint.flow.values import (
     Module,
     Object,
     Origin,
+    Part,
     Scope,
     Sequence,
     Slots,
@@ -30,7 +32,7 @@ from drygpu.lint.flow.values import (
     Value,
     constant,
 )
-from drygpu.lint.source import last_name
+from drygpu.lint.source import Site, last_name
 
 _EXITS = ("exit", "quit", "_exit", "abort")
 
@@ -57,30 +59,37 @@ def _assign_attribute(it: Interpreter, target: ast.Attribute, value: Value) -> N
         refine(it, target.value, owner := Object("", it.site(target)))
     if isinstance(owner, Object):
         set_attribute(it, owner, target.attr, value, it.site(target))
+        if isinstance(owner, Module) and target.attr == "weight":
+            _adopt_weight(it, owner, value)
     elif isinstance(owner, Tensor) and target.attr == "data":
         owner.device = value.device if isinstance(value, Tensor) else None
         layer = owner.origin.receiver if owner.origin and owner.origin.how == "weight" else None
         if isinstance(layer, Module) and isinstance(target.value, ast.Attribute):
             owner.origin = Origin("weight", it.site(target), None, layer)
             it.store(layer.attributes, target.value.attr, owner)
+            _adopt_weight(it, layer, value)
         elif isinstance(layer, Module) and owner.device != layer.device:  # moved by hand, one parameter at a time
             modules.relocate(it, layer, None, None)
     elif isinstance(value, Module):
-        _assign_deep_inside(it, target, value)
+        _assign_inside(it, owner, value, it.site(target))
 
 
-def _assign_deep_inside(it: Interpreter, target: ast.Attribute | ast.Subscript, layer: Module) -> None:
+def _adopt_weight(it: Interpreter, layer: Module, weight: Value) -> None:
+    """A new layer that is given the weight of an old one is wherever that weight is."""
+    if layer.weighted and layer.device == CPU and not (isinstance(weight, Tensor) and weight.device == CPU):
+        it.store(layer.state, "device", None)
+
+
+def _assign_inside(it: Interpreter, owner: Value, layer: Module, site: Site) -> None:
     """`model.classifier[6] = layer`, where the insides of `model` are not known."""
-    root = target.value
-    while isinstance(root, (ast.Attribute, ast.Subscript)):
+    root = site.node.value
+    while owner is UNKNOWN and isinstance(root, (ast.Attribute, ast.Subscript)):
         root = root.value
         owner = it.evaluate(root) if isinstance(root, (ast.Name, ast.Attribute)) else UNKNOWN
-        model = modules.as_module(it, owner, layer.site) if owner is not UNKNOWN else None
-        if model and model.opaque:
-            refine(it, root, model)
-            set_attribute(it, model, ast.unparse(target), layer, it.site(target))
-            return
-    modules.escape(it, [layer])
+    if isinstance(owner, (Part, Tensor)):
+        modules.insert(it, owner, layer, site)
+    else:
+        modules.escape(it, [layer])
 
 
 def _assign_item(it: Interpreter, target: ast.Subscript, value: Value) -> None:
@@ -100,7 +109,7 @@ def _assign_item(it: Interpreter, target: ast.Subscript, value: Value) -> None:
         elif isinstance(value, Tensor):
             container.graph |= value.graph
     elif isinstance(value, Module):
-        _assign_deep_inside(it, target, value)
+        _assign_inside(it, container, value, it.site(target))
     elif isinstance(container, External) and constant(key) == "CUDA_VISIBLE_DEVICES":
         it.store(it.world, "visible_devices", (constant(value), it.site(target)))
 

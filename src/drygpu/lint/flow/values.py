@@ -29,11 +29,26 @@ class Slots(dict[Any, Any]):
 class Value:
     __slots__ = ()
     varies: Varies = None
+    known_module: Module | None = None  # the module that a value of an uncertain type has turned out to be
 
 
 @dataclass(eq=False)
 class Unknown(Value):
     varies: Varies = None
+
+
+class Built(Unknown):
+    """What a builder or a registry gave a constructor. It counts as `candidate` once it is seen to be a module."""
+
+    def __init__(self, candidate: Module) -> None:
+        self.candidate = candidate
+
+
+class Part(Unknown):
+    """Something inside a model, such as `getattr(model, name)`. A layer that is set into it joins the model."""
+
+    def __init__(self, whole: Module) -> None:
+        self.whole = whole
 
 
 UNKNOWN = Unknown()
@@ -165,6 +180,11 @@ class Device(Value):
     def is_gpu(self) -> bool:
         return self.type != "cpu"
 
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether it is the device of some unknown tensor, which may always be the CPU."""
+        return self.type == "some" and not self.label
+
     def differs_from(self, other: Device) -> bool:
         """Whether the two are certain to be different devices, on some rank or replica."""
         if self.is_gpu != other.is_gpu:
@@ -226,7 +246,7 @@ class Tensor(Value):
 
     def but(self, **changes: Any) -> Tensor:
         copy = object.__new__(Tensor)
-        copy.__dict__ = {**self.__dict__, "role": None, **changes}
+        copy.__dict__ = {**self.__dict__, "role": None, "known_module": None, **changes}
         return copy
 
     @property
@@ -285,6 +305,7 @@ class Module(Object):
     """An nn.Module. The insides of an `opaque` one were not seen."""
 
     opaque = False
+    built = False  # whether a builder made it, which is taken to leave it on the CPU and to give it weights
     weighted = False  # whether it is a layer with tensors of its own
     made: Any = None  # the Call of one of PyTorch's own classes that made it
     containers: dict[str, Site] = {}  # noqa: RUF012 (replaced, never changed) its plain lists and dicts, by name
@@ -311,7 +332,7 @@ class Module(Object):
 
     def children(self) -> list[Module]:
         members = self.state["row"].items if "row" in self.state else ()
-        return [child for child in (*members, *self.attributes.values()) if isinstance(child, Module)]
+        return modules_in(*members, *self.attributes.values())
 
     def tree(self) -> list[Module]:
         """Itself and every module that is registered below it."""
@@ -350,6 +371,10 @@ def leaves(value: Value, depth: int = 3) -> Iterator[Value]:
                 yield from leaves(item, depth - 1)
     else:
         yield value
+
+
+def modules_in(*values: Value) -> list[Module]:
+    return [module for value in values if (module := value if isinstance(value, Module) else value.known_module)]
 
 
 def tensors_in(*values: Value) -> list[Tensor]:

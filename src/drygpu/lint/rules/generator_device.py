@@ -53,7 +53,7 @@ class GeneratorDevice(Rule):
             device, source = call.result.device if isinstance(call.result, Tensor) else None, None
         if isinstance(generator, Object) and generator.type == "generator":
             source = generator.state["device"]
-        if device and source and device.is_gpu != source.is_gpu and (device.type != "some" or device.label):
+        if device and source and device.is_gpu != source.is_gpu and not (device.is_borrowed or source.is_borrowed):
             setter = self.it.world.get("default_device_set")
             self.report(
                 call.site,

@@ -83,7 +83,7 @@ class LayerReplaced(Rule):
             if _has_weights_on_cpu(layer) and owner.device != CPU and (running is None or owner in running):
                 self.report(
                     event.site,
-                    f"{event.site.brief} gets a new layer on the CPU after the model was moved to {owner.device}.",
+                    f"The new layer of {event.site.brief} is on the CPU, but the model was moved to {owner.device}.",
                     "Replace the layer before the move, or move the new layer too.",
                     crash=crash,
                     related={"the model is moved here": moved},

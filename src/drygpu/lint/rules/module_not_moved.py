@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import ast
-
 from drygpu.lint.flow.events import Forward, Mismatch
+from drygpu.lint.flow.joins import EITHER
 from drygpu.lint.flow.modules import DDP, DP, relocate
 from drygpu.lint.flow.values import CPU, Module
 from drygpu.lint.hints import is_distributed, moved_to_none, stray_origin
@@ -53,8 +52,16 @@ class ModuleNotMoved(Rule):
             layer = origin.receiver
         if not isinstance(layer, Module) or "replaced" in layer.state or moved_to_none(mismatch):
             return
-        whole = next((module for module in self.it.calling if module.device == CPU and layer in module.tree()), layer)
-        made_late = getattr(whole.site.enclosing(ast.FunctionDef), "name", "") == "forward"
+        whole = next(
+            (
+                module
+                for module in self.it.calling
+                if module.device == CPU and module.type != EITHER and layer in module.tree()
+            ),
+            layer,
+        )
+        running = [frame.function for frame in self.it.frames if frame.function]
+        made_late = any(each.receiver in self.it.calling and each.site == whole.site.function() for each in running)
         self.report(
             whole.site,
             f"{whole.site.brief} is never moved: it {mismatch.summary}.",

@@ -88,10 +88,13 @@ class MustBeOnCpu(Rule):
             device, placed = value.device, value.origin.site if value.origin else None
         else:
             return
-        if node is None or not (device and device.is_gpu) or is_guarded_by(call.site, "cpu|cuda|gpu|device"):
+        if (
+            node is None
+            or not (device and device.is_gpu)
+            or device.is_borrowed
+            or is_guarded_by(call.site, "cpu|cuda|gpu|device")
+        ):
             return
-        if device.type == "some" and not device.label:
-            return  # the device of some other tensor, which may always be the CPU
         subject = call.site.at(node)
         is_atom = isinstance(node, (ast.Name, ast.Attribute, ast.Call, ast.Subscript)) or node is call.subject.node
         # On a tensor that is on the CPU already, `.cpu()` does nothing.

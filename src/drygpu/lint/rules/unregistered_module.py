@@ -8,7 +8,7 @@ from drygpu.lint.edits import Repair, spelling_of_nn, wrap
 from drygpu.lint.flow.events import Forward
 from drygpu.lint.flow.joins import EITHER
 from drygpu.lint.flow.modules import relocate
-from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Module, Object, Value, leaves
+from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Module, Object, Value, leaves, modules_in
 from drygpu.lint.hints import is_seen_to_crash
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
@@ -86,13 +86,15 @@ class UnregisteredModule(Rule):
     def on_forward(self, event: Forward) -> None:
         owner, layer = self.it.receiver, event.module
         found = _holder_of(owner, layer)
-        if not (isinstance(owner, Module) and found and layer.has_weights()):
+        if not (isinstance(owner, Module) and found and (layer.built or layer.has_weights())):
             return
         name, site = found
         cls = site.at(site.enclosing(ast.ClassDef, ast.Module))
         on_gpu = owner.device is not None and owner.device.is_gpu
         apart = bool(owner.device and layer.device and layer.device.differs_from(owner.device))
-        left_behind = on_gpu and (apart or self.it.replicating is not None)
+        moves = rf"self\.{name}\[.*\]\.(to|cuda)\(|(\w+) in .*self\.{name}\b.*\n.*\b\2\.(to|cuda)\("
+        is_moved_elsewhere = self.it.alone and cls.mentions(moves)  # by a method that a program would call first
+        left_behind = on_gpu and (apart or self.it.replicating is not None) and not is_moved_elsewhere
         frozen = "frozen" in layer.state or layer.noted("eval") or self.it.world["grad"] is FALSE
         untrained = (
             owner in self._trained and layer not in self._trained and not (frozen or cls.mentions("requires_grad"))
@@ -108,7 +110,7 @@ class UnregisteredModule(Rule):
             f"Hold them in nn.{proper}.",
             crash=event.call.site if left_behind else None,
             related={"a layer is called here": None if left_behind else event.call.site},
-            severity="error" if left_behind else "warning",
+            severity="error" if left_behind and not layer.built else "warning",
             group=cls,
             explains=[layer.noted("moved")],
             repair=_wrapped(site, container, proper) if apart and is_seen_to_crash(self.it, event.call.site) else None,
@@ -140,7 +142,7 @@ def _holder_of(owner: Value | None, layer: Module) -> tuple[str, Site] | None:
     if not (isinstance(owner, Module) and owner.containers):
         return None
     for name, site in owner.containers.items():
-        hidden = (leaf for leaf in leaves(owner.attributes.get(name, UNKNOWN)) if isinstance(leaf, Module))
+        hidden = modules_in(*leaves(owner.attributes.get(name, UNKNOWN)))
         if any(leaf is layer or (leaf.type == EITHER and layer in leaf.tree()) for leaf in hidden):
             return (name, site) if layer not in owner.tree() else None
     return None
