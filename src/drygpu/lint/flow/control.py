@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import re
 from collections.abc import Iterator
@@ -47,7 +48,8 @@ def branch(it: Interpreter, node: ast.If) -> Exit:
     def side(holds: bool) -> Exit:
         if not test.varies:  # otherwise both sides run, on different ranks
             it.turn(node, holds)
-        return it.execute(node.body if holds else node.orelse)
+        with it.setting(on_some_ranks=True) if test.varies == "rank" else contextlib.nullcontext():
+            return it.execute(node.body if holds else node.orelse)
 
     first = it.attempt(lambda: side(True))
     middle, may_break = len(it.collectives), it.frame.breaks > breaks

@@ -78,7 +78,13 @@ def _constant(it: Interpreter, node: ast.Constant) -> Value:
 
 def _name(it: Interpreter, node: ast.Name) -> Value:
     value = it.frame.scope.names.get(node.id)
-    return value if type(value) is Tensor or value is UNKNOWN else look_up(it, node.id)
+    if type(value) is Tensor or value is UNKNOWN:
+        return value
+    value = look_up(it, node.id)
+    # After `if parallel: model = DataParallel(model)` the variable holds the wrapper, but not under `if not parallel`.
+    while it.path and isinstance(value, Module) and value.inner and not it.can_follow(value.site):
+        value = value.inner
+    return value
 
 
 def _attribute(it: Interpreter, node: ast.Attribute) -> Value:

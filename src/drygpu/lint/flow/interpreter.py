@@ -150,6 +150,10 @@ class Interpreter(ABC):
 
     def mismatch(self, site: Site, stray: Tensor | Module, other: Tensor | Module) -> None:
         """Tell the rules that two operands are on different devices."""
+        devices = [device for device in (stray.device, other.device) if device and device.is_gpu]
+        has_chosen_ranks = self.world.get("on_some_ranks") or any(frame.divergences for frame in self.frames)
+        if has_chosen_ranks and len(devices) == 2 and "rank" in (device.index for device in devices):
+            return  # under `if rank == 0`, the rank's GPU is cuda:0
         if self.can_follow(stray.placed_at, other.placed_at):
             self.listener.tell("mismatch", Mismatch(site, stray, other))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.values import UNKNOWN, Pass, Tensor, tensors_in
+from drygpu.lint.flow.values import GUESS, UNKNOWN, Pass, Tensor, tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -44,7 +44,8 @@ class OutOfMemory(Rule):
 
     def on_accumulation(self, event: tuple[Tensor, Site]) -> None:
         tensor, site = event
-        if self.it.loops and not self.it.calling and not site.source.mentions("requires_grad"):
+        may_be_indices = tensor.evidence == GUESS  # as in `_, best = scores.max(1)`
+        if self.it.loops and not may_be_indices and not self.it.calling and not site.source.mentions("requires_grad"):
             evaluations = (step for step in tensor.graph if step.eval_site and step.outermost)
             graph = frozenset(step for step in evaluations if step.module.device and step.module.device.is_gpu)
             if graph:
