@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
+import re
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -49,3 +50,39 @@ ON_ONE_RANK = frozenset({"rank_zero_only", "master_only", "on_main_process", "on
 # The collectives after which every rank holds the same value, and those whose ranks all pass like tensors.
 AGREEING_COLLECTIVES = frozenset("all_reduce broadcast all_gather all_gather_object broadcast_object_list".split())
 SYMMETRIC_COLLECTIVES = frozenset("all_reduce reduce all_gather gather reduce_scatter broadcast".split())
+
+# The position of `group` among the arguments of each collective.
+TENSOR_COLLECTIVES = {
+    **dict.fromkeys(
+        "all_reduce broadcast all_gather all_gather_into_tensor all_to_all send recv isend irecv".split(), 2
+    ),
+    **dict.fromkeys("reduce gather scatter reduce_scatter reduce_scatter_tensor".split(), 3),
+    "all_to_all_single": 4,
+}
+OBJECT_COLLECTIVES = {"all_gather_object": 2, "gather_object": 3, "broadcast_object_list": 2, "scatter_object_list": 3}
+POINT_TO_POINT = ("send", "recv", "isend", "irecv")
+# Methods of accelerate's and Lightning's objects, which are recognised by their names alone.
+FRAMEWORK_COLLECTIVES = frozenset({"wait_for_everyone", "gather_for_metrics", "barrier", "all_gather", "all_reduce"})
+
+# The checker has no run to confirm a guess, so it trusts fewer names than those above: `is_zero3` is about no rank.
+RANK_NAMES: dict[str, Literal["global", "local"] | None] = {
+    "rank": None,
+    **dict.fromkeys(("global_rank", "world_rank", "process_index"), "global"),
+    **dict.fromkeys(("local_rank", "local_process_index"), "local"),
+}
+FIRST_RANK_FLAGS = re.compile(
+    r"_*(is_)?((local_|global_|world_)?(main|master|primary|chief|leader)_(process|proc|rank)"
+    r"|rank_?(0|zero))|is_(main|master|primary|chief|leader|global_zero|(world|local)_process_zero)"
+)
+
+# The methods that move a tensor or a module, the variables that hold a device, and the switches that choose a GPU.
+MOVES = ("to", "cuda", "cpu")
+DEVICE_NAMES = re.compile(r"device|(^|_)(dev|gpu|cuda)(s|_?ids?|_?idx|_?index)?$|rank$", re.IGNORECASE)
+GPU_SWITCHES = dict.fromkeys(("cuda", "use_cuda", "use_gpu", "has_cuda", "cuda_available"), True)
+GPU_SWITCHES |= dict.fromkeys(("no_cuda", "use_cpu", "no_gpu"), False)
+
+# Patterns to search code for: it asks about the rank, asks about the device, may move something, may use a GPU.
+RANK_WORDS = r"rank|main(?!__)|master|zero"
+DEVICE_WORDS = r"cuda|gpu|device"
+MAY_MOVE = rf"{DEVICE_WORDS}|\.to\("
+GPU_WORDS = r"cuda|CUDA|gpu|GPU|nccl|[Aa]ccelerat|[Ll]ightning|Parallel|deepspeed|device_map|import .*Trainer"

@@ -20,7 +20,7 @@ from drygpu.findings import Location
 from drygpu.lint.files import is_excluded
 from drygpu.lint.flow.project import forget_files
 from drygpu.lint.flow.walk import Usage, Walked, walk_file
-from drygpu.lint.rule import Audience, Place, Problem
+from drygpu.lint.rule import Place, Problem, audience
 from drygpu.lint.source import Source, Unreadable
 
 FILES_PER_BATCH = 32  # a worker gets neighbours, which tend to import the same files
@@ -92,7 +92,7 @@ def _check_file(path: Path, contents: Mapping[Path, Source], usage: Usage) -> _C
     found: dict[tuple[Place, str], Problem] = {}
     with collector.paused():  # a syntax tree is very many small objects, which it would scan again and again
         try:
-            walked = walk_file(path, contents, usage, lambda it: Audience(it, found))
+            walked = walk_file(path, contents, usage, functools.partial(audience, found=found))
         except Unreadable as error:
             return error
         except RecursionError:

@@ -11,18 +11,19 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import TextIO
 
 from drygpu import config
-from drygpu.findings import Finding, Location, Report
+from drygpu.findings import Finding, Location, Outcome, Report
 from drygpu.lint import files
 from drygpu.lint.checker import Result, check
-from drygpu.lint.edits import Repair
+from drygpu.lint.repairs import Repair
 from drygpu.lint.rule import Problem
 from drygpu.lint.source import Source, Unreadable
 from drygpu.report import github, json, sarif, terminal
 
 CLEAN, FINDINGS, WRONG_CALL = 0, 1, 2
-_MAX_ROUNDS = 10  # one fix can uncover the next
+_MAX_ROUNDS = 10  # a round mends one finding of a kind on each line, and few lines have more
 _RENDERERS = {"json": json.render, "sarif": sarif.render, "github": github.render}
 
 ConfigOf = Callable[[Path], config.Config]
@@ -77,8 +78,8 @@ def _check(options: argparse.Namespace) -> int:
     summary = _summary(len(findings), result)
     findings += map(_refusal, result.unreadable)
     findings.sort(key=lambda finding: ("error", "unsupported", "warning").index(finding.severity))
-    outcome = "failed" if result.problems else "unsupported" if findings else "passed"
-    report = Report(outcome, tuple(map(_with_short_paths, findings)), notes=tuple(notes))  # type: ignore[arg-type]
+    outcome: Outcome = "failed" if result.problems else "unsupported" if findings else "passed"
+    report = Report(outcome, tuple(map(_with_short_paths, findings)), notes=tuple(notes))
     if options.format == "text":
         stream = sys.stderr if options.diff else sys.stdout
         text = terminal.render(report, colour=terminal.use_colour(stream), summary=False)
@@ -116,35 +117,31 @@ def _find(names: list[str], config_of: ConfigOf) -> tuple[list[Path], list[Unrea
 
 
 def _fix(
-    first: Result, paths: list[Path], config_of: ConfigOf, options: argparse.Namespace, notes: list[str]
+    result: Result, paths: list[Path], config_of: ConfigOf, options: argparse.Namespace, notes: list[str]
 ) -> Result:
     """Repair in memory until nothing is left to repair, then show or write each file once."""
     from drygpu.lint import fixer
 
-    result, allowed = first, set(paths)
+    first, allowed = result, set(paths)
     originals: dict[Path, bytes] = {}
-    contents: dict[Path, Source] = {}
-
-    def give_up(path: Path, error: Exception) -> None:
-        notes.append(f"{_short(str(path))} was not fixed: {getattr(error, 'reason', error)}")
-        allowed.discard(path)
-        contents.pop(path, None)
-
+    repaired: dict[Path, Source] = {}
     for _ in range(_MAX_ROUNDS):
-        before = {path: source.content for path, source in contents.items()}
-        for path, repairs in _repairs(result, allowed, options.change_keys).items():
-            try:
-                source = contents.get(path) or Source.read(path)
-                originals.setdefault(path, source.content)
-                contents[path] = fixer.repaired(source, repairs)
-            except (fixer.CannotFix, Unreadable) as error:
-                give_up(path, error)
-        contents = {path: source for path, source in contents.items() if source.content != originals[path]}
-        if {path: source.content for path, source in contents.items()} == before:
+        pending = _repairs(result, allowed, options.change_keys)
+        if not pending:
             break
-        result = check(paths, config_of, contents, jobs=options.jobs)
-    planned = len(contents)
-    for path, source in list(contents.items()):
+        for path, repairs in pending.items():
+            try:
+                source = repaired.get(path) or Source.read(path)
+                originals.setdefault(path, source.content)
+                repaired[path] = fixer.repaired(source, repairs)
+            except (fixer.CannotFix, Unreadable) as error:
+                notes.append(
+                    f"{_short(str(path))} was not {'fully ' * (path in repaired)}fixed: {getattr(error, 'reason', error)}"
+                )
+                allowed.remove(path)
+        result = check(paths, config_of, repaired, jobs=options.jobs)
+    all_written = True
+    for path, source in repaired.items():
         try:
             if options.diff:
                 _print_patch(path, originals[path], source.content)
@@ -152,10 +149,9 @@ def _fix(
                 fixer.write(path, originals[path], source.content)
                 notes.append(f"fixed {_short(str(path))}")
         except fixer.CannotFix as error:
-            give_up(path, error)
-    if options.diff:
-        return first
-    return result if len(contents) == planned else check(paths, config_of, jobs=options.jobs)
+            notes.append(f"{_short(str(path))} was not fixed: {error}")
+            all_written = False
+    return first if options.diff else result if all_written else check(paths, config_of, jobs=options.jobs)
 
 
 def _repairs(result: Result, allowed: set[Path], change_keys: bool) -> dict[Path, list[Repair]]:
@@ -236,6 +232,6 @@ def _summary(findings: int, result: Result) -> str:
     return f"drygpu check: {count} in {terminal.counted(result.files, 'file')} ({lines}){skipped}\n"
 
 
-def _print(text: str, stream: object) -> None:
+def _print(text: str, stream: TextIO) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=stream)  # type: ignore[call-overload]
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=stream)

@@ -13,7 +13,7 @@ import libcst as cst
 from libcst.helpers import parse_template_expression
 from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
-from drygpu.lint.edits import Repair, Span
+from drygpu.lint.repairs import Repair, Span
 from drygpu.lint.source import Source, Unreadable
 
 
@@ -30,7 +30,10 @@ def repaired(source: Source, repairs: Iterable[Repair]) -> Source:
             raise CannotFix("its layout would not survive the edit")
         positions = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
         nodes = _expressions(positions)
-        fixed = module.visit(_Editor({nodes[repair.span]: repair for repair in repairs if repair.span in nodes}))
+        found = {nodes[repair.span]: repair for repair in repairs if repair.span in nodes}
+        if not found:
+            raise CannotFix("the expression to change could not be found")
+        fixed = module.visit(_Editor(found))
         result = Source(source.path, source.notebook.with_code(fixed.code) if source.notebook else fixed.bytes)
         _ = result.tree  # raises Unreadable
     except (cst.ParserSyntaxError, cst.CSTValidationError, Unreadable, RecursionError, ValueError) as error:

@@ -7,14 +7,13 @@ import functools
 import importlib
 import pkgutil
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from drygpu.findings import Finding, Location, Severity
-from drygpu.lint.edits import Repair
-from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
+from drygpu.lint.repairs import Repair
 from drygpu.lint.source import Site, last_name
 
 # Every example starts with these lines.
@@ -134,27 +133,19 @@ def all_rules() -> list[type[Rule]]:
     return [rule for rule in Rule.__subclasses__() if rule.__module__ in names]
 
 
-class Audience:
-    """The rules that listen to one walk. Each is made when it first has something to hear."""
+def audience(it: Interpreter, found: Found) -> Callable[..., None]:
+    """The function through which one walk tells the rules. Each rule is made when it first has something to hear."""
+    rules: dict[type[Rule], Rule] = {}
+    subscribers = _subscribers()
 
-    def __init__(self, it: Interpreter, found: Found) -> None:
-        self._it, self._found = it, found
-        self._rules: dict[type[Rule], Rule] = {}
-        self._subscribers = _subscribers()
+    def tell(event: str, *details: object) -> None:
+        for cls, hear in subscribers.get(event, ()):
+            if cls not in rules and event != "finish":
+                rules[cls] = cls(it, found)
+            if cls in rules:
+                hear(rules[cls], *details)
 
-    def tell(self, event: str, subject: Any) -> None:
-        for cls, hear in self._subscribers.get(event, ()):
-            rule = self._rules.get(cls)
-            if rule is None:
-                if event == "finish":
-                    continue
-                rule = self._rules[cls] = cls(self._it, self._found)
-            hear(rule, subject)
-
-    def tell_call(self, call: Call) -> None:
-        for event in ("call " + call.name, f"call {call.name.partition('.')[0]}.*"):
-            if event in self._subscribers:
-                self.tell(event, call)
+    return tell
 
 
 @functools.cache

@@ -6,13 +6,14 @@ import contextlib
 import json
 import os
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from drygpu import __version__
 from drygpu.findings import Finding, Location, Report, explanation
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+Json = dict[str, object]  # an object of the output, which is written and never read
+
 _LEVELS = {"error": "error", "warning": "warning", "unsupported": "warning"}
 
 
@@ -27,8 +28,8 @@ def render(report: Report) -> str:
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
-def _rule(kind: str) -> dict[str, Any]:
-    rule: dict[str, Any] = {"id": kind}
+def _rule(kind: str) -> Json:
+    rule: Json = {"id": kind}
     with contextlib.suppress(KeyError):
         page = explanation(kind)
         title, summary, *_ = page.split("\n\n")
@@ -38,7 +39,7 @@ def _rule(kind: str) -> dict[str, Any]:
     return rule
 
 
-def _result(finding: Finding, rule_index: int) -> dict[str, Any]:
+def _result(finding: Finding, rule_index: int) -> Json:
     main = finding.cause or finding.crash
     others = [(place, place.note) for place in finding.related]
     if finding.crash and finding.crash != main:
@@ -54,7 +55,7 @@ def _result(finding: Finding, rule_index: int) -> dict[str, Any]:
     }
 
 
-def _location(place: Location, note: str | None) -> dict[str, Any]:
+def _location(place: Location, note: str | None) -> Json:
     path = Path(place.file)
     uri = path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))
     physical = {"artifactLocation": {"uri": uri}, "region": {"startLine": max(place.line, 1)}}

@@ -5,37 +5,30 @@ from __future__ import annotations
 import ast
 import re
 
+from drygpu.idioms import FRAMEWORK_COLLECTIVES, MOVES, ON_ONE_RANK
 from drygpu.lint.flow import containers, library, modules, tensors
+from drygpu.lint.flow.conventions import by_name
+from drygpu.lint.flow.definitions import Class, External, Function, Scope
 from drygpu.lint.flow.devices import lose_track, numbered_gpu
-from drygpu.lint.flow.distributed import FRAMEWORK_COLLECTIVES, pooled
+from drygpu.lint.flow.distributed import pooled
 from drygpu.lint.flow.events import Call, Collective
 from drygpu.lint.flow.interpreter import OUT_OF_BUDGET, Frame, Interpreter
 from drygpu.lint.flow.joins import EITHER, join
-from drygpu.lint.flow.names import COMPILED, attribute, by_name, is_module_class, lineage, member, refine
+from drygpu.lint.flow.names import COMPILED, attribute, is_module_class, lineage, member, refine
+from drygpu.lint.flow.objects import Checkpoint, Generator, Partial, Pool, Scaler, Super
+from drygpu.lint.flow.placed import GUESS, PLACED, Built, Module, Object, Part, Tensor, tensors_in
 from drygpu.lint.flow.project import Namespace
 from drygpu.lint.flow.values import (
     FALSE,
-    GUESS,
     NONE,
-    PLACED,
     UNKNOWN,
-    Built,
-    Class,
     Const,
-    External,
-    Function,
     Mapping,
-    Module,
-    Object,
-    Part,
-    Scope,
     Sequence,
-    Tensor,
     Unknown,
     Value,
     clock,
     constant,
-    tensors_in,
     unknown,
 )
 from drygpu.lint.source import Site, last_name, statements_in
@@ -43,14 +36,12 @@ from drygpu.lint.source import Site, last_name, statements_in
 # How many calls deep a deep and a shallow walk go. Each call takes a dozen frames of Python's own limited stack.
 _DEEP_CALLS, _SHALLOW_CALLS = 16, 3
 _HELPER_STATEMENTS = 15  # a shallow walk follows a function of another file only if it is a small helper
-_MOVES = ("to", "cuda", "cpu")
 _ONLY_MODULES = frozenset(
     """parameters named_parameters eval train state_dict load_state_dict modules named_modules named_children
     get_submodule add_module""".split()
 )
 _NO_GRAD = ("no_grad", "inference_mode")
 _TRANSPARENT = frozenset({"property", "cached_property", "staticmethod", "classmethod", "override", "main", "record"})
-_ON_ONE_RANK = frozenset({"rank_zero_only", "master_only", "on_main_process", "on_local_main_process"})
 _COMMUNICATES = re.compile(r"reduce|gather|broadcast|sync|barrier")
 
 
@@ -92,8 +83,8 @@ def invoke(it: Interpreter, callee: Value, call: Call) -> Value:
         return modules.built(it, call, callee) if result is UNKNOWN else result
     if isinstance(callee, Class):
         return instantiate(it, callee, call)
-    if isinstance(callee, Object) and callee.type == "partial":
-        fixed = callee.state["call"]
+    if isinstance(callee, Partial):
+        fixed = callee.call
         merged = Call(
             "", call.site, fixed.args[1:] + call.args, fixed.kwargs | call.kwargs, open=call.open or fixed.open
         )
@@ -111,7 +102,7 @@ def instantiate(it: Interpreter, cls: Class, call: Call, *, always: bool = False
         return _not_followed(it, call)
     is_module = is_module_class(it, cls)
     initialiser = member(it, cls, "__init__")
-    instance = modules.new_module(it, "", call.site, cls) if is_module else Object("", call.site, cls)
+    instance = modules.new_module(it, "", call.site, cls) if is_module else Object(call.site, cls=cls)
     if isinstance(initialiser, Function):
         if always or (it.deep and _may_follow(it, initialiser, call)):
             follow(it, initialiser.bound(instance), call)
@@ -140,30 +131,29 @@ def follow(it: Interpreter, function: Function, call: Call) -> Value:
         it.budget -= function.site.cached(_size)
     it.visits[node] = it.visits.get(node, 0) + 1
     outer, started = it.frame, next(clock)
-    grad, first_collective = it.world["grad"], len(it.collectives)
+    grad, first_collective = it.world.grad, len(it.collectives)
     it.frame = frame
     it.frames.append(frame)
-    try:
-        _bind_arguments(it, function, call)
-        if any(name in _NO_GRAD for name in function.decorators):
-            it.world["grad"] = FALSE
-        elif not _TRANSPARENT.issuperset(function.decorators):
-            it.world["grad"] = UNKNOWN
-        if isinstance(node, ast.Lambda):
-            return it.evaluate(node.body)
-        it.listener.tell("function", function)
+    _bind_arguments(it, function, call)
+    if any(name in _NO_GRAD for name in function.decorators):
+        it.world.grad = FALSE
+    elif not _TRANSPARENT.issuperset(function.decorators):
+        it.world.grad = UNKNOWN
+    if isinstance(node, ast.Lambda):
+        frame.returned.append(it.evaluate(node.body))
+    else:
+        it.tell("function", function)
         if it.execute(node.body) is None:
             frame.returned.append(NONE)
-        if _ON_ONE_RANK.intersection(function.decorators):
-            it.listener.tell("one_rank_only", (function, it.collectives[first_collective:]))
-        for divergence in frame.divergences:
-            divergence.skipped = it.collectives[divergence.position :]
-            it.listener.tell("divergence", divergence)
-    finally:
-        it.frames.pop()
-        it.frame = outer
-        if function.decorators:
-            it.world["grad"] = grad
+    if ON_ONE_RANK.intersection(function.decorators):
+        it.tell("one_rank_only", function, it.collectives[first_collective:])
+    for divergence in frame.divergences:
+        divergence.skipped = it.collectives[divergence.position :]
+        it.tell("divergence", divergence)
+    it.frames.pop()
+    it.frame = outer
+    if function.decorators:
+        it.world.grad = grad
     if frame.yielded:
         return UNKNOWN if "contextmanager" in function.decorators else Sequence(tuple(frame.yielded), exact=False)
     result = frame.returned[0] if frame.returned else UNKNOWN
@@ -240,9 +230,8 @@ def _not_followed(it: Interpreter, call: Call, function: Function | None = None)
     modules.pass_on(it, call)
     if _COMMUNICATES.search(name):
         it.collectives.append(Collective(name, call.site, everyone=False))
-    if "rank" in name or "main" in name or "master" in name or "zero" in name:
-        return by_name(it, name.removeprefix("get_"), call.site)
-    return modules.built(it, call, function)
+    named = by_name(it, name.removeprefix("get_"), call.site)
+    return modules.built(it, call, function) if named is UNKNOWN else named
 
 
 def _initialise_base(it: Interpreter, module: Module, call: Call) -> None:
@@ -261,24 +250,24 @@ def _call_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Cal
             return NONE
         return invoke(it, callee, call)
     owner = owner.known_module or owner
-    if isinstance(owner, Part) and name in (*_MOVES, "add_module", "named_modules", "named_children", "get_submodule"):
+    if isinstance(owner, Part) and name in (*MOVES, "add_module", "named_modules", "named_children", "get_submodule"):
         return _part_method(it, owner, name, call)
-    if isinstance(owner, Built) and name in (*_MOVES, "requires_grad_"):  # a tensor has these too
+    if isinstance(owner, Built) and name in (*MOVES, "requires_grad_"):  # a tensor has these too
         modules.method(it, owner.candidate, name, call)
         if name == "requires_grad_":
             return modules.as_module(it, owner, call.site) or owner
-    if isinstance(owner, Module) and owner.type == COMPILED and name not in ("state_dict", "load_state_dict", *_MOVES):
+    if isinstance(owner, Module) and owner.type == COMPILED and name not in ("state_dict", "load_state_dict", *MOVES):
         owner = owner.attributes["_orig_mod"]
     inherited = False
     if isinstance(owner, Object):
-        if owner.type == "super":
+        if isinstance(owner, Super):
             callee = attribute(it, owner, name, target)
             if callee is not UNKNOWN:
                 return invoke(it, callee, call)
-            owner, inherited = owner.state["instance"], True
+            owner, inherited = owner.instance, True
         elif name in owner.attributes or (owner.cls and member(it, owner.cls, name) is not None):
             callee = attribute(it, owner, name, target)
-            is_move = isinstance(owner, Module) and name in (*_MOVES, "train", "eval")
+            is_move = isinstance(owner, Module) and name in (*MOVES, "train", "eval")
             if not (is_move and isinstance(callee, Function) and not _may_follow(it, callee, call)):
                 result = invoke(it, callee, call)
                 return _layer_output(it, call) if result is UNKNOWN and _is_layer(it, owner, callee) else result
@@ -291,12 +280,12 @@ def _call_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Cal
         refine(it, target.value, module)
     call.name, call.receiver = f".{name}", owner
     call.result = _library_method(it, owner, target, call, inherited)
-    it.listener.tell_call(call)
+    it.tell_call(call)
     return call.result
 
 
 def _part_method(it: Interpreter, part: Part, name: str, call: Call) -> Value:
-    if name in _MOVES:
+    if name in MOVES:
         modules.escape(it, [part.whole])  # it may hold whatever is still on the CPU
     elif name == "add_module" and isinstance(layer := call.get(1, "module"), Module):
         modules.insert(it, part, layer, call.site)
@@ -310,7 +299,7 @@ def _is_layer(it: Interpreter, owner: Value, callee: Value) -> bool:
 def _layer_output(it: Interpreter, call: Call) -> Value:
     """A module calls something that it was given, most likely a layer: the result stays on the GPU that it got."""
     given = call.args[0] if call.args else None
-    if isinstance(given, Tensor) and given.device and given.device.is_gpu:
+    if isinstance(given, Tensor) and given.on_gpu:
         return given.but(dims=0, dtype=None, mark=None, evidence=PLACED)
     return UNKNOWN
 
@@ -340,7 +329,7 @@ def _library_method(it: Interpreter, owner: Value, target: ast.Attribute, call: 
         return _format(it, owner, call) if name == "format" else UNKNOWN
     elif isinstance(owner, Object) and not owner.cls:
         return _object_method(it, owner, name, call)
-    elif name in _MOVES:
+    elif name in MOVES:
         moved = tensors.move(it, Tensor(evidence=GUESS, varies=owner.varies), name, call)
         if moved.evidence > GUESS:
             return moved
@@ -355,15 +344,15 @@ def _library_method(it: Interpreter, owner: Value, target: ast.Attribute, call: 
 
 
 def _object_method(it: Interpreter, owner: Object, name: str, call: Call) -> Value:
-    if owner.type == "pool" and name in ("map", "imap", "imap_unordered", "starmap", "apply", "apply_async"):
+    if isinstance(owner, Pool) and name in ("map", "imap", "imap_unordered", "starmap", "apply", "apply_async"):
         return pooled(it, owner, call)
-    if owner.type == "scaler" and name == "scale":
+    if isinstance(owner, Scaler) and name == "scale":
         return call.get(0) or UNKNOWN
-    if owner.type == "generator" and name == "manual_seed":
+    if isinstance(owner, Generator) and name == "manual_seed":
         return owner
-    if owner.type == "checkpoint" and name in ("get", "pop"):
+    if isinstance(owner, Checkpoint) and name in ("get", "pop"):
         return containers.checkpoint_part(owner, call.get(0) or UNKNOWN)
-    if owner.type == "checkpoint" and name in _MOVES:
+    if isinstance(owner, Checkpoint) and name in MOVES:
         return tensors.move(it, Tensor(evidence=GUESS), name, call)
     return UNKNOWN
 

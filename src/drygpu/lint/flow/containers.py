@@ -3,48 +3,22 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import re
 
+from drygpu.lint.flow.definitions import Class, External
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.joins import EITHER, MAX_ITEMS, join_all
-from drygpu.lint.flow.values import (
-    GUESS,
-    NONE,
-    PLACED,
-    SURE,
-    UNKNOWN,
-    Class,
-    Const,
-    Device,
-    External,
-    Mapping,
-    Module,
-    Object,
-    Origin,
-    Part,
-    Row,
-    Sequence,
-    Tensor,
-    Unknown,
-    Value,
-    constant,
-    is_a,
-    map_tensors,
-    unknown,
-)
+from drygpu.lint.flow.objects import Checkpoint, DistributedSampler, Loader, Parameters
+from drygpu.lint.flow.placed import GUESS, PLACED, SURE, Device, Module, Origin, Part, Tensor, map_tensors
+from drygpu.lint.flow.values import NONE, UNKNOWN, Const, Mapping, Row, Sequence, Unknown, Value, constant, unknown
 from drygpu.lint.source import last_name
 
 ANYTHING = Row((UNKNOWN,), False)
 UNEVEN = Unknown()  # an item of a range whose length differs between ranks
 _LOADER_NAMES = re.compile(r"loader$|(^|_)dl$", re.IGNORECASE)
-_METHODS = frozenset(
-    {"append", "add", "insert", "extend", "pop", "clear", "remove", "copy", "values", "items", "update"}
-)
-
-
-def is_container_call(name: str) -> bool:
-    return name in _METHODS
+LIST_METHODS = frozenset("append add insert extend pop clear remove copy values items update".split())
 
 
 def items_of(it: Interpreter, value: Value, node: ast.AST | None = None) -> Row:
@@ -57,19 +31,20 @@ def items_of(it: Interpreter, value: Value, node: ast.AST | None = None) -> Row:
         return Row(tuple(UNKNOWN if key is ... else Const(key) for key in value.entries), ... not in value.entries)
     if isinstance(value, Module):
         return value.state.get("row", ANYTHING) if value.type != EITHER and "Dict" not in value.type else ANYTHING
-    if isinstance(value, Object) and value.type == "parameters":
-        owner = value.state["module"]
+    if isinstance(value, Parameters):
+        owner = value.module
         weight = Tensor(owner.device, 1, Origin("weight", owner.site, None, owner), role="parameter")
-        return Row((Sequence((UNKNOWN, weight)) if value.state["named"] else weight,), False)
-    if isinstance(value, Object) and value.type == "torch.utils.data.DataLoader":
+        return Row((Sequence((UNKNOWN, weight)) if value.named else weight,), False)
+    if isinstance(value, Loader):
         site = it.site(node) if node else value.site
-        it.listener.tell("epoch", (value, site))
+        it.tell("epoch", value, site)
         origin = Origin("loader", site)
+        varies = "data" if isinstance(value.attributes["sampler"], DistributedSampler) else None
 
         def batched(tensor: Tensor) -> Tensor:
-            return tensor.but(dims=tensor.dims + 1, origin=origin, varies=value.state["varies"], graph=frozenset())
+            return tensor.but(dims=tensor.dims + 1, origin=origin, varies=varies, graph=frozenset())
 
-        return Row((map_tensors(value.state["sample"], batched),), False)
+        return Row((map_tensors(value.sample, batched),), False)
     if node is not None and value is UNKNOWN and _LOADER_NAMES.search(last_name(node)):
         return Row((Tensor(None, 0, Origin("loader", it.site(node)), evidence=PLACED),), False)
     return Row((unknown(value.varies),), False)
@@ -104,7 +79,11 @@ def item(it: Interpreter, container: Value, key: Value, node: ast.Subscript) -> 
         return container
     if isinstance(container, Module) and isinstance(position, str) and position in container.attributes:
         return container.attributes[position]
-    if isinstance(container, (Sequence, Module)) and "row" in container.state and not is_a(container, EITHER):
+    if (
+        isinstance(container, (Sequence, Module))
+        and "row" in container.state
+        and getattr(container, "type", "") != EITHER
+    ):
         row = container.state["row"]
         if isinstance(node.slice, ast.Slice):
             return Sequence(row.items, exact=False) if isinstance(container, Sequence) else UNKNOWN
@@ -112,7 +91,7 @@ def item(it: Interpreter, container: Value, key: Value, node: ast.Subscript) -> 
             return row.items[position]
         picked = element(row)
         return picked.but(varies="data") if isinstance(picked, Tensor) and key.varies else picked
-    if isinstance(container, Object) and container.type == "checkpoint":
+    if isinstance(container, Checkpoint):
         return checkpoint_part(container, key)
     return unknown(key.varies if key.varies == "rank" and isinstance(container, Sequence) else container.varies)
 
@@ -124,18 +103,18 @@ def _any_entry(it: Interpreter, mapping: Mapping) -> Value:
     return entries[0] if is_registry else join_all(entries)
 
 
-def checkpoint_part(checkpoint: Object, key: Value) -> Value:
-    saved = checkpoint.state["saved"]
+def checkpoint_part(checkpoint: Checkpoint, key: Value) -> Value:
+    saved = checkpoint.saved
     part = saved.entries.get(constant(key)) if isinstance(saved, Mapping) else None
-    return restored(Object("checkpoint", checkpoint.site, **{**checkpoint.state, "saved": part}))
+    return restored(dataclasses.replace(checkpoint, saved=part))
 
 
-def restored(checkpoint: Object) -> Value:
+def restored(checkpoint: Checkpoint) -> Value:
     """A loaded value as a tensor, if the program was seen to save one."""
-    saved = checkpoint.state["saved"]
+    saved = checkpoint.saved
     if not isinstance(saved, Tensor):
         return checkpoint
-    device = checkpoint.state["onto"] if checkpoint.state["mapped"] else saved.device
+    device = checkpoint.onto if checkpoint.mapped else saved.device
     device = Device("cuda") if device and device.index == "current" else device
     return Tensor(device, saved.dims, Origin("load", checkpoint.site), evidence=saved.evidence)
 
@@ -204,10 +183,10 @@ def builtin(it: Interpreter, name: str, call: Call) -> Value | None:
     rows = (items_of(it, value, call.node_of(number)) for number, value in enumerate(call.args))
     if name in ("list", "tuple", "set", "iter", "sorted", "reversed", "tqdm", "cycle", "islice", "track"):
         if call.args and (
-            is_a(call.args[0], "parameters") or (call.args[0] is UNKNOWN is call.args[-1] and name != "tqdm")
+            isinstance(call.args[0], Parameters) or (call.args[0] is UNKNOWN is call.args[-1] and name != "tqdm")
         ):
             return call.args[0]
-        if name == "tqdm" and call.args and is_a(call.args[0], "torch.utils.data.DataLoader"):
+        if name == "tqdm" and call.args and isinstance(call.args[0], Loader):
             return call.args[0]
         row = next(rows, Row((), name != "tqdm"))
         return Sequence(row.items, row.exact and name in ("list", "tuple", "tqdm"))

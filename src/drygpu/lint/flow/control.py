@@ -14,22 +14,10 @@ from drygpu.lint.flow.events import Divergence
 from drygpu.lint.flow.expressions import MAX_UNROLLED, condition, note_fallback
 from drygpu.lint.flow.interpreter import Changes, Exit, Interpreter
 from drygpu.lint.flow.names import bind
-from drygpu.lint.flow.values import (
-    CPU,
-    UNKNOWN,
-    Const,
-    Device,
-    Object,
-    Row,
-    Tensor,
-    Unknown,
-    Value,
-    clock,
-    constant,
-    tensors_in,
-    unknown,
-)
-from drygpu.lint.source import statements_in
+from drygpu.lint.flow.objects import Context
+from drygpu.lint.flow.placed import CPU, Device, Object, Tensor, tensors_in
+from drygpu.lint.flow.values import UNKNOWN, Const, Row, Unknown, Value, clock, constant, unknown
+from drygpu.lint.source import Site, statements_in
 
 _KEEPS_GRAD = re.compile(r"open|tqdm|Temporary|record_function|profile|stream|state_dict_type")
 
@@ -69,7 +57,7 @@ def branch(it: Interpreter, node: ast.If) -> Exit:
         sides = it.collectives[start:middle], it.collectives[middle:]
         divergence = Divergence(it.site(node), test, sides, exits, len(it.collectives))
         if exits[0] == exits[1] or "raise" in divergence.exits:
-            it.listener.tell("divergence", divergence)
+            it.tell("divergence", divergence)
         else:
             it.frame.divergences.append(divergence)
     return exit
@@ -122,27 +110,25 @@ def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
     it.loops.append(it.site(node))
     it.frame.loops += not unrolled
     breaks, carried = it.frame.breaks, it.frame.carried
-    try:
-        if unrolled:
-            for value in row.items:
-                it.budget -= len(node.body) if len(it.loops) > 1 else 0
-                if _iterate(it, node, value) in ("break", "return", "raise"):
-                    break
-        else:
-            _repeat(it, node, row)
-    finally:
-        it.frame.loops -= not unrolled
-        it.frame.breaks, it.frame.carried = breaks, carried
-        it.loops.pop()
+    if unrolled:
+        for value in row.items:
+            it.budget -= len(node.body) if len(it.loops) > 1 else 0
+            if _iterate(it, node, value) in ("break", "return", "raise"):
+                break
+    else:
+        _repeat(it, node, row)
+    it.frame.loops -= not unrolled
+    it.frame.breaks, it.frame.carried = breaks, carried
+    it.loops.pop()
     if row.items and row.items[0] is containers.UNEVEN:
-        it.listener.tell("uneven_loop", (it.site(node), it.collectives[start:]))
+        it.tell("uneven_loop", it.site(node), it.collectives[start:])
     for divergence in it.frame.divergences[waiting:]:
         leaves_loop = "break" in divergence.exits or "return" in divergence.exits
         divergence.position = start if leaves_loop else divergence.position
         if "return" not in divergence.exits:
             divergence.skipped = it.collectives[divergence.position :]
             it.frame.divergences.remove(divergence)
-            it.listener.tell("divergence", divergence)
+            it.tell("divergence", divergence)
     return None if not node.orelse else _maybe(it, node.orelse)
 
 
@@ -195,11 +181,11 @@ def guarded(it: Interpreter, node: ast.Try) -> Exit:
 
 
 def managed(it: Interpreter, node: ast.With | ast.AsyncWith) -> Exit:
-    settings: dict[str, Any] = {}
+    settings: dict[str, Value | Site | None] = {}
     for item in node.items:
         manager = it.evaluate(item.context_expr)
-        if isinstance(manager, Object) and manager.type == "context":
-            settings |= manager.state
+        if isinstance(manager, Context):
+            settings[manager.setting] = manager.value
         elif isinstance(manager, Device):
             settings["default_device"] = manager
         elif not _KEEPS_GRAD.search(ast.unparse(item.context_expr) if it.deep else ""):

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import ast
-import re
 
+from drygpu.idioms import DEVICE_NAMES
 from drygpu.lint.flow.events import Placement
 from drygpu.lint.flow.interpreter import Interpreter
-from drygpu.lint.flow.values import CPU, REPLICA, Const, Device, Rank, Tensor, Unknown, Value
+from drygpu.lint.flow.placed import CPU, REPLICA, Device, Tensor
+from drygpu.lint.flow.values import Const, Rank, Unknown, Value
 from drygpu.lint.source import Site, last_name
 
 CURRENT = Device("cuda", "current")
 FIRST = Device("cuda", 0)
-_DEVICE_NAMES = re.compile(r"device|(^|_)(dev|gpu|cuda)(s|_?ids?|_?idx|_?index)?$|rank$", re.IGNORECASE)
 
 
 def as_device(it: Interpreter, value: Value | None, node: ast.AST | None, *, sure: bool = True) -> Device | None:
@@ -23,7 +23,7 @@ def as_device(it: Interpreter, value: Value | None, node: ast.AST | None, *, sur
         return value.device
     if isinstance(value, Rank):
         if node is not None:
-            it.listener.tell("rank_as_device", (value, it.site(node)))
+            it.tell("rank_as_device", value, it.site(node))
         return Device("cuda", "rank")
     if isinstance(value, Const):
         if type(value.value) is int:
@@ -34,7 +34,7 @@ def as_device(it: Interpreter, value: Value | None, node: ast.AST | None, *, sur
         return CPU if kind == "cpu" else None
     if isinstance(value, Unknown):
         name = last_name(node)
-        if "cpu" not in name.lower() and (sure or _DEVICE_NAMES.search(name)):
+        if "cpu" not in name.lower() and (sure or DEVICE_NAMES.search(name)):
             return Device("some", label=name)
     return None
 
@@ -42,7 +42,7 @@ def as_device(it: Interpreter, value: Value | None, node: ast.AST | None, *, sur
 def current_device(it: Interpreter) -> Device:
     if it.replicating:
         return REPLICA
-    device = it.world.get("current_device")
+    device = it.world.current_device
     return device if isinstance(device, Device) else Device("cuda")
 
 
@@ -52,14 +52,14 @@ def settle(it: Interpreter, device: Device, site: Site, subject: Value | None, w
     if bare:
         device = current_device(it)
     if device.is_gpu:
-        it.store(it.world, "uses_gpu", True)
-        it.project.uses_gpu |= bool(device.label) and not it.alone
-        it.listener.tell("placement", Placement(site, subject, device, written, bare))
+        it.remember(uses_gpu=True)
+        it.project.uses_gpu |= not (device.is_borrowed or it.alone)
+        it.tell("placement", Placement(site, subject, device, written, bare))
     return device
 
 
 def default_device(it: Interpreter) -> Device | None:
-    device = it.world["default_device"]
+    device = it.world.default_device
     if not isinstance(device, Device):
         return None
     return current_device(it) if device.index == "current" else device
@@ -67,8 +67,8 @@ def default_device(it: Interpreter) -> Device | None:
 
 def lose_track(it: Interpreter) -> None:
     """Code that is not followed has run, and may have chosen another current device."""
-    if it.world.get("current_device") is FIRST:
-        it.store(it.world, "current_device", None)
+    if it.world.current_device is FIRST:
+        it.remember(current_device=None)
 
 
 def numbered_gpu(it: Interpreter, number: Value, node: ast.AST) -> Device:

@@ -6,7 +6,8 @@ import ast
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from drygpu.lint.flow.values import UNKNOWN, Device, Module, Object, Tensor, Value
+from drygpu.lint.flow.placed import Device, Module, Tensor
+from drygpu.lint.flow.values import UNKNOWN, Value
 from drygpu.lint.source import Site
 
 
@@ -81,10 +82,10 @@ class Forward(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """An attribute or an item of an object is set."""
+    """An attribute or an item of a module is set. `name` is empty for an item."""
 
     site: Site
-    owner: Object
+    owner: Module
     name: str
     value: Value
     previous: Value | None

@@ -7,48 +7,40 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from drygpu.idioms import COMPARISONS
+from drygpu.idioms import COMPARISONS, GPU_SWITCHES
 from drygpu.lint.flow import containers, distributed, tensors
 from drygpu.lint.flow.calls import evaluate_call
+from drygpu.lint.flow.conventions import by_name
+from drygpu.lint.flow.definitions import Class, External, Function, Scope
 from drygpu.lint.flow.devices import numbered_gpu
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.joins import MAX_ITEMS, join
-from drygpu.lint.flow.names import attribute, by_name, look_up
+from drygpu.lint.flow.names import attribute, look_up
+from drygpu.lint.flow.objects import Parameters
+from drygpu.lint.flow.placed import GUESS, Device, Module, Object, Tensor
 from drygpu.lint.flow.values import (
     FALSE,
-    GUESS,
     NONE,
     SEVERAL,
     TRUE,
     UNKNOWN,
     Assumed,
-    Class,
     Const,
-    Device,
-    External,
-    Function,
     Mapping,
-    Module,
-    Object,
     Rank,
     Row,
-    Scope,
     Sequence,
-    Tensor,
     Unknown,
     Value,
     clock,
     constant,
-    is_a,
     is_none,
     unknown,
 )
 from drygpu.lint.source import Site, last_name
 
-MAX_UNROLLED = 4  # a loop over no more items than this is followed item by item
-_GPU_SWITCHES = {"cuda": True, "use_cuda": True, "use_gpu": True, "has_cuda": True, "cuda_available": True}
-_GPU_SWITCHES |= {"no_cuda": False, "use_cpu": False, "no_gpu": False}
+MAX_UNROLLED = 4  # a loop over no more items than this is followed item by item; nested loops multiply
 
 
 def condition(it: Interpreter, node: ast.expr) -> tuple[Value, bool | None]:
@@ -57,7 +49,7 @@ def condition(it: Interpreter, node: ast.expr) -> tuple[Value, bool | None]:
     if isinstance(value, Const):
         return value, bool(value.value)
     if value is UNKNOWN and it.deep and isinstance(node, (ast.Name, ast.Attribute)):
-        switch = _GPU_SWITCHES.get(last_name(node).lower())
+        switch = GPU_SWITCHES.get(last_name(node).lower())
         return (value, None) if switch is None else (Assumed(switch), switch)
     if isinstance(value, External):
         return value, True if value.name == "typing.TYPE_CHECKING" else None
@@ -68,7 +60,7 @@ def condition(it: Interpreter, node: ast.expr) -> tuple[Value, bool | None]:
 
 def note_fallback(it: Interpreter, test: Value, site: Site) -> None:
     if isinstance(test, Assumed) and site.mentions("cpu") and site.source.mentions("is_available"):
-        it.store(it.world, "cpu_fallback", site)
+        it.remember(cpu_fallback=site)
 
 
 def _constant(it: Interpreter, node: ast.Constant) -> Value:
@@ -101,7 +93,7 @@ def _subscript(it: Interpreter, node: ast.Subscript) -> Value:
             return distributed.environment_variable(key, Call("", it.site(node), []))
         return UNKNOWN
     found = containers.item(it, container, key, node)
-    return by_name(it, key.value, it.site(node)) if found is UNKNOWN and type(constant(key)) is str else found  # type: ignore[attr-defined]
+    return by_name(it, constant(key), it.site(node)) if found is UNKNOWN and type(constant(key)) is str else found
 
 
 def _slice(it: Interpreter, node: ast.Slice) -> Value:
@@ -118,7 +110,7 @@ def combine(it: Interpreter, op: ast.operator, left: Value, right: Value, node: 
         return UNKNOWN
     if constant(left) in ("cuda:", "cuda:%d", "cuda:%s", "cuda:%i"):
         return numbered_gpu(it, right, node)
-    if isinstance(left, Sequence) or isinstance(right, Sequence) or is_a(left, "parameters"):
+    if isinstance(left, Sequence) or isinstance(right, Sequence) or isinstance(left, Parameters):
         return _combine_lists(it, op, left, right)
     if isinstance(op, ast.Mod) and isinstance(left, Rank):
         return Rank("local")
@@ -132,7 +124,7 @@ def combine(it: Interpreter, op: ast.operator, left: Value, right: Value, node: 
 
 def _combine_lists(it: Interpreter, op: ast.operator, left: Value, right: Value) -> Value:
     rows = [
-        Row((side,), False) if is_a(side, "parameters") else containers.items_of(it, side) for side in (left, right)
+        Row((side,), False) if isinstance(side, Parameters) else containers.items_of(it, side) for side in (left, right)
     ]
     if isinstance(op, ast.Add):
         row = containers.extended(*rows)
@@ -229,7 +221,7 @@ def _sequence(it: Interpreter, node: ast.List | ast.Tuple | ast.Set) -> Value:
     for element in node.elts:
         if type(element) is ast.Starred:
             value = it.evaluate(element.value)
-            row = Row((value,), False) if is_a(value, "parameters") else containers.items_of(it, value)
+            row = Row((value,), False) if isinstance(value, Parameters) else containers.items_of(it, value)
             items += row.items
             exact = exact and row.exact
         elif exact or not _is_literal(element):
@@ -241,9 +233,7 @@ def _sequence(it: Interpreter, node: ast.List | ast.Tuple | ast.Set) -> Value:
 
 
 def _is_literal(node: ast.expr) -> bool:
-    return all(
-        type(part) is ast.Constant or (part is not node and _is_literal(part)) for part in getattr(node, "elts", [node])
-    )
+    return type(node) is ast.Constant or (isinstance(node, (ast.Tuple, ast.List)) and all(map(_is_literal, node.elts)))
 
 
 def _dict(it: Interpreter, node: ast.Dict) -> Value:
@@ -267,14 +257,12 @@ def _comprehension(it: Interpreter, node: ast.ListComp | ast.SetComp | ast.Gener
     exact = is_plain and row.exact and it.deep and len(row.items) <= MAX_UNROLLED and it.budget > 0
     it.budget -= max(len(row.items) - 1, 0) if exact else 0
     it.frame.scope = Scope(outer.source, outer)
-    try:
-        results = [_produce(it, node, item) for item in (row.items if exact else [containers.element(row)])]
-    finally:
-        it.frame.scope = outer
+    results = [_produce(it, node, item) for item in (row.items if exact else [containers.element(row)])]
+    it.frame.scope = outer
     if isinstance(node, ast.DictComp):
         return Mapping({key.value if exact and isinstance(key, Const) else ...: value for key, value in results})
     takes_all = all(last_name(test) == "requires_grad" for test in first.ifs)
-    if is_a(source, "parameters") and isinstance(node.elt, ast.Name) and takes_all:
+    if isinstance(source, Parameters) and isinstance(node.elt, ast.Name) and takes_all:
         return source
     return Sequence(tuple(value for _, value in results), exact)
 

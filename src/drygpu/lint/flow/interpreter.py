@@ -7,12 +7,14 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, cast
 
+from drygpu.lint.flow.definitions import Function, Scope
 from drygpu.lint.flow.events import Call, Collective, Divergence, Mismatch
 from drygpu.lint.flow.joins import join, join_places
 from drygpu.lint.flow.paths import Path, Turn, are_compatible
-from drygpu.lint.flow.values import CPU, FALSE, TRUE, Function, Module, Scope, Slots, Tensor, Value, clock
+from drygpu.lint.flow.placed import CPU, Module, Tensor
+from drygpu.lint.flow.values import FALSE, TRUE, Slots, Unknown, Value, clock
 from drygpu.lint.source import Site
 
 if TYPE_CHECKING:
@@ -28,18 +30,31 @@ OUT_OF_BUDGET = f"repeated calls were no longer followed after {DEEP_BUDGET:,} s
 _MAX_TURNS = 32  # a function with hundreds of early returns must not take quadratic time
 
 
-class Listener(Protocol):
-    def tell(self, event: str, subject: Any) -> None: ...
+class World:
+    """The settings of the process. Where two branches set one differently, it is UNKNOWN afterwards."""
 
-    def tell_call(self, call: Call) -> None: ...
+    default_device: Value | None
+    default_device_set: Site | Unknown | None = None
+    default_dtype: Call | Unknown | None = None
+    current_device: Value | None = None
+    visible_devices: tuple[object, Site] | Unknown | None = None  # the value of CUDA_VISIBLE_DEVICES, and its line
+    uses_gpu: bool = False
+    cpu_fallback: Site | Unknown | None = None  # a choice of the CPU for machines without a GPU
+    forked_after_cuda: Site | Unknown | None = None
+    grad: Value
+    autocast: Site | Value  # where it was switched on
+    use_deterministic_algorithms: Call | Unknown | None = None
+    saved: Value | None = None  # what the one `torch.save` so far was given
+    process_group: Site | Unknown | None = None
+    backend: Value | None = None
+    wrapped_for_ranks: Site | Unknown | None = None
+    rank_is_local: bool | Unknown = False  # the job runs on one machine
+    seeded_by_rank: bool | Unknown | None = None
+    on_some_ranks: bool = False  # a branch that depends on the rank is running
 
-
-class _Deaf:
-    def tell(self, event: str, subject: Any) -> None:
-        pass
-
-    def tell_call(self, call: Call) -> None:
-        pass
+    def __init__(self) -> None:
+        self.__dict__ = Slots()
+        self.default_device, self.grad, self.autocast = CPU, TRUE, FALSE
 
 
 @dataclass(eq=False)
@@ -67,16 +82,16 @@ class Interpreter(ABC):
         self.deep = deep
         self.budget = DEEP_BUDGET if deep else SHALLOW_BUDGET
         self.path: Path = frozenset()
-        self.listener: Listener = _Deaf()
+        self.tell: Callable[..., None] = lambda event, *details: None  # calls the rules' `on_<event>(*details)`
         self.frame = Frame(scope)
         self.frames = [self.frame]
         self.visits: dict[ast.AST, int] = {}  # how often each function has been entered
         self.calling: list[Module] = []  # the modules whose forward is running, outermost first
         self.loops: list[Site] = []
         self.collectives: list[Collective] = []
+        self.is_script = False  # the walk started at the top level of a file
         self.alone = False  # a module is being checked without its program
-        self.world = Slots()
-        self.world.update(default_device=CPU, grad=TRUE, autocast=FALSE)
+        self.world = World()
         self._epoch = 0
         self._trail: Changes = {}
 
@@ -122,14 +137,22 @@ class Interpreter(ABC):
             self._trail[id(slots), key] = (slots, slots.get(key, _ABSENT))
         slots[key] = value
 
+    def remember(self, **settings: object) -> None:
+        """Change the `World`."""
+        for name, value in settings.items():
+            self.store(cast(Slots, vars(self.world)), name, value)
+
     @contextlib.contextmanager
-    def setting(self, **settings: Any) -> Iterator[None]:
-        before = {name: self.world.get(name) for name in settings}
-        self.world.update(settings)
-        try:
-            yield
-        finally:
-            self.world.update(before)
+    def setting(self, **settings: object) -> Iterator[None]:
+        """Change the `World` for a while."""
+        before = {name: getattr(self.world, name) for name in settings}
+        vars(self.world).update(settings)
+        yield
+        vars(self.world).update(before)
+
+    def tell_call(self, call: Call) -> None:
+        self.tell(f"call {call.name}", call)
+        self.tell(f"call {call.name.partition('.')[0]}.*", call)
 
     def turn(self, choice: ast.AST, way: int) -> None:
         """Note a way through a choice whose test is not known. It holds until the end of the block or attempt."""
@@ -151,27 +174,26 @@ class Interpreter(ABC):
     def mismatch(self, site: Site, stray: Tensor | Module, other: Tensor | Module) -> None:
         """Tell the rules that two operands are on different devices."""
         devices = [device for device in (stray.device, other.device) if device and device.is_gpu]
-        has_chosen_ranks = self.world.get("on_some_ranks") or any(frame.divergences for frame in self.frames)
+        has_chosen_ranks = self.world.on_some_ranks or any(frame.divergences for frame in self.frames)
         if has_chosen_ranks and len(devices) == 2 and "rank" in (device.index for device in devices):
             return  # under `if rank == 0`, the rank's GPU is cuda:0
         if self.can_follow(stray.placed_at, other.placed_at):
-            self.listener.tell("mismatch", Mismatch(site, stray, other))
+            self.tell("mismatch", Mismatch(site, stray, other))
 
     def attempt(self, branch: Callable[[], Any]) -> tuple[Any, Changes]:
         """Run `branch`, then undo it. Gives its result and the changes that it made."""
         outer = self._epoch, self._trail, self.path
         self._epoch, self._trail = next(clock), {}
         changes = self._trail
-        try:
-            return branch(), changes
-        finally:
-            for place, (slots, before) in changes.items():
-                changes[place] = (slots, slots[place[1]])
-                if before is _ABSENT:
-                    del slots[place[1]]
-                else:
-                    slots[place[1]] = before
-            self._epoch, self._trail, self.path = outer
+        result = branch()
+        for place, (slots, before) in changes.items():
+            changes[place] = (slots, slots[place[1]])
+            if before is _ABSENT:
+                del slots[place[1]]
+            else:
+                slots[place[1]] = before
+        self._epoch, self._trail, self.path = outer
+        return result, changes
 
     def apply(self, changes: Changes) -> None:
         for (_, key), (slots, value) in changes.items():

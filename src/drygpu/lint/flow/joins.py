@@ -6,28 +6,12 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from drygpu.lint.flow.values import (
-    GUESS,
-    UNKNOWN,
-    Const,
-    Device,
-    External,
-    Function,
-    Import,
-    Mapping,
-    Module,
-    Rank,
-    Row,
-    Sequence,
-    Tensor,
-    Unknown,
-    Value,
-    is_none,
-    unknown,
-)
+from drygpu.lint.flow.definitions import External, Function, Import
+from drygpu.lint.flow.placed import GUESS, Device, Module, Tensor
+from drygpu.lint.flow.values import UNKNOWN, Const, Mapping, Rank, Row, Sequence, Unknown, Value, is_none, unknown
 
 EITHER = "either"  # the type of a module that stands for one of its children
-MAX_ITEMS = 16
+MAX_ITEMS = 16  # of a list that are kept apart; more would slow each join, and rarely differ
 
 
 def join(one: Any, other: Any, since: int = 0) -> Any:
@@ -92,13 +76,14 @@ def _join_modules(one: Module, other: Module, since: int) -> Module:
         if wrapper.inner is plain:
             return wrapper if wrapper.state.born > since > 0 else plain
     if one.inner and other.inner:
-        one.state["rivals"] = (other, *other.state.get("rivals", ()))
+        one.rivals = (other, *other.rivals)
         return one
     return _either([one, other])
 
 
 def _either(modules: list[Any]) -> Module:
-    choice = Module(EITHER, modules[0].site, row=Row(tuple(dict.fromkeys(modules)), False))
+    choice = Module(modules[0].site, type=EITHER)
+    choice.state["row"] = Row(tuple(dict.fromkeys(modules)), False)
     choice.state["device"] = functools.reduce(join_places, [module.device for module in modules])
     return choice
 

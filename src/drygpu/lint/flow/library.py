@@ -7,46 +7,46 @@ import re
 import sys
 
 from drygpu.lint.flow import containers, distributed, modules, tensors
+from drygpu.lint.flow.definitions import Class, External, Function, external
 from drygpu.lint.flow.devices import CURRENT, as_device, current_device, lose_track, settle
 from drygpu.lint.flow.events import Call, Collective
 from drygpu.lint.flow.interpreter import Interpreter
+from drygpu.lint.flow.joins import EITHER
 from drygpu.lint.flow.names import COMPILED, attribute, lineage, member, set_attribute
+from drygpu.lint.flow.objects import (
+    Checkpoint,
+    Context,
+    Dataset,
+    DistributedSampler,
+    Generator,
+    Loader,
+    Optimizer,
+    Parameters,
+    Partial,
+    Scaler,
+    Super,
+)
+from drygpu.lint.flow.placed import CPU, PLACED, SURE, Built, Device, Module, Object, Part, Tensor, tensors_in
 from drygpu.lint.flow.values import (
-    CPU,
     FALSE,
     NONE,
-    PLACED,
     SEVERAL,
-    SURE,
     TRUE,
     UNKNOWN,
     Assumed,
-    Built,
-    Class,
     Const,
-    Device,
-    External,
-    Function,
     Mapping,
-    Module,
-    Object,
-    Part,
     Rank,
     Sequence,
-    Tensor,
     Value,
     constant,
-    external,
-    is_a,
     is_none,
     leaves,
-    tensors_in,
     unknown,
 )
 from drygpu.lint.source import last_name
 
 LOADER = "torch.utils.data.DataLoader"
-SAMPLER = "torch.utils.data.DistributedSampler"
 _HARMLESS = frozenset({"numpy", "tqdm", "matplotlib", "sklearn", "scipy", "pandas", *sys.stdlib_module_names})
 _MODEL_FACTORY = re.compile(r"torchvision\.models\.(\w+\.)?(?!get_|list_|create_)[a-z]\w+$|timm\.create_model$")
 _PRETRAINED = re.compile(r"transformers\.\w*(Model|For[A-Z])\w*\.from_(pretrained|config)$")
@@ -62,7 +62,7 @@ def call_external(it: Interpreter, name: str, call: Call) -> Value:
         call.result = containers.builtin(it, last, call) or _builtin(it, last, call)
     else:
         call.result = _other(it, name, call)
-    it.listener.tell_call(call)
+    it.tell_call(call)
     return call.result
 
 
@@ -86,8 +86,8 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
     if call.name == modules.FSDP:
         return modules.initialise(it, modules.new_module(it, call.name, call.site), call.name, call)
     if package == "torch.optim" and name[0].isupper():
-        optimizer = Object("optimizer", call.site, modules=optimized(call.get(0, "params")), options=call)
-        it.listener.tell("optimizer", optimizer)
+        optimizer = Optimizer(call.site, call, _optimized(call.get(0, "params")))
+        it.tell("optimizer", optimizer)
         return optimizer
     if package == "torch.utils.data" and name[0].isupper():
         return _data(it, name, call)
@@ -104,7 +104,7 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
     if name in ("weight_norm", "spectral_norm", "Variable"):
         return call.get(0, "module") or UNKNOWN
     if name in ("Process", "Pool"):
-        return distributed.process(it, call) if name == "Process" else distributed.pool(it, call)
+        return distributed.process(it, call)
     if package.startswith("torch.distributions") and (parameters := tensors_in(*call.values)):
         return tensors.meet(it, parameters, call.site).but(evidence=PLACED)  # it stands for its parameters
     if call.name == "torch.autograd.grad" and (given := call.get(2, "grad_outputs")):
@@ -125,13 +125,13 @@ def _machine(it: Interpreter, package: str, name: str, call: Call) -> Value | No
         enabled = switch if name.endswith(("enabled", "enable_grad")) else False if switch is True else None
         grad = TRUE if enabled is True else FALSE if enabled is False else UNKNOWN
         if name == "set_grad_enabled":
-            it.store(it.world, "grad", UNKNOWN)  # it takes effect without `with` too
-        return Object("context", call.site, grad=grad)
+            it.remember(grad=UNKNOWN)  # it takes effect without `with` too
+        return Context(call.site, "grad", grad)
     if name == "autocast":
         off = constant(call.kwargs.get("enabled")) is False or "cpu" in (constant(call.get(0, "device_type")), package)
-        return Object("context", call.site, autocast=FALSE if off else call.site)
+        return Context(call.site, "autocast", FALSE if off else call.site)
     if name == "GradScaler":
-        return Object("scaler", call.site) if constant(call.kwargs.get("enabled", TRUE)) is True else UNKNOWN
+        return Scaler(call.site) if constant(call.kwargs.get("enabled", TRUE)) is True else UNKNOWN
     if package in ("torch.cuda", "torch.accelerator"):
         if name in ("is_available", "device_count"):
             return Assumed(True) if name == "is_available" else SEVERAL
@@ -141,9 +141,9 @@ def _machine(it: Interpreter, package: str, name: str, call: Call) -> Value | No
             device = as_device(it, first, node)
             chosen = Device("cuda", device.index) if device and device is not CURRENT else current_device(it)
             if name == "device":
-                return Object("context", call.site, current_device=chosen if device else None)
-            it.store(it.world, "current_device", chosen if device else None)
-            it.listener.tell("set_device", (chosen, call.site))
+                return Context(call.site, "current_device", chosen if device else None)
+            it.remember(current_device=chosen if device else None)
+            it.tell("set_device", chosen, call.site)
             return NONE
     if package != "torch":
         return None
@@ -156,26 +156,25 @@ def _machine(it: Interpreter, package: str, name: str, call: Call) -> Value | No
     if name in ("set_default_device", "set_default_tensor_type"):
         legacy = first.name if isinstance(first, External) else constant(first, "")
         device = CURRENT if "cuda." in str(legacy) else as_device(it, first, node, sure=name == "set_default_device")
-        it.store(it.world, "default_device", device)
-        it.store(it.world, "default_device_set", call.site)
+        it.remember(default_device=device, default_device_set=call.site)
         return NONE
     if name in ("set_default_dtype", "use_deterministic_algorithms"):
-        it.store(it.world, name.removeprefix("set_"), call)
+        it.remember(**{name.removeprefix("set_"): call})
         return NONE
     if name == "manual_seed":
-        it.store(it.world, "seeded_by_rank", bool(call.args and call.args[0].varies))
+        it.remember(seeded_by_rank=bool(call.args and call.args[0].varies))
         return UNKNOWN
     if name == "Generator":
-        return Object("generator", call.site, device=CPU if first is None else as_device(it, first, node))
+        return Generator(call.site, device=CPU if first is None else as_device(it, first, node))
     if name == "save":
-        it.store(it.world, "saved", UNKNOWN if "saved" in it.world else call.get(0, "obj") or UNKNOWN)
+        it.remember(saved=UNKNOWN if it.world.saved else call.get(0, "obj") or UNKNOWN)
         return NONE
     if name == "load":
         target = call.get(1, "map_location")
         onto = as_device(it, target, call.node_of(1, "map_location"), sure=False)
         per_rank = bool(call.args and call.args[0].varies)
-        saved = it.world.get("saved")
-        loaded = Object("checkpoint", call.site, saved=saved, mapped=target is not None, onto=onto, per_rank=per_rank)
+        saved = it.world.saved
+        loaded = Checkpoint(call.site, saved=saved, mapped=target is not None, onto=onto, per_rank=per_rank)
         return containers.restored(loaded)
     if name == "compile":
         return _compiled(it, first, call) if isinstance(first, Module) else first or UNKNOWN
@@ -191,29 +190,31 @@ def _compiled(it: Interpreter, original: Module, call: Call) -> Value:
     return wrapper
 
 
-def optimized(parameters: Value | None) -> frozenset[Module]:
-    """The modules whose parameters an optimizer is given, as they are now."""
-    owners = [leaf.state["module"] for leaf in leaves(parameters or UNKNOWN) if is_a(leaf, "parameters")]  # type: ignore[attr-defined]
+def _optimized(parameters: Value | None) -> frozenset[Module]:
+    owners = [leaf.module for leaf in leaves(parameters or UNKNOWN) if isinstance(leaf, Parameters)]
     return frozenset(part for owner in owners for part in owner.tree())
 
 
 def _data(it: Interpreter, name: str, call: Call) -> Value:
     if name == "TensorDataset":
         parts = (part.but(dims=max(part.dims - 1, 0)) if isinstance(part, Tensor) else UNKNOWN for part in call.args)
-        return Object("dataset", call.site, sample=UNKNOWN if call.open else Sequence(tuple(parts)))
+        return Dataset(call.site, sample=UNKNOWN if call.open else Sequence(tuple(parts)))
     if name == "Subset":
-        return Object("dataset", call.site, sample=_sample(it, call.get(0, "dataset"), call))
+        return Dataset(call.site, sample=_sample(it, call.get(0, "dataset"), call))
     if name != "DataLoader":
         modules.escape(it, call.values)
-        return Object(call.name, call.site, options=call)
+        shuffles = constant(call.get(3, "shuffle") or TRUE) is True
+        return (
+            DistributedSampler(call.site, shuffles)
+            if name == "DistributedSampler"
+            else Object(call.site, type=call.name)
+        )
     dataset, sampler, collate = call.get(0, "dataset"), call.get(3, "sampler"), call.kwargs.get("collate_fn")
-    loader = Object(LOADER, call.site, options=call, varies="data" if is_a(sampler, SAMPLER) else None)
+    sample = _sample(it, dataset, call)
+    if not is_none(collate):
+        sample = it.call(collate or UNKNOWN, Call("", call.site, [Sequence((sample,), exact=False)]))
+    loader = Loader(call.site, call, sample)
     loader.attributes.update(dataset=dataset or UNKNOWN, sampler=UNKNOWN if is_none(sampler) else sampler)
-    with it.setting(loading=loader):
-        sample = _sample(it, dataset, call)
-        if not is_none(collate):
-            sample = it.call(collate or UNKNOWN, Call("", call.site, [Sequence((sample,), exact=False)]))
-    loader.state["sample"] = sample
     return loader
 
 
@@ -223,8 +224,8 @@ def _sample(it: Interpreter, dataset: Value | None, call: Call) -> Value:
         parts = sample.row.items if isinstance(sample, Sequence) and sample.row.exact else ()
         labelled = (Tensor(CPU) if type(constant(part)) in (int, float) else part for part in parts)
         return Sequence(tuple(labelled)) if parts else sample
-    if isinstance(dataset, Object) and dataset.type == "dataset":
-        return dataset.state["sample"]
+    if isinstance(dataset, Dataset):
+        return dataset.sample
     if (
         isinstance(dataset, Object)
         and dataset.cls
@@ -241,7 +242,7 @@ def _other(it: Interpreter, name: str, call: Call) -> Value:
     if name == "os.path.join":
         return unknown(next(filter(None, (part.varies for part in call.args)), None))
     if name in ("multiprocessing.Process", "multiprocessing.Pool"):
-        return distributed.process(it, call) if name.endswith("Process") else distributed.pool(it, call)
+        return distributed.process(it, call)
     if name in ("drygpu.place", "drygpu.placement.place"):
         return modules.place(it, call)
     if name == "typing.cast":
@@ -251,7 +252,7 @@ def _other(it: Interpreter, name: str, call: Call) -> Value:
         twin.weighted = original.has_weights() and not original.inner
         return twin
     if name == "functools.partial" and isinstance(call.get(0), (Function, External)):
-        return Object("partial", call.site, call=call)
+        return Partial(call.site, call=call)
     if name == modules.APEX:
         return modules.initialise(it, modules.new_module(it, name, call.site), name, call)
     if _MODEL_FACTORY.match(name) or _PRETRAINED.match(name):
@@ -261,9 +262,7 @@ def _other(it: Interpreter, name: str, call: Call) -> Value:
         return model
     if name.startswith("torchvision.datasets.") and name.rpartition(".")[2][0].isupper():
         sample = Sequence((Tensor(CPU, 1), Tensor(CPU)))
-        return Object(
-            "dataset", call.site, sample=sample, same_everywhere=not any(value.varies for value in call.values)
-        )
+        return Dataset(call.site, sample, same_everywhere=not any(value.varies for value in call.values))
     if name.startswith("numpy.") and name.rpartition(".")[2] in ("mean", "sum", "average"):
         return unknown(containers.element(containers.items_of(it, call.get(0) or UNKNOWN)).varies)
     if name == "functools.reduce" and call.get(0) is external("getattr"):
@@ -289,7 +288,7 @@ def _builtin(it: Interpreter, name: str, call: Call) -> Value:
         return unknown(next(filter(None, (value.varies for value in call.args)), None))
     if name == "divmod" and isinstance(first, Rank):
         return Sequence((unknown("rank"), Rank("local")))
-    if name == "filter" and is_a(second, "parameters"):
+    if name == "filter" and isinstance(second, Parameters):
         return second
     if name == "range":
         size = call.node_of(0)
@@ -300,7 +299,7 @@ def _builtin(it: Interpreter, name: str, call: Call) -> Value:
         return Sequence((containers.UNEVEN if uneven else UNKNOWN,), exact=False)
     if name == "super" and it.frame.function and it.frame.function.owner:
         instance = next(iter(it.frame.scope.names.values()), UNKNOWN)
-        return Object("super", call.site, instance=instance, after=it.frame.function.owner)
+        return Super(call.site, instance=instance, after=it.frame.function.owner)
     if name == "isinstance":
         return _isinstance(it, first, second, call)
     if name in ("hasattr", "getattr") and isinstance(first, Module) and constant(second) == "module":
@@ -341,7 +340,7 @@ def _isinstance(it: Interpreter, value: Value, classes: Value, call: Call) -> Va
         return FALSE
     if isinstance(value, Tensor) and value.evidence == SURE and set(names) <= {"list", "tuple", "dict", "int", "float"}:
         return FALSE
-    if isinstance(value, Module) and not value.opaque and value.type != "either":
+    if isinstance(value, Module) and not value.opaque and value.type != EITHER:
         own = [value.type, "torch.nn.Module", *(lineage(it, value.cls) if value.cls else ())]
         if any(name in own for name in names):
             return TRUE

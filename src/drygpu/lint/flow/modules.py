@@ -5,42 +5,35 @@ from __future__ import annotations
 import ast
 import re
 
+from drygpu.idioms import MAY_MOVE, MOVES
 from drygpu.lint.flow import tensors
-from drygpu.lint.flow.containers import container_method, extended, is_container_call, items_of
+from drygpu.lint.flow.containers import LIST_METHODS, container_method, extended, items_of
+from drygpu.lint.flow.definitions import Class, Function
 from drygpu.lint.flow.devices import as_device, current_device, default_device, settle
 from drygpu.lint.flow.events import Assignment, Call, Collective, Forward
 from drygpu.lint.flow.interpreter import OUT_OF_BUDGET, Interpreter
 from drygpu.lint.flow.joins import EITHER, join_all
 from drygpu.lint.flow.names import COMPILED, member, set_attribute
-from drygpu.lint.flow.values import (
+from drygpu.lint.flow.objects import Parameters, StateDict
+from drygpu.lint.flow.placed import (
     CPU,
     GUESS,
-    NONE,
     PLACED,
     REPLICA,
     SURE,
-    TRUE,
-    UNKNOWN,
     Built,
-    Class,
     Device,
-    Function,
-    Mapping,
+    Mark,
     Module,
     Object,
     Origin,
     Part,
     Pass,
-    Row,
-    Sequence,
     Tensor,
-    Value,
-    constant,
-    is_none,
-    leaves,
     map_tensors,
     tensors_in,
 )
+from drygpu.lint.flow.values import NONE, TRUE, UNKNOWN, Mapping, Row, Sequence, Value, constant, is_none, leaves
 from drygpu.lint.source import Site, last_name
 
 DP = "torch.nn.DataParallel"
@@ -56,9 +49,8 @@ _WEIGHTED = re.compile(
     r"torch\.nn\.(Lazy)?(Linear|Bilinear|Conv\w+|Embedding\w*|\w*BatchNorm\w*|(Layer|Group|RMS)Norm|PReLU"
     r"|(RNN|LSTM|GRU)(Cell)?|MultiheadAttention|Transformer\w*)$"
 )
-_OVERDRAFT = 2000  # layers are still called for a while after functions no longer are
+_LAYER_ALLOWANCE = 2000  # calls of layers past the budget: they cost little, and most faults show in one
 _RETURNING_SELF = ("requires_grad_", "apply", "share_memory", "double", "float", "half", "bfloat16")
-_MAY_MOVE = r"cuda|device|gpu|\.to\("
 _KEEPS_DEVICE = re.compile(r"_*(load_(checkpoint|state_dict|weights|pretrained\w*)|init_weights|freeze\w*)$")
 _NAMES_MODEL = re.compile(
     r"model|backbone|net(work)?s?\b|encoder|decoder|head|neck|teacher|expert|block|layer|hub\.load", re.IGNORECASE
@@ -68,7 +60,9 @@ _MOVE_OVERRIDES = ("to", "_apply", "cuda")
 
 
 def new_module(it: Interpreter, type: str, site: Site, cls: Class | None = None) -> Module:
-    return Module(type, site, cls, device=default_device(it), moved=None, eval=None, cast=None)
+    module = Module(site, type=type, cls=cls)
+    module.state.update(device=default_device(it), moved=None, eval=None, cast=None)
+    return module
 
 
 def opaque_module(it: Interpreter, site: Site, device: Device | None, cls: Class | None = None) -> Module:
@@ -96,9 +90,7 @@ def as_module(it: Interpreter, value: Value | None, site: Site) -> Module | None
 
 def built(it: Interpreter, call: Call, builder: Function | None = None) -> Value:
     """The result of a call that says nothing about what it returns. In a constructor that is often a module."""
-    if not it.is_constructing or any(
-        site.mentions(_MAY_MOVE) for site in (call.site, builder and builder.site) if site
-    ):
+    if not it.is_constructing or any(site.mentions(MAY_MOVE) for site in (call.site, builder and builder.site) if site):
         return UNKNOWN
     result = Built(opaque_module(it, call.site, default_device(it)))
     result.candidate.built = True
@@ -115,7 +107,7 @@ def insert(it: Interpreter, owner: Value, layer: Module, site: Site) -> None:
         model = model.children()[0]
     if model:
         it.store(model.attributes, f"added{len(model.attributes)}", layer)
-        it.listener.tell("assignment", Assignment(site, model, "", layer, None))
+        it.tell("assignment", Assignment(site, model, "", layer, None))
 
 
 def initialise(it: Interpreter, module: Module, type: str, call: Call) -> Module:
@@ -206,13 +198,13 @@ def escape(it: Interpreter, values: list[Value]) -> None:
 
 def pass_on(it: Interpreter, call: Call) -> None:
     """A call is not followed. One that loads, initialises or freezes weights is taken to leave them where they are."""
-    if not _KEEPS_DEVICE.match(last_name(call.site.node)) or call.site.mentions(_MAY_MOVE):
+    if not _KEEPS_DEVICE.match(last_name(call.site.node)) or call.site.mentions(MAY_MOVE):
         escape(it, call.values)
 
 
 def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | None:
     """One of nn.Module's own methods, or None if `name` is not one."""
-    if name in ("to", "cuda", "cpu", "to_empty", "type"):
+    if name in (*MOVES, "to_empty", "type"):
         moves, device, written = tensors.destination(it, name, call)
         if call.get(0, "device") is NONE and not moves:
             for part in module.tree():
@@ -230,7 +222,7 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
     if name in _RETURNING_SELF:
         if name == "requires_grad_":
             for part in module.tree():
-                part.state["frozen"] = TRUE
+                part.frozen = True
         elif name not in ("apply", "share_memory"):
             _cast(it, module, "float16" if name == "half" else None, call.site)
         return module
@@ -243,7 +235,7 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
             it.store(module.state, "row", extended(module.state["row"], Row((value,), False)))
         return NONE
     if name in ("parameters", "named_parameters"):
-        return Object("parameters", call.site, module=module, named=name != "parameters")
+        return Parameters(call.site, module=module, named=name != "parameters")
     if name in ("children", "modules", "named_children", "named_modules"):
         parts = module.tree() if name.endswith("modules") else module.children()
         child = Part(module) if module.opaque else join_all(parts)
@@ -253,38 +245,36 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
     if name == "state_dict":
         if module.type == FSDP and not call.site.source.mentions("LOCAL_STATE|SHARDED_STATE"):
             it.collectives.append(Collective("FSDP's state_dict", call.site, everyone=True))
-        return Object("state_dict", call.site, module=module, device=module.device)
+        return StateDict(call.site, module=module, device=module.device)
     if name == "forward":
         return forward(it, module, call)
-    if "row" in module.state and module.type != EITHER and is_container_call(name):
+    if "row" in module.state and module.type != EITHER and name in LIST_METHODS:
         result = container_method(it, module, name, call)
         for added in call.args:
             if isinstance(added, Module):
-                it.listener.tell("assignment", Assignment(call.site, module, "", added, None))
+                it.tell("assignment", Assignment(call.site, module, "", added, None))
         return result
     return NONE if name in ("load_state_dict", "zero_grad", "flatten_parameters", "no_sync") else None
 
 
 def forward(it: Interpreter, module: Module, call: Call) -> Value:
     it.budget -= 1
-    if it.budget < -_OVERDRAFT:
+    if it.budget < -_LAYER_ALLOWANCE:
         it.project.limits.setdefault(OUT_OF_BUDGET, call.site)
         return UNKNOWN
     if module in it.calling:
         return UNKNOWN
     outermost = not it.calling
-    it.listener.tell("forward", Forward(module, call, outermost))
+    it.tell("forward", Forward(module, call, outermost))
     is_synchronised = module.type == "torch.nn.SyncBatchNorm" or module.noted("synchronised")
     has_own_group = module.made is not None and "process_group" in module.made.kwargs
     if module.noted("sharded") or (is_synchronised and module.state["eval"] is None and not has_own_group):
         name = "SyncBatchNorm's all_gather" if is_synchronised else "the all_gather of the sharded weights"
         it.collectives.append(Collective(name, call.site, everyone=True))
     it.calling.append(module)
-    try:
-        result = _run(it, module, call)
-    finally:
-        it.calling.pop()
-    if it.world["grad"] is TRUE and it.deep and (outermost or module.type in RECURRENT):
+    result = _run(it, module, call)
+    it.calling.pop()
+    if it.world.grad is TRUE and it.deep and (outermost or module.type in RECURRENT):
         step = {Pass(module, call.site, outermost, module.noted("eval"), it.callers())}
         result = map_tensors(result, lambda tensor: tensor.but(graph=tensor.graph | step))
     return result
@@ -295,7 +285,7 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
     inputs = tensors_in(*call.values)
     if module.type.endswith("Loss") and "CTC" not in module.type:
         weights = [held for held in module.attributes.values() if isinstance(held, Tensor)]
-        gpu = next((tensor for tensor in inputs if tensor.device and tensor.device.is_gpu), None)
+        gpu = next((tensor for tensor in inputs if tensor.on_gpu), None)
         if gpu and gpu.device and any(held.device and held.device.differs_from(gpu.device) for held in weights):
             it.mismatch(call.site, module, gpu)
         return tensors.operate(it, "mse_loss", call, call.args)
@@ -358,14 +348,14 @@ def inherited_forward(it: Interpreter, module: Module, call: Call) -> Value:
 
 def _output(value: Value, module: Module, call: Call) -> Value:
     """What comes out of layers that are not known."""
-    device = module.device if module.device and module.device.is_gpu else None
+    device = module.device if module.on_gpu else None
     graph = value.graph if isinstance(value, Tensor) else frozenset()
     return Tensor(device, 0, Origin("layer", call.site), graph=graph, varies=value.varies, evidence=PLACED)
 
 
 def _own_forward(it: Interpreter, module: Module, own: Function, call: Call) -> Value:
     device = module.device
-    if device and (device.is_gpu or it.world.get("uses_gpu") is True) and not it.alone and module.cls:
+    if device and (device.is_gpu or it.world.uses_gpu) and not it.alone and module.cls:
         it.project.exercised.update((cls.scope.source.path, cls.node.lineno) for cls in (module.cls, own.owner) if cls)
     if device and device.is_gpu and call.args and call.args[0] is UNKNOWN:
         given = Tensor(device, evidence=GUESS)
@@ -375,8 +365,8 @@ def _own_forward(it: Interpreter, module: Module, own: Function, call: Call) -> 
 
 
 def _through_wrapper(it: Interpreter, wrapper: Module, inner: Module, call: Call) -> Value:
-    scatters = wrapper.type == DP or wrapper.state.get("scatters")
-    device = REPLICA if wrapper.type == DP else wrapper.state["first"] or inner.device
+    scatters = wrapper.type == DP or wrapper.scatters
+    device = REPLICA if wrapper.type == DP else wrapper.first_device or inner.device
 
     def scattered(value: Value) -> Value:
         if not scatters:
@@ -387,8 +377,8 @@ def _through_wrapper(it: Interpreter, wrapper: Module, inner: Module, call: Call
     arguments = [scattered(value) for value in call.args]
     call = Call("", call.site, arguments, {key: scattered(value) for key, value in call.kwargs.items()}, open=call.open)
     if wrapper.type != DP:
-        syncs = ("BatchNorm" in part.type for part in inner.tree())
-        if wrapper.type == FSDP or (wrapper.state.get("broadcasts") and any(syncs)):
+        broadcasts = constant(wrapper.made.kwargs.get("broadcast_buffers", TRUE)) is True
+        if wrapper.type == FSDP or (broadcasts and any("BatchNorm" in part.type for part in inner.tree())):
             name = "FSDP's forward" if wrapper.type == FSDP else "DDP's broadcast of buffers"
             it.collectives.append(Collective(name, call.site, everyone=True))
         return forward(it, inner, call)
@@ -398,11 +388,13 @@ def _through_wrapper(it: Interpreter, wrapper: Module, inner: Module, call: Call
         return forward(it, inner, call)
 
     result, _ = it.attempt(replica)  # whatever a replica changes is lost with it
-    it.listener.tell("gather", (result, call.site))
-    home = wrapper.device if wrapper.device and wrapper.device.is_gpu else None
+    it.tell("gather", result, call.site)
+    home = wrapper.device if wrapper.on_gpu else None
 
     def gathered(tensor: Tensor) -> Tensor:
-        what = "gathered" if tensor.marked("scalar") else "gathered outputs" if tensor.evidence < SURE else None
+        what: Mark | None = (
+            "gathered" if tensor.marked("scalar") else "gathered outputs" if tensor.evidence < SURE else None
+        )
         return tensor.but(device=home, mark=(what, call.site) if what else None)
 
     return map_tensors(result, gathered)
@@ -415,17 +407,18 @@ def _wrap(it: Interpreter, wrapper: Module, call: Call) -> Module:
     first: Device | None = Device("cuda", 0) if is_none(ids) and wrapper.type == DP else None
     if isinstance(ids, Sequence) and ids.row.exact and ids.row.items:
         first = as_device(it, ids.row.items[0], call.node_of(1, "device_ids"))
-    wrapper.state.update(device=inner.device, moved=inner.noted("moved"), first=first, scatters=not is_none(ids))
-    wrapper.state["broadcasts"] = constant(call.kwargs.get("broadcast_buffers", TRUE)) is True
+    wrapper.state.update(device=inner.device, moved=inner.noted("moved"))
+    wrapper.first_device, wrapper.scatters = first, not is_none(ids) or wrapper.type == FSDP
     if wrapper.type == FSDP:
         device = as_device(it, call.kwargs.get("device_id"), call.node_of(None, "device_id"))
         relocate(it, wrapper, current_device(it) if device and device.index == "current" else device, call.site)
-        wrapper.state["scatters"] = True
+    for part in wrapper.tree() if wrapper.type in (DDP, APEX) else ():
+        part.ddp = wrapper
     if wrapper.type != DP:
-        it.store(it.world, "wrapped_for_ranks", call.site)
+        it.remember(wrapped_for_ranks=call.site)
         everyone = is_none(call.kwargs.get("process_group")) and not call.open
         it.collectives.append(Collective(f"{wrapper.name}()", call.site, everyone))
-    it.listener.tell("wrap", (wrapper, inner))
+    it.tell("wrap", wrapper, inner)
     return wrapper
 
 

@@ -7,41 +7,29 @@ import builtins
 import dataclasses
 import re
 
+from drygpu.lint.flow.conventions import by_name
+from drygpu.lint.flow.definitions import Class, External, Function, Import, Scope, external
 from drygpu.lint.flow.events import Assignment, Call, Lookup
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.joins import EITHER
-from drygpu.lint.flow.project import Namespace
-from drygpu.lint.flow.values import (
+from drygpu.lint.flow.objects import Super
+from drygpu.lint.flow.placed import (
     GUESS,
     PLACED,
     SURE,
-    UNKNOWN,
-    Assumed,
     Built,
-    Class,
-    Const,
     Device,
-    External,
-    Function,
     Holder,
-    Import,
-    Mapping,
     Module,
     Object,
     Origin,
     Part,
-    Rank,
-    Scope,
-    Sequence,
     Tensor,
-    Unknown,
-    Value,
-    external,
-    leaves,
     map_tensors,
     tensors_in,
-    unknown,
 )
+from drygpu.lint.flow.project import Namespace
+from drygpu.lint.flow.values import UNKNOWN, Assumed, Const, Mapping, Rank, Sequence, Value, leaves
 from drygpu.lint.source import Site
 
 COMPILED = "torch.compile"
@@ -49,14 +37,6 @@ _BUILTINS = {name: external(name) for name in dir(builtins)}
 _MODULE_BASES = re.compile(
     r"^torch\.nn\.[A-Z](?!arameter$)|(Lightning|Script|Graph)Module$|(Pre[Tt]rained|For\w+)Model$"
 )
-_RANK_FLAGS = re.compile(
-    r"_*(is_)?((local_|global_|world_)?(main|master|primary|chief|leader)_(process|proc|rank)"
-    r"|rank_?(0|zero))|is_(main|master|primary|chief|leader|global_zero|(world|local)_process_zero)"
-)
-_RANKS = {"rank": None, "global_rank": "global", "world_rank": "global", "process_index": "global"}
-_RANKS |= {"local_rank": "local", "local_process_index": "local"}
-_ADAPTER = "(?i:lora|adapter|peft)"
-_POSITIVE_RANK = r"""\brank(?:["']:|(?:: *int)? *=) *[1-9]"""  # a default or a setting; a process's would be 0 or -1
 _TENSOR_VIEWS = frozenset({"T", "mT", "H", "mH", "data", "real", "imag", "values", "indices"})
 _NOT_TENSORS = frozenset({"shape", "dtype", "ndim", "requires_grad", "layout"})
 _OUTPUT_FIELDS = re.compile(r"loss|logits|\w*hidden_state|\w+_output|sample")
@@ -99,37 +79,6 @@ def is_global(it: Interpreter, name: str) -> bool:
     while scope.parent and name not in scope.names:
         scope = scope.parent
     return scope.parent is None
-
-
-def by_name(it: Interpreter, name: str, site: Site) -> Value:
-    """What convention says about a value that is otherwise not known."""
-    if name == "rank" and _is_matrix_rank(it, site):
-        return Unknown()  # not UNKNOWN, to which the convention would be applied again in the next function
-    if name in _RANKS:
-        return Rank(_RANKS[name], site)  # type: ignore[arg-type]
-    if ("_" in name or "rank" in name) and _RANK_FLAGS.fullmatch(name):
-        return unknown("rank")
-    return UNKNOWN
-
-
-def _is_matrix_rank(it: Interpreter, site: Site) -> bool:
-    """Whether `rank` is a size here, as in LoRA, and so the same in every process."""
-    spelling = site.node.arg if isinstance(site.node, ast.arg) else site.code
-    rank = rf"(?<![\w.]){re.escape(spelling)}(?!\w)"
-    takes_sizes = rf"Linear|Conv\dd|Embedding|zeros|ones|empty|randn?|\w*{_ADAPTER}\w*"
-    as_size = rf"\b(?:{takes_sizes})\(\(?(?:[^()\n]|\(\w*\))*?(?<!device=){rank} *[,)]|/ *{rank}|\br={rank}"
-    if isinstance(site.node, ast.arg):
-        return site.function().mentions(f"{as_size}|{_POSITIVE_RANK}")
-    is_own = spelling.startswith("self.")
-    if re.search(_ADAPTER, spelling) or site.at(
-        site.enclosing(ast.ClassDef if is_own else ast.Module, ast.Module)
-    ).mentions(as_size):
-        return True
-    # An option that is called "rank" is a process's only if it is set from one, or joins the group.
-    rank = r"\w+\.rank" if is_own else rank
-    of_process = rf"init_process_group\((?:[^()]|\([^()]*\))*\brank={rank}|{rank} *=[^=\n]*(?:get_rank|RANK|PROCID)"
-    is_option = any(source.mentions(f"""["']--rank["']|{_POSITIVE_RANK}""") for source in it.project.sources)
-    return is_option and not any(source.mentions(of_process) for source in it.project.sources)
 
 
 def lineage(it: Interpreter, cls: Class) -> list[Class | str]:
@@ -198,11 +147,11 @@ def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site:
         elif isinstance(value, (Sequence, Mapping)):
             owner.containers = {**owner.containers, name: site}
             for leaf in leaves(value):
-                if (isinstance(leaf, Function) and leaf.scope.parent) or getattr(leaf, "receiver", None):
-                    leaf.stored = site  # type: ignore[attr-defined]
+                if isinstance(leaf, Function) and (leaf.scope.parent or leaf.receiver):
+                    leaf.stored = site
     it.store(owner.attributes, name, value)
     if isinstance(owner, Module):
-        it.listener.tell("assignment", Assignment(site, owner, name, value, previous))
+        it.tell("assignment", Assignment(site, owner, name, value, previous))
 
 
 def held(value: Value, holder: Holder) -> Value:
@@ -241,19 +190,19 @@ def _of_tensor(it: Interpreter, tensor: Tensor, name: str, node: ast.expr) -> Va
 
 
 def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Value:
-    if owner.type == "super":
-        instance = owner.state["instance"]
-        found = member(it, instance.cls, name, owner.state["after"]) if getattr(instance, "cls", None) else None
-        return found.bound(instance) if isinstance(found, Function) else UNKNOWN
+    if isinstance(owner, Super):
+        cls = getattr(owner.instance, "cls", None)
+        found = member(it, cls, name, owner.after) if cls else None
+        return found.bound(owner.instance) if isinstance(found, Function) else UNKNOWN
     if owner.type == COMPILED and name not in owner.attributes:
         return attribute(it, owner.attributes["_orig_mod"], name, node)
     value = owner.attributes.get(name)
-    if isinstance(owner, Module) and "watched" in owner.state:
-        it.listener.tell("read", Lookup(it.site(node), owner, name))
+    if isinstance(owner, Module) and owner.is_watched:
+        it.tell("read", Lookup(it.site(node), owner, name))
     if value is not None:
         if isinstance(owner, Module):
             if it.calling and it.deep:
-                it.listener.tell("use", Lookup(it.site(node), owner, name))
+                it.tell("use", Lookup(it.site(node), owner, name))
             if name in owner.containers:
                 for tensor in tensors_in(value):
                     if tensor.origin and not tensor.origin.holder:
@@ -274,7 +223,7 @@ def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Val
         return value
     if isinstance(owner, Module) and owner.type != EITHER:
         if owner.inner:
-            it.listener.tell("missing_attribute", Lookup(it.site(node), owner, name))
+            it.tell("missing_attribute", Lookup(it.site(node), owner, name))
         elif name == "weight" and owner.weighted:
             return Tensor(owner.device, 1, Origin("weight", owner.site, None, owner), role="parameter")
         elif name == "device" and owner.device:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from drygpu.lint.flow import paths
-from drygpu.lint.flow.values import UNKNOWN, Import, Scope, Value, external
+from drygpu.lint.flow.definitions import Import, Scope, external
+from drygpu.lint.flow.values import UNKNOWN, Value
 from drygpu.lint.source import Site, Source, Unreadable
 
 _MAX_STARS = 32  # a package with more `import *` lines is a catalogue, and one unknown name would load all of it

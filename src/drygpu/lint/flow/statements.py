@@ -6,32 +6,15 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
+from drygpu.idioms import MOVES
 from drygpu.lint.flow import containers, control, modules
+from drygpu.lint.flow.definitions import Class, External, Function, Import, Scope
 from drygpu.lint.flow.events import Assignment, Call
 from drygpu.lint.flow.expressions import combine
 from drygpu.lint.flow.interpreter import Exit, Interpreter
 from drygpu.lint.flow.names import bind, refine, set_attribute
-from drygpu.lint.flow.values import (
-    CPU,
-    NONE,
-    SURE,
-    UNKNOWN,
-    Class,
-    External,
-    Function,
-    Import,
-    Mapping,
-    Module,
-    Object,
-    Origin,
-    Part,
-    Scope,
-    Sequence,
-    Slots,
-    Tensor,
-    Value,
-    constant,
-)
+from drygpu.lint.flow.placed import CPU, SURE, Module, Object, Origin, Part, Tensor
+from drygpu.lint.flow.values import NONE, UNKNOWN, Mapping, Sequence, Slots, Value, constant
 from drygpu.lint.source import Site, last_name
 
 _EXITS = ("exit", "quit", "_exit", "abort")
@@ -56,7 +39,7 @@ def _assign_attribute(it: Interpreter, target: ast.Attribute, value: Value) -> N
     if isinstance(value, Module) and isinstance(owner, Tensor) and (module := modules.as_module(it, owner, value.site)):
         refine(it, target.value, owner := module)
     if owner is UNKNOWN and isinstance(target.value, ast.Name) and value.varies:  # args.rank = ...
-        refine(it, target.value, owner := Object("", it.site(target)))
+        refine(it, target.value, owner := Object(it.site(target)))
     if isinstance(owner, Object):
         set_attribute(it, owner, target.attr, value, it.site(target))
         if isinstance(owner, Module) and target.attr == "weight":
@@ -100,7 +83,7 @@ def _assign_item(it: Interpreter, target: ast.Subscript, value: Value) -> None:
             it.store(container.attributes, name, value)
         previous = containers.item(it, container, key, target)
         containers.set_item(it, container, key, value)
-        it.listener.tell("assignment", Assignment(it.site(target), container, "", value, previous))
+        it.tell("assignment", Assignment(it.site(target), container, "", value, previous))
     elif isinstance(container, (Sequence, Mapping)):
         containers.set_item(it, container, key, value)
     elif isinstance(container, Tensor):
@@ -111,7 +94,7 @@ def _assign_item(it: Interpreter, target: ast.Subscript, value: Value) -> None:
     elif isinstance(value, Module):
         _assign_inside(it, container, value, it.site(target))
     elif isinstance(container, External) and constant(key) == "CUDA_VISIBLE_DEVICES":
-        it.store(it.world, "visible_devices", (constant(value), it.site(target)))
+        it.remember(visible_devices=(constant(value), it.site(target)))
 
 
 def _assignment(it: Interpreter, node: ast.Assign | ast.AnnAssign) -> Exit:
@@ -129,7 +112,7 @@ def _augmented(it: Interpreter, node: ast.AugAssign) -> Exit:
         return None
     new = combine(it, node.op, old, more, node)
     if isinstance(more, Tensor) and not isinstance(old, Tensor):
-        it.listener.tell("accumulation", (more, it.site(node)))
+        it.tell("accumulation", more, it.site(node))
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         new.role = old.role
     assign(it, node.target, new)
@@ -142,10 +125,11 @@ def _expression(it: Interpreter, node: ast.Expr) -> Exit:
     for part in node.value.elts if type(node.value) is ast.Tuple else [node.value]:
         value = it.evaluate(part)
         name = last_name(part) if type(part) is ast.Call else ""
-        if name in ("to", "cuda", "cpu") and isinstance(value, Tensor) and isinstance(part.func, ast.Attribute):  # type: ignore[attr-defined]
+        moved = getattr(getattr(part, "func", None), "value", None)
+        if name in MOVES and moved and isinstance(value, Tensor):
             # Right for a module. For a tensor it is a bug, whose consequences need no findings of their own.
-            it.listener.tell("discarded", (value, it.site(part)))
-            refine(it, part.func.value, value)  # type: ignore[attr-defined]
+            it.tell("discarded", value, it.site(part))
+            refine(it, moved, value)
     return "raise" if name in _EXITS else None
 
 

@@ -4,30 +4,14 @@ from __future__ import annotations
 
 import ast
 
+from drygpu.idioms import FACTORIES, MOVES
+from drygpu.lint.flow.definitions import External
 from drygpu.lint.flow.devices import CURRENT, as_device, default_device, settle
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.names import refine
-from drygpu.lint.flow.values import (
-    CPU,
-    GUESS,
-    NONE,
-    PLACED,
-    SURE,
-    TRUE,
-    UNKNOWN,
-    Const,
-    Device,
-    External,
-    Origin,
-    Sequence,
-    Tensor,
-    Unknown,
-    Value,
-    constant,
-    is_none,
-    tensors_in,
-)
+from drygpu.lint.flow.placed import CPU, GUESS, PLACED, SURE, Device, Mark, Origin, Tensor, tensors_in
+from drygpu.lint.flow.values import NONE, TRUE, UNKNOWN, Const, Sequence, Unknown, Value, constant, is_none
 from drygpu.lint.source import Site, last_name
 
 
@@ -35,7 +19,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# A CPU tensor with no dimensions may take part in these.
+# Operators by what they do with devices and shapes. A CPU tensor with no dimensions may take part in the first set.
 ELEMENTWISE = _words(
     """abs add addcdiv addcmul atan2 ceil clamp clamp_max clamp_min clip cos cumprod cumsum div dropout elu eq erf exp
     expm1 floor fmod ge gelu gt isfinite isinf isnan le leaky_relu lerp log log10 log1p log2 log_softmax logical_and
@@ -76,11 +60,8 @@ _CASTS = {"float": "float32", "double": "float64", "half": "float16", "long": "i
 _CASTS |= {"short": "int16", "byte": "uint8", "char": "int8", "bool": "bool", "bfloat16": "bfloat16"}
 INTEGERS = _words("int8 uint8 int16 int32 int64")
 _DTYPES = INTEGERS | _words("float16 float32 float64 bfloat16 bool uint16 uint32 uint64")
-SIZED_FACTORIES = _words("zeros ones empty rand randn full")
-FACTORIES = SIZED_FACTORIES | _words(
-    """arange linspace logspace eye randint randperm tensor as_tensor hann_window hamming_window blackman_window
-    bartlett_window kaiser_window tril_indices triu_indices"""
-)
+_FROM_SIZES = _words("zeros ones empty rand randn full")
+_FROM_DATA = _words("tensor as_tensor asarray scalar_tensor sparse_coo_tensor normal")  # which may be a tensor
 _LIKE = _words("zeros_like ones_like empty_like rand_like randn_like randint_like full_like")
 _NEW = _words("new new_zeros new_ones new_empty new_full new_tensor")
 _ONLY_TENSORS = _words("size dim view unsqueeze permute contiguous masked_fill numel") | _NEW
@@ -100,7 +81,7 @@ def meet(it: Interpreter, operands: list[Tensor], site: Site, *, scalars_pass: b
     if len(operands) == 1:
         return Tensor(lead.device, lead.dims, lead.origin, None, None, lead.graph, lead.varies, lead.evidence, site)
     sure = [tensor for tensor in operands if tensor.evidence > GUESS] or operands
-    on_gpu = [tensor for tensor in sure if tensor.device and tensor.device.is_gpu]
+    on_gpu = [tensor for tensor in sure if tensor.on_gpu]
     lead = next(
         (tensor for tensor in on_gpu if tensor.origin and tensor.origin.how in ("layer", "weight")), (on_gpu or sure)[0]
     )
@@ -124,7 +105,7 @@ def arithmetic(it: Interpreter, operator: ast.AST, left: Value, right: Value, si
     operands = [value for value in (left, right) if isinstance(value, Tensor)]
     if isinstance(operator, ast.MatMult):
         result = meet(it, operands, site, scalars_pass=False)
-        it.listener.tell_call(Call("torch.matmul", site, [left, right], result=result))
+        it.tell_call(Call("torch.matmul", site, [left, right], result=result))
         result.dims = min(result.dims, 1)
         return result
     result = meet(it, operands, site)
@@ -204,7 +185,7 @@ def operate(it: Interpreter, name: str, call: Call, values: list[Value]) -> Valu
 
 def function(it: Interpreter, name: str, call: Call) -> Value:
     """A call of `torch.<name>`."""
-    if name in FACTORIES or name == "from_numpy":
+    if name == "from_numpy" or (name in FACTORIES and (name != "normal" or not tensors_in(*call.values))):
         return _make(it, name, call)
     if name in _LIKE:
         like = call.get(0, "input")
@@ -223,7 +204,7 @@ def method(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
     if tensor.evidence < SURE and name in _ONLY_TENSORS:
         tensor = tensor.but(evidence=SURE)
         refine(it, call.subject.node, tensor)
-    if name in ("to", "cuda", "cpu", "type", "type_as"):
+    if name in (*MOVES, "type", "type_as"):
         return move(it, tensor, name, call)
     if name in _CASTS:
         graph = tensor.graph if "float" in _CASTS[name] else frozenset()
@@ -286,11 +267,11 @@ def move(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Tensor:
         result.device = device and settle(it, device, call.site, tensor, written)
         result.origin = Origin("move", call.site)
         result.evidence = max(result.evidence, PLACED)
-        if tensor.marked("leaf") and tensor.device == CPU and result.device and result.device.is_gpu:
+        if tensor.marked("leaf") and tensor.device == CPU and result.on_gpu:
             result.mark = ("copy of a leaf", call.site)
-        if device == CPU and tensor.device and tensor.device.is_gpu and constant(call.kwargs.get("non_blocking")):
+        if device == CPU and tensor.on_gpu and constant(call.kwargs.get("non_blocking")):
             result.mark = ("in flight", call.site)
-            it.listener.tell("copy_started", call.site)
+            it.tell("copy_started", call.site)
     elif call.get(0, "device") is NONE:
         result.origin = Origin("none", call.site)
     return result
@@ -317,7 +298,7 @@ def index(it: Interpreter, tensor: Tensor, key: Value, node: ast.Subscript) -> V
         result.evidence = GUESS
     for position in tensors_in(key):
         # A CPU index may pick from any tensor, and one with no dimensions is just a number.
-        if position.evidence > GUESS and position.device and position.device.is_gpu and tensor.device:
+        if position.evidence > GUESS and position.device and position.on_gpu and tensor.device:
             may_be_number = not position.dims and not _is_batch(position)
             if tensor.evidence == SURE and tensor.device.differs_from(position.device) and not may_be_number:
                 stray, other = (position, tensor) if tensor.device.is_gpu else (tensor, position)
@@ -342,28 +323,28 @@ def _make(it: Interpreter, name: str, call: Call) -> Tensor:
     dims = 2 if name == "eye" else 1
     varies = next(filter(None, (value.varies for value in call.args)), None)
     device = CPU if name == "from_numpy" else default_device(it)
-    if name in ("tensor", "as_tensor"):
+    if name in _FROM_DATA:
         dims = int(isinstance(data, Sequence))
         if isinstance(data, Sequence):
             varies = next(filter(None, (item.varies for item in data.row.items)), None)
         elif isinstance(data, Tensor):
             device = data.device
-        elif name == "as_tensor" and not isinstance(data, Const):
+        elif name != "tensor" and not isinstance(data, Const):
             device = None
-    elif name in SIZED_FACTORIES or name == "randint":
+    elif name in _FROM_SIZES or name == "randint":
         dims = len(data.row.items) if isinstance(data, Sequence) and data.row.exact else 1
-        if name in SIZED_FACTORIES and name != "full":
+        if name in _FROM_SIZES and name != "full":
             dims, dtype = max(dims, len(call.args) * (len(call.args) > 1)), "float32"
-    if name.startswith("rand") and "generator" not in call.kwargs and it.world.get("seeded_by_rank") is True:
+    if name.startswith("rand") and "generator" not in call.kwargs and it.world.seeded_by_rank is True:
         varies = "data"
-    if "dtype" in call.kwargs or call.open or it.world.get("default_dtype"):
+    if "dtype" in call.kwargs or call.open or it.world.default_dtype:
         dtype = dtype_of(call.kwargs.get("dtype"))
     if "device" in call.kwargs:
         device = _requested_device(it, call, device)
     elif "out" in call.kwargs or any(keyword.arg is None for keyword in getattr(call.site.node, "keywords", ())):
         device = None
     origin = Origin("factory", call.site, None, it.receiver)
-    mark = ("leaf", call.site) if constant(call.kwargs.get("requires_grad")) is True else None
+    mark: tuple[Mark, Site] | None = ("leaf", call.site) if constant(call.kwargs.get("requires_grad")) is True else None
     return Tensor(device, dims, origin, dtype, call.site, varies=varies, site=call.site, mark=mark)
 
 

@@ -4,42 +4,34 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from drygpu.findings import Location
+from drygpu.idioms import GPU_WORDS
 from drygpu.lint.flow import calls, modules, statements
+from drygpu.lint.flow.definitions import Class, Function, Import, Scope
 from drygpu.lint.flow.devices import FIRST
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.expressions import EXPRESSIONS
-from drygpu.lint.flow.interpreter import SHALLOW_BUDGET, Exit, Interpreter, Listener
+from drygpu.lint.flow.interpreter import SHALLOW_BUDGET, Exit, Interpreter
 from drygpu.lint.flow.names import is_module_class
+from drygpu.lint.flow.placed import GUESS, HOME, PLACED, SURE, Module, Object, Tensor
 from drygpu.lint.flow.project import Project
 from drygpu.lint.flow.statements import STATEMENTS
-from drygpu.lint.flow.values import (
-    GUESS,
-    HOME,
-    PLACED,
-    SURE,
-    UNKNOWN,
-    Class,
-    Const,
-    Function,
-    Import,
-    Module,
-    Object,
-    Scope,
-    Tensor,
-    Value,
-)
+from drygpu.lint.flow.values import UNKNOWN, Const, Value
 from drygpu.lint.source import DEFINITIONS, Site, Source, statements_in
 
 # Code that trains or runs a model is worth following deeply.
 _PROGRAM = r"\.backward\(|Parallel\(|DDP\(|init_process_group\(|DataLoader\(|\.cuda\(|__main__"
-_NAMES_GPU = r"cuda|CUDA|gpu|GPU|nccl|ccelerat|ightning|Parallel|deepspeed|device_map|import .*Trainer"
+_SETS_ATTRIBUTE = re.compile(r"\bself\.(\w+)(?:\[.*\])?(?::.*)? *[-+|]?=(?!=)")
+# The methods that get a batch, and those that may run while the module is still on the CPU.
 _STEP = re.compile(r"forward$|(training|validation|test|predict)_step$")
 _BEFORE_THE_MOVE = re.compile(r"init|reset|load|build|setup|configure|create|make|convert|tie|resize")
+
+Listen = Callable[[Interpreter], Callable[..., None]]  # gives the function through which a walk tells the rules
 
 
 class Walk(Interpreter):
@@ -82,9 +74,7 @@ class Walked(NamedTuple):
     lines: int
 
 
-def walk_file(
-    path: Path, contents: Mapping[Path, Source], usage: Usage, listen: Callable[[Interpreter], Listener]
-) -> Walked:
+def walk_file(path: Path, contents: Mapping[Path, Source], usage: Usage, listen: Listen) -> Walked:
     project = Project(_import, contents)
     project.exercised |= usage.exercised
     source = project.read(path)
@@ -93,7 +83,7 @@ def walk_file(
     names = [value for value in walker.scope.names.values() if isinstance(value, Import)]
     imports = [file for name in (*names, *walker.scope.stars) for file in project.files_behind(name)]
     is_script = source.mentions("__main__") or walker.runs_model
-    may_use_gpu = project.uses_gpu or any(used.mentions(_NAMES_GPU) for used in project.sources)
+    may_use_gpu = project.uses_gpu or any(used.mentions(GPU_WORDS) for used in project.sources)
     cpu_only = [used.path for used in project.sources] if is_script and not may_use_gpu else []
     limits = {limit: site.source.locate(site.node.lineno) for limit, site in project.limits.items()}
     shown = Usage(frozenset(project.exercised), frozenset(cpu_only))
@@ -106,20 +96,18 @@ def _import(project: Project, scope: Scope) -> None:
 
 
 class _FileWalker:
-    def __init__(
-        self, project: Project, source: Source, listen: Callable[[Interpreter], Listener], *, cpu_only: bool
-    ) -> None:
+    def __init__(self, project: Project, source: Source, listen: Listen, *, cpu_only: bool) -> None:
         self.project, self.source, self.listen, self.cpu_only = project, source, listen, cpu_only
         self.scope = Scope(source)
         self.scope.names["__name__"] = Const("__main__")
         self.is_program = source.mentions(_PROGRAM)
         self.top = self._start(deep=True)
-        self.top.world["current_device"] = FIRST
+        self.top.is_script, self.top.world.current_device = True, FIRST
         self.visits = self.top.visits
 
     def walk(self) -> None:
         self.top.execute(self.source.tree.body)
-        self.top.listener.tell("finish", None)
+        self.top.tell("finish")
         self.runs_model = any(getattr(node, "name", "") == "forward" for node in self.visits)
         definitions = _definitions(self.source.tree.body)
         for node in definitions:  # in a script, a later function tends to call the earlier ones
@@ -134,16 +122,16 @@ class _FileWalker:
 
     def _start(self, *, deep: bool) -> Walk:
         it = Walk(self.project, self.scope, deep=deep)
-        it.listener = self.listen(it)
+        it.tell = self.listen(it)
         return it
 
     def _run(self, entry: Callable[[Walk], Any], *, deep: bool) -> None:
         it = self._start(deep=deep)
-        it.world.update(self.top.world, current_device=None)
+        vars(it.world).update(vars(self.top.world), current_device=None)
 
         def walk() -> None:
             entry(it)
-            it.listener.tell("finish", None)
+            it.tell("finish")
 
         it.attempt(walk)
         self.visits.update(it.visits)
@@ -194,8 +182,8 @@ class _FileWalker:
         it.alone = alone
         instance = calls.instantiate(it, cls, Call("", site, [], open=True), always=True)
         if not isinstance(instance, Object):
-            instance = Object("", site, cls)
-        _forget_changing(instance, site)
+            instance = Object(site, cls=cls)
+        _forget_changing(instance, site, methods)
         pending.sort(key=lambda method: not _STEP.match(method.name))
         for method in pending:
             if method.node not in it.visits or _STEP.match(method.name):
@@ -211,7 +199,7 @@ class _FileWalker:
             modules.relocate(it, instance, None, None)
             self._enter(it, method.bound(instance), [])
         else:
-            if not any(part.noted("moved") and part.device and part.device.is_gpu for part in instance.tree()):
+            if not any(part.noted("moved") and part.on_gpu for part in instance.tree()):
                 modules.relocate(it, instance, HOME, instance.site)
             is_step = bool(_STEP.match(method.name))
             it.calling = [instance] if is_step else []
@@ -233,26 +221,15 @@ def _inputs(method: Function) -> Iterator[Value]:
             yield Tensor(HOME, evidence=PLACED if number == 0 and not annotation else GUESS)
 
 
-def _forget_changing(instance: Object, site: Site) -> None:
+def _forget_changing(instance: Object, cls: Site, methods: list[Function]) -> None:
     """Methods may be called in any order, so an attribute that is set in several places has no one value."""
-    counts: dict[str, int] = {}
-    for name in re.findall(r"\bself\.(\w+)(?:\[.*\])?(?::.*)? *[-+|]?=(?!=)", site.lines):
-        counts[name] = counts.get(name, 0) + 1
+    counts = Counter(_SETS_ATTRIBUTE.findall(cls.lines))
+    later = {
+        name for method in methods if method.name != "__init__" for name in _SETS_ATTRIBUTE.findall(method.site.lines)
+    }
     for name, value in instance.attributes.items():
-        if (
-            counts.get(name, 0) > 1
-            and not (isinstance(value, Module) or getattr(value, "role", None))
-            and not _set_only_in_init(instance, name)
-        ):
+        if counts[name] > 1 and name in later and not (isinstance(value, Module) or getattr(value, "role", None)):
             instance.attributes[name] = UNKNOWN
-
-
-def _set_only_in_init(instance: Object, name: str) -> bool:
-    others = (
-        (method for method in instance.cls.members.values() if isinstance(method, Function)) if instance.cls else ()
-    )
-    pattern = re.compile(rf"\bself\.{name}(?:\[.*\])? *[-+|]?=(?!=)")
-    return not any(pattern.search(method.site.lines) for method in others if method.name != "__init__")
 
 
 def _definitions(block: list[ast.stmt]) -> list[Any]:

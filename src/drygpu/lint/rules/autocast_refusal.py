@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call, Forward
-from drygpu.lint.flow.values import CPU, tensors_in
+from drygpu.lint.flow.placed import CPU, tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -38,7 +38,7 @@ class AutocastRefusal(Rule):
             self._check(event.call)
 
     def _check(self, call: Call) -> None:
-        autocast = self.it.world["autocast"]
+        autocast = self.it.world.autocast
         if isinstance(autocast, Site) and all(tensor.device != CPU for tensor in tensors_in(*call.args)):
             self.report(
                 call.site,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from drygpu.lint.edits import Repair
 from drygpu.lint.flow.events import Call, Mismatch
-from drygpu.lint.flow.values import Object
-from drygpu.lint.hints import holds_tensors, is_distributed, location_repair, stray_origin
+from drygpu.lint.flow.objects import Checkpoint
+from drygpu.lint.questions import holds_tensors, is_distributed, stray_origin
+from drygpu.lint.repairs import Repair, location_repair
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -36,9 +36,9 @@ class CheckpointDevice(Rule):
 
     def on_call(self, call: Call) -> None:
         checkpoint = call.get(0, "state_dict") if holds_tensors(call) else None
-        if isinstance(checkpoint, Object) and checkpoint.type == "checkpoint" and not checkpoint.state["mapped"]:
-            is_own = checkpoint.state["saved"] is not None or checkpoint.site.source.mentions(r"torch\.save\(")
-            if not (is_own or is_distributed(self.it) or "saved" in self.it.world or "assign" in call.kwargs):
+        if isinstance(checkpoint, Checkpoint) and not checkpoint.mapped:
+            is_own = checkpoint.saved is not None or checkpoint.site.source.mentions(r"torch\.save\(")
+            if not (is_own or is_distributed(self.it) or self.it.world.saved or "assign" in call.kwargs):
                 self._loads[checkpoint.site] = location_repair(checkpoint.site, call)
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
@@ -47,8 +47,8 @@ class CheckpointDevice(Rule):
             message = f"A tensor from {origin.site.brief} {mismatch.summary}."
             self.report(origin.site, message, "Pass map_location=device.", crash=mismatch.site, severity="error")
 
-    def on_finish(self, _: None) -> None:
-        for site in self._loads if self.it.world.get("uses_gpu") or self.it.world.get("cpu_fallback") else ():
+    def on_finish(self) -> None:
+        for site in self._loads if self.it.world.uses_gpu or self.it.world.cpu_fallback else ():
             self.report(
                 site,
                 f"{site.brief} puts each tensor on the GPU that it was saved from, and fails if that GPU is not here.",

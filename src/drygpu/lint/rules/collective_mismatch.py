@@ -6,7 +6,7 @@ import ast
 
 from drygpu.lint.flow.events import Collective, Divergence
 from drygpu.lint.flow.values import Rank
-from drygpu.lint.hints import straight_sequences
+from drygpu.lint.questions import straight_sequences
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 

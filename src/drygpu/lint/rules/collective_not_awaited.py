@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 
 from drygpu.lint.flow.events import Call, Collective
-from drygpu.lint.flow.values import Tensor, constant, tensors_in
+from drygpu.lint.flow.placed import Tensor, tensors_in
+from drygpu.lint.flow.values import constant
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 

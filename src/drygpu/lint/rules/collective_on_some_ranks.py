@@ -6,9 +6,10 @@ import ast
 import re
 from collections import defaultdict
 
+from drygpu.idioms import RANK_WORDS
+from drygpu.lint.flow.definitions import Function
 from drygpu.lint.flow.events import Collective, Divergence
-from drygpu.lint.flow.values import Function
-from drygpu.lint.hints import one_sided
+from drygpu.lint.questions import one_sided
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -71,8 +72,7 @@ class CollectiveOnSomeRanks(Rule):
             collective, side = lonely
             self._lonely.append((divergence, collective, f"{side} {ast.unparse(divergence.site.node.test)}"))
 
-    def on_one_rank_only(self, event: tuple[Function, list[Collective]]) -> None:
-        function, collectives = event
+    def on_one_rank_only(self, function: Function, collectives: list[Collective]) -> None:
         for collective in [collective for collective in collectives if collective.everyone][:1]:
             self.report(
                 function.site,
@@ -81,7 +81,7 @@ class CollectiveOnSomeRanks(Rule):
                 crash=collective.site,
             )
 
-    def on_finish(self, event: None) -> None:
+    def on_finish(self) -> None:
         callers = defaultdict(set)
         for _, collective, ranks in self._lonely:
             callers[collective.name].add(ranks)
@@ -109,4 +109,4 @@ def _has_partner_elsewhere(site: Site, name: str) -> bool:
 
 
 def _tests_before(file: Site, name: str) -> set[str]:
-    return set(re.findall(rf"\bif (.*(?:rank|main|master|zero|first).*):\s*\n.*\b{name}\(", file.lines))
+    return set(re.findall(rf"\bif (.*(?:{RANK_WORDS}|first).*):\s*\n.*\b{name}\(", file.lines))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Divergence
-from drygpu.lint.hints import straight_sequences
+from drygpu.lint.questions import straight_sequences
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 

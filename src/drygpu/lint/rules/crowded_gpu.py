@@ -6,8 +6,9 @@ import ast
 
 from drygpu.lint.flow.devices import FIRST
 from drygpu.lint.flow.events import Placement
-from drygpu.lint.flow.values import UNKNOWN, Device
-from drygpu.lint.hints import sees_one_gpu
+from drygpu.lint.flow.placed import Device
+from drygpu.lint.flow.values import UNKNOWN
+from drygpu.lint.questions import sees_one_gpu
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site, last_name
 
@@ -33,8 +34,7 @@ class CrowdedGpu(Rule):
         if placement.device is FIRST and not is_only_a_question:
             self._early.append(placement.site)
 
-    def on_set_device(self, event: tuple[Device, Site]) -> None:
-        device, site = event
+    def on_set_device(self, device: Device, site: Site) -> None:
         is_child = any(
             last_name(caller.node) in ("spawn", "start_processes", "Process") for caller in self.it.callers()
         )

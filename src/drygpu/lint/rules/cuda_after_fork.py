@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Call, Placement
 from drygpu.lint.flow.library import LOADER
-from drygpu.lint.flow.values import Const, Object, constant, tensors_in
+from drygpu.lint.flow.objects import Loader
+from drygpu.lint.flow.placed import tensors_in
+from drygpu.lint.flow.values import Const, constant
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -32,7 +34,7 @@ class CudaAfterFork(Rule):
     )
 
     def on_placement(self, placement: Placement) -> None:
-        fork = self.it.world.get("forked_after_cuda")
+        fork = self.it.world.forked_after_cuda
         if isinstance(fork, Site):
             self.report(
                 placement.site,
@@ -48,10 +50,10 @@ class CudaAfterFork(Rule):
         spawns = constant(
             call.kwargs.get("multiprocessing_context", Const("fork"))
         ) != "fork" or call.site.source.mentions(r"set_start_method|\.spawn\(")
-        if not (type(workers) is int and workers > 0 and isinstance(call.result, Object)) or spawns:
+        if not (type(workers) is int and workers > 0 and isinstance(call.result, Loader)) or spawns:
             return
-        for tensor in tensors_in(call.result.state["sample"]):
-            if tensor.device and tensor.device.is_gpu and tensor.origin:
+        for tensor in tensors_in(call.result.sample):
+            if tensor.on_gpu and tensor.origin:
                 self.report(
                     tensor.origin.site,
                     f"{tensor.origin.site.brief} puts the data on {tensor.device}, but forked workers cannot use CUDA.",

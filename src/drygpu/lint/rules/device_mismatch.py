@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 
 from drygpu.lint.flow.events import Mismatch, Placement
-from drygpu.lint.flow.values import CPU, Module, Tensor
-from drygpu.lint.hints import stray_origin
+from drygpu.lint.flow.placed import CPU, Module, Tensor
+from drygpu.lint.questions import stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 

@@ -6,7 +6,7 @@ import ast
 import re
 from typing import Any
 
-from drygpu.lint.flow.values import SURE, Tensor
+from drygpu.lint.flow.placed import SURE, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site, last_name
 
@@ -43,8 +43,7 @@ class DiscardedMove(Rule):
         ),
     )
 
-    def on_discarded(self, event: tuple[Tensor, Site]) -> None:
-        tensor, site = event
+    def on_discarded(self, tensor: Tensor, site: Site) -> None:
         subject = site.at(site.node.func.value)
         function = site.function()
         last_use, last_tensor_use = function.cached(_last_uses, type(subject.node)).get(subject.code, (_START, _START))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 
 from drygpu.lint.flow.events import Call, Forward
-from drygpu.lint.flow.values import FALSE, Object, Tensor, is_a
+from drygpu.lint.flow.objects import Optimizer, Scaler
+from drygpu.lint.flow.placed import Tensor
+from drygpu.lint.flow.values import FALSE
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -38,8 +40,8 @@ class DtypeMismatch(Rule):
 
     def on_call(self, call: Call) -> None:
         optimizer = call.get(0, "optimizer")
-        if is_a(call.receiver, "scaler") and isinstance(optimizer, Object) and optimizer.type == "optimizer":
-            for cast in {module.noted("cast") for module in optimizer.state["modules"] if module.weighted} - {None}:
+        if isinstance(call.receiver, Scaler) and isinstance(optimizer, Optimizer):
+            for cast in filter(None, {module.noted("cast") for module in optimizer.modules if module.weighted}):
                 if not cast.source.mentions("requires_grad"):  # frozen weights may well be float16
                     self.report(
                         cast,
@@ -55,7 +57,7 @@ class DtypeMismatch(Rule):
             cast
             and isinstance(given, Tensor)
             and given.dtype == "float32"
-            and self.it.world["autocast"] is FALSE
+            and self.it.world.autocast is FALSE
             and re.match(r"torch\.nn\.(Linear|Conv)", layer.type)
         ):
             self.report(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.placed import tensors_in
 from drygpu.lint.flow.tensors import INTEGERS, PRODUCTS
-from drygpu.lint.flow.values import tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 _PRODUCTS = sorted(PRODUCTS & {"matmul", "mm", "bmm", "mv", "dot", "addmm"})
@@ -30,7 +30,7 @@ class DtypeNotOnCuda(Rule):
 
     def on_call(self, call: Call) -> None:
         operands = tensors_in(call.receiver, *call.args)
-        on_gpu = any(tensor.device and tensor.device.is_gpu for tensor in operands)
+        on_gpu = any(tensor.on_gpu for tensor in operands)
         if len(operands) > 1 and on_gpu and all(tensor.dtype in INTEGERS for tensor in operands):
             self.report(
                 call.site,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from drygpu.lint.flow.devices import FIRST
 from drygpu.lint.flow.events import Collective
 from drygpu.lint.flow.modules import DDP
-from drygpu.lint.flow.values import Device, Module, tensors_in
-from drygpu.lint.hints import is_guarded_by, is_one_process, sees_one_gpu, uses_nccl
+from drygpu.lint.flow.placed import Device, Module, tensors_in
+from drygpu.lint.questions import is_guarded_by, is_one_process, sees_one_gpu, uses_nccl
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -24,8 +24,7 @@ class DuplicateGpu(Rule):
         ),
     )
 
-    def on_wrap(self, pair: tuple[Module, Module]) -> None:
-        wrapper, inner = pair
+    def on_wrap(self, wrapper: Module, inner: Module) -> None:
         if wrapper.type == DDP:
             self._check(inner.device, inner.noted("moved"), wrapper.site)
 

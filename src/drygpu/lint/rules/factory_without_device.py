@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.lint.edits import add_argument
+from drygpu.idioms import FACTORIES
 from drygpu.lint.flow.events import Mismatch
-from drygpu.lint.flow.tensors import FACTORIES
-from drygpu.lint.flow.values import CPU
-from drygpu.lint.hints import is_always_tensor, is_model_input, stray_origin
+from drygpu.lint.flow.placed import CPU
+from drygpu.lint.questions import is_model_input, stray_origin
+from drygpu.lint.repairs import add_argument, is_always_tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site, last_name
 

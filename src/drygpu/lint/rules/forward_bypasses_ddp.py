@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import DDP
-from drygpu.lint.flow.values import Module, Tensor
+from drygpu.lint.flow.placed import Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -31,22 +31,15 @@ class ForwardBypassesDdp(Rule):
         ),
     )
 
-    def start(self) -> None:
-        self._wrappers: dict[Module, Module] = {}
-
-    def on_wrap(self, pair: tuple[Module, Module]) -> None:
-        wrapper, inner = pair
-        if wrapper.type == DDP:
-            self._wrappers.update(dict.fromkeys(inner.tree(), wrapper))
-
     def on_call(self, call: Call) -> None:
         graph = call.receiver.graph if isinstance(call.receiver, Tensor) else frozenset()
         if any(step.module.type == DDP for step in graph):
             return  # a wrapped model is being trained, and others may be only part of its loss, as in a GAN
         for step in graph:
-            wrapper = self._wrappers.get(step.module)
+            wrapper = step.module.ddp
             if (
                 wrapper
+                and wrapper.type == DDP
                 and step.outermost
                 and (step.module.has_weights() or step.module.opaque)
                 and not step.eval_site

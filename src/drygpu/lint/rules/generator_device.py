@@ -5,27 +5,19 @@ from __future__ import annotations
 from drygpu.lint.flow.devices import default_device
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.library import LOADER
-from drygpu.lint.flow.values import CPU, Object, Tensor, constant, is_none
+from drygpu.lint.flow.objects import Generator
+from drygpu.lint.flow.placed import CPU, Object, Tensor
+from drygpu.lint.flow.values import constant, is_none
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
-_DRAWS = "rand randn randint randperm normal bernoulli multinomial"
+_DRAWS = [f"torch.{name}" for name in "rand randn randint randperm normal bernoulli multinomial".split()]
+_DRAWS += ".normal_ .uniform_ .bernoulli_ .bernoulli .multinomial".split()
 
 
 class GeneratorDevice(Rule):
     kind = "generator-device"
-    calls = (
-        *(f"torch.{name}" for name in _DRAWS.split()),
-        *(
-            ".normal_",
-            ".uniform_",
-            ".bernoulli_",
-            ".bernoulli",
-            ".multinomial",
-            LOADER,
-            "torch.utils.data.random_split",
-        ),
-    )
+    calls = (*_DRAWS, LOADER, "torch.utils.data.random_split")
     examples = (
         Faulty('torch.randn(3, device="cuda", generator=torch.Generator().manual_seed(0))  # <-'),
         Faulty(
@@ -51,10 +43,10 @@ class GeneratorDevice(Rule):
             source = CPU if is_none(generator) and len(call.args) < 3 else None
         else:
             device, source = call.result.device if isinstance(call.result, Tensor) else None, None
-        if isinstance(generator, Object) and generator.type == "generator":
-            source = generator.state["device"]
+        if isinstance(generator, Generator):
+            source = generator.device
         if device and source and device.is_gpu != source.is_gpu and not (device.is_borrowed or source.is_borrowed):
-            setter = self.it.world.get("default_device_set")
+            setter = self.it.world.default_device_set
             self.report(
                 call.site,
                 f"{call.site.brief} draws numbers on {device} with a generator on {source}.",

@@ -37,22 +37,17 @@ class GlobalRankAsDevice(Rule):
         ),
     )
 
-    def on_rank_as_device(self, event: tuple[Rank, Site]) -> None:
-        rank, site = event
-        # `spawn` with no arithmetic on its index starts every rank on one machine.
+    def on_rank_as_device(self, rank: Rank, site: Site) -> None:
+        is_same_line = rank.site and rank.site.node.lineno == site.node.lineno
         if (
             rank.scope == "global"
             and not site.enclosing(ast.Assert, ast.Compare)
-            and self.it.world.get("rank_is_local") is not True
+            and self.it.world.rank_is_local is not True
         ):
             self.report(
                 site,
                 f"{site.brief} takes the GPU's number from the global rank. On a second machine there is no such GPU.",
                 'Use the local rank: int(os.environ["LOCAL_RANK"]).',
-                related={
-                    "the rank comes from here": rank.site
-                    if rank.site and rank.site.node.lineno != site.node.lineno
-                    else None
-                },
+                related={"the rank comes from here": None if is_same_line else rank.site},
                 group=rank.site,
             )

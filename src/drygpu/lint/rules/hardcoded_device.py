@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ast
 
+from drygpu.findings import Severity
+from drygpu.idioms import DEVICE_WORDS
 from drygpu.lint.flow.events import Placement
 from drygpu.lint.flow.names import is_global, look_up
-from drygpu.lint.flow.values import HOME, REPLICA, Module, Unknown
-from drygpu.lint.hints import is_guarded_by
+from drygpu.lint.flow.placed import HOME, REPLICA, Module
+from drygpu.lint.flow.values import Unknown
+from drygpu.lint.questions import is_guarded_by
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site, last_name
 
@@ -82,11 +85,12 @@ class HardcodedDevice(Rule):
         source = self._source(placement)
         if source is None or (it.replicating is None and _is_split(module)):
             return
+        severity: Severity
         if it.replicating:
             why, severity = "but DataParallel runs each replica on a GPU of its own", "error"
-        elif module.device and module.device.is_gpu and module.device.differs_from(placement.device):
+        elif module.device and module.on_gpu and module.device.differs_from(placement.device):
             why, severity = f"but the module is on {module.device}", "error"
-        elif source == "literal" and it.world.get("cpu_fallback") and not it.alone:
+        elif source == "literal" and it.world.cpu_fallback and not it.alone:
             why, severity = "but the rest of the program falls back to the CPU where there is no GPU", "warning"
         elif placement.bare and placement.site.source.mentions(r"(set|current)_device\("):
             return  # the program looks after the current device
@@ -94,14 +98,14 @@ class HardcodedDevice(Rule):
             why, severity = "wherever the module and its input are", "warning"
         else:
             return
-        if severity == "warning" and is_guarded_by(placement.site, "cuda|gpu|device"):
+        if severity == "warning" and is_guarded_by(placement.site, DEVICE_WORDS):
             return
         self.report(
             placement.site,
             f"{placement.site.brief} always uses {'the current GPU' if placement.bare else placement.device}, {why}.",
             "Take the device from an input or a weight, as in x.device. Move an input before the model is called.",
             group=f"{source} {why}",
-            severity=severity,  # type: ignore[arg-type]
+            severity=severity,
         )
 
     def _source(self, placement: Placement) -> str | None:

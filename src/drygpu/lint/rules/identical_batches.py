@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import DDP
-from drygpu.lint.flow.values import FALSE, Object, Tensor, constant, is_none
+from drygpu.lint.flow.objects import Dataset, Loader
+from drygpu.lint.flow.placed import Tensor
+from drygpu.lint.flow.values import FALSE, constant, is_none
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -36,14 +38,13 @@ class IdenticalBatches(Rule):
     )
 
     def start(self) -> None:
-        self._unshared: tuple[Object, int] | None = None
+        self._unshared: tuple[Loader, int] | None = None
 
-    def on_epoch(self, event: tuple[Object, Site]) -> None:
-        loader = event[0]
-        made, dataset = loader.state["options"], loader.attributes["dataset"]
-        unshuffled = constant(made.get(2, "shuffle") or FALSE) is False or self.it.world.get("seeded_by_rank") is False
+    def on_epoch(self, loader: Loader, site: Site) -> None:
+        made, dataset = loader.call, loader.attributes["dataset"]
+        unshuffled = constant(made.get(2, "shuffle") or FALSE) is False or self.it.world.seeded_by_rank is False
         whole = is_none(made.get(3, "sampler")) and is_none(made.get(4, "batch_sampler"))
-        same = isinstance(dataset, Object) and dataset.state.get("same_everywhere") is True
+        same = isinstance(dataset, Dataset) and dataset.same_everywhere
         self._unshared = (loader, len(self.it.loops)) if unshuffled and whole and same else None
 
     def on_call(self, call: Call) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
-from typing import Any
 
+from drygpu.findings import Severity
+from drygpu.lint.flow.definitions import External
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import APEX, DDP, DP
 from drygpu.lint.flow.names import COMPILED
-from drygpu.lint.flow.values import UNKNOWN, External, Module, leaves
+from drygpu.lint.flow.placed import Module
+from drygpu.lint.flow.values import UNKNOWN, leaves
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -69,9 +71,7 @@ class IncompleteUnwrap(Rule):
         here = (site.source.path, site.node.lineno)
         if isinstance(model, Module) and not model.opaque:
             self.it.project.exercised.add(here)
-            missed = [
-                each for each in (model, *model.state.get("rivals", ())) if _is_wrapper(each) and each.type not in known
-            ]
+            missed = [each for each in (model, *model.rivals) if _is_wrapper(each) and each.type not in known]
             if missed:
                 wrapper = COMPILED if missed[0].type == COMPILED else missed[0].name
                 message = f"{site.brief} does not recognise {wrapper}, so the model stays wrapped."
@@ -85,7 +85,7 @@ class IncompleteUnwrap(Rule):
         ):
             self._report(site, f"{site.brief} knows one class of wrapper, and leaves any other on.", None, "warning")
 
-    def _report(self, site: Site, message: str, wrapped: Site | None, severity: Any) -> None:
+    def _report(self, site: Site, message: str, wrapped: Site | None, severity: Severity) -> None:
         fix = "Use drygpu.unwrap(model), or test for every wrapper that the project uses."
         self.report(site, message, fix, related={"the model is wrapped here": wrapped}, severity=severity)
 

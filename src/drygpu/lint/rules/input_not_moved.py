@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Mismatch
-from drygpu.lint.hints import is_model_input, stray_origin
+from drygpu.lint.questions import is_model_input, stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Placement
-from drygpu.lint.flow.values import Device
+from drygpu.lint.flow.placed import Device
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -26,13 +26,10 @@ class InvalidOrdinal(Rule):
     )
 
     def on_placement(self, placement: Placement) -> None:
-        self._check(placement.device, placement.site)
+        self.on_set_device(placement.device, placement.site)
 
-    def on_set_device(self, event: tuple[Device, Site]) -> None:
-        self._check(*event)
-
-    def _check(self, device: Device, site: Site) -> None:
-        visible = self.it.world.get("visible_devices")
+    def on_set_device(self, device: Device, site: Site) -> None:
+        visible = self.it.world.visible_devices
         if isinstance(visible, tuple) and isinstance(visible[0], str) and isinstance(device.index, int):
             count = len(visible[0].split(","))
             if device.index >= count:

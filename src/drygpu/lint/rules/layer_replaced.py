@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Assignment, Forward, Mismatch
 from drygpu.lint.flow.modules import DDP
-from drygpu.lint.flow.values import CPU, Module
-from drygpu.lint.hints import stray_origin
+from drygpu.lint.flow.placed import CPU, Module
+from drygpu.lint.questions import stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -45,18 +45,18 @@ class LayerReplaced(Rule):
 
     def on_assignment(self, event: Assignment) -> None:
         owner, layer = event.owner, event.value
-        if not (isinstance(owner, Module) and isinstance(layer, Module) and layer.device == CPU):
+        if not (isinstance(layer, Module) and layer.device == CPU):
             return
         moved = owner.noted("moved")
-        if moved and owner.device and owner.device.is_gpu and not self.it.alone and _has_weights_on_cpu(layer):
+        if moved and owner.on_gpu and not self.it.alone and _has_weights_on_cpu(layer):
             self._late.append((event, moved))
             for part in layer.tree():
-                part.state["replaced"] = event.site
+                part.is_late = True
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
         origin = stray_origin(mismatch)
         owner = origin.receiver if origin and origin.how == "weight" and mismatch.stray.device == CPU else None
-        if origin and isinstance(owner, Module) and owner.device and owner.device.is_gpu:
+        if origin and isinstance(owner, Module) and owner.on_gpu:
             self.report(
                 origin.site,
                 f"{origin.site.brief} is set after the module was moved: it {mismatch.summary}.",
@@ -68,18 +68,18 @@ class LayerReplaced(Rule):
         if event.outermost and self._late:
             self._judge(event.call.site, set(event.module.tree()))
 
-    def on_wrap(self, pair: tuple[Module, Module]) -> None:
-        if pair[0].type == DDP:
-            self._judge(pair[0].site, set(pair[1].tree()))
+    def on_wrap(self, wrapper: Module, inner: Module) -> None:
+        if wrapper.type == DDP:
+            self._judge(wrapper.site, set(inner.tree()))
 
-    def on_finish(self, _: None) -> None:
+    def on_finish(self) -> None:
         self._judge(None, None)
 
     def _judge(self, crash: Site | None, running: set[Module] | None) -> None:
         late, self._late = self._late, []
         for event, moved in late:
             layer, owner = event.value, event.owner
-            assert isinstance(layer, Module) and isinstance(owner, Module)
+            assert isinstance(layer, Module)
             if _has_weights_on_cpu(layer) and owner.device != CPU and (running is None or owner in running):
                 self.report(
                     event.site,

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from drygpu.lint.edits import Repair
+from drygpu.idioms import RANK_WORDS
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.values import CPU, UNKNOWN, Object, Tensor, constant, is_a, leaves
-from drygpu.lint.hints import holds_tensors, is_distributed, is_guarded_by, location_repair, sees_one_gpu
+from drygpu.lint.flow.objects import Checkpoint, StateDict
+from drygpu.lint.flow.placed import CPU, Tensor
+from drygpu.lint.flow.values import UNKNOWN, constant, leaves
+from drygpu.lint.questions import holds_tensors, is_distributed, is_guarded_by, sees_one_gpu
+from drygpu.lint.repairs import Repair, location_repair
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -45,21 +48,21 @@ class LoadWithoutMapLocation(Rule):
                 self._report(call.site, None)
             return
         checkpoint = call.get(0, "state_dict") if holds_tensors(call) else None
-        if not (isinstance(checkpoint, Object) and checkpoint.type == "checkpoint") or checkpoint.state["mapped"]:
+        if not (isinstance(checkpoint, Checkpoint)) or checkpoint.mapped:
             return
-        site, saved = checkpoint.site, checkpoint.state["saved"]
-        may_start_unseen = saved is None and "process_group" not in self.it.world
+        site, saved = checkpoint.site, checkpoint.saved
+        may_start_unseen = saved is None and self.it.world.process_group is None
         on_ranks = is_distributed(self.it) or (may_start_unseen and site.source.mentions(r"init_process_group\("))
-        if not on_ranks or sees_one_gpu(self.it) or constant(self.it.world.get("backend")) == "gloo":
+        if not on_ranks or sees_one_gpu(self.it) or constant(self.it.world.backend) == "gloo":
             return
         parts = list(leaves(saved)) if saved else []
         was_on_cpu = bool(parts) and all(isinstance(part, Tensor) and part.device == CPU for part in parts)
-        was_on_cpu = was_on_cpu or any(is_a(part, "state_dict") and part.state["device"] == CPU for part in parts)  # type: ignore[attr-defined]
-        if not (was_on_cpu or checkpoint.state["per_rank"]) and self._on_all_ranks(site):
+        was_on_cpu = was_on_cpu or any(isinstance(part, StateDict) and part.device == CPU for part in parts)
+        if not (was_on_cpu or checkpoint.per_rank) and self._on_all_ranks(site):
             self._report(site, location_repair(site, call))
 
     def _on_all_ranks(self, site: Site) -> bool:
-        return not any(is_guarded_by(place, "rank|main(?!__)|master|zero") for place in (site, *self.it.callers()))
+        return not any(is_guarded_by(place, RANK_WORDS) for place in (site, *self.it.callers()))
 
     def _report(self, site: Site, repair: Repair | None) -> None:
         self.report(

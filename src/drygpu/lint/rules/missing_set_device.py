@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from drygpu.idioms import OBJECT_COLLECTIVES
 from drygpu.lint.flow.devices import FIRST
-from drygpu.lint.flow.distributed import ON_OBJECTS, on_default_group
+from drygpu.lint.flow.distributed import on_default_group
 from drygpu.lint.flow.events import Collective
 from drygpu.lint.flow.modules import DP
-from drygpu.lint.flow.values import Module, tensors_in
-from drygpu.lint.hints import is_one_process, sees_one_gpu, uses_nccl
+from drygpu.lint.flow.placed import Module, tensors_in
+from drygpu.lint.questions import is_one_process, sees_one_gpu, uses_nccl
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -42,23 +43,22 @@ class MissingSetDevice(Rule):
         if collective.call is None or not on_default_group(collective):
             return
         if (
-            collective.name in ON_OBJECTS
+            collective.name in OBJECT_COLLECTIVES
             and "device" not in collective.call.kwargs
-            and self.it.world.get("current_device") is FIRST
+            and self.it.world.current_device is FIRST
         ):
             self._report(f"{collective.name} goes through", collective.site, None)
         for tensor in tensors_in(*collective.call.values):
             if tensor.device is FIRST and tensor.origin:
                 self._report(f"{tensor.origin.site.brief} uses", collective.site, tensor.origin.site)
 
-    def on_wrap(self, pair: tuple[Module, Module]) -> None:
-        wrapper, inner = pair
+    def on_wrap(self, wrapper: Module, inner: Module) -> None:
         moved = inner.noted("moved")
         if wrapper.type != DP and inner.device is FIRST and moved:
             self._report(f"{moved.brief} uses", wrapper.site, moved)
 
     def _report(self, what: str, crash: Site, placed: Site | None) -> None:
-        started = self.it.world.get("process_group")
+        started = self.it.world.process_group
         if isinstance(started, Site) and uses_nccl(self.it) and not (sees_one_gpu(self.it) or is_one_process(self.it)):
             self.report(
                 started,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from drygpu.lint.flow.events import Forward, Mismatch
 from drygpu.lint.flow.joins import EITHER
 from drygpu.lint.flow.modules import DDP, DP, relocate
-from drygpu.lint.flow.values import CPU, Module
-from drygpu.lint.hints import is_distributed, moved_to_none, stray_origin
+from drygpu.lint.flow.placed import CPU, Module
+from drygpu.lint.questions import is_distributed, moved_to_none, stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -50,7 +50,7 @@ class ModuleNotMoved(Rule):
         layer, origin = mismatch.stray, stray_origin(mismatch)
         if origin and origin.how == "weight" and isinstance(origin.receiver, Module) and origin.receiver.device == CPU:
             layer = origin.receiver
-        if not isinstance(layer, Module) or "replaced" in layer.state or moved_to_none(mismatch):
+        if not isinstance(layer, Module) or layer.is_late or moved_to_none(mismatch):
             return
         whole = next(
             (
@@ -72,21 +72,20 @@ class ModuleNotMoved(Rule):
         )
         relocate(self.it, whole, mismatch.other.device, None)  # go on as if it were mended
 
-    def on_wrap(self, pair: tuple[Module, Module]) -> None:
-        wrapper, inner = pair
-        if wrapper.type == DDP and wrapper.state["scatters"] and wrapper.state["first"] and _is_left(inner):
+    def on_wrap(self, wrapper: Module, inner: Module) -> None:
+        if wrapper.type == DDP and wrapper.scatters and wrapper.first_device and _is_left(inner):
             message = "DistributedDataParallel is given device_ids, but the module is still on the CPU."
             self.report(
                 wrapper.site, message, "Move the module with .to(device) before wrapping it.", crash=wrapper.site
             )
-            relocate(self.it, wrapper, wrapper.state["first"], None)
+            relocate(self.it, wrapper, wrapper.first_device, None)
 
     def on_forward(self, event: Forward) -> None:
         layer = event.module
         if layer.type == DP and layer.inner and _is_left(layer.inner) and layer.inner.has_weights():
             message = "DataParallel needs the module on its first GPU, but it is on the CPU."
             self.report(layer.site, message, "Add .cuda() or .to(device).", crash=event.call.site)
-            relocate(self.it, layer, layer.state["first"], None)
+            relocate(self.it, layer, layer.first_device, None)
         converted = layer.noted("synchronised") or (layer.site if layer.type == "torch.nn.SyncBatchNorm" else None)
         if converted and layer.device == CPU and layer.state["eval"] is None and is_distributed(self.it):
             self.report(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
+from typing import Any
 
+from drygpu.lint.flow.definitions import Function
 from drygpu.lint.flow.events import Call, Mismatch
-from drygpu.lint.flow.values import Function
-from drygpu.lint.hints import is_guarded_by, moved_to_none
+from drygpu.lint.questions import is_guarded_by, moved_to_none
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site, last_name
 
@@ -86,13 +87,13 @@ class MoveToNone(Rule):
         if (function, name) in self._checked:
             return
         self._checked.add((function, name))
-        nodes = list(ast.walk(function.node))
+        nodes: list[Any] = list(ast.walk(function.node))
         if any(isinstance(getattr(node, "ctx", None), ast.Store) and ast.unparse(node) == name for node in nodes):
             return
         resolved = next((node for node in nodes if _resolves(function.at(node), name)), None)
         if resolved is None:
             return
-        target = function.at(resolved.targets[0] if isinstance(resolved, ast.Assign) else resolved.target)  # type: ignore[attr-defined]
+        target = function.at(resolved.targets[0] if isinstance(resolved, ast.Assign) else resolved.target)
         for call in nodes:
             if not (isinstance(call, ast.Call) and last_name(call) == "to"):
                 continue

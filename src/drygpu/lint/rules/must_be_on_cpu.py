@@ -5,31 +5,25 @@ from __future__ import annotations
 import ast
 import re
 
-from drygpu.lint.edits import wrap
+from drygpu.idioms import DEVICE_WORDS
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.library import LOADER
-from drygpu.lint.flow.values import GUESS, SURE, Object, Tensor, Value, constant, tensors_in
-from drygpu.lint.hints import is_always_tensor, is_guarded_by
+from drygpu.lint.flow.objects import Checkpoint, Loader
+from drygpu.lint.flow.placed import GUESS, SURE, Tensor, tensors_in
+from drygpu.lint.flow.values import Value, constant
+from drygpu.lint.questions import is_guarded_by
+from drygpu.lint.repairs import is_always_tensor, wrap
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site, last_name
 
+_PACK = "torch.nn.utils.rnn.pack_padded_sequence"
+_SET_STATE = ("torch.set_rng_state", "torch.random.set_rng_state", "torch.cuda.set_rng_state")
 _NUMPY_READS_NO_DATA = ("shape", "ndim", "size", "isscalar", "result_type")
 
 
 class MustBeOnCpu(Rule):
     kind = "must-be-on-cpu"
-    calls = (
-        *(
-            ".numpy",
-            ".pin_memory",
-            "numpy.*",
-            "sklearn.*",
-            "matplotlib.*",
-            "torch.set_rng_state",
-            "torch.random.set_rng_state",
-        ),
-        *("torch.cuda.set_rng_state", "torch.nn.utils.rnn.pack_padded_sequence", LOADER),
-    )
+    calls = (".numpy", ".pin_memory", "numpy.*", "sklearn.*", "matplotlib.*", LOADER, _PACK, *_SET_STATE)
     examples = (
         Faulty(
             """
@@ -82,8 +76,8 @@ class MustBeOnCpu(Rule):
 
     def _check(self, call: Call, value: Value | None, node: ast.expr | None, user: str, mendable: bool = True) -> None:
         placed: Site | None
-        if isinstance(value, Object) and value.type == "checkpoint":
-            device, placed = value.state["onto"], value.site
+        if isinstance(value, Checkpoint):
+            device, placed = value.onto, value.site
         elif isinstance(value, Tensor) and (value.evidence > GUESS or call.name == ".numpy"):
             device, placed = value.device, value.origin.site if value.origin else None
         else:
@@ -92,7 +86,7 @@ class MustBeOnCpu(Rule):
             node is None
             or not (device and device.is_gpu)
             or device.is_borrowed
-            or is_guarded_by(call.site, "cpu|cuda|gpu|device")
+            or is_guarded_by(call.site, f"cpu|{DEVICE_WORDS}")
         ):
             return
         subject = call.site.at(node)
@@ -110,9 +104,9 @@ class MustBeOnCpu(Rule):
         )
 
     def _loader(self, call: Call) -> None:
-        if constant(call.kwargs.get("pin_memory")) is True and isinstance(call.result, Object):
-            for tensor in tensors_in(call.result.state["sample"]):
-                if tensor.device and tensor.device.is_gpu and tensor.origin:
+        if constant(call.kwargs.get("pin_memory")) is True and isinstance(call.result, Loader):
+            for tensor in tensors_in(call.result.sample):
+                if tensor.on_gpu and tensor.origin:
                     self.report(
                         call.site,
                         f"pin_memory=True needs batches on the CPU, but this data is already on {tensor.device}.",

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from drygpu.lint.flow.distributed import ON_TENSORS, on_default_group
+from drygpu.idioms import TENSOR_COLLECTIVES
+from drygpu.lint.flow.definitions import External
+from drygpu.lint.flow.distributed import on_default_group
 from drygpu.lint.flow.events import Call, Collective
-from drygpu.lint.flow.values import CPU, External, tensors_in
-from drygpu.lint.hints import is_guarded_by, uses_nccl
+from drygpu.lint.flow.placed import CPU, tensors_in
+from drygpu.lint.questions import is_guarded_by, uses_nccl
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -42,7 +44,7 @@ class NcclRefusal(Rule):
 
     def on_collective(self, collective: Collective) -> None:
         call, name = collective.call, collective.name
-        if not (call and name in ON_TENSORS and on_default_group(collective) and uses_nccl(self.it)):
+        if not (call and name in TENSOR_COLLECTIVES and on_default_group(collective) and uses_nccl(self.it)):
             return
         if is_guarded_by(call.site, "backend|gloo|nccl"):
             return

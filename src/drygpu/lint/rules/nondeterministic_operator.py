@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call, Forward
-from drygpu.lint.flow.values import TRUE, UNKNOWN, Tensor, Value, constant, leaves
+from drygpu.lint.flow.placed import Tensor
+from drygpu.lint.flow.values import TRUE, UNKNOWN, Value, constant, leaves
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -44,7 +45,7 @@ class NondeterministicOperator(Rule):
             call.name.endswith(_POOLS) and _is_more_than_one(call.get(1, "output_size"))
         ):
             self._note(call, call.site)
-        mode = self.it.world.get("use_deterministic_algorithms")
+        mode = self.it.world.use_deterministic_algorithms
         strict = isinstance(mode, Call) and constant(mode.get(0, "mode")) is True and "warn_only" not in mode.kwargs
         while self._recorded and call.name == ".backward" and strict:
             site = self._recorded.pop()
@@ -62,7 +63,7 @@ class NondeterministicOperator(Rule):
             isinstance(given, Tensor)
             and given.device
             and given.device.is_gpu
-            and self.it.world["grad"] is TRUE
+            and self.it.world.grad is TRUE
             and (given.marked("leaf") or (given.origin and given.origin.how == "layer"))
         ):
             self._recorded.append(site)

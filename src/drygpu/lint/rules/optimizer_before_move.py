@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.values import CPU, Object
+from drygpu.lint.flow.objects import Optimizer
+from drygpu.lint.flow.placed import CPU
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -33,30 +34,30 @@ class OptimizerBeforeMove(Rule):
     )
 
     def start(self) -> None:
-        self._loaded: dict[Object, Site] = {}
+        self._loaded: dict[Optimizer, Site] = {}
 
-    def on_optimizer(self, optimizer: Object) -> None:
+    def on_optimizer(self, optimizer: Optimizer) -> None:
         """Adagrad makes its state at once, where the others wait for their first step."""
-        on_cpu = {module.device for module in optimizer.state["modules"]} == {CPU}
-        if optimizer.state["options"].name == "torch.optim.Adagrad" and on_cpu:
+        on_cpu = {module.device for module in optimizer.modules} == {CPU}
+        if optimizer.call.name == "torch.optim.Adagrad" and on_cpu:
             self._loaded[optimizer] = optimizer.site
 
     def on_call(self, call: Call) -> None:
         optimizer = call.receiver
-        if call.name == ".load_state_dict" and isinstance(optimizer, Object) and optimizer.type == "optimizer":
+        if call.name == ".load_state_dict" and isinstance(optimizer, Optimizer):
             self._loaded.pop(optimizer, None)
-            if {module.device for module in optimizer.state["modules"]} == {CPU}:
+            if {module.device for module in optimizer.modules} == {CPU}:
                 self._loaded[optimizer] = call.site
-        elif call.name == ".step" and optimizer in self._loaded:
-            self._judge(optimizer, call.site)  # type: ignore[arg-type]
+        elif isinstance(optimizer, Optimizer) and optimizer in self._loaded:
+            self._judge(optimizer, call.site)
 
-    def on_finish(self, _: None) -> None:
+    def on_finish(self) -> None:
         for optimizer in self._loaded:
             self._judge(optimizer, None)
 
-    def _judge(self, optimizer: Object, crash: Site | None) -> None:
+    def _judge(self, optimizer: Optimizer, crash: Site | None) -> None:
         site = self._loaded[optimizer]
-        moved = [module for module in optimizer.state["modules"] if module.device and module.device.is_gpu]
+        moved = [module for module in optimizer.modules if module.on_gpu]
         moves_state = site.source.mentions(r"\.state\b(?!_)|\bplace\(") or "escaped" in optimizer.state
         if moved and not moves_state:
             self.report(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.values import GUESS, UNKNOWN, Pass, Tensor, tensors_in
+from drygpu.lint.flow.placed import GUESS, Pass, Tensor, tensors_in
+from drygpu.lint.flow.values import UNKNOWN
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -38,20 +39,19 @@ class OutOfMemory(Rule):
     def on_call(self, call: Call) -> None:
         for tensor in tensors_in(call.receiver if call.name == ".backward" else UNKNOWN, *call.args[:1]):
             if call.name == ".append":
-                self.on_accumulation((tensor, call.site))
+                self.on_accumulation(tensor, call.site)
             else:
                 self._kept = {site: graph for site, graph in self._kept.items() if not graph & tensor.graph}
 
-    def on_accumulation(self, event: tuple[Tensor, Site]) -> None:
-        tensor, site = event
+    def on_accumulation(self, tensor: Tensor, site: Site) -> None:
         may_be_indices = tensor.evidence == GUESS  # as in `_, best = scores.max(1)`
         if self.it.loops and not may_be_indices and not self.it.calling and not site.source.mentions("requires_grad"):
             evaluations = (step for step in tensor.graph if step.eval_site and step.outermost)
-            graph = frozenset(step for step in evaluations if step.module.device and step.module.device.is_gpu)
+            graph = frozenset(step for step in evaluations if step.module.on_gpu)
             if graph:
                 self._kept[site] = graph
 
-    def on_finish(self, _: None) -> None:
+    def on_finish(self) -> None:
         for site in self._kept:
             self.report(
                 site,

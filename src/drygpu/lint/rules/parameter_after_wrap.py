@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Assignment, Forward
 from drygpu.lint.flow.modules import APEX, DDP
-from drygpu.lint.flow.values import FALSE, Module
-from drygpu.lint.hints import is_trainable
+from drygpu.lint.flow.placed import Module
+from drygpu.lint.flow.values import FALSE
+from drygpu.lint.questions import is_trainable
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -33,28 +34,22 @@ class ParameterAfterWrap(Rule):
     )
 
     def start(self) -> None:
-        self._wrappers: dict[Module, Module] = {}
         self._late: dict[Module, list[Assignment]] = {}
         self._used: set[Module] = set()
 
-    def on_wrap(self, pair: tuple[Module, Module]) -> None:
-        wrapper, inner = pair
-        if wrapper.type in (DDP, APEX):
-            self._late.pop(self._wrappers.get(inner, wrapper), None)
-            self._wrappers.update(dict.fromkeys(wrapper.tree(), wrapper))
-
     def on_assignment(self, event: Assignment) -> None:
-        if event.owner in self._wrappers and is_trainable(event):
-            self._late.setdefault(self._wrappers[event.owner], []).append(event)  # type: ignore[index]
+        if event.owner.ddp and is_trainable(event):
+            self._late.setdefault(event.owner.ddp, []).append(event)
 
     def on_forward(self, event: Forward) -> None:
-        if event.module.type in (DDP, APEX) and self.it.world["grad"] is not FALSE:
+        if event.module.type in (DDP, APEX) and self.it.world.grad is not FALSE:
             self._used.add(event.module)
             self._judge(event.module)
 
-    def on_finish(self, _: None) -> None:
-        for wrapper in self._late.keys() - self._used:
-            self._judge(wrapper)
+    def on_finish(self) -> None:
+        for wrapper in [wrapper for wrapper in self._late if wrapper not in self._used]:
+            if wrapper.inner and wrapper.inner.ddp is wrapper:  # or else it has been wrapped anew
+                self._judge(wrapper)
 
     def _judge(self, wrapper: Module) -> None:
         for event in self._late.pop(wrapper, ()):

@@ -6,7 +6,8 @@ import ast
 import re
 
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.values import Object, Tensor, tensors_in
+from drygpu.lint.flow.objects import Optimizer
+from drygpu.lint.flow.placed import Tensor, tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import last_name
 
@@ -40,8 +41,8 @@ class ParameterLost(Rule):
         ),
     )
 
-    def on_optimizer(self, optimizer: Object) -> None:
-        for tensor in tensors_in(*optimizer.state["options"].values):
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        for tensor in tensors_in(*optimizer.call.values):
             if moved := tensor.marked("copy of a leaf"):
                 self.report(
                     moved,
@@ -56,11 +57,7 @@ class ParameterLost(Rule):
         if not (isinstance(made, Tensor) and made.role == "parameter" and made.site and isinstance(moved, Tensor)):
             return
         creation = made.site.node
-        if (
-            last_name(creation) != "Parameter"
-            or made.device == moved.device
-            or not (moved.device and moved.device.is_gpu)
-        ):
+        if last_name(creation) != "Parameter" or made.device == moved.device or not (moved.on_gpu):
             return
         parent = call.site.ancestors()[0]
         is_kept = isinstance(parent, (ast.Assign, ast.AnnAssign))

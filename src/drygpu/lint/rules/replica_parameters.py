@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.values import Object
+from drygpu.lint.flow.objects import Parameters
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -33,13 +33,7 @@ class ReplicaParameters(Rule):
 
     def on_call(self, call: Call) -> None:
         wrapper, given = self.it.replicating, call.get(0)
-        if (
-            wrapper
-            and len(call.args) == 1
-            and isinstance(given, Object)
-            and given.type == "parameters"
-            and given.state["module"] in wrapper.tree()
-        ):
+        if wrapper and len(call.args) == 1 and isinstance(given, Parameters) and given.module in wrapper.tree():
             self.report(
                 call.site,
                 f"{call.site.brief} raises StopIteration in DataParallel's replicas, whose parameters() is empty.",

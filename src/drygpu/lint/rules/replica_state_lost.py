@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from drygpu.lint.flow.events import Assignment, Lookup
-from drygpu.lint.flow.values import Object, Tensor
+from drygpu.lint.flow.placed import Module, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -43,12 +43,12 @@ class ReplicaStateLost(Rule):
     )
 
     def start(self) -> None:
-        self._written: dict[tuple[Object, str], Site] = {}
+        self._written: dict[tuple[Module, str], Site] = {}
 
     def on_assignment(self, event: Assignment) -> None:
         if self.it.replicating and event.name:
             self._written[event.owner, event.name] = event.site
-            event.owner.state["watched"] = True
+            event.owner.is_watched = True
             is_buffer = isinstance(event.previous, Tensor) and event.previous.role == "buffer"
             statement = event.site.statement().node
             in_place = isinstance(statement, ast.AugAssign) and isinstance(event.previous, Tensor)

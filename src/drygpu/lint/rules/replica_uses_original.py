@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Lookup
-from drygpu.lint.flow.values import Module
+from drygpu.lint.flow.placed import Module
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 

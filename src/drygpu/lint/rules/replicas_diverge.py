@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call, Collective, Divergence
-from drygpu.lint.flow.modules import DDP
-from drygpu.lint.flow.values import Module, Tensor, Value
+from drygpu.lint.flow.placed import Module, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -35,13 +34,8 @@ class ReplicasDiverge(Rule):
     )
 
     def start(self) -> None:
-        self._wrappers: dict[Value, Module] = {}
         self._loaded: list[tuple[Module, Site]] = []  # since the last test on the rank
         self._one_sided: dict[Module, Site] = {}
-
-    def on_wrap(self, pair: tuple[Module, Module]) -> None:
-        if pair[0].type == DDP:
-            self._wrappers.update(dict.fromkeys(pair[0].tree(), pair[0]))
 
     def on_divergence(self, divergence: Divergence) -> None:
         node = divergence.site.node
@@ -54,9 +48,9 @@ class ReplicasDiverge(Rule):
             self._one_sided.clear()
 
     def on_call(self, call: Call) -> None:
-        if call.name == ".load_state_dict" and call.receiver in self._wrappers:
-            self._loaded.append((self._wrappers[call.receiver], call.site))
-            self._one_sided.pop(self._wrappers[call.receiver], None)
+        if call.name == ".load_state_dict" and isinstance(call.receiver, Module) and (wrapper := call.receiver.ddp):
+            self._loaded.append((wrapper, call.site))
+            self._one_sided.pop(wrapper, None)
         for step in call.receiver.graph if isinstance(call.receiver, Tensor) else ():
             if site := self._one_sided.get(step.module):
                 self.report(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import RECURRENT
-from drygpu.lint.flow.values import tensors_in
+from drygpu.lint.flow.placed import tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -35,7 +35,7 @@ class RnnBackwardInEval(Rule):
     def on_call(self, call: Call) -> None:
         for loss in tensors_in(call.receiver, *call.args[:1]):
             for step in loss.graph:
-                on_gpu = step.module.device and step.module.device.is_gpu
+                on_gpu = step.module.on_gpu
                 if step.eval_site and step.module.type in RECURRENT and on_gpu and not _may_avoid_cudnn(call.site):
                     self.report(
                         step.eval_site,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.library import SAMPLER
-from drygpu.lint.flow.values import FALSE, TRUE, Object, constant
+from drygpu.lint.flow.objects import DistributedSampler, Loader
+from drygpu.lint.flow.placed import Object
+from drygpu.lint.flow.values import FALSE
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -44,17 +45,15 @@ class SamplerWithoutSetEpoch(Rule):
     def on_call(self, call: Call) -> None:
         self._told = True
 
-    def on_epoch(self, event: tuple[Object, Site]) -> None:
-        loader, site = event
+    def on_epoch(self, loader: Loader, site: Site) -> None:
         sampler = loader.attributes["sampler"]
-        if not (isinstance(sampler, Object) and sampler.type == SAMPLER and self.it.loops):
+        if not (isinstance(sampler, DistributedSampler) and self.it.loops):
             return
-        shuffles = constant(sampler.state["options"].get(3, "shuffle") or TRUE) is True
         outside = self.it.loops[-1].node not in sampler.site.ancestors()
-        if shuffles and outside and self.it.world["grad"] is not FALSE:
+        if sampler.shuffles and outside and self.it.world.grad is not FALSE:
             self._repeated.setdefault(sampler, (site, self.it.loops[-1]))
 
-    def on_finish(self, _: None) -> None:
+    def on_finish(self) -> None:
         for sampler, (site, epochs) in () if self._told else self._repeated.items():
             told_unseen = any(place.source.mentions(r"set_epoch\(") for place in (site, epochs))
             if not told_unseen and "escaped" not in sampler.state:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from drygpu.lint.flow.distributed import POINT_TO_POINT
+from drygpu.idioms import POINT_TO_POINT
 from drygpu.lint.flow.events import Collective, Divergence
-from drygpu.lint.hints import is_distributed, is_guarded_by
+from drygpu.lint.questions import is_distributed, is_guarded_by
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 

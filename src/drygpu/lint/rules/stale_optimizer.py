@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Assignment, Call
-from drygpu.lint.flow.values import Object, is_a
-from drygpu.lint.hints import is_trainable
+from drygpu.lint.flow.objects import Optimizer
+from drygpu.lint.questions import is_trainable
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -34,35 +34,35 @@ class StaleOptimizer(Rule):
     )
 
     def start(self) -> None:
-        self._optimizers: list[Object] = []
-        self._stale: dict[Object, list[Assignment]] = {}
-        self._stepped: set[Object] = set()
+        self._optimizers: list[Optimizer] = []
+        self._stale: dict[Optimizer, list[Assignment]] = {}
+        self._stepped: set[Optimizer] = set()
 
-    def on_optimizer(self, optimizer: Object) -> None:
+    def on_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.append(optimizer)
         # A new optimizer may be meant for the new parameters.
         self._stale.clear()
 
     def on_assignment(self, event: Assignment) -> None:
         if is_trainable(event):
-            holders = [optimizer for optimizer in self._optimizers if event.owner in optimizer.state["modules"]]
+            holders = [optimizer for optimizer in self._optimizers if event.owner in optimizer.modules]
             for optimizer in holders[-1:]:
                 self._stale.setdefault(optimizer, []).append(event)
 
     def on_call(self, call: Call) -> None:
-        optimizer = call.receiver if is_a(call.receiver, "optimizer") else call.get(0)  # scaler.step(optimizer)
+        optimizer = call.receiver if isinstance(call.receiver, Optimizer) else call.get(0)  # scaler.step(optimizer)
         if call.name == ".add_param_group":
             self._stale.clear()
-        elif isinstance(optimizer, Object):
+        elif isinstance(optimizer, Optimizer):
             self._stepped.add(optimizer)
             self._judge(optimizer)
 
-    def on_finish(self, _: None) -> None:
+    def on_finish(self) -> None:
         for optimizer in self._optimizers:
             if optimizer not in self._stepped:
                 self._judge(optimizer)
 
-    def _judge(self, optimizer: Object) -> None:
+    def _judge(self, optimizer: Optimizer) -> None:
         for event in self._stale.pop(optimizer, ()):
             if not event.site.function().mentions("param_groups"):
                 self.report(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Collective, Divergence
-from drygpu.lint.hints import one_sided
+from drygpu.lint.questions import one_sided
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -39,8 +39,7 @@ class UnevenSteps(Rule):
         ),
     )
 
-    def on_uneven_loop(self, event: tuple[Site, list[Collective]]) -> None:
-        loop, collectives = event
+    def on_uneven_loop(self, loop: Site, collectives: list[Collective]) -> None:
         for collective in [collective for collective in collectives if collective.everyone][:1]:
             self.report(
                 loop,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.values import CPU, Tensor, Unknown, Value, leaves, tensors_in
+from drygpu.lint.flow.placed import CPU, Tensor, tensors_in
+from drygpu.lint.flow.values import Unknown, Value, leaves
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -63,8 +64,7 @@ class UngatherableOutput(Rule):
                 related={"the losses are gathered here": call.receiver.marked("gathered")},
             )
 
-    def on_gather(self, event: tuple[Value, Site]) -> None:
-        result, site = event
+    def on_gather(self, result: Value, site: Site) -> None:
         for number in filter(None, (self._numbers.get(leaf) for leaf in leaves(result) if isinstance(leaf, Unknown))):
             message = f"{number.brief} is a Python number, which DataParallel cannot gather from its replicas."
             self.report(number, message, "Return the tensor, and take .mean().item() outside.", crash=site)

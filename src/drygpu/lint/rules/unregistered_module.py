@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.lint.edits import Repair, spelling_of_nn, wrap
 from drygpu.lint.flow.events import Forward
 from drygpu.lint.flow.joins import EITHER
 from drygpu.lint.flow.modules import relocate
-from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Module, Object, Value, leaves, modules_in
-from drygpu.lint.hints import is_seen_to_crash
+from drygpu.lint.flow.objects import Optimizer
+from drygpu.lint.flow.placed import Module, modules_in
+from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Sequence, Value, leaves
+from drygpu.lint.repairs import Repair, is_seen_to_crash, spelling_of_nn, wrap
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -80,8 +81,8 @@ class UnregisteredModule(Rule):
     def start(self) -> None:
         self._trained: set[Module] = set()
 
-    def on_optimizer(self, optimizer: Object) -> None:
-        self._trained |= optimizer.state["modules"]
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        self._trained |= optimizer.modules
 
     def on_forward(self, event: Forward) -> None:
         owner, layer = self.it.receiver, event.module
@@ -90,17 +91,17 @@ class UnregisteredModule(Rule):
             return
         name, site = found
         cls = site.at(site.enclosing(ast.ClassDef, ast.Module))
-        on_gpu = owner.device is not None and owner.device.is_gpu
+        on_gpu = owner.on_gpu
         apart = bool(owner.device and layer.device and layer.device.differs_from(owner.device))
         moves = rf"self\.{name}\[.*\]\.(to|cuda)\(|(\w+) in .*self\.{name}\b.*\n.*\b\2\.(to|cuda)\("
         is_moved_elsewhere = self.it.alone and cls.mentions(moves)  # by a method that a program would call first
         left_behind = on_gpu and (apart or self.it.replicating is not None) and not is_moved_elsewhere
-        frozen = "frozen" in layer.state or layer.noted("eval") or self.it.world["grad"] is FALSE
+        frozen = layer.frozen or layer.noted("eval") or self.it.world.grad is FALSE
         untrained = (
             owner in self._trained and layer not in self._trained and not (frozen or cls.mentions("requires_grad"))
         )
         # Layers that are moved by hand work, and only an optimizer that misses them shows a fault.
-        if not (left_behind or (untrained and self.it.world.get("uses_gpu") and not self._is_trained_by_hand(name))):
+        if not (left_behind or (untrained and self.it.world.uses_gpu and not self._is_trained_by_hand(name))):
             return
         container = owner.attributes[name]
         plain, proper = ("dict", "ModuleDict") if isinstance(container, Mapping) else ("list", "ModuleList")
@@ -125,9 +126,9 @@ class UnregisteredModule(Rule):
         )
 
 
-def _wrapped(site: Site, container: Value, proper: str) -> Repair | None:
+def _wrapped(site: Site, container: Mapping | Sequence, proper: str) -> Repair | None:
     statement, nn = site.statement().node, site.source.whole.cached(spelling_of_nn)
-    items = container.entries.values() if isinstance(container, Mapping) else container.row.items  # type: ignore[attr-defined]
+    items = container.entries.values() if isinstance(container, Mapping) else container.row.items
     keys = container.entries if isinstance(container, Mapping) else ()
     fits = all(isinstance(item, Module) for item in items) and all(isinstance(key, str) for key in keys)
     if not (nn and fits and site.node in getattr(statement, "targets", [getattr(statement, "target", None)])):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Mismatch
-from drygpu.lint.flow.values import Tensor
-from drygpu.lint.hints import stray_origin
+from drygpu.lint.flow.placed import Tensor
+from drygpu.lint.questions import stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.values import CPU, tensors_in
+from drygpu.lint.flow.placed import CPU, tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 

@@ -8,7 +8,7 @@ from collections import Counter
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import DDP
 from drygpu.lint.flow.names import lineage
-from drygpu.lint.flow.values import Module, Tensor
+from drygpu.lint.flow.placed import Module, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import re
 
+from drygpu.idioms import RANK_WORDS
 from drygpu.lint.flow.events import Assignment, Lookup
 from drygpu.lint.flow.modules import APEX, DDP, DP
 from drygpu.lint.flow.names import member
-from drygpu.lint.flow.values import Module
-from drygpu.lint.hints import handles_both_cases
+from drygpu.lint.flow.placed import Module
+from drygpu.lint.questions import handles_both_cases
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -53,7 +54,7 @@ class WrapperAttribute(Rule):
 
     def on_assignment(self, event: Assignment) -> None:
         site, wrapper, name, value, _ = event
-        inner = wrapper.inner if isinstance(wrapper, Module) and wrapper.type in (DP, DDP, APEX) else None
+        inner = wrapper.inner if wrapper.type in (DP, DDP, APEX) else None
         replaces = inner is not None and (inner.opaque or name in inner.attributes) and name not in ("", "module")
         if replaces and isinstance(value, Module) and not handles_both_cases(site):
             self.report(
@@ -72,7 +73,7 @@ class WrapperAttribute(Rule):
             return
         if (name in _OWN and (name, wrapper.type) != ("device", DP)) or handles_both_cases(site):
             return
-        if _flags(wrapper.site) and any(_flags(place) for place in (site, *self.it.callers())):
+        if _is_under_setting(wrapper.site) and any(_is_under_setting(place) for place in (site, *self.it.callers())):
             return  # each depends on a setting, and the two settings may exclude each other
         subject = site.node.value
         self.report(
@@ -85,7 +86,7 @@ class WrapperAttribute(Rule):
         )
 
 
-def _flags(site: Site) -> bool:
+def _is_under_setting(site: Site) -> bool:
     """Whether the node is under a test of a setting, as opposed to one of the rank, the machine or the progress."""
     tests = (ast.unparse(choice.node.test) for choice in site.conditions())
-    return any(not re.search(r"__main__|rank|main|master|%|best|is_available|device_count", test) for test in tests)
+    return any(not re.search(rf"__main__|{RANK_WORDS}|%|best|is_available|device_count", test) for test in tests)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from drygpu.lint.edits import wrap
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import APEX, DDP, DP
-from drygpu.lint.flow.values import UNKNOWN, Module, Object, is_a, leaves
-from drygpu.lint.hints import handles_both_cases, is_seen_to_crash
+from drygpu.lint.flow.objects import Checkpoint, StateDict
+from drygpu.lint.flow.placed import Module
+from drygpu.lint.flow.values import UNKNOWN, leaves
+from drygpu.lint.questions import handles_both_cases
+from drygpu.lint.repairs import is_seen_to_crash, wrap
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -49,20 +51,20 @@ class WrapperPrefix(Rule):
     )
 
     def start(self) -> None:
-        self._saved: list[Object] = []
+        self._saved: list[StateDict] = []
         self._reloaded = False
 
     def on_call(self, call: Call) -> None:
         given = call.get(0, "obj", "state_dict") or UNKNOWN
         if call.name == "torch.save":
-            self._saved += [leaf for leaf in leaves(given) if isinstance(leaf, Object) and _is_prefixed(leaf)]
+            self._saved += [leaf for leaf in leaves(given) if isinstance(leaf, StateDict) and _adds_prefix(leaf.module)]
             return
-        state, target = given.state["saved"] if is_a(given, "checkpoint") else given, call.receiver  # type: ignore[attr-defined]
+        state, target = given.saved if isinstance(given, Checkpoint) else given, call.receiver
         if not isinstance(target, Module):
             return
-        if isinstance(state, Object) and state.type == "state_dict" and not call.site.source.mentions(_HANDLES_PREFIX):
-            source = state.state["module"]
-            if _is_prefixed(state) and not (target.inner or (target.opaque and not target.weighted)):
+        if isinstance(state, StateDict) and not call.site.source.mentions(_HANDLES_PREFIX):
+            source = state.module
+            if _adds_prefix(source) and not (target.inner or (target.opaque and not target.weighted)):
                 self._report_saving(state, call.site)
             elif _adds_prefix(target) and not (source.inner or source.opaque or handles_both_cases(call.site)):
                 self.report(
@@ -74,15 +76,15 @@ class WrapperPrefix(Rule):
                 )
         self._reloaded = self._reloaded or target.inner is not None or target.opaque
 
-    def on_finish(self, _: None) -> None:
+    def on_finish(self) -> None:
         for state in () if self._reloaded else self._saved:
             source = state.site.source
             loads_elsewhere = source.mentions("load_state_dict") and not source.mentions(r"\.module\.load_")
             if not (source.mentions(_HANDLES_PREFIX) or loads_elsewhere):
                 self._report_saving(state, None)
 
-    def _report_saving(self, state: Object, crash: Site | None) -> None:
-        wrapper, subject = state.state["module"], state.site.node.func.value
+    def _report_saving(self, state: StateDict, crash: Site | None) -> None:
+        wrapper, subject = state.module, state.site.node.func.value
         if handles_both_cases(state.site):
             return
         mendable = crash and is_seen_to_crash(self.it, crash, wrapper.site, state.site) and not self._reloaded
@@ -100,7 +102,3 @@ class WrapperPrefix(Rule):
 
 def _adds_prefix(module: Module) -> bool:
     return module.type in (DP, DDP, APEX)
-
-
-def _is_prefixed(state: Object) -> bool:
-    return state.type == "state_dict" and _adds_prefix(state.state["module"])

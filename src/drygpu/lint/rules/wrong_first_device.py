@@ -23,7 +23,7 @@ class WrongFirstDevice(Rule):
         wrapper = event.module
         if wrapper.type != DP or wrapper.inner is None:
             return
-        first, device = wrapper.state["first"], wrapper.inner.device
+        first, device = wrapper.first_device, wrapper.inner.device
         if first and device and device.is_gpu and device.differs_from(first):
             self.report(
                 wrapper.site,

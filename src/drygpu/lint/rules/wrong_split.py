@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Forward
 from drygpu.lint.flow.modules import RECURRENT
-from drygpu.lint.flow.values import UNKNOWN, Tensor, tensors_in
+from drygpu.lint.flow.placed import Tensor, tensors_in
+from drygpu.lint.flow.values import UNKNOWN
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 

@@ -6,11 +6,11 @@ import ast
 import re
 from typing import Any
 
-from drygpu.lint.edits import Repair, add_argument
-from drygpu.lint.flow.distributed import POINT_TO_POINT
+from drygpu.idioms import POINT_TO_POINT
 from drygpu.lint.flow.events import Assignment, Call, Collective, Divergence, Mismatch
 from drygpu.lint.flow.interpreter import Interpreter
-from drygpu.lint.flow.values import CPU, SURE, Const, Module, Origin, Tensor, Value
+from drygpu.lint.flow.placed import CPU, Module, Origin, Tensor
+from drygpu.lint.flow.values import Const
 from drygpu.lint.source import Site, last_name
 
 
@@ -36,72 +36,29 @@ def is_model_input(it: Interpreter, mismatch: Mismatch) -> bool:
     return origin.how == "loader" or (origin.how == "factory" and handed_over and isinstance(mismatch.other, Module))
 
 
-def is_always_tensor(site: Site, value: Value | None) -> bool:
-    """Whether an expression is a tensor for every caller of its function, and not only for the one that was seen."""
-    if not isinstance(value, Tensor):
-        return False
-    made_here = value.placed_at and value.evidence == SURE and value.placed_at.function() == site.function()
-    asked_its_size = site.statement().mentions(rf"(?<![\w.]){re.escape(site.code)}\.size\(")
-    return asked_its_size or last_name(site.node) == "detach" or bool(made_here and _is_unconditional(site, value))
-
-
-def _is_unconditional(use: Site, tensor: Tensor) -> bool:
-    """Whether the line that placed the tensor runs whenever `use` does, on every machine."""
-    assert tensor.placed_at
-    choices = tensor.placed_at.conditions()
-    return not any(isinstance(choice.node, ast.IfExp) or choice not in use.conditions() for choice in choices)
-
-
-def is_seen_to_crash(it: Interpreter, *sites: Site) -> bool:
-    """Whether a script gets here whatever its settings are, so that it cannot be a working program."""
-    starts_at_top = all(
-        frame.caller and frame.caller.node is not frame.function.node for frame in it.frames[1:2] if frame.function
-    )
-    choices = [choice for site in (*sites, *it.callers()) for choice in site.conditions()]
-    return starts_at_top and not it.path and all("__main__" in ast.unparse(choice.node.test) for choice in choices)
-
-
-def location_repair(load: Site, call: Call) -> Repair | None:
-    """`map_location="cpu"` is harmless if the checkpoint goes straight into a module that only copies from it."""
-    model, given = call.receiver, call.node_of(0, "state_dict")
-    while isinstance(given, ast.Subscript):
-        given = given.value
-    if not (isinstance(model, Module) and given is load.node and len(call.args) == 1) or call.kwargs.keys() - {
-        "strict"
-    }:
-        return None
-    parts = model.tree()
-    sources = {load.source, *(part.cls.scope.source for part in parts if part.cls)}
-    has_own_loading = any(
-        source.mentions(r"def _?load_\w*state_dict|extra_state|state_dict\w*_hook") for source in sources
-    )
-    is_plain = model.site.function() == load.function() and not any(part.opaque for part in parts)
-    return add_argument(load, 'map_location="cpu"') if is_plain and not has_own_loading else None
-
-
 def is_guarded_by(site: Site, pattern: str) -> bool:
     """Whether the test of an `if` around the node mentions something."""
     return any(re.search(pattern, ast.unparse(outer.node.test), re.IGNORECASE) for outer in site.conditions())
 
 
 def uses_nccl(it: Interpreter) -> bool:
-    backend = it.world.get("backend")
+    backend = it.world.backend
     return isinstance(backend, Const) and str(backend.value).lower() == "nccl" and is_distributed(it)
 
 
 def is_distributed(it: Interpreter) -> bool:
-    started = it.world.get("process_group") or it.world.get("wrapped_for_ranks")
+    started = it.world.process_group or it.world.wrapped_for_ranks
     return it.can_follow(started) if isinstance(started, Site) else started is not None
 
 
 def sees_one_gpu(it: Interpreter) -> bool:
     """Whether each rank has narrowed CUDA_VISIBLE_DEVICES to a GPU of its own, which it then calls cuda:0."""
-    visible = it.world.get("visible_devices")
+    visible = it.world.visible_devices
     return visible is not None and not (isinstance(visible, tuple) and isinstance(visible[0], str))
 
 
 def is_one_process(it: Interpreter) -> bool:
-    started = it.world.get("process_group")
+    started = it.world.process_group
     return isinstance(started, Site) and "world_size=1" in re.findall(r"world_size=\w+", started.code)
 
 
@@ -111,7 +68,7 @@ def is_trainable(assignment: Assignment) -> bool:
     if isinstance(value, Module):
         old = assignment.previous.tree() if isinstance(assignment.previous, Module) else []
         fresh = (part for part in value.tree() if part not in old and part.state.born > assignment.owner.state.born)
-        return any(part.has_own_weights() and "frozen" not in part.state for part in fresh)
+        return any(part.has_own_weights() and not part.frozen for part in fresh)
     made = value.site if isinstance(value, Tensor) and value.role == "parameter" else None
     is_new = made is not None and last_name(made.node) == "Parameter" and "requires_grad=False" not in made.code
     return is_new and made.node.lineno >= getattr(assignment.site.enclosing(ast.FunctionDef), "lineno", 0)  # type: ignore[union-attr]
