@@ -85,4 +85,7 @@ GPU_SWITCHES |= dict.fromkeys(("no_cuda", "use_cpu", "no_gpu"), False)
 RANK_WORDS = r"rank|main(?!__)|master|zero"
 DEVICE_WORDS = r"cuda|gpu|device"
 MAY_MOVE = rf"{DEVICE_WORDS}|\.to\("
-GPU_WORDS = r"cuda|CUDA|gpu|GPU|nccl|[Aa]ccelerat|[Ll]ightning|Parallel|deepspeed|device_map|import .*Trainer"
+GPU_WORDS = (
+    r"""["']cuda|\.cuda\b(?!\.(manual_seed|empty_cache|is_available))|use_(cuda|gpu)|gpus?=|nccl|\bDataParallel"""
+    r"|[Aa]ccelerat|[Ll]ightning|deepspeed|device_map|import .*Trainer"
+)

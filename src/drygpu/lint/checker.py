@@ -20,7 +20,7 @@ from drygpu.findings import Location
 from drygpu.lint.files import is_excluded
 from drygpu.lint.flow.project import forget_files
 from drygpu.lint.flow.walk import Usage, Walked, walk_file
-from drygpu.lint.rule import Place, Problem, audience
+from drygpu.lint.rule import Found, Place, Problem, audience
 from drygpu.lint.source import Source, Unreadable
 
 FILES_PER_BATCH = 32  # a worker gets neighbours, which tend to import the same files
@@ -32,6 +32,7 @@ class Result:
     problems: list[Problem] = field(default_factory=list)  # one for each line and kind, in the order of the lines
     unreadable: list[Unreadable] = field(default_factory=list)
     limits: dict[str, list[Location]] = field(default_factory=lambda: defaultdict(list))  # where each was reached
+    cpu_only: list[Path] = field(default_factory=list)  # files that would have had findings on a GPU
     files: int = 0
     lines: int = 0
 
@@ -61,7 +62,7 @@ def check(
         if problems and (path in usage.cpu_only or walked.usage.exercised != usage.exercised)
     ]
     outcomes |= _check_files(doubtful, contents, usage, jobs)
-    result = Result()
+    result = Result(cpu_only=[path for path in doubtful if path in usage.cpu_only])
     for outcome in outcomes.values():
         if isinstance(outcome, Unreadable):
             result.unreadable.append(outcome)
@@ -89,7 +90,7 @@ def _check_files(
 
 
 def _check_file(path: Path, contents: Mapping[Path, Source], usage: Usage) -> _Checked | Unreadable:
-    found: dict[tuple[Place, str], Problem] = {}
+    found: Found = {}
     with collector.paused():  # a syntax tree is very many small objects, which it would scan again and again
         try:
             walked = walk_file(path, contents, usage, functools.partial(audience, found=found))
@@ -101,7 +102,7 @@ def _check_file(path: Path, contents: Mapping[Path, Source], usage: Usage) -> _C
             return Unreadable(path, f"drygpu itself failed on it, which is a bug in drygpu ({error!r})")
         finally:
             gc.collect(0)  # the walk's values refer to each other
-    return _Checked(list(found.values()), walked)
+    return _Checked([problem for kinds in found.values() for problem in kinds.values()], walked)
 
 
 def _usage(walks: Mapping[Path, Walked]) -> Usage:
@@ -120,7 +121,7 @@ def _usage(walks: Mapping[Path, Walked]) -> Usage:
 def _wanted(
     problems: list[Problem], config_of: Callable[[Path], Config], contents: Mapping[Path, Source]
 ) -> list[Problem]:
-    """Without the problems that are switched off, that several walks found, or that follow from another."""
+    """One problem for each line and kind, without those that are switched off."""
 
     @functools.cache
     def suppressions_of(file: str) -> Suppressions:
@@ -138,9 +139,7 @@ def _wanted(
 
     # Of several accounts of one line the gravest is kept, whichever file was walked first.
     kept = sorted(filter(is_on, problems), key=lambda each: (each.place, each.finding.severity, each.finding.message))
-    explained = {place for problem in kept for place in problem.explains if place != problem.place}
     unique: dict[tuple[Place, str], Problem] = {}
     for problem in kept:
-        if problem.place not in explained:
-            unique.setdefault((problem.place, problem.finding.kind), problem)
+        unique.setdefault((problem.place, problem.finding.kind), problem)
     return list(unique.values())

@@ -74,6 +74,10 @@ def _check(options: argparse.Namespace) -> int:
         result = _fix(result, paths, config_of, options, notes)
     result.unreadable += unreadable
     notes += [_limit_note(limit, places) for limit, places in sorted(result.limits.items())]
+    if result.cpu_only:
+        first, more = _short(str(min(result.cpu_only))), len(result.cpu_only) - 1
+        names = f"{first} and {terminal.counted(more, 'other file')}" if more else first
+        notes.append(f"the code in {names} is not run on a GPU, so it was not checked for one")
     findings = [_finding(group, options) for group in _groups(result.problems)]
     summary = _summary(len(findings), result)
     findings += map(_refusal, result.unreadable)
@@ -135,9 +139,8 @@ def _fix(
                 originals.setdefault(path, source.content)
                 repaired[path] = fixer.repaired(source, repairs)
             except (fixer.CannotFix, Unreadable) as error:
-                notes.append(
-                    f"{_short(str(path))} was not {'fully ' * (path in repaired)}fixed: {getattr(error, 'reason', error)}"
-                )
+                reason = getattr(error, "reason", error)
+                notes.append(f"{_short(str(path))} was not {'fully ' * (path in repaired)}fixed: {reason}")
                 allowed.remove(path)
         result = check(paths, config_of, repaired, jobs=options.jobs)
     all_written = True

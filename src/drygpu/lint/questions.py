@@ -47,8 +47,7 @@ def uses_nccl(it: Interpreter) -> bool:
 
 
 def is_distributed(it: Interpreter) -> bool:
-    started = it.world.process_group or it.world.wrapped_for_ranks
-    return it.can_follow(started) if isinstance(started, Site) else started is not None
+    return it.has_happened(it.world.process_group or it.world.wrapped_for_ranks)
 
 
 def sees_one_gpu(it: Interpreter) -> bool:

@@ -66,10 +66,9 @@ class Problem(NamedTuple):
     place: Place  # of the cause
     repair: Repair | None
     group: Place | str | None  # problems of one kind that share it are shown as one finding
-    explains: tuple[Place, ...]  # whatever is found at these places follows from this problem
 
 
-Found = dict[tuple[Place, str], Problem]  # by cause and kind
+Found = dict[Place, dict[str, Problem]]  # by cause, then by kind
 
 
 class Rule:
@@ -104,21 +103,31 @@ class Rule:
         explains: Iterable[Site | None] = (),
         repair: Repair | None = None,
     ) -> None:
-        """`group` is what the places of one bug or idiom have in common. See `Problem` for the rest."""
+        """Give a finding, unless its lines exclude each other or it follows from an earlier one.
+
+        `group` is what the places of one bug or idiom have in common. Whatever is found at the places in `explains`
+        follows from this finding, and is dropped.
+        """
         place, notes = Place.of(cause), {note: site for note, site in (related or {}).items() if site}
-        if (place, self.kind) in self._found or (crash and _failure_is_expected(crash)):
+        severity, blamed = severity or self.severity, self.it.project.blamed
+        if self.kind in self._found.get(place, ()) or (crash and _failure_is_expected(crash)):
+            return
+        if severity == "error" == blamed.get(cause):
             return
         if not self.it.can_follow(cause, crash, *notes.values()):
             return
         others = tuple(_locate(site, note) for note, site in notes.items())
         fails = _locate(crash) if crash else None
-        self._found[place, self.kind] = Problem(
-            Finding(self.kind, severity or self.severity, message, _locate(cause), fails, others, fix),
+        for site in filter(None, explains):
+            self._found.pop(Place.of(site), None)
+            blamed[site] = "error"
+        blamed[cause] = severity
+        self._found.setdefault(place, {})[self.kind] = Problem(
+            Finding(self.kind, severity, message, _locate(cause), fails, others, fix),
             place,
             # A handler may be waiting for the failure, and then a repair would change what the program does.
             None if any(site.enclosing(ast.Try) for site in (cause, *self.it.callers())) else repair,
             Place.of(group) if isinstance(group, Site) else group,
-            tuple(Place.of(site) for site in explains if site),
         )
 
 

@@ -130,6 +130,8 @@ def follow(it: Interpreter, function: Function, call: Call) -> Value:
     if node in it.visits or (it.frame.function and not it.deep):
         it.budget -= function.site.cached(_size)
     it.visits[node] = it.visits.get(node, 0) + 1
+    if isinstance(function.receiver, Module):
+        it.methods.add(function.name)
     outer, started = it.frame, next(clock)
     grad, first_collective = it.world.grad, len(it.collectives)
     it.frame = frame

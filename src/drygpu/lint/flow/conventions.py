@@ -11,34 +11,39 @@ from drygpu.lint.flow.values import UNKNOWN, Rank, Unknown, Value, unknown
 from drygpu.lint.source import Site
 
 _ADAPTER = "(?i:lora|adapter|peft)"
-_POSITIVE_RANK = r"""\brank(?:["']:|(?:: *int)? *=) *[1-9]"""  # a default or a setting; a process's would be 0 or -1
+_TAKES_SIZES = rf"Linear|Conv\dd|Embedding|zeros|ones|empty|randn?|\w*{_ADAPTER}\w*"
+_POSITIVE = r"""\brank(?:["']:|(?:: *int)? *=) *[1-9]"""  # a default or a setting; a process's would be 0 or -1
+_OPTION = rf"""["']--rank["']|dest=["']rank["']|{_POSITIVE}"""
+_PICKS_PROCESS = (
+    r"""\brank["'\]]* *([=!]=|%|(not )?in\b)|not [\w.]*rank\b|(\.to|cuda|device|device_ids)\W+[\w.]*rank\b"""
+)
 
 
 def by_name(it: Interpreter, name: str, site: Site) -> Value:
-    if name == "rank" and _is_matrix_rank(it, site):
-        return Unknown()  # not UNKNOWN, to which the convention would be applied again in the next function
+    if name == "rank":
+        return _plain_rank(it, site)
     if name in RANK_NAMES:
         return Rank(RANK_NAMES[name], site)
-    if FIRST_RANK_FLAGS.fullmatch(name):
-        return unknown("rank")
-    return UNKNOWN
+    return unknown("rank") if FIRST_RANK_FLAGS.fullmatch(name) else UNKNOWN
 
 
-def _is_matrix_rank(it: Interpreter, site: Site) -> bool:
-    """Whether `rank` is a size here, as in LoRA, and so the same in every process."""
-    spelling = site.node.arg if isinstance(site.node, ast.arg) else site.code
-    rank = rf"(?<![\w.]){re.escape(spelling)}(?!\w)"
-    takes_sizes = rf"Linear|Conv\dd|Embedding|zeros|ones|empty|randn?|\w*{_ADAPTER}\w*"
-    as_size = rf"\b(?:{takes_sizes})\(\(?(?:[^()\n]|\(\w*\))*?(?<!device=){rank} *[,)]|/ *{rank}|\br={rank}"
-    if isinstance(site.node, ast.arg):
-        return site.function().mentions(f"{as_size}|{_POSITIVE_RANK}")
+def _plain_rank(it: Interpreter, site: Site) -> Value:
+    """`rank` may be a process's number, or the rank of a matrix, as in LoRA. The code around it has to show which."""
+    is_parameter = isinstance(site.node, ast.arg)
+    spelling = "rank" if is_parameter else site.code
     is_own = spelling.startswith("self.")
-    if re.search(_ADAPTER, spelling) or site.at(
-        site.enclosing(ast.ClassDef if is_own else ast.Module, ast.Module)
-    ).mentions(as_size):
-        return True
-    # An option that is called "rank" is a process's only if it is set from one, or joins the group.
+    cls = site.enclosing(ast.ClassDef)
+    scope = site.function() if is_parameter else site.at(cls) if cls and is_own else site.source.whole
+    rank = r"(?<![\w.])" + re.escape(spelling).replace("'", "[\"']") + r"(?!\w)"
+    as_size = rf"(?:{_TAKES_SIZES})\(\(?(?:[^()\n]|\(\w*\))*?(?<!device=){rank} *[,)]|/ *{rank}|\br={rank}"
+    is_size = re.search(_ADAPTER, spelling + (cls.name if cls and is_own else "")) or scope.mentions(as_size)
+    if is_size or (is_parameter and scope.mentions(_POSITIVE)):
+        return Unknown()  # not UNKNOWN, which would be judged by its name again in the next function
     rank = r"\w+\.rank" if is_own else rank
     of_process = rf"init_process_group\((?:[^()]|\([^()]*\))*\brank={rank}|{rank} *=[^=\n]*(?:get_rank|RANK|PROCID)"
-    is_option = any(source.mentions(f"""["']--rank["']|{_POSITIVE_RANK}""") for source in it.project.sources)
-    return is_option and not any(source.mentions(of_process) for source in it.project.sources)
+    sources = [] if is_parameter else it.project.sources
+    if scope.mentions(of_process) or any(source.mentions(of_process) for source in sources):
+        return Rank(None, site)
+    if any(source.mentions(_OPTION) for source in sources):
+        return Unknown()
+    return Rank(None, site) if scope.mentions(_PICKS_PROCESS) else UNKNOWN

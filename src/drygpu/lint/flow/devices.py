@@ -32,7 +32,7 @@ def as_device(it: Interpreter, value: Value | None, node: ast.AST | None, *, sur
         if kind == "cuda":
             return Device("cuda", int(number)) if number.isdecimal() else CURRENT
         return CPU if kind == "cpu" else None
-    if isinstance(value, Unknown):
+    if isinstance(value, Unknown) and not it.project.is_cpu_only:
         name = last_name(node)
         if "cpu" not in name.lower() and (sure or DEVICE_NAMES.search(name)):
             return Device("some", label=name)
@@ -52,8 +52,8 @@ def settle(it: Interpreter, device: Device, site: Site, subject: Value | None, w
     if bare:
         device = current_device(it)
     if device.is_gpu:
-        it.remember(uses_gpu=True)
-        it.project.uses_gpu |= not (device.is_borrowed or it.alone)
+        it.remember(uses_gpu=site)
+        it.uses_gpu |= not (device.is_borrowed or it.alone)
         it.tell("placement", Placement(site, subject, device, written, bare))
     return device
 
@@ -67,7 +67,7 @@ def default_device(it: Interpreter) -> Device | None:
 
 def lose_track(it: Interpreter) -> None:
     """Code that is not followed has run, and may have chosen another current device."""
-    if it.world.current_device is FIRST:
+    if it.world.current_device is FIRST and not it.is_constructing:
         it.remember(current_device=None)
 
 

@@ -78,7 +78,7 @@ def spawn(it: Interpreter, call: Call) -> Value:
 
 def process(it: Interpreter, call: Call) -> Value:
     """`multiprocessing.Process` and `multiprocessing.Pool`."""
-    forks = it.world.uses_gpu and not call.site.source.mentions("set_start_method")
+    forks = it.has_happened(it.world.uses_gpu) and not call.site.source.mentions("set_start_method")
     if call.name.endswith("Pool"):
         return Pool(call.site, forks)
     return _child(it, call.get(None, "target"), [], call.get(None, "args"), call, forked=forks)

@@ -38,7 +38,7 @@ class World:
     default_dtype: Call | Unknown | None = None
     current_device: Value | None = None
     visible_devices: tuple[object, Site] | Unknown | None = None  # the value of CUDA_VISIBLE_DEVICES, and its line
-    uses_gpu: bool = False
+    uses_gpu: Site | Unknown | None = None
     cpu_fallback: Site | Unknown | None = None  # a choice of the CPU for machines without a GPU
     forked_after_cuda: Site | Unknown | None = None
     grad: Value
@@ -89,6 +89,8 @@ class Interpreter(ABC):
         self.calling: list[Module] = []  # the modules whose forward is running, outermost first
         self.loops: list[Site] = []
         self.collectives: list[Collective] = []
+        self.uses_gpu = False  # on any branch, and in any process
+        self.methods: set[str] = set()  # the names of the modules' methods that have run
         self.is_script = False  # the walk started at the top level of a file
         self.alone = False  # a module is being checked without its program
         self.world = World()
@@ -171,13 +173,18 @@ class Interpreter(ABC):
         paths = [next((reached[node] for node in nodes if node in reached), frozenset()) for nodes in around]
         return are_compatible([self.path, *paths])
 
+    def has_happened(self, event: Site | Unknown | None) -> bool:
+        """Whether something that the `World` remembers may have happened on the way here."""
+        return self.can_follow(event) if isinstance(event, Site) else event is not None
+
     def mismatch(self, site: Site, stray: Tensor | Module, other: Tensor | Module) -> None:
-        """Tell the rules that two operands are on different devices."""
+        """Tell the rules that two operands are on different devices, unless a finding has said why already."""
         devices = [device for device in (stray.device, other.device) if device and device.is_gpu]
         has_chosen_ranks = self.world.on_some_ranks or any(frame.divergences for frame in self.frames)
         if has_chosen_ranks and len(devices) == 2 and "rank" in (device.index for device in devices):
             return  # under `if rank == 0`, the rank's GPU is cuda:0
-        if self.can_follow(stray.placed_at, other.placed_at):
+        places = stray.placed_at, other.placed_at
+        if not any(place in self.project.blamed for place in places) and self.can_follow(*places):
             self.tell("mismatch", Mismatch(site, stray, other))
 
     def attempt(self, branch: Callable[[], Any]) -> tuple[Any, Changes]:

@@ -13,7 +13,7 @@ from drygpu.lint.flow.devices import as_device, current_device, default_device, 
 from drygpu.lint.flow.events import Assignment, Call, Collective, Forward
 from drygpu.lint.flow.interpreter import OUT_OF_BUDGET, Interpreter
 from drygpu.lint.flow.joins import EITHER, join_all
-from drygpu.lint.flow.names import COMPILED, member, set_attribute
+from drygpu.lint.flow.names import COMPILED, NAMES_MODEL, member, set_attribute
 from drygpu.lint.flow.objects import Parameters, StateDict
 from drygpu.lint.flow.placed import (
     CPU,
@@ -52,9 +52,7 @@ _WEIGHTED = re.compile(
 _LAYER_ALLOWANCE = 2000  # calls of layers past the budget: they cost little, and most faults show in one
 _RETURNING_SELF = ("requires_grad_", "apply", "share_memory", "double", "float", "half", "bfloat16")
 _KEEPS_DEVICE = re.compile(r"_*(load_(checkpoint|state_dict|weights|pretrained\w*)|init_weights|freeze\w*)$")
-_NAMES_MODEL = re.compile(
-    r"model|backbone|net(work)?s?\b|encoder|decoder|head|neck|teacher|expert|block|layer|hub\.load", re.IGNORECASE
-)
+_BUILDS_MODEL = re.compile(r"(build|create|make|get|load)_(\w+_)?(model|backbone|teacher|net|network|encoder)$")
 _NAMES_NO_WEIGHTS = re.compile(r"(^|[_.])act|loss|pool|drop|config|name|_fn|func|transforms?\b", re.IGNORECASE)
 _MOVE_OVERRIDES = ("to", "_apply", "cuda")
 
@@ -90,13 +88,15 @@ def as_module(it: Interpreter, value: Value | None, site: Site) -> Module | None
 
 def built(it: Interpreter, call: Call, builder: Function | None = None) -> Value:
     """The result of a call that says nothing about what it returns. In a constructor that is often a module."""
-    if not it.is_constructing or any(site.mentions(MAY_MOVE) for site in (call.site, builder and builder.site) if site):
+    is_builder = it.is_constructing or _BUILDS_MODEL.search(last_name(call.site.node))
+    if not is_builder or any(site.mentions(MAY_MOVE) for site in (call.site, builder and builder.site) if site):
         return UNKNOWN
-    result = Built(opaque_module(it, call.site, default_device(it)))
-    result.candidate.built = True
     name = ast.unparse(getattr(call.site.node, "func", call.site.node))
-    if _NAMES_MODEL.search(name) and not _NAMES_NO_WEIGHTS.search(name):
-        result.known_module = result.candidate
+    if _NAMES_NO_WEIGHTS.search(re.split(r"[(\[]", name)[0]):
+        return UNKNOWN
+    result = Built(opaque_module(it, call.site, None))
+    result.candidate.built = True
+    result.known_module = result.candidate if NAMES_MODEL.search(name) else None
     return result
 
 
@@ -190,6 +190,7 @@ def escape(it: Interpreter, values: list[Value]) -> None:
             )
             if module and not it.calling and module is not it.receiver:
                 for part in module.tree():
+                    part.built = False
                     if part.device == CPU:
                         relocate(it, part, None, None)
                     it.store(part.state, "eval", UNKNOWN)
@@ -240,13 +241,16 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
         parts = module.tree() if name.endswith("modules") else module.children()
         child = Part(module) if module.opaque else join_all(parts)
         return Sequence((Sequence((UNKNOWN, child)) if name.startswith("named") else child,), exact=False)
+    if name == "set_submodule" and isinstance(added := call.get(1, "module"), Module):
+        insert(it, module, added, call.site)
+        return NONE
     if name == "get_submodule":
         return Part(module)
     if name == "state_dict":
         if module.type == FSDP and not call.site.source.mentions("LOCAL_STATE|SHARDED_STATE"):
             it.collectives.append(Collective("FSDP's state_dict", call.site, everyone=True))
         return StateDict(call.site, module=module, device=module.device)
-    if name == "forward":
+    if name == "forward" or (module.built and call.args and isinstance(call.args[0], Tensor)):
         return forward(it, module, call)
     if "row" in module.state and module.type != EITHER and name in LIST_METHODS:
         result = container_method(it, module, name, call)

@@ -13,21 +13,7 @@ from drygpu.lint.flow.events import Assignment, Call, Lookup
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.joins import EITHER
 from drygpu.lint.flow.objects import Super
-from drygpu.lint.flow.placed import (
-    GUESS,
-    PLACED,
-    SURE,
-    Built,
-    Device,
-    Holder,
-    Module,
-    Object,
-    Origin,
-    Part,
-    Tensor,
-    map_tensors,
-    tensors_in,
-)
+from drygpu.lint.flow.placed import GUESS, PLACED, SURE, Built, Device, Holder, Module, Object, Origin, Part, Tensor
 from drygpu.lint.flow.project import Namespace
 from drygpu.lint.flow.values import UNKNOWN, Assumed, Const, Mapping, Rank, Sequence, Value, leaves
 from drygpu.lint.source import Site
@@ -36,6 +22,9 @@ COMPILED = "torch.compile"
 _BUILTINS = {name: external(name) for name in dir(builtins)}
 _MODULE_BASES = re.compile(
     r"^torch\.nn\.[A-Z](?!arameter$)|(Lightning|Script|Graph)Module$|(Pre[Tt]rained|For\w+)Model$"
+)
+NAMES_MODEL = re.compile(
+    r"model|backbone|net(work)?s?\b|encoder|decoder|head|neck|teacher|expert|block|layer|hub\.load", re.IGNORECASE
 )
 _TENSOR_VIEWS = frozenset({"T", "mT", "H", "mH", "data", "real", "imag", "values", "indices"})
 _NOT_TENSORS = frozenset({"shape", "dtype", "ndim", "requires_grad", "layout"})
@@ -143,7 +132,8 @@ def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site:
             value = value.but(role=previous.role, origin=Origin("weight", site, None, owner))
         elif isinstance(value, Tensor):
             own = value.but(role=value.role, origin=Origin("weight", site, None, owner))
-            value = own if value.role else held(value, Holder(owner, name, site))
+            origin = value.origin and value.origin._replace(holder=Holder(owner, name, site))
+            value = own if value.role else value.but(origin=origin)
         elif isinstance(value, (Sequence, Mapping)):
             owner.containers = {**owner.containers, name: site}
             for leaf in leaves(value):
@@ -154,11 +144,12 @@ def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site:
         it.tell("assignment", Assignment(site, owner, name, value, previous))
 
 
-def held(value: Value, holder: Holder) -> Value:
-    def note(tensor: Tensor) -> Tensor:
-        return tensor.but(origin=tensor.origin._replace(holder=holder), role=tensor.role) if tensor.origin else tensor
-
-    return map_tensors(value, note)
+def _note_contents(container: Value, holder: Holder) -> None:
+    for leaf in leaves(container):
+        if isinstance(leaf, Tensor) and leaf.origin and not leaf.origin.holder:
+            leaf.origin = leaf.origin._replace(holder=holder)
+        elif isinstance(leaf, Built) and NAMES_MODEL.search(holder.name):
+            leaf.known_module = leaf.candidate
 
 
 def _static(it: Interpreter, node: ast.expr, scope: Scope) -> Value:
@@ -204,9 +195,7 @@ def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Val
             if it.calling and it.deep:
                 it.tell("use", Lookup(it.site(node), owner, name))
             if name in owner.containers:
-                for tensor in tensors_in(value):
-                    if tensor.origin and not tensor.origin.holder:
-                        tensor.origin = tensor.origin._replace(holder=Holder(owner, name, owner.containers[name]))
+                _note_contents(value, Holder(owner, name, owner.containers[name]))
         named = by_name(it, name, it.site(node)) if value is UNKNOWN or isinstance(value, Built) else UNKNOWN
         return value if named is UNKNOWN else named
     value = member(it, owner.cls, name) if owner.cls else None

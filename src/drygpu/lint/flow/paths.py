@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from drygpu.lint.source import Site, last_name
 
@@ -19,9 +19,11 @@ class Turn(NamedTuple):
 
 
 class _Claim(NamedTuple):
+    """That `subject` is one of `values`, or else none of them."""
+
     subject: object
-    value: object
-    is_equal: bool
+    values: frozenset[object]
+    is_one: bool = True
 
 
 Path = frozenset[Turn]  # the turns that lead to a line
@@ -30,15 +32,18 @@ Path = frozenset[Turn]  # the turns that lead to a line
 def are_compatible(paths: Iterable[Path]) -> bool:
     """Whether one run can take all these turns."""
     claims = {claim for path in paths for choice, way in path for claim in choice.cached(_claims, way)}
-    values = {claim.subject: claim.value for claim in claims if claim.is_equal}
-    return all((values[subject] == value) == is_equal for subject, value, is_equal in claims if subject in values)
+    possible: dict[object, frozenset[object]] = {}
+    for subject, values, is_one in sorted(claims, key=lambda claim: not claim.is_one):
+        if is_one or subject in possible:
+            possible[subject] = possible.get(subject, values) & values if is_one else possible[subject] - values
+    return all(possible.values())
 
 
 def _claims(choice: Site, way: int) -> list[_Claim]:
     """What a turn says about the program's settings. It says nothing lasting about a variable that it then sets."""
     changed = {last_name(node) for node in ast.walk(choice.node) if isinstance(getattr(node, "ctx", None), ast.Store)}
     claims = () if isinstance(choice.node, ast.Match) else _claims_of_test(choice.node.test, bool(way), changed)
-    return [_Claim(choice.node, way, True), *claims]
+    return [_Claim(choice.node, frozenset([way])), *claims]
 
 
 def _claims_of_test(test: ast.expr, holds: bool, changed: set[str]) -> Iterator[_Claim]:
@@ -51,14 +56,18 @@ def _claims_of_test(test: ast.expr, holds: bool, changed: set[str]) -> Iterator[
         left, right, comparison = _subject(test.left), test.comparators[0], type(test.ops[0])
         if comparison in _NEGATIONS:
             comparison, holds = _NEGATIONS[comparison], not holds
-        if left not in changed and comparison in (ast.Eq, ast.Is) and isinstance(right, ast.Constant):
-            yield _Claim(left, right.value, holds)
+        options: list[Any] = getattr(right, "elts", [None]) if comparison is ast.In else [right]
+        if left in changed:
+            return
+        if comparison in (ast.Eq, ast.Is, ast.In) and all(isinstance(option, ast.Constant) for option in options):
+            values = frozenset(option.value for option in options)
+            yield _Claim(left, values, holds)
             if holds:
-                yield _Claim((bool, left), bool(right.value), True)
-        elif left not in changed:
-            yield _Claim((comparison, left, _subject(right)), holds, True)
+                yield _Claim((bool, left), frozenset(map(bool, values)))
+        else:
+            yield _Claim((comparison, left, _subject(right)), frozenset([holds]))
     elif _subject(test) not in changed:
-        yield _Claim((bool, _subject(test)), holds, True)
+        yield _Claim((bool, _subject(test)), frozenset([holds]))
 
 
 def _subject(node: ast.expr) -> str:

@@ -156,7 +156,7 @@ class Module(Object):
     """An nn.Module. The insides of an `opaque` one were not seen."""
 
     opaque = False
-    built = False  # whether a builder made it, which is taken to leave it on the CPU and to give it weights
+    built = False  # whether it comes straight from a builder, which is taken to give it weights and not to move it
     frozen = False
     is_late = False  # whether it was set into a model that had been moved already
     is_watched = False  # whether the rules want to hear of each read of an attribute

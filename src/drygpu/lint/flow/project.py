@@ -48,7 +48,8 @@ class Project:
         self.sources: list[Source] = []  # the file, and those that it has been seen to use
         self.exercised: set[tuple[Path, int]] = set()  # the classes and lines that a program was seen to run on a GPU
         self.reached: dict[ast.AST, paths.Path] = {}  # the turns that were taken every time a statement ran
-        self.uses_gpu = False
+        self.blamed: dict[Site | None, str] = {}  # the causes of the findings so far, with their severities
+        self.is_cpu_only = False  # the file belongs to a program that never uses a GPU
         self.limits: dict[str, Site] = {}  # where each limit first kept code from being followed
 
     def read(self, path: Path) -> Source:

@@ -265,7 +265,7 @@ def move(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Tensor:
         result.dtype, result.typed_at = cast_in(call), call.site
     if moves:
         result.device = device and settle(it, device, call.site, tensor, written)
-        result.origin = Origin("move", call.site)
+        result.origin = _lender(it, result.device, written) or Origin("move", call.site)
         result.evidence = max(result.evidence, PLACED)
         if tensor.marked("leaf") and tensor.device == CPU and result.on_gpu:
             result.mark = ("copy of a leaf", call.site)
@@ -275,6 +275,13 @@ def move(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Tensor:
     elif call.get(0, "device") is NONE:
         result.origin = Origin("none", call.site)
     return result
+
+
+def _lender(it: Interpreter, device: Device | None, written: ast.expr | None) -> Origin | None:
+    """What goes to `other.device` is on the CPU for the same reason as `other`."""
+    if device == CPU and isinstance(written, ast.Attribute) and written.attr == "device":
+        return getattr(it.evaluate(written.value), "origin", None)
+    return None
 
 
 def index(it: Interpreter, tensor: Tensor, key: Value, node: ast.Subscript) -> Value:
@@ -343,7 +350,7 @@ def _make(it: Interpreter, name: str, call: Call) -> Tensor:
         device = _requested_device(it, call, device)
     elif "out" in call.kwargs or any(keyword.arg is None for keyword in getattr(call.site.node, "keywords", ())):
         device = None
-    origin = Origin("factory", call.site, None, it.receiver)
+    origin = _lender(it, device, call.node_of(None, "device")) or Origin("factory", call.site, None, it.receiver)
     mark: tuple[Mark, Site] | None = ("leaf", call.site) if constant(call.kwargs.get("requires_grad")) is True else None
     return Tensor(device, dims, origin, dtype, call.site, varies=varies, site=call.site, mark=mark)
 

@@ -76,14 +76,16 @@ class Walked(NamedTuple):
 
 def walk_file(path: Path, contents: Mapping[Path, Source], usage: Usage, listen: Listen) -> Walked:
     project = Project(_import, contents)
-    project.exercised |= usage.exercised
+    project.exercised, project.is_cpu_only = set(usage.exercised), path in usage.cpu_only
     source = project.read(path)
-    walker = _FileWalker(project, source, listen, cpu_only=path in usage.cpu_only)
+    walker = _FileWalker(project, source, listen)
     walker.walk()
     names = [value for value in walker.scope.names.values() if isinstance(value, Import)]
     imports = [file for name in (*names, *walker.scope.stars) for file in project.files_behind(name)]
-    is_script = source.mentions("__main__") or walker.runs_model
-    may_use_gpu = project.uses_gpu or any(used.mentions(GPU_WORDS) for used in project.sources)
+    is_script = source.mentions("__main__") or bool(walker.top.methods)
+    # If the top level was seen to run a model, the functions that it never calls are no part of the program.
+    places_on_gpu = walker.top.uses_gpu or (walker.uses_gpu and walker.top.methods <= {"__init__"})
+    may_use_gpu = places_on_gpu or any(used.mentions(GPU_WORDS) for used in project.sources)
     cpu_only = [used.path for used in project.sources] if is_script and not may_use_gpu else []
     limits = {limit: site.source.locate(site.node.lineno) for limit, site in project.limits.items()}
     shown = Usage(frozenset(project.exercised), frozenset(cpu_only))
@@ -96,8 +98,9 @@ def _import(project: Project, scope: Scope) -> None:
 
 
 class _FileWalker:
-    def __init__(self, project: Project, source: Source, listen: Listen, *, cpu_only: bool) -> None:
-        self.project, self.source, self.listen, self.cpu_only = project, source, listen, cpu_only
+    def __init__(self, project: Project, source: Source, listen: Listen) -> None:
+        self.project, self.source, self.listen = project, source, listen
+        self.uses_gpu = False  # in a function that the top level does not call
         self.scope = Scope(source)
         self.scope.names["__name__"] = Const("__main__")
         self.is_program = source.mentions(_PROGRAM)
@@ -108,7 +111,6 @@ class _FileWalker:
     def walk(self) -> None:
         self.top.execute(self.source.tree.body)
         self.top.tell("finish")
-        self.runs_model = any(getattr(node, "name", "") == "forward" for node in self.visits)
         definitions = _definitions(self.source.tree.body)
         for node in definitions:  # in a script, a later function tends to call the earlier ones
             if isinstance(node, ast.ClassDef) and not self.is_program:
@@ -135,6 +137,7 @@ class _FileWalker:
 
         it.attempt(walk)
         self.visits.update(it.visits)
+        self.uses_gpu |= it.uses_gpu
 
     def _function(self, function: Function) -> None:
         if function.node not in self.visits:
@@ -174,7 +177,7 @@ class _FileWalker:
     def _instance(self, it: Walk, cls: Class, methods: list[Function]) -> None:
         """Make an instance from unknown arguments, put it on a GPU if it is a module, and call its methods."""
         site = Site(self.source, cls.node)
-        is_known = self.cpu_only or (self.source.path, cls.node.lineno) in self.project.exercised
+        is_known = self.project.is_cpu_only or (self.source.path, cls.node.lineno) in self.project.exercised
         alone = not is_known and is_module_class(it, cls)
         pending = [method for method in methods if alone or method.node not in self.visits]
         if not pending:

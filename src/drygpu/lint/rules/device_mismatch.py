@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import ast
-
-from drygpu.lint.flow.events import Mismatch, Placement
-from drygpu.lint.flow.placed import CPU, Module, Tensor
+from drygpu.lint.flow.events import Mismatch
+from drygpu.lint.flow.placed import CPU, Tensor
 from drygpu.lint.questions import stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
 
 
 class DeviceMismatch(Rule):
@@ -36,18 +33,6 @@ class DeviceMismatch(Rule):
         ),
     )
 
-    def start(self) -> None:
-        self._placed_in_forward: set[Site] = set()
-
-    def on_placement(self, placement: Placement) -> None:
-        is_named = (
-            placement.written is None
-            or not ast.unparse(placement.written).endswith(".device")
-            or bool(self.it.replicating)
-        )
-        if self.it.calling and is_named:
-            self._placed_in_forward.add(placement.site)
-
     def on_mismatch(self, mismatch: Mismatch) -> None:
         stray, origin = mismatch.stray, stray_origin(mismatch)
         if not (isinstance(stray, Tensor) and origin) or origin.holder:
@@ -56,8 +41,6 @@ class DeviceMismatch(Rule):
             return
         if origin.how in ("load", "none"):
             return
-        if origin.site in self._placed_in_forward and not _has_layers_apart(self.it.calling):
-            return  # hardcoded-device's
         cause = origin.site if stray.device == CPU else stray.site or origin.site
         self.report(
             cause,
@@ -67,7 +50,3 @@ class DeviceMismatch(Rule):
             related={"it gets its device here": origin.site if origin.site != cause else None},
             group=origin.site,
         )
-
-
-def _has_layers_apart(calling: list[Module]) -> bool:
-    return len({part.device for module in calling[:1] for part in module.tree() if part.weighted}) > 1

@@ -75,12 +75,15 @@ class FactoryWithoutDevice(Rule):
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
         origin = stray_origin(mismatch)
-        if not origin or origin.how != "factory" or origin.holder or mismatch.stray.device != CPU:
+        if (
+            not origin
+            or origin.how != "factory"
+            or origin.holder
+            or mismatch.stray.device != CPU
+            or is_model_input(self.it, mismatch)
+        ):
             return
         site = origin.site
-        devices = [keyword.value for keyword in getattr(site.node, "keywords", ()) if keyword.arg == "device"]
-        if is_model_input(self.it, mismatch) or any(ast.unparse(device).endswith(".device") for device in devices):
-            return  # with `device=other.device`, the fault is wherever `other` was left on the CPU
         partner = _partner(site, mismatch)
         fix = f"Pass device={partner or 'other'}.device where it is made."
         function = site.function()

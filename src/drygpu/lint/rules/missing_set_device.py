@@ -66,4 +66,5 @@ class MissingSetDevice(Rule):
                 'Call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before init_process_group.',
                 crash=crash,
                 related={"the current device is used here": placed if placed != crash else None},
+                explains=[placed],
             )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 
 from drygpu.lint.flow.events import Forward
-from drygpu.lint.flow.joins import EITHER
+from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.modules import relocate
 from drygpu.lint.flow.objects import Optimizer
-from drygpu.lint.flow.placed import Module, modules_in
-from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Sequence, Value, leaves
+from drygpu.lint.flow.placed import CPU, Module, modules_in
+from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Sequence, leaves
 from drygpu.lint.repairs import Repair, is_seen_to_crash, spelling_of_nn, wrap
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
@@ -85,23 +86,15 @@ class UnregisteredModule(Rule):
         self._trained |= optimizer.modules
 
     def on_forward(self, event: Forward) -> None:
-        owner, layer = self.it.receiver, event.module
-        found = _holder_of(owner, layer)
-        if not (isinstance(owner, Module) and found and (layer.built or layer.has_weights())):
+        found = next(_holders(self.it, event.module), None)
+        if found is None:
             return
-        name, site = found
-        cls = site.at(site.enclosing(ast.ClassDef, ast.Module))
-        on_gpu = owner.on_gpu
-        apart = bool(owner.device and layer.device and layer.device.differs_from(owner.device))
-        moves = rf"self\.{name}\[.*\]\.(to|cuda)\(|(\w+) in .*self\.{name}\b.*\n.*\b\2\.(to|cuda)\("
-        is_moved_elsewhere = self.it.alone and cls.mentions(moves)  # by a method that a program would call first
-        left_behind = on_gpu and (apart or self.it.replicating is not None) and not is_moved_elsewhere
-        frozen = layer.frozen or layer.noted("eval") or self.it.world.grad is FALSE
-        untrained = (
-            owner in self._trained and layer not in self._trained and not (frozen or cls.mentions("requires_grad"))
-        )
-        # Layers that are moved by hand work, and only an optimizer that misses them shows a fault.
-        if not (left_behind or (untrained and self.it.world.uses_gpu and not self._is_trained_by_hand(name))):
+        owner, name, layer = found
+        site = owner.containers[name]
+        left_behind = owner.on_gpu and self._is_left_behind(owner, name, layer)
+        has_weights = layer.built or layer.has_weights() or (layer.opaque and layer.on_gpu)
+        # Layers that are moved by hand work, and then only an optimizer that misses them shows a fault.
+        if not (has_weights and (left_behind or self._is_untrained(owner, name, layer))):
             return
         container = owner.attributes[name]
         plain, proper = ("dict", "ModuleDict") if isinstance(container, Mapping) else ("list", "ModuleList")
@@ -112,18 +105,33 @@ class UnregisteredModule(Rule):
             crash=event.call.site if left_behind else None,
             related={"a layer is called here": None if left_behind else event.call.site},
             severity="error" if left_behind and not layer.built else "warning",
-            group=cls,
-            explains=[layer.noted("moved")],
-            repair=_wrapped(site, container, proper) if apart and is_seen_to_crash(self.it, event.call.site) else None,
+            group=_class_around(site),
+            explains=[layer.noted("moved"), layer.site],
+            repair=_wrapped(site, container, proper)
+            if left_behind and not layer.built and is_seen_to_crash(self.it, event.call.site)
+            else None,
         )
         if left_behind:
             relocate(self.it, layer, owner.device, None)  # go on as if it were mended, so that one bug is one finding
 
-    def _is_trained_by_hand(self, name: str) -> bool:
-        return any(
-            source.mentions(rf"\.{name}\b.*(\n.*)?parameters\(|parameters\(.*\.{name}\b")
-            for source in self.it.project.sources
-        )
+    def _is_left_behind(self, owner: Module, name: str, layer: Module) -> bool:
+        moves = rf"self\.{name}\[.*\]\.(to|cuda)\(|\b(\w+) in .*self\.{name}\b.*\n.*\b\2\.(to|cuda)\("
+        if self.it.alone and _class_around(owner.containers[name]).mentions(moves):
+            return False  # a program would call that method first
+        device = CPU if layer.built and not layer.noted("moved") else layer.device
+        return bool(self.it.replicating or (owner.device and device and device.differs_from(owner.device)))
+
+    def _is_untrained(self, owner: Module, name: str, layer: Module) -> bool:
+        if owner not in self._trained or layer in self._trained or not self.it.world.uses_gpu:
+            return False
+        is_frozen = layer.frozen or layer.noted("eval") or self.it.world.grad is FALSE
+        is_frozen = is_frozen or _class_around(owner.containers[name]).mentions("requires_grad")
+        by_hand = rf"\.{name}\b.*(\n.*)?parameters\(|parameters\(.*\.{name}\b"
+        return not (is_frozen or any(source.mentions(by_hand) for source in self.it.project.sources))
+
+
+def _class_around(site: Site) -> Site:
+    return site.at(site.enclosing(ast.ClassDef, ast.Module))
 
 
 def _wrapped(site: Site, container: Mapping | Sequence, proper: str) -> Repair | None:
@@ -138,12 +146,10 @@ def _wrapped(site: Site, container: Mapping | Sequence, proper: str) -> Repair |
     return wrap(site.at(statement.value), f"{nn}.{proper}({{it}})", changes_keys=True)
 
 
-def _holder_of(owner: Value | None, layer: Module) -> tuple[str, Site] | None:
-    """The attribute of `owner` that hides `layer` in a plain container, and the line that sets that attribute."""
-    if not (isinstance(owner, Module) and owner.containers):
-        return None
-    for name, site in owner.containers.items():
-        hidden = modules_in(*leaves(owner.attributes.get(name, UNKNOWN)))
-        if any(leaf is layer or (leaf.type == EITHER and layer in leaf.tree()) for leaf in hidden):
-            return (name, site) if layer not in owner.tree() else None
-    return None
+def _holders(it: Interpreter, running: Module) -> Iterator[tuple[Module, str, Module]]:
+    """Each module whose method is running and that hides this layer: with the plain container, and the item of it."""
+    for owner in modules_in(*(frame.function.receiver or UNKNOWN for frame in it.frames if frame.function)):
+        for name in owner.containers:
+            for hidden in modules_in(*leaves(owner.attributes.get(name, UNKNOWN))):
+                if running in hidden.tree() and running not in owner.tree():
+                    yield owner, name, hidden

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Forward
-from drygpu.lint.flow.modules import DP
+from drygpu.lint.flow.modules import DP, relocate
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -32,3 +32,4 @@ class WrongFirstDevice(Rule):
                 crash=event.call.site,
                 related={"the module is moved here": wrapper.inner.noted("moved")},
             )
+            relocate(self.it, wrapper, None, None)  # either fix may be chosen, so nothing more follows from it
