@@ -56,6 +56,16 @@ def growth(texts: list[str]) -> None:
     print(f"ten times the files: {many / once:.1f} times the time; ten times the length: {longer / once:.1f} times")
 
 
+def findings_growth() -> None:
+    times = []
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (500, 5000):
+            path = Path(folder, f"moves{count}.py")
+            path.write_text("import torch\n" + "x = torch.ones(3)\nx.cuda()\nprint(x)\n" * count, encoding="utf-8")
+            times.append(min(seconds(checking([path])) for _ in range(3)))
+    print(f"500 findings: {times[0]:.2f} s; ten times the findings: {times[1] / times[0]:.1f} times the time")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("project", type=Path)
@@ -68,6 +78,7 @@ def main() -> None:
     one = seconds(checking(paths))
     print(f"one process, CPU time: {lines / one:,.0f} lines a second, {one / parsing:.1f} times the parse", flush=True)
     growth(texts)
+    findings_growth()
     print(f"all cores, wall time: {lines / seconds(checking(paths, None), time.perf_counter):,.0f} lines a second")
 
 

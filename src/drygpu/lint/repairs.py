@@ -15,6 +15,8 @@ from drygpu.lint.flow.placed import SURE, Module, Tensor
 from drygpu.lint.flow.values import Value
 from drygpu.lint.source import Site, last_name
 
+_OWN_LOADING = r"def _?load_\w*state_dict|extra_state|state_dict\w*_hook"
+
 Span = tuple[int, int, int, int]  # line and column of the start and of the end; columns count characters
 
 
@@ -58,17 +60,12 @@ def location_repair(load: Site, call: Call) -> Repair | None:
     model, given = call.receiver, call.node_of(0, "state_dict")
     while isinstance(given, ast.Subscript):
         given = given.value
-    if not (isinstance(model, Module) and given is load.node and len(call.args) == 1) or call.kwargs.keys() - {
-        "strict"
-    }:
+    if not (isinstance(model, Module) and given is load.node) or call.get(2, "assign") is not None:
         return None
     parts = model.tree()
     sources = {load.source, *(part.cls.scope.source for part in parts if part.cls)}
-    has_own_loading = any(
-        source.mentions(r"def _?load_\w*state_dict|extra_state|state_dict\w*_hook") for source in sources
-    )
-    is_plain = model.site.function() == load.function() and not any(part.opaque for part in parts)
-    return add_argument(load, 'map_location="cpu"') if is_plain and not has_own_loading else None
+    is_plain = not any(part.opaque for part in parts) and not any(file.mentions(_OWN_LOADING) for file in sources)
+    return add_argument(load, 'map_location="cpu"') if is_plain and model.site.function() == load.function() else None
 
 
 def spelling_of_nn(file: Site) -> str | None:
@@ -77,22 +74,14 @@ def spelling_of_nn(file: Site) -> str | None:
     for node in file.node.body:
         for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
             imported = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
-            if imported == "torch.nn":
-                spellings.append(alias.asname or alias.name)
-            elif imported == "torch":
-                spellings.append(f"{alias.asname or 'torch'}.nn")
+            if imported in ("torch", "torch.nn"):
+                spellings.append((alias.asname or alias.name) + ".nn" * (imported == "torch"))
     return min(spellings, key=len, default=None)
 
 
 def _span(site: Site) -> Span:
-    node, lines = site.node, site.source.lines
+    def position(line: int, utf8_offset: int) -> tuple[int, int]:
+        return line, len(site.source.lines[line - 1].encode()[:utf8_offset].decode())
 
-    def characters(line: int, utf8_offset: int) -> int:
-        return len(lines[line - 1].encode()[:utf8_offset].decode())
-
-    return (
-        node.lineno,
-        characters(node.lineno, node.col_offset),
-        node.end_lineno,
-        characters(node.end_lineno, node.end_col_offset),
-    )
+    node = site.node
+    return *position(node.lineno, node.col_offset), *position(node.end_lineno, node.end_col_offset)

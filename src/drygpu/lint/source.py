@@ -18,11 +18,8 @@ from drygpu.lint.notebook import Notebook, NotebookError
 
 MAX_CODE_BYTES = 2 << 20
 MAX_NOTEBOOK_BYTES = 64 << 20  # mostly pictures
-_STRING_OR_COMMENT = re.compile(
-    "|".join(
-        [r"#.*", *(rf"{q}[^{q[0]}\\]*(?:(?:\\[\s\S]|(?!{q}){q[0]})[^{q[0]}\\]*)*{q}" for q in ('"""', "'''", '"', "'"))]
-    )
-)
+_STRING = r"""(?P<quote>\"\"\"|'''|"|')[^"'\\]*(?:(?:\\[\s\S]|(?!(?P=quote))["'])[^"'\\]*)*(?P=quote)"""
+_STRING_OR_COMMENT = re.compile(f"#.*|{_STRING}")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 T = TypeVar("T")

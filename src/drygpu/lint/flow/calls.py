@@ -12,7 +12,7 @@ from drygpu.lint.flow.definitions import Class, External, Function, Scope
 from drygpu.lint.flow.devices import lose_track, numbered_gpu
 from drygpu.lint.flow.distributed import pooled
 from drygpu.lint.flow.events import Call, Collective
-from drygpu.lint.flow.interpreter import OUT_OF_BUDGET, Frame, Interpreter
+from drygpu.lint.flow.interpreter import DEEP_BUDGET, Frame, Interpreter
 from drygpu.lint.flow.joins import EITHER, join
 from drygpu.lint.flow.names import COMPILED, attribute, is_module_class, lineage, member, refine
 from drygpu.lint.flow.objects import Checkpoint, Generator, Partial, Pool, Scaler, Super
@@ -211,7 +211,7 @@ def _may_follow(it: Interpreter, function: Function, call: Call) -> bool:
     if it.deep and len(it.frames) > _DEEP_CALLS:
         it.project.limits.setdefault(f"calls more than {_DEEP_CALLS} deep were not followed", call.site)
     elif it.deep and visits and it.budget <= 0:
-        it.project.limits.setdefault(OUT_OF_BUDGET, call.site)
+        it.project.limits.setdefault(f"repeated calls were not followed after {DEEP_BUDGET:,} statements", call.site)
     elif it.deep or (
         it.budget > 0
         and len(it.frames) <= _SHALLOW_CALLS

@@ -218,13 +218,15 @@ def _conditional(it: Interpreter, node: ast.IfExp) -> Value:
 def _sequence(it: Interpreter, node: ast.List | ast.Tuple | ast.Set) -> Value:
     items: list[Value] = []
     exact = len(node.elts) <= MAX_ITEMS
+    if not exact and _is_literal(node.elts[0]) and _is_literal(node.elts[-1]):
+        return Sequence((UNKNOWN,), exact=False)  # a table of data, which can be very long
     for element in node.elts:
         if type(element) is ast.Starred:
             value = it.evaluate(element.value)
             row = Row((value,), False) if isinstance(value, Parameters) else containers.items_of(it, value)
             items += row.items
             exact = exact and row.exact
-        elif exact or not _is_literal(element):
+        else:
             items.append(it.evaluate(element))
     if len(node.elts) > MAX_ITEMS:
         kept: list[Value] = [item for item in items if isinstance(item, (Module, Tensor))]

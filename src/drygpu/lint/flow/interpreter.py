@@ -24,9 +24,8 @@ Exit = Literal["return", "break", "continue", "raise"] | None
 Changes = dict[tuple[int, Any], tuple[Slots, Any]]
 _ABSENT: Any = object()
 # How many statements a deep and a shallow walk may spend on calls and on unrolled loops. The work can double with each
-# level of calls, so there has to be a limit. A deep walk takes about a third of a second to reach it.
+# level of calls, so there has to be a limit. A deep walk takes about half a second to reach it.
 DEEP_BUDGET, SHALLOW_BUDGET = 20_000, 400
-OUT_OF_BUDGET = f"repeated calls were no longer followed after {DEEP_BUDGET:,} statements"
 _MAX_TURNS = 32  # a function with hundreds of early returns must not take quadratic time
 
 

@@ -11,7 +11,7 @@ from drygpu.lint.flow.containers import LIST_METHODS, container_method, extended
 from drygpu.lint.flow.definitions import Class, Function
 from drygpu.lint.flow.devices import as_device, current_device, default_device, settle
 from drygpu.lint.flow.events import Assignment, Call, Collective, Forward
-from drygpu.lint.flow.interpreter import OUT_OF_BUDGET, Interpreter
+from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.joins import EITHER, join_all
 from drygpu.lint.flow.names import COMPILED, NAMES_MODEL, member, set_attribute
 from drygpu.lint.flow.objects import Parameters, StateDict
@@ -264,7 +264,7 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
 def forward(it: Interpreter, module: Module, call: Call) -> Value:
     it.budget -= 1
     if it.budget < -_LAYER_ALLOWANCE:
-        it.project.limits.setdefault(OUT_OF_BUDGET, call.site)
+        it.project.limits.setdefault("the budget was spent, and further calls of layers were not followed", call.site)
         return UNKNOWN
     if module in it.calling:
         return UNKNOWN

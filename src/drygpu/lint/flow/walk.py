@@ -26,6 +26,7 @@ from drygpu.lint.source import DEFINITIONS, Site, Source, statements_in
 
 # Code that trains or runs a model is worth following deeply.
 _PROGRAM = r"\.backward\(|Parallel\(|DDP\(|init_process_group\(|DataLoader\(|\.cuda\(|__main__"
+_MAY_BE_ON_CPU = re.compile(r"len|size|shape|grid|idx|count|split")
 _SETS_ATTRIBUTE = re.compile(r"\bself\.(\w+)(?:\[.*\])?(?::.*)? *[-+|]?=(?!=)")
 # The methods that get a batch, and those that may run while the module is still on the CPU.
 _STEP = re.compile(r"forward$|(training|validation|test|predict)_step$")
@@ -82,6 +83,7 @@ def walk_file(path: Path, contents: Mapping[Path, Source], usage: Usage, listen:
     walker.walk()
     names = [value for value in walker.scope.names.values() if isinstance(value, Import)]
     imports = [file for name in (*names, *walker.scope.stars) for file in project.files_behind(name)]
+    imports += [used.path for used in project.sources]
     is_script = source.mentions("__main__") or bool(walker.top.methods)
     # If the top level was seen to run a model, the functions that it never calls are no part of the program.
     places_on_gpu = walker.top.uses_gpu or (walker.uses_gpu and walker.top.methods <= {"__init__"})
@@ -103,7 +105,6 @@ class _FileWalker:
         self.uses_gpu = False  # in a function that the top level does not call
         self.scope = Scope(source)
         self.scope.names["__name__"] = Const("__main__")
-        self.is_program = source.mentions(_PROGRAM)
         self.top = self._start(deep=True)
         self.top.is_script, self.top.world.current_device = True, FIRST
         self.visits = self.top.visits
@@ -112,15 +113,17 @@ class _FileWalker:
         self.top.execute(self.source.tree.body)
         self.top.tell("finish")
         definitions = _definitions(self.source.tree.body)
-        for node in definitions:  # in a script, a later function tends to call the earlier ones
-            if isinstance(node, ast.ClassDef) and not self.is_program:
+        classes = [node for node in definitions if isinstance(node, ast.ClassDef)]
+        functions = [node for node in reversed(definitions) if not isinstance(node, ast.ClassDef)]
+        # Callers come first. In a program those are the last functions, and in a library the classes.
+        self._each(functions + classes[::-1] if self.source.mentions(_PROGRAM) else classes + functions)
+
+    def _each(self, definitions: list[Any]) -> None:
+        for node in definitions:
+            if isinstance(node, ast.ClassDef):
                 self._class(node)
-        for node in reversed(definitions):
-            if not isinstance(node, ast.ClassDef):
+            else:
                 self._function(statements.function_of(node, self.scope))
-        for node in reversed(definitions):
-            if isinstance(node, ast.ClassDef) and self.is_program:
-                self._class(node)
 
     def _start(self, *, deep: bool) -> Walk:
         it = Walk(self.project, self.scope, deep=deep)
@@ -153,11 +156,7 @@ class _FileWalker:
         for name in ast.walk(node):
             if isinstance(name, ast.arg) or (isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)):
                 self.scope.names[name.arg if isinstance(name, ast.arg) else name.id] = UNKNOWN
-        for inner in _definitions(node.body):
-            if isinstance(inner, ast.ClassDef):
-                self._class(inner)
-            else:
-                self._function(statements.function_of(inner, self.scope))
+        self._each(_definitions(node.body))
         self.scope = outer
 
     def _enter(self, it: Walk, function: Function, arguments: list[Value]) -> None:
@@ -214,9 +213,7 @@ def _inputs(method: Function) -> Iterator[Value]:
     """The arguments of `forward`: whichever are tensors are on the module's device, but for lengths and sizes."""
     for number, parameter in enumerate((method.node.args.posonlyargs + method.node.args.args)[1:]):
         annotation = ast.unparse(parameter.annotation) if parameter.annotation else ""
-        if re.search(r"len|size|shape|grid|idx|count|split", parameter.arg) or (
-            annotation and "Tensor" not in annotation
-        ):
+        if _MAY_BE_ON_CPU.search(parameter.arg) or (annotation and "Tensor" not in annotation):
             yield UNKNOWN
         elif re.fullmatch(r"(Optional\[)?(torch\.)?\w*Tensor(\]| \| None)?", annotation):
             yield Tensor(HOME, evidence=SURE)
@@ -227,9 +224,7 @@ def _inputs(method: Function) -> Iterator[Value]:
 def _forget_changing(instance: Object, cls: Site, methods: list[Function]) -> None:
     """Methods may be called in any order, so an attribute that is set in several places has no one value."""
     counts = Counter(_SETS_ATTRIBUTE.findall(cls.lines))
-    later = {
-        name for method in methods if method.name != "__init__" for name in _SETS_ATTRIBUTE.findall(method.site.lines)
-    }
+    later = _SETS_ATTRIBUTE.findall("\n".join(method.site.lines for method in methods if method.name != "__init__"))
     for name, value in instance.attributes.items():
         if counts[name] > 1 and name in later and not (isinstance(value, Module) or getattr(value, "role", None)):
             instance.attributes[name] = UNKNOWN

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from drygpu.idioms import FACTORIES
 from drygpu.lint.flow.events import Mismatch
@@ -102,7 +103,7 @@ def _partner(factory: Site, mismatch: Mismatch) -> str | None:
     name, operation = last_name(factory.node), mismatch.site.node
     is_plain = name in FACTORIES and all(keyword.arg in ("dtype", "size") for keyword in factory.node.keywords)
     # A GPU draws other random numbers, and a tensor that has no dimensions may work from the CPU.
-    if not (is_plain and isinstance(operation, ast.BinOp)) or name.startswith("rand") or name.endswith("tensor"):
+    if not (is_plain and isinstance(operation, ast.BinOp)) or re.search("rand|normal|tensor|array", name):
         return None
     other = {operation.left: operation.right, operation.right: operation.left}.get(factory.node)
     return other.id if isinstance(other, ast.Name) and is_always_tensor(factory.at(other), mismatch.other) else None
