@@ -107,14 +107,13 @@ def _check_file(path: Path, contents: Mapping[Path, Source], usage: Usage) -> _C
 
 def _usage(walks: Mapping[Path, Walked]) -> Usage:
     """A file is for the CPU only if a program without a GPU uses it, and no file that names a GPU leads to it."""
-    on_gpu = [path for path, walked in walks.items() if walked.names_gpu]
-    seen = set(on_gpu)
-    for path in on_gpu:
-        new = set(walks[path].imports) - seen if path in walks else set()
-        seen |= new
-        on_gpu += new
+    on_gpu: set[Path] = set()
+    reached = {path for path, walked in walks.items() if walked.names_gpu}
+    while reached:
+        on_gpu |= reached
+        reached = {file for path in reached if path in walks for file in walks[path].imports} - on_gpu
     usages = [walked.usage for walked in walks.values()]
-    cpu_only = frozenset().union(*(usage.cpu_only for usage in usages)) - seen
+    cpu_only = frozenset().union(*(usage.cpu_only for usage in usages)) - on_gpu
     return Usage(frozenset().union(*(usage.exercised for usage in usages)), cpu_only)
 
 

@@ -9,18 +9,14 @@ from typing import Any
 from drygpu.idioms import POINT_TO_POINT
 from drygpu.lint.flow.events import Assignment, Call, Collective, Divergence, Mismatch
 from drygpu.lint.flow.interpreter import Interpreter
-from drygpu.lint.flow.placed import CPU, Module, Origin, Tensor
-from drygpu.lint.flow.values import Const
+from drygpu.lint.flow.placed import CPU, Module, Tensor
+from drygpu.lint.flow.values import constant
 from drygpu.lint.source import Site, last_name
-
-
-def stray_origin(mismatch: Mismatch) -> Origin | None:
-    return mismatch.stray.origin if isinstance(mismatch.stray, Tensor) else None
 
 
 def moved_to_none(mismatch: Mismatch) -> Site | None:
     """The `.to(None)` that should have moved the stray tensor or layer."""
-    origin = stray_origin(mismatch)
+    origin = mismatch.origin
     layer = origin.receiver if origin and origin.how == "weight" else mismatch.stray
     if isinstance(layer, Module):
         return layer.noted("moved to None") if layer.device == CPU else None
@@ -29,7 +25,7 @@ def moved_to_none(mismatch: Mismatch) -> Site | None:
 
 def is_model_input(it: Interpreter, mismatch: Mismatch) -> bool:
     """Whether the stray tensor was made outside the model, left on the CPU, and then handed to it."""
-    origin = stray_origin(mismatch)
+    origin = mismatch.origin
     if origin is None or origin.holder or mismatch.stray.device != CPU:
         return False
     handed_over = bool(it.calling) and not isinstance(origin.receiver, Module) and not it.alone
@@ -42,8 +38,7 @@ def is_guarded_by(site: Site, pattern: str) -> bool:
 
 
 def uses_nccl(it: Interpreter) -> bool:
-    backend = it.world.backend
-    return isinstance(backend, Const) and str(backend.value).lower() == "nccl" and is_distributed(it)
+    return str(constant(it.world.backend)).lower() == "nccl" and is_distributed(it)
 
 
 def is_distributed(it: Interpreter) -> bool:
@@ -120,7 +115,7 @@ def one_sided(divergence: Divergence) -> tuple[Collective, int] | None:
 
 
 def straight_sequences(divergence: Divergence) -> tuple[list[str], list[str]]:
-    """The collectives on the two sides of a test on the rank, if both sides make theirs without further ado."""
+    """The collectives on the two sides of a test on the rank, if both sides make theirs unconditionally."""
     first, second = divergence.sides
     depth = len(divergence.site.conditions()) + 1 if first and second else 0
     plain = all(each.everyone and each.call and len(each.site.conditions()) == depth for each in first + second)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 
 from drygpu.idioms import FRAMEWORK_COLLECTIVES, MOVES, ON_ONE_RANK
@@ -84,10 +85,8 @@ def invoke(it: Interpreter, callee: Value, call: Call) -> Value:
     if isinstance(callee, Class):
         return instantiate(it, callee, call)
     if isinstance(callee, Partial):
-        fixed = callee.call
-        merged = Call(
-            "", call.site, fixed.args[1:] + call.args, fixed.kwargs | call.kwargs, open=call.open or fixed.open
-        )
+        fixed, args = callee.call, callee.call.args[1:] + call.args
+        merged = Call("", call.site, args, fixed.kwargs | call.kwargs, open=call.open or fixed.open)
         return invoke(it, fixed.args[0], merged)
     if isinstance(callee, Object) and callee.cls and isinstance(own := member(it, callee.cls, "__call__"), Function):
         return invoke(it, own.bound(callee), call)
@@ -158,10 +157,7 @@ def follow(it: Interpreter, function: Function, call: Call) -> Value:
         it.world.grad = grad
     if frame.yielded:
         return UNKNOWN if "contextmanager" in function.decorators else Sequence(tuple(frame.yielded), exact=False)
-    result = frame.returned[0] if frame.returned else UNKNOWN
-    for other in frame.returned[1:]:
-        result = _join_results(result, other, started)
-    return result
+    return functools.reduce(functools.partial(_join_results, started=started), frame.returned or [UNKNOWN])
 
 
 def _join_results(one: Value, other: Value, started: int) -> Value:
@@ -272,7 +268,8 @@ def _call_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Cal
             is_move = isinstance(owner, Module) and name in (*MOVES, "train", "eval")
             if not (is_move and isinstance(callee, Function) and not _may_follow(it, callee, call)):
                 result = invoke(it, callee, call)
-                return _layer_output(it, call) if result is UNKNOWN and _is_layer(it, owner, callee) else result
+                is_layer = isinstance(callee, Unknown) and it.calling[-1:] == [owner]
+                return _layer_output(call) if result is UNKNOWN and is_layer else result
     elif (
         name in _ONLY_MODULES
         and (module := modules.as_module(it, owner, call.site))
@@ -294,11 +291,7 @@ def _part_method(it: Interpreter, part: Part, name: str, call: Call) -> Value:
     return Sequence((Sequence((UNKNOWN, part)),), exact=False) if name.startswith("named") else part
 
 
-def _is_layer(it: Interpreter, owner: Value, callee: Value) -> bool:
-    return isinstance(callee, Unknown) and bool(it.calling) and owner is it.calling[-1]
-
-
-def _layer_output(it: Interpreter, call: Call) -> Value:
+def _layer_output(call: Call) -> Value:
     """A module calls something that it was given, most likely a layer: the result stays on the GPU that it got."""
     given = call.args[0] if call.args else None
     if isinstance(given, Tensor) and given.on_gpu:
@@ -309,8 +302,8 @@ def _layer_output(it: Interpreter, call: Call) -> Value:
 def _library_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Call, inherited: bool) -> Value:
     name = target.attr
     if isinstance(owner, Tensor):
-        if name == "backward":
-            _backward(it, owner, call.site)
+        if name == "backward" and any(step.module.type in modules.ON_RANKS for step in owner.graph):
+            it.collectives.append(Collective("the gradients' all_reduce in backward", call.site, everyone=True))
         return tensors.method(it, owner, name, call)
     if isinstance(owner, Module):
         if inherited and name == "__init__":
@@ -328,7 +321,8 @@ def _library_method(it: Interpreter, owner: Value, target: ast.Attribute, call: 
     elif isinstance(owner, Mapping):
         return containers.mapping_method(it, owner, name, call)
     elif isinstance(owner, Const):
-        return _format(it, owner, call) if name == "format" else UNKNOWN
+        names_gpu = name == "format" and str(owner.value).startswith("cuda:") and len(call.values) == 1
+        return numbered_gpu(it, call.values[0], call.site.node) if names_gpu else UNKNOWN
     elif isinstance(owner, Object) and not owner.cls:
         return _object_method(it, owner, name, call)
     elif name in MOVES:
@@ -357,14 +351,3 @@ def _object_method(it: Interpreter, owner: Object, name: str, call: Call) -> Val
     if isinstance(owner, Checkpoint) and name in MOVES:
         return tensors.move(it, Tensor(evidence=GUESS), name, call)
     return UNKNOWN
-
-
-def _format(it: Interpreter, template: Const, call: Call) -> Value:
-    if isinstance(template.value, str) and template.value.startswith("cuda:") and len(call.values) == 1:
-        return numbered_gpu(it, call.values[0], call.site.node)
-    return UNKNOWN
-
-
-def _backward(it: Interpreter, loss: Tensor, site: Site) -> None:
-    if any(step.module.type in (modules.DDP, modules.FSDP, modules.APEX) for step in loss.graph):
-        it.collectives.append(Collective("the gradients' all_reduce in backward", site, everyone=True))

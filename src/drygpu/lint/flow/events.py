@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from drygpu.lint.flow.placed import Device, Module, Tensor
+from drygpu.lint.flow.placed import Device, Module, Origin, Tensor
 from drygpu.lint.flow.values import UNKNOWN, Value
 from drygpu.lint.source import Site
 
@@ -66,6 +66,11 @@ class Mismatch(NamedTuple):
     site: Site
     stray: Tensor | Module
     other: Tensor | Module
+
+    @property
+    def origin(self) -> Origin | None:
+        """Why the stray is where it is, if it is a tensor."""
+        return self.stray.origin if isinstance(self.stray, Tensor) else None
 
     @property
     def summary(self) -> str:

@@ -91,7 +91,7 @@ class Interpreter(ABC):
         self.uses_gpu = False  # on any branch, and in any process
         self.methods: set[str] = set()  # the names of the modules' methods that have run
         self.is_script = False  # the walk started at the top level of a file
-        self.alone = False  # a module is being checked without its program
+        self.alone = False  # a module class that no program uses is being checked, on the device HOME
         self.world = World()
         self._epoch = 0
         self._trail: Changes = {}

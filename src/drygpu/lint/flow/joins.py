@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from drygpu.lint.flow.definitions import External, Function, Import
-from drygpu.lint.flow.placed import GUESS, Device, Module, Tensor
+from drygpu.lint.flow.placed import GUESS, Built, Device, Module, Tensor
 from drygpu.lint.flow.values import UNKNOWN, Const, Mapping, Rank, Row, Sequence, Unknown, Value, is_none, unknown
 
 EITHER = "either"  # the type of a module that stands for one of its children
@@ -38,6 +38,8 @@ def join(one: Any, other: Any, since: int = 0) -> Any:
         and (one.node is other.node or (one.receiver and one.receiver is other.receiver))
     ):
         return one  # of two methods of one object, either may run, so checking one is sound
+    if isinstance(one, Built) and isinstance(other, Built):
+        return one
     if _is_device(one) and _is_device(other):
         return one if one == other else Device("some")
     for kept, dropped in ((one, other), (other, one)):

@@ -40,7 +40,8 @@ DP = "torch.nn.DataParallel"
 DDP = "torch.nn.DistributedDataParallel"
 FSDP = "torch.distributed.fsdp.FullyShardedDataParallel"
 APEX = "apex.parallel.DistributedDataParallel"
-WRAPPERS = (DP, DDP, FSDP, APEX)
+ON_RANKS = (DDP, FSDP, APEX)
+WRAPPERS = (DP, *ON_RANKS)
 RECURRENT = ("torch.nn.RNN", "torch.nn.LSTM", "torch.nn.GRU")
 CONTAINERS = [
     f"torch.nn.{name}" for name in ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
@@ -279,7 +280,7 @@ def forward(it: Interpreter, module: Module, call: Call) -> Value:
     result = _run(it, module, call)
     it.calling.pop()
     if it.world.grad is TRUE and it.deep and (outermost or module.type in RECURRENT):
-        step = {Pass(module, call.site, outermost, module.noted("eval"), it.callers())}
+        step = {Pass(module, call.site, outermost, module.noted("eval"))}
         result = map_tensors(result, lambda tensor: tensor.but(graph=tensor.graph | step))
     return result
 

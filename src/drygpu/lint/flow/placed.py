@@ -11,7 +11,7 @@ from drygpu.lint.source import Site
 
 
 class Built(Unknown):
-    """What a builder or a registry gave a constructor. It counts as `candidate` once it is seen to be a module."""
+    """What a builder or a registry returned. It counts as `candidate` once it is seen to be a module."""
 
     def __init__(self, candidate: Module) -> None:
         self.candidate = candidate
@@ -90,7 +90,6 @@ class Pass(NamedTuple):
     site: Site
     outermost: bool
     eval_site: Site | None  # the `.eval()` that was in force
-    callers: tuple[Site, ...]
 
 
 # How sure it is that a value is a tensor. A guess is an argument of `forward`: if it is a tensor, it is on the

@@ -97,26 +97,24 @@ def _assign_item(it: Interpreter, target: ast.Subscript, value: Value) -> None:
         it.remember(visible_devices=(constant(value), it.site(target)))
 
 
-def _assignment(it: Interpreter, node: ast.Assign | ast.AnnAssign) -> Exit:
+def _assignment(it: Interpreter, node: ast.Assign | ast.AnnAssign) -> None:
     if node.value is not None:
         value = it.evaluate(node.value)
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             assign(it, target, value)
-    return None
 
 
-def _augmented(it: Interpreter, node: ast.AugAssign) -> Exit:
+def _augmented(it: Interpreter, node: ast.AugAssign) -> None:
     old, more = it.evaluate(node.target), it.evaluate(node.value)
     if isinstance(old, (Sequence, Module)) and "row" in old.state and isinstance(node.op, ast.Add):
         containers.container_method(it, old, "extend", Call("", it.site(node), [more]))
-        return None
+        return
     new = combine(it, node.op, old, more, node)
     if isinstance(more, Tensor) and not isinstance(old, Tensor):
         it.tell("accumulation", more, it.site(node))
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         new.role = old.role
     assign(it, node.target, new)
-    return None
 
 
 def _expression(it: Interpreter, node: ast.Expr) -> Exit:
@@ -147,9 +145,8 @@ def function_of(node: ast.FunctionDef | ast.AsyncFunctionDef, scope: Scope, owne
     return Function(node, scope, tuple(map(last_name, node.decorator_list)), owner)
 
 
-def _function(it: Interpreter, node: ast.FunctionDef | ast.AsyncFunctionDef) -> Exit:
+def _function(it: Interpreter, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
     bind(it, node.name, function_of(node, it.frame.scope))
-    return None
 
 
 def class_of(node: ast.ClassDef, scope: Scope) -> Class:
@@ -164,42 +161,36 @@ def class_of(node: ast.ClassDef, scope: Scope) -> Class:
     return cls
 
 
-def _class(it: Interpreter, node: ast.ClassDef) -> Exit:
+def _class(it: Interpreter, node: ast.ClassDef) -> None:
     bind(it, node.name, class_of(node, it.frame.scope))
-    return None
 
 
-def _import(it: Interpreter, node: ast.Import) -> Exit:
+def _import(it: Interpreter, node: ast.Import) -> None:
     for alias in node.names:
         module = alias.name if alias.asname else alias.name.partition(".")[0]
         bind(it, alias.asname or module, Import(it.frame.scope.source, module))
-    return None
 
 
-def _import_from(it: Interpreter, node: ast.ImportFrom) -> Exit:
+def _import_from(it: Interpreter, node: ast.ImportFrom) -> None:
     scope = it.frame.scope
     for alias in node.names:
         if alias.name == "*":
             scope.stars += (Import(scope.source, node.module or "", node.level),)
         else:
             bind(it, alias.asname or alias.name, Import(scope.source, node.module or "", node.level, alias.name))
-    return None
 
 
-def _declaration(it: Interpreter, node: ast.Global | ast.Nonlocal) -> Exit:
+def _declaration(it: Interpreter, node: ast.Global | ast.Nonlocal) -> None:
     it.frame.scope.outer_names |= set(node.names)
-    return None
 
 
-def _assertion(it: Interpreter, node: ast.Assert) -> Exit:
+def _assertion(it: Interpreter, node: ast.Assert) -> None:
     it.evaluate(node.test)
-    return None
 
 
-def _deletion(it: Interpreter, node: ast.Delete) -> Exit:
+def _deletion(it: Interpreter, node: ast.Delete) -> None:
     for target in node.targets:
         assign(it, target, UNKNOWN)
-    return None
 
 
 STATEMENTS: dict[type, Callable[[Interpreter, Any], Exit]] = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Call, Mismatch
 from drygpu.lint.flow.objects import Checkpoint
-from drygpu.lint.questions import holds_tensors, is_distributed, stray_origin
+from drygpu.lint.questions import holds_tensors, is_distributed
 from drygpu.lint.repairs import Repair, location_repair
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
@@ -42,7 +42,7 @@ class CheckpointDevice(Rule):
                 self._loads[checkpoint.site] = location_repair(checkpoint.site, call)
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        origin = stray_origin(mismatch)
+        origin = mismatch.origin
         if origin and origin.how == "load" and not origin.holder:
             message = f"A tensor from {origin.site.brief} {mismatch.summary}."
             self.report(origin.site, message, "Pass map_location=device.", crash=mismatch.site, severity="error")

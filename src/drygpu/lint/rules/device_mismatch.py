@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Mismatch
 from drygpu.lint.flow.placed import CPU, Tensor
-from drygpu.lint.questions import stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -34,7 +33,7 @@ class DeviceMismatch(Rule):
     )
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        stray, origin = mismatch.stray, stray_origin(mismatch)
+        stray, origin = mismatch.stray, mismatch.origin
         if not (isinstance(stray, Tensor) and origin) or origin.holder:
             return
         if stray.device == CPU and origin.how in ("factory", "loader", "weight"):

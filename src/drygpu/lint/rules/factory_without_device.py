@@ -8,7 +8,7 @@ import re
 from drygpu.idioms import FACTORIES
 from drygpu.lint.flow.events import Mismatch
 from drygpu.lint.flow.placed import CPU
-from drygpu.lint.questions import is_model_input, stray_origin
+from drygpu.lint.questions import is_model_input
 from drygpu.lint.repairs import add_argument, is_always_tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site, last_name
@@ -75,7 +75,7 @@ class FactoryWithoutDevice(Rule):
     )
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        origin = stray_origin(mismatch)
+        origin = mismatch.origin
         if (
             not origin
             or origin.how != "factory"

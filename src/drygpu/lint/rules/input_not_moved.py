@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Mismatch
-from drygpu.lint.questions import is_model_input, stray_origin
+from drygpu.lint.questions import is_model_input
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -29,7 +29,7 @@ class InputNotMoved(Rule):
     )
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        origin = stray_origin(mismatch)
+        origin = mismatch.origin
         if origin and is_model_input(self.it, mismatch):
             what = f"A tensor from {origin.site.brief}" if origin.how == "loader" else origin.site.brief
             self.report(

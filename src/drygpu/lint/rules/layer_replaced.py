@@ -5,7 +5,6 @@ from __future__ import annotations
 from drygpu.lint.flow.events import Assignment, Forward, Mismatch
 from drygpu.lint.flow.modules import DDP
 from drygpu.lint.flow.placed import CPU, Module
-from drygpu.lint.questions import stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import Site
 
@@ -54,7 +53,7 @@ class LayerReplaced(Rule):
                 part.is_late = True
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        origin = stray_origin(mismatch)
+        origin = mismatch.origin
         owner = origin.receiver if origin and origin.how == "weight" and mismatch.stray.device == CPU else None
         if origin and isinstance(owner, Module) and owner.on_gpu:
             self.report(

@@ -6,7 +6,7 @@ from drygpu.lint.flow.events import Forward, Mismatch
 from drygpu.lint.flow.joins import EITHER
 from drygpu.lint.flow.modules import DDP, DP, relocate
 from drygpu.lint.flow.placed import CPU, Module
-from drygpu.lint.questions import is_distributed, moved_to_none, stray_origin
+from drygpu.lint.questions import is_distributed, moved_to_none
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -47,7 +47,7 @@ class ModuleNotMoved(Rule):
     )
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        layer, origin = mismatch.stray, stray_origin(mismatch)
+        layer, origin = mismatch.stray, mismatch.origin
         if origin and origin.how == "weight" and isinstance(origin.receiver, Module) and origin.receiver.device == CPU:
             layer = origin.receiver
         if not isinstance(layer, Module) or layer.is_late or moved_to_none(mismatch):

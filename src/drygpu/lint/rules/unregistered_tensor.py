@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Mismatch
 from drygpu.lint.flow.placed import Tensor
-from drygpu.lint.questions import stray_origin
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -66,7 +65,7 @@ class UnregisteredTensor(Rule):
     )
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        origin = stray_origin(mismatch)
+        origin = mismatch.origin
         if not (origin and origin.holder):
             return
         module, name, site = origin.holder
