@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from drygpu.gpu_models import GPU_MODELS, GpuModel
 
 VARIABLE = "DRYGPU_SETTINGS"
+LONE_RANK = "DRYGPU_LONE_RANK"  # holds WORLD_SIZE where `--nodes`, and no launcher, has set that and LOCAL_RANK
 MAX_GPUS = 64
 STAND_INS = ("apex", "flash_attn")  # the packages that drygpu can supply where they are not installed
 
@@ -26,6 +27,7 @@ class Settings:
     node: int = 0
     nodes: int = 1
     stand_ins: str = ""  # those of STAND_INS that libraries find too, separated by spaces
+    is_slurm_job: bool = False  # the command is sbatch or srun, which starts the processes of all nodes
 
     @property
     def model(self) -> GpuModel:

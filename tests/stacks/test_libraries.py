@@ -28,6 +28,16 @@ def test_lightning(program):
     program("lightning_trainer", status=1)
 
 
+@needs("bitsandbytes")
+def test_bitsandbytes(program):
+    assert any("bitsandbytes" in note for note in program("quantized").report["notes"])
+
+
+@needs("deepspeed")
+def test_deepspeed(program):
+    program("deepspeed_zero", ranks=2, status=125)
+
+
 @needs("torchvision")
 def test_torchvision(program):
     program("vision")

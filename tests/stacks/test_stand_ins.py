@@ -18,3 +18,11 @@ def test_with_shows_a_stand_in_to_libraries_but_never_hides_a_module_of_that_nam
     """
     result = run(source, "--with", "flash-attn", "--with", "apex")
     assert result.status == 0, result.stderr
+
+
+def test_apex(program):
+    program("apex_training", ranks=2)
+
+
+def test_nvidia_smi_and_nvml(program):
+    program("monitors", env={"CUDA_VISIBLE_DEVICES": "1"})

@@ -4,24 +4,54 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shlex
+import shutil
 import socket
+import sys
 from pathlib import Path
 
-from drygpu.settings import Settings
+from drygpu.settings import LONE_RANK, Settings
 
 LOOPBACK = "127.0.0.1"
-_SITE = str(Path(__file__).parents[1] / "machine" / "site")
+_MACHINE = Path(__file__).parents[1] / "machine"
+_SITE = str(_MACHINE / "site")
+_GPU_COMMANDS = _MACHINE / "bin" / "gpu"
+SLURM_COMMANDS = _MACHINE / "bin" / "slurm"
 
 
 def for_children(settings: Settings) -> dict[str, str]:
     """What a process needs, on top of this environment, to get the devices."""
-    inherited = os.environ.get("PYTHONPATH")
-    others = [entry for entry in inherited.split(os.pathsep) if entry != _SITE] if inherited else []
-    return {**settings.to_environment(), "PYTHONPATH": os.pathsep.join([_SITE, *others])}
+    variables = {**settings.to_environment(), "PYTHONPATH": _first_on("PYTHONPATH", [_SITE])}
+    # A command that a real machine would lack stays absent, because programs decide by that where they are.
+    folders = [_GPU_COMMANDS] if settings.gpus or shutil.which("nvidia-smi") else []
+    if settings.is_slurm_job or shutil.which("sbatch") or shutil.which("srun"):
+        folders.append(SLURM_COMMANDS)
+        variables |= _away_from_slurm(settings)
+    return variables | {"PATH": _first_on("PATH", list(map(str, folders)), os.defpath), "DRYGPU_PYTHON": sys.executable}
+
+
+def _first_on(variable: str, folders: list[str], default: str = "") -> str:
+    inherited = os.environ.get(variable, default)
+    others = [entry for entry in inherited.split(os.pathsep) if entry not in folders] if inherited else []
+    return os.pathsep.join([*folders, *others])
+
+
+def _away_from_slurm(settings: Settings) -> dict[str, str]:
+    """For scripts that reset PATH: bash prefers exported functions, and a real client finds no cluster to call."""
+    functions = {
+        f"BASH_FUNC_{command.name}%%": f'() {{ {shlex.quote(str(command))} "$@"; }}'
+        for command in SLURM_COMMANDS.iterdir()
+        if settings.is_slurm_job or command.name not in ("module", "ml")
+    }
+    return functions | {"SLURM_CONF": os.devnull}
 
 
 def for_nodes(settings: Settings) -> list[dict[str, str]]:
     """The whole environment of each node. Several nodes also get what a cluster's scheduler would give them."""
+    if settings.is_slurm_job:  # it runs once, and must not take a real allocation around drygpu for its own
+        return [
+            {name: value for name, value in os.environ.items() if not name.startswith("SLURM")} | for_children(settings)
+        ]
     if settings.nodes == 1:
         return [{**os.environ, **for_children(settings)}]
     port = free_port()
@@ -42,4 +72,5 @@ def _rendezvous(node: int, settings: Settings, port: int) -> dict[str, str]:
     torchrun_defaults = {f"PET_{name}": value for name, value in shared.items()}
     # Right for a command that is itself the node's only rank. A launcher overrides these for its workers.
     one_rank_a_node = {"RANK": node, "WORLD_SIZE": settings.nodes, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+    one_rank_a_node[LONE_RANK] = settings.nodes
     return {name: str(value) for name, value in (shared | torchrun_defaults | one_rank_a_node).items()}

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Sequence
 
 from drygpu.gpu_models import GPU_MODELS
-from drygpu.launch import option_values
-from drygpu.settings import STAND_INS, Settings
+from drygpu.launch import option_values, program
+from drygpu.launch.slurm.request import Request
+from drygpu.protocol.status import Refusal
+from drygpu.settings import MAX_GPUS, STAND_INS, Settings
 
 _SWITCHES = {"--strict", "--help", "-h"}
 _EPILOG = """\
@@ -17,6 +20,7 @@ examples:
   drygpu run train.py --epochs 1
   drygpu run --gpus 4 torchrun --nproc-per-node 4 train.py
   drygpu run --nodes 2 torchrun --nproc-per-node 2 train.py
+  drygpu run sbatch job.sbatch
   drygpu run --gpu-model T4 --memory 2GiB -m package.train
   drygpu run --strict --timeout 600 --report report.json bash train.sh
 
@@ -35,19 +39,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--gpus",
         type=option_values.gpus,
-        default=default.gpus,
         metavar="N",
         help="GPUs on each node, 0 to 64 (default: 2)",
     )
     add(
         "--nodes",
         type=option_values.nodes,
-        default=1,
         metavar="N",
         help="run the command once on each of N virtual nodes",
     )
     models = f"{', '.join(GPU_MODELS)} (default: {default.gpu_model})"
-    add("--gpu-model", type=option_values.gpu_model, default=default.gpu_model, metavar="NAME", help=models)
+    add("--gpu-model", type=option_values.gpu_model, metavar="NAME", help=models)
     add("--memory", type=option_values.memory, metavar="SIZE", help="of each GPU, such as 16GiB (default: the model's)")
     add(
         "--with",
@@ -80,5 +82,38 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse
 
 
 def settings(options: argparse.Namespace) -> Settings:
-    stand_ins = " ".join(options.stand_ins)
-    return Settings(options.gpus, options.gpu_model, options.memory, nodes=options.nodes, stand_ins=stand_ins)
+    default, job = Settings(), program.slurm_job(options.program)
+    gpus, nodes, model = options.gpus, options.nodes, options.gpu_model
+    if job is not None:
+        gpus, nodes = _agreed("gpus", gpus, _gpus_of(job)), _agreed("nodes", nodes, len(job.tasks_by_node()))
+        model = model or _model_of(job)
+    return Settings(
+        gpus=default.gpus if gpus is None else gpus,
+        gpu_model=model or default.gpu_model,
+        memory=options.memory,
+        nodes=nodes or default.nodes,
+        stand_ins=" ".join(options.stand_ins),
+        is_slurm_job=job is not None,
+    )
+
+
+def _agreed(option: str, given: int | None, of_job: int | None) -> int | None:
+    if None not in (given, of_job) and given != of_job:
+        advice = "To change the job's size, put SLURM's own options after `sbatch`."
+        raise Refusal(f"--{option} is {given}, but the SLURM job asks for {of_job}. {advice}")
+    return given if of_job is None else of_job
+
+
+def _gpus_of(job: Request) -> int | None:
+    gpus = job.gpus_on_node()
+    if (gpus or 0) > MAX_GPUS or job.node_count() > option_values.MAX_NODES:
+        raise Refusal(
+            f"the SLURM job needs more than {option_values.MAX_NODES} nodes of {MAX_GPUS} GPUs. Ask for fewer."
+        )
+    return gpus
+
+
+def _model_of(job: Request) -> str | None:
+    """Clusters name a type as they like, such as a100, a100_80gb or nvidia_h100_80gb_hbm3."""
+    words = set(re.split(r"[^A-Z0-9]", job.gpu_type().upper()))
+    return max((name for name in GPU_MODELS if words.issuperset(name.split("-"))), key=len, default=None)

@@ -10,6 +10,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from drygpu.launch import environment
+from drygpu.launch.slurm import request
 from drygpu.protocol.status import CANNOT_EXECUTE, NOT_FOUND, Refusal
 
 _HAS_TORCH = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
@@ -20,6 +22,8 @@ def resolve(program: Sequence[str]) -> list[str]:
     if not program:
         raise Refusal("name the program to run, as in `drygpu run train.py`.")
     first = program[0]
+    if slurm_job(program):
+        return [str(environment.SLURM_COMMANDS / os.path.basename(first)), *program[1:]]
     if first.startswith("-m"):
         return _module(first[2:], program[1:]) if first != "-m" else _module("".join(program[1:2]), program[2:])
     if first.endswith(".py") and (os.path.lexists(first) or not shutil.which(first)):
@@ -27,10 +31,16 @@ def resolve(program: Sequence[str]) -> list[str]:
         return [python(), *(["--"] if first.startswith("-") else []), *program]
     if os.sep in first:
         _check_file(first, os.X_OK)
-    elif not shutil.which(first):
+    elif not shutil.which(first) and first != "nvidia-smi":  # which the run brings
         hint = f"For the file in this folder, write ./{first}." if os.path.isfile(first) else "Check the name and PATH."
         raise Refusal(f"{first!r}: command not found. {hint}", NOT_FOUND)
     return list(program)
+
+
+def slurm_job(program: Sequence[str]) -> request.Request | None:
+    """What the command asks of SLURM, if it is `sbatch` or `srun`."""
+    name = os.path.basename(program[0]) if program else ""
+    return request.of_job(name, program[1:]) if name in ("sbatch", "srun") else None
 
 
 def uses_this_python(command: Sequence[str]) -> bool:

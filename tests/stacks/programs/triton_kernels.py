@@ -3,9 +3,11 @@
 import os
 
 import pytest
-import torch
-import triton
+import triton  # before torch, so that drygpu finds it loaded
 import triton.language as tl
+
+# isort: split
+import torch
 from torch.testing import assert_close
 from torch.utils._triton import has_triton
 from triton.language import exp

@@ -5,9 +5,11 @@ Importing this package does not import torch, because `stand_ins` and `nvidia_sm
 
 from __future__ import annotations
 
+import importlib
+
+_PARTS = "binaries bitsandbytes deepspeed hub inductor lightning nvml stand_ins transformers triton".split()
+
 
 def install() -> None:
-    from drygpu.machine.libraries import binaries, hub, inductor, stand_ins, transformers, triton
-
-    for part in (binaries, inductor, hub, stand_ins, transformers, triton):
-        part.install()
+    for name in _PARTS:
+        importlib.import_module(f"{__name__}.{name}").install()

@@ -26,12 +26,26 @@ from drygpu.settings import Settings
 @dataclass(frozen=True)
 class _Package:
     distribution: str
-    version: str  # the release whose source the stand-in follows
+    version: str  # as the real package reports it
     extension: str  # the real package's compiled module
     modules: dict[str, str | None]  # each module's name, and the module here whose `__all__` fills it
 
 
 _PACKAGES = {
+    "apex": _Package(
+        "apex",
+        "0.1",
+        "amp_C",
+        {
+            "apex": None,
+            "apex.amp": "apex.amp",
+            "apex.normalization": "apex.normalization",
+            "apex.normalization.fused_layer_norm": "apex.normalization",
+            "apex.optimizers": "apex.optimizers",
+            "apex.parallel": "apex.parallel",
+            "apex.parallel.distributed": "apex.parallel",
+        },
+    ),
     "flash_attn": _Package(
         "flash_attn",
         "2.8.4",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import math
 import re
@@ -74,22 +75,36 @@ def _tune_without_cache(tuner: Any, key: Any, configs: Any, tune: Callable[[], N
 
 
 def _refuse_launch(kernel: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    fix = "Install NumPy and Triton {}.{} or newer, or use the plain PyTorch path for this run.".format(*_OLDEST)
+    fix = "Use Triton {}.{} or newer, with NumPy installed and without TRITON_INTERPRET.".format(*_OLDEST)
     unsupported.refuse(f"the Triton kernel {kernel.fn.__module__}.{kernel.fn.__name__}", fix)
+
+
+def _take_back_interpreted_functions(triton: Any, interpreted: type) -> None:
+    """With TRITON_INTERPRET=1, those that were defined before `import torch` would go past the corrections here."""
+    old: list[Any] = [each for each in gc.get_objects() if type(each) is interpreted]
+    new = {id(function): triton.JITFunction(function.fn, **function.kwargs) for function in old}
+    for namespace in gc.get_referrers(*old):
+        if type(namespace) is dict:
+            namespace.update({name: new[id(value)] for name, value in namespace.items() if id(value) in new})
+    for function in new.values():
+        if function.module.startswith("triton.language") and hasattr(triton.language.tensor, function.__name__):
+            patch.replace(triton.language.tensor, **{function.__name__: function})
 
 
 def _patch_triton(triton: Any) -> None:
     if not hasattr(triton, "JITFunction") or not core.device_count():
         return  # a program's own module of that name, or a machine on which Triton behaves as it does without drygpu
+    patch.when_imported(
+        "triton.runtime.interpreter", lambda module: patch.replace(module.InterpretedFunction, run=_refuse_launch)
+    )
     release = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
     if release < _OLDEST or importlib.util.find_spec("numpy") is None:
         patch.replace(triton.JITFunction, run=_refuse_launch)
-        patch.when_imported(
-            "triton.runtime.interpreter", lambda module: patch.replace(module.InterpretedFunction, run=_refuse_launch)
-        )
         return
     for module in (triton, sys.modules["triton.compiler"]):
         patch.replace(module, compile=_compile)
+    if interpreter := sys.modules.get("triton.runtime.interpreter"):
+        _take_back_interpreted_functions(triton, interpreter.InterpretedFunction)
     tuner = triton.runtime.Autotuner
     patch.replace(tuner, do_bench=staticmethod(_run_once), check_disk_cache=_tune_without_cache)
     patch.wrap(tuner, "_bench", _tune_first_only)
