@@ -123,6 +123,14 @@ class Value:
             for member in self.members.values():
                 yield from member.tensors(depth - 1)
 
+    def modules(self) -> list[Value]:
+        """This module and all that it has registered. Nothing, if this is no module."""
+        found = [self] if self.is_module else []
+        for module in found:
+            children = (child for name, child in module.members.items() if module.registers(name))
+            found += [child for child in children if child.is_module and child not in found]
+        return found
+
     def state(self, prefix: str = "", seen: set[Value] | None = None) -> Iterator[tuple[str, Value]]:
         """A module's parameters and buffers, by their dotted names."""
         seen = set() if seen is None else seen

@@ -1,38 +1,49 @@
-"""The lines that put things into a container of the snapshot."""
+"""The line that puts things into a container of the snapshot."""
 
 from __future__ import annotations
 
 import ast
 
-from drygpu.diagnose.failure import Value
+from drygpu.diagnose.failure import Value, located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 
 
-def stores_into(flow: Flow, container: Value) -> list[ast.AST]:
-    """The container as those lines spell it. Where their functions have returned, its name has to do."""
-    grown = [
-        node
-        for node in flow.sources.nodes()
-        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and _is_grown(node)
-    ]
-    names = _names(container)
-    certain: list[ast.AST] = [node for node in grown if flow.value(node) is container]
-    return certain or [node for node in grown if flow.value(node) is None and _last_name(node) in names]
+def store_into(flow: Flow, container: Value) -> ast.AST | None:
+    """The container as that line spells it. None if several lines may have stored its tensors.
 
+    Where the line's function has returned, the container is known only by its name, so the stored value must also
+    lead back to where one of its tensors was made.
+    """
+    origins = {located(tensor.origin) for tensor in container.tensors()}
+    names = {name for _, name in container.holders}
+    names |= {name for holder, _ in container.holders if holder.sort == "container" for _, name in holder.holders}
+    stores = {node: stored for node in flow.sources.nodes() if (stored := _stored(node))}
+    certain = [node for node in stores if flow.value(node) is container]
+    named = [node for node in stores if flow.value(node) is None and _last_name(node) in names]
 
-def _names(container: Value) -> set[str]:
-    outer = {name for holder, _ in container.holders if holder.sort == "container" for _, name in holder.holders}
-    return {name for _, name in container.holders} | outer
+    def leads_to_an_item(node: ast.AST) -> bool:
+        return any(syntax.where(each) in origins for each in flow.upstream(*stores[node], entering=("forward",)))
+
+    found = [node for node in certain if len(certain) == 1 or leads_to_an_item(node)]
+    if not certain:  # a hook is handed its tensor by a library, so no walk leads from its line to the tensor
+        found = list(filter(leads_to_an_item, named)) or [
+            node for node in named if not flow.callers(syntax.scope_of(node))
+        ]
+    return found[0] if syntax.sole(found, "")[0] else None
 
 
 def _last_name(node: ast.AST) -> str:
-    return _last_name(node.value) if isinstance(node, ast.Subscript) else getattr(node, "attr", getattr(node, "id", ""))
+    return _last_name(node.value) if isinstance(node, ast.Subscript) else syntax.word(node)
 
 
-def _is_grown(node: ast.AST) -> bool:
+def _stored(node: ast.AST) -> list[ast.expr]:
+    """What the code around a node puts into it."""
     above = syntax.parent(node)
-    if isinstance(above, ast.Attribute):
-        return above.attr in ("append", "extend", "add", "setdefault")
-    stored = isinstance(above, ast.Subscript) and above.value is node and isinstance(above.ctx, ast.Store)
-    return stored or (isinstance(above, ast.AugAssign) and above.target is node)
+    outer = above and syntax.parent(above)
+    if isinstance(above, ast.Attribute) and above.attr in ("append", "extend", "add", "setdefault"):
+        return getattr(outer, "args", [])[-1:]
+    if isinstance(above, ast.Subscript) and above.value is node and isinstance(above.ctx, ast.Store):
+        above = syntax.statement_of(above)
+        return [above.value] if isinstance(above, ast.Assign | ast.AugAssign) else []
+    return [above.value] if isinstance(above, ast.AugAssign) and above.target is node else []

@@ -13,6 +13,7 @@ from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Finding, Location
 
 _KIND = "device-assert"
+_NEARBY = 12  # expressions, or about three statements: arithmetic further back is on other values
 
 
 @dataclass
@@ -111,22 +112,17 @@ def _out_of_range(failure: Failure, operator: Operator, overrun: _Overrun, call:
 
 
 def _history_of(flow: Flow, indices: Value) -> list[ast.AST]:
-    """The expressions behind the indices. A loader hides its dataset from the source, so every dataset's follow."""
+    """The expressions behind the indices. A loader hides its dataset from the source, so the walk enters it."""
     starts = [
         node
         for _, now in flow.stack
         for node in operands(now)
         if (held := flow.value(node)) and held.is_tensor and held.same_memory(indices)
     ]
-    nodes = list(flow.upstream(*starts[:1], flow.sources.at(indices.origin)))
-    if any(syntax.called(node) == "DataLoader" for node in nodes) or flow.failure.library_frame("trainer.py"):
-        functions = [node for node in flow.sources.nodes() if isinstance(node, ast.FunctionDef)]
-        feeding = [each for each in functions if each.name in ("__getitem__", "__iter__") or "collate" in each.name]
-        returned = [
-            node.value for each in feeding for node in syntax.within(each) if isinstance(node, ast.Return | ast.Yield)
-        ]
-        nodes += flow.upstream(*returned, *flow.sources.calls("TensorDataset"))
-    return nodes
+    outer = [now for _, now in flow.stack[-1:]] if flow.failure.library_frame("trainer.py") else []
+    return list(
+        flow.upstream(*starts[:1], flow.sources.at(indices.origin), *outer, entering=("__getitem__", "__iter__"))
+    )
 
 
 def _counts_from_one(node: ast.AST) -> bool:
@@ -170,7 +166,7 @@ def _first_use(flow: Flow, marker: ast.AST, nodes: list[ast.AST]) -> ast.AST:
 
 def _root(flow: Flow, nodes: list[ast.AST]) -> Location | None:
     """The nearest line that computes the values, as opposed to passing, reshaping or moving them."""
-    arithmetic = next((node for node in nodes[:12] if isinstance(node, ast.BinOp)), None)
+    arithmetic = next((node for node in nodes[:_NEARBY] if isinstance(node, ast.BinOp)), None)
     return syntax.where(arithmetic) if arithmetic else None
 
 
@@ -186,9 +182,11 @@ def _sizing(failure: Failure, table: Value | None) -> Location | None:
     if not table.facts.get("grad_fn") and not (failure.operator and "loss" in failure.operator.name):
         return located(table.origin)
     classes = table.shape[min(1, len(table.shape) - 1)] if table.shape else None
-    heads = [
-        each
-        for each in failure.objects
-        if each.is_module and classes in (each.scalar("out_features"), each.scalar("out_channels"))
-    ]
-    return next((located(head.history["made"][0]) for head in reversed(heads) if head.history.get("made")), None)
+    flow = Flow(failure)
+    calls = flow.upstream(failure.sources.at(table.origin), *(now for _, now in flow.stack))
+    # The layer that is called nearest to the scores made them. Of a Sequential's layers, that is the last.
+    for model in (flow.value(call.func) for call in calls if isinstance(call, ast.Call)):
+        for head in reversed(model.modules() if model else ()):
+            if classes in (head.scalar("out_features"), head.scalar("out_channels")) and head.history.get("made"):
+                return located(head.history["made"][0])
+    return None

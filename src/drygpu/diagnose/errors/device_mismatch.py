@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import collections
+import dataclasses
 import re
 
 from drygpu.diagnose import misplaced
 from drygpu.diagnose.failure import Failure, Value, located
-from drygpu.diagnose.misplaced import family
-from drygpu.diagnose.misplaced.trace import Trace
+from drygpu.diagnose.misplaced import advice, family
 from drygpu.diagnose.misplaced.verdict import DEFECT, NEUTRAL, OMISSION, Verdict
+from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Finding
 
@@ -21,7 +22,12 @@ _WORDS = re.compile(
     r"|Input type \((CUDA\w+\) and \w+ type \((CPU|torch\.[A-Z])|CPU\w+\) and \w+ type \((CUDA|torch\.cuda))"
     r"|is on (CPU|cpu|cuda:\d+), but expected|too many CPU scalars|assigned grad .*(different|device)"
 )
-_MAX_CANDIDATES = 6
+_MAX_CANDIDATES = 6  # for each device; the rest of a long list of operands is of the same origin
+# Adjustments to a verdict's weight. The last three only break ties, so together they stay below one step of weight.
+_AT_HOME_ON_CPU = -1.5  # when the model is on the CPU too, its own verdict must beat that of its inputs
+_NOT_FLOATING = 0.4  # an index, a mask or a label follows the data
+_NO_GRAPH = 0.2  # a constant follows an activation
+_EACH_LATER_GPU = -0.001  # in a pipeline, what is left behind is on the earlier GPU
 
 
 def is_mismatch(failure: Failure) -> bool:
@@ -45,7 +51,11 @@ def explain(failure: Failure) -> Finding | None:
             continue
         here = [tensor for tensor in candidates if tensor.device == device][:_MAX_CANDIDATES]
         for tensor in here or [None]:  # type: ignore[list-item]
-            verdict = misplaced.explain(failure, tensor, other) if tensor else Trace(Flow(failure), device).unseen()
+            verdict = (
+                misplaced.explain(failure, tensor, other)
+                if tensor
+                else misplaced.explain_unseen(failure, device, other)
+            )
             if verdict and verdict.cause:
                 accounts.append((_blame(failure, verdict, tensor, device, other, home), verdict, tensor, device, other))
     accounts = [account for account in accounts if account[0] > 0]  # the others are of tensors that are in place
@@ -58,6 +68,8 @@ def explain(failure: Failure) -> Finding | None:
     partner = max((each for each in candidates if each.device == other), key=lambda each: len(each.shape), default=None)
     if verdict.weight <= NEUTRAL and tensor and partner and family.registrar(_kept_alias(failure, partner)):
         verdict = _at_the_layer(failure, verdict, tensor)
+    if verdict.deliberate and tensor:
+        verdict = _at_the_meeting(failure, verdict, tensor, partner, other)
     subject = verdict.subject or (misplaced.name_of(failure, tensor) if tensor else None)
     partner_name = partner and misplaced.name_of(failure, partner)
     met = f"`{partner_name}` on {other}" if partner_name else f"a tensor on {other}"
@@ -79,6 +91,29 @@ def _at_the_layer(failure: Failure, verdict: Verdict, tensor: Value) -> Verdict:
     return Verdict(
         verdict.kind, failure.crash, why, "Move the input to the layer's device in this call.", NEUTRAL, None, related
     )
+
+
+def _at_the_meeting(failure: Failure, verdict: Verdict, kept: Value, partner: Value | None, gpu: str) -> Verdict:
+    """What is kept on the CPU on purpose stays there. The line at which it meets a GPU tensor lacks a move."""
+    flow = Flow(failure)
+    nodes = [node for node in syntax.header(flow.crash) if (value := flow.value(node)) and value.is_tensor]
+    mine, theirs = (
+        next((node for node in nodes if tensor and (held := flow.value(node)) and held.same_memory(tensor)), None)
+        for tensor in (kept, partner)
+    )
+    is_weight = any(each and family.registrar(_kept_alias(failure, each)) for each in (kept, partner))
+    is_written = isinstance(flow.crash, ast.AugAssign) or (
+        mine and syntax.receiver(flow.crash or mine) is mine and syntax.called(flow.crash).endswith("_")
+    )
+    if theirs is not None and (is_written or (is_weight and mine is not None)):
+        fix = advice.move(theirs, f"{ast.unparse(mine)}.device" if mine else '"cpu"')
+    elif mine is not None and not is_weight:
+        fix = advice.with_device(flow, advice.move(mine), mine, gpu)
+    else:
+        fix = "Bring the two to one device on this line, and leave the move to the CPU as it is."
+    why = "It is kept on the CPU on purpose, and this line does not bring the two together."
+    related = (verdict.cause and dataclasses.replace(verdict.cause, note="it is moved to the CPU here"),)
+    return Verdict("device-mismatch", failure.crash, why, fix, verdict.weight, verdict.subject, related)
 
 
 def candidates_of(failure: Failure) -> list[Value]:
@@ -144,12 +179,12 @@ def _blame(
     elif device == home and device != "cpu" and not _misplaces_the_home(failure, verdict, device):
         score -= OMISSION
     elif device == "cpu" == home and verdict.kind in ("factory-without-device", "input-not-moved"):
-        score -= 1.5
+        score += _AT_HOME_ON_CPU
     if tensor and not tensor.dtype.startswith(("float", "bfloat")):
-        score += 0.4  # an index, a mask or a label follows the data
+        score += _NOT_FLOATING
     if tensor and not tensor.facts.get("grad_fn"):
-        score += 0.2
-    return score - int(device.partition(":")[2] or 0) / 1000  # in a pipeline, what is left behind is on the earlier GPU
+        score += _NO_GRAPH
+    return score + _EACH_LATER_GPU * int(device.partition(":")[2] or 0)
 
 
 def _chose_the_cpu(failure: Failure) -> bool:

@@ -46,9 +46,10 @@ def explain(failure: Failure) -> Finding | None:
             syntax.where(node, "the GPUs are narrowed here")
             for node in failure.sources.nodes("CUDA_VISIBLE")
             if syntax.literal(node) == "CUDA_VISIBLE_DEVICES"
+            and isinstance(getattr(syntax.parent(node), "ctx", None), ast.Store)
         ]
     return failure.finding(
-        "invalid-ordinal", message, syntax.where(culprit) if culprit else failure.crash, fix, related[:1]
+        "invalid-ordinal", message, syntax.where(culprit) if culprit else failure.crash, fix, related
     )
 
 

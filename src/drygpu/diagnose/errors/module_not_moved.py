@@ -5,9 +5,7 @@ from __future__ import annotations
 from drygpu.diagnose import misplaced
 from drygpu.diagnose.failure import Failure, Value
 from drygpu.diagnose.misplaced import family, tree
-from drygpu.diagnose.misplaced.trace import Trace
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 
 _DDP = "parallel/distributed.py"
@@ -39,7 +37,7 @@ def explain(failure: Failure) -> Finding | None:
         for tensor in value.tensors()
     ]
     tensor = next((each for each in held if each.device == "cpu"), None)
-    verdict = misplaced.explain(failure, tensor, "cuda") if tensor else Trace(Flow(failure), "cpu").unseen()
+    verdict = misplaced.explain(failure, tensor, "cuda") if tensor else misplaced.explain_unseen(failure, "cpu", "cuda")
     name = misplaced.name_of(failure, tensor) if tensor else None
     situation = f"{f'`{name}`' if name else 'A tensor'} is on cpu, but this call works only on GPUs."
     return misplaced.finding(failure, verdict, situation) if verdict else None

@@ -130,18 +130,9 @@ def _pinning(failure: Failure) -> Finding:
     pinning = [value for value in failure.objects if value.is_a("DataLoader") and value.scalar("pin_memory")]
     iterator = failure.instance("_BaseDataLoaderIter")
     own = [each for each in pinning if iterator and each.members.get("dataset") is iterator.members.get("_dataset")]
-    built = next((located(site) for each in own or pinning for site in each.history.get("made", ())), None)
-    asking = [call for call in failure.sources.nodes("pin_memory") if syntax.keyword(call, "pin_memory")]
-    built = built or next(map(syntax.where, asking), None)
-    flow = Flow(failure)
-    moves = [
-        node
-        for node in failure.sources.nodes("__getitem__")
-        if spellings.is_move(node, flow) and syntax.called(node) != "cpu"
-    ]
-    in_dataset = [
-        syntax.where(node, "the dataset moves its items here")
-        for node in moves
-        if getattr(syntax.scope_of(node), "name", "") == "__getitem__"
-    ]
-    return failure.finding(_KIND, message, built, fix, in_dataset[:1])
+    made = (located(site) for each in own or pinning for site in each.history.get("made", ())[:1])
+    built, listed = syntax.sole(filter(None, made), "this loader pins its batches")
+    batch = fetch.locals.get("data")
+    return failure.finding(
+        _KIND, message, built, fix, [*listed, batch and located(batch.origin, "the batch is made here")]
+    )

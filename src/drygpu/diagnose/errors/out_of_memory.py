@@ -13,6 +13,9 @@ from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding, Location
 
 _KIND = "out-of-memory"
+_NOTABLE_LINE = 1 / 4  # of the memory; below this, changing the line would not make the job fit
+_NOTABLE_CONTAINER = 1 / 3  # a little more, since a container of a fixed size is often meant to be large
+_FEW_GRAPHS = 2  # a model's outputs are a container with a graph or two; more mean that steps pile up
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
@@ -55,7 +58,7 @@ def _reason(flow: Flow, rows: list[dict], held: float, asked: float) -> tuple[Lo
         )
     top = next((row for row in rows if row["site"]), None)
     fix = "Use a smaller batch or model, mixed precision or activation checkpointing."
-    if top is None or top["bytes"] < held / 4:
+    if top is None or top["bytes"] < held * _NOTABLE_LINE:
         return None, "No one line holds much of it.", fix
     return located(top["site"]), f"What this line allocated holds {top['bytes'] / held:.0%} of it.", fix
 
@@ -65,13 +68,13 @@ def _hoard(flow: Flow, held: float) -> tuple[Location, str, str] | None:
     grown = [
         value
         for value in flow.failure.objects
-        if value.facts.get("graphs", 0) > 2 or value.facts.get("gpu_bytes", 0) > held / 3
+        if value.facts.get("graphs", 0) > _FEW_GRAPHS or value.facts.get("gpu_bytes", 0) > held * _NOTABLE_CONTAINER
     ]
-    grown.sort(key=lambda value: (value.facts["graphs"] > 2, value.facts["length"]), reverse=True)
+    grown.sort(key=lambda value: (value.facts["graphs"] > _FEW_GRAPHS, value.facts["length"]), reverse=True)
     for container in grown:
-        for node in growth.stores_into(flow, container):
+        if node := growth.store_into(flow, container):
             name, count = syntax.text(node), container.facts["length"]
-            if container.facts["graphs"] > 2:
+            if container.facts["graphs"] > _FEW_GRAPHS:
                 why = f"`{name}` keeps {count} results, each with its whole autograd graph."
                 return (
                     syntax.where(node),
@@ -95,7 +98,8 @@ def _carried(flow: Flow) -> tuple[Location, str, str] | None:
             for each in ast.walk(statement)
             if each is not node and type(each) is type(node) and syntax.text(each) == syntax.text(node)
         ]
-        repeated = syntax.loop_of(node) is not None or not isinstance(node, ast.Name)
+        running = {above for _, now in flow.stack for above in syntax.ancestors(now)}
+        repeated = syntax.loop_of(node) in running or not isinstance(node, ast.Name)
         if (
             repeated
             and (reads or isinstance(statement, ast.AugAssign))

@@ -33,7 +33,7 @@ def explain_shared(failure: Failure) -> Finding | None:
             continue
         containers = [holder for alias in family.aliases(failure, tensor) for holder, _ in alias.holders]
         for container in (each for each in containers if each.sort == "container"):
-            if store := next(iter(growth.stores_into(flow, container)), None):
+            if store := growth.store_into(flow, container):
                 message = (
                     f"All DataParallel replicas write to the one `{syntax.text(store)}`, "
                     f"so it holds a tensor on {tensor.device} where {home} is needed."

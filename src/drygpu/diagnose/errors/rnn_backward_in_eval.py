@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from drygpu.diagnose.failure import Failure, located
 from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 
 
@@ -11,16 +12,16 @@ def explain(failure: Failure) -> Finding | None:
     if "_cudnn_rnn_backward' is not implemented" in failure.headline:
         message = "cuDNN's RNNs have no second derivative, and this backward pass needs one."
         fix = "Run the RNN's forward pass under `torch.backends.cudnn.flags(enabled=False)`."
-        asking = [call for call in failure.sources.nodes("create_graph") if syntax.keyword(call, "create_graph")]
-        return failure.finding("rnn-backward-in-eval", message, next(map(syntax.where, asking), None), fix)
+        flow = Flow(failure)
+        asking = (node for node in flow.upstream(flow.crash) if syntax.keyword(node, "create_graph"))
+        cause, listed = syntax.sole(asking, "this asks for a second derivative")
+        return failure.finding("rnn-backward-in-eval", message, cause, fix, listed)
     if "RNN backward can only be called in training mode" not in failure.headline:
         return None
     layers = [value for value in failure.objects if value.is_a("RNNBase")]
     resting = [layer for layer in layers if layer.scalar("training") is False]
     switches = [layer.history["events"]["mode"] for layer in resting if "mode" in layer.history.get("events", {})]
     site = max(switches, key=lambda switch: switch["clock"])["site"] if switches else None
-    if site is None and len(calls := failure.sources.calls("eval")) == 1:
-        site = [syntax.file_of(calls[0]), calls[0].lineno]
     message = (
         f"The {(resting or layers)[0].type if layers else 'RNN'} ran in eval mode, "
         "in which cuDNN cannot compute its gradient."

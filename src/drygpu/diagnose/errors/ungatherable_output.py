@@ -8,7 +8,7 @@ import re
 from drygpu.diagnose.failure import Failure, Value, located
 from drygpu.diagnose.misplaced import family
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.flow import Flow, returned
 from drygpu.findings import Finding, Location
 
 _KIND = "ungatherable-output"
@@ -30,7 +30,7 @@ def explain(failure: Failure) -> Finding | None:
         return None
     flow, parts = Flow(failure), list(frame.locals["outputs"].members.values()) if "outputs" in frame.locals else []
     returns = _returns(flow, wrapper.members["module"])
-    returned = syntax.where(returns[0]) if returns else None
+    exit_line = syntax.where(returns[0]) if returns else None
     if not parts or not all(part.is_tensor for part in parts):
         what = f"a{'n' * (parts[0].type[0] in 'aeiouAEIOU')} {parts[0].type}" if parts else "something"
         message = (
@@ -40,13 +40,13 @@ def explain(failure: Failure) -> Finding | None:
         return failure.finding(
             _KIND,
             message,
-            _source_of_plain(flow, returns, parts) or returned,
+            _source_of_plain(flow, returns, parts) or exit_line,
             "Return tensors, and convert them after the call.",
         )
     if not all(part.on_gpu for part in parts):
         message = "DataParallel can gather only GPU tensors, and forward returns one on the CPU."
         return failure.finding(
-            _KIND, message, located(parts[0].origin) or returned, "Leave the output on the replica's GPU."
+            _KIND, message, located(parts[0].origin) or exit_line, "Leave the output on the replica's GPU."
         )
     shapes = " and ".join(dict.fromkeys(str(part.shape) for part in parts))
     message = (
@@ -70,7 +70,7 @@ def explain(failure: Failure) -> Finding | None:
             _KIND, f"{message} The shape depends on each replica's share of the data.", syntax.where(varying), fix
         )
     fix = "Return tensors that have the batch in that dimension, and the same size in every other."
-    return failure.finding(_KIND, message, returned or located(parts[0].origin), fix)
+    return failure.finding(_KIND, message, exit_line or located(parts[0].origin), fix)
 
 
 def _inside_model(node: ast.AST) -> bool:
@@ -78,17 +78,7 @@ def _inside_model(node: ast.AST) -> bool:
 
 
 def _returns(flow: Flow, model: Value) -> list[ast.AST]:
-    for base in model.facts.get("bases", ()):
-        for node in flow.sources.nodes(f"class {base}"):
-            if (
-                isinstance(node, ast.FunctionDef)
-                and node.name == "forward"
-                and getattr(syntax.class_of(node), "name", "") == base
-            ):
-                return [
-                    each.value for each in reversed(syntax.within(node)) if isinstance(each, ast.Return) and each.value
-                ]
-    return []
+    return [value for forward in flow.methods(model, "forward") for value in returned(forward)]
 
 
 def _source_of_plain(flow: Flow, returns: list[ast.AST], parts: list[Value]) -> Location | None:

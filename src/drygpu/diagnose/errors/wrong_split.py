@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import re
 from typing import Any
 
@@ -138,19 +137,7 @@ def _sized_for_batch(failure: Failure, batch: int) -> Location | None:
 
 
 def _has_sequence_first_layer(wrapper: Value) -> bool:
-    pending, seen = collections.deque([wrapper]), {wrapper}
-    while pending:
-        module = pending.popleft()
-        if module.scalar("batch_first") is False:
-            return True
-        fresh = [
-            child
-            for name, child in module.members.items()
-            if child.is_module and module.registers(name) and child not in seen
-        ]
-        seen.update(fresh)
-        pending.extend(fresh)
-    return False
+    return any(module.scalar("batch_first") is False for module in wrapper.modules())
 
 
 def _sequence_first(failure: Failure, wrapper: Value, split: dict[str, Any]) -> Finding | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from drygpu.diagnose import faults, rank_devices
 from drygpu.diagnose.cluster import Call, Cluster, Knot, line_of, lines_of, named, others, sentence
 from drygpu.diagnose.failure import located
 from drygpu.diagnose.hangs import groups, pairing, table
-from drygpu.diagnose.hangs.divergence import SOME_RANKS, Parting, fork, partings
+from drygpu.diagnose.hangs.divergence import SOME_RANKS, Parting, choose, fork, partings
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import called, enclosing, header, text, where
 from drygpu.findings import Finding, Location
@@ -19,6 +18,7 @@ from drygpu.protocol.observations import Communicator, NewGroup
 
 MISMATCH, DEADLOCK = "collective-mismatch", "send-recv-deadlock"
 PAIR_UP = "Put the sends and receives in one batch_isend_irecv, or let one side send first while the other receives."
+_SAME_CALLS = "Make the same collectives in the same order on every rank."
 _ONLY_EAGER = (
     " A real host might run on here, since it does not wait for the GPU, but drygpu needs the result at once: "
     "this may hang, and the rest of the run was not checked."
@@ -37,7 +37,7 @@ class Reason:
 
 def explain(cluster: Cluster, knot: Knot, *, certain: bool) -> Finding:
     """The proof stands whatever becomes of the search for its cause."""
-    reason = Reason(SOME_RANKS, _scene(cluster, knot), None, "Make the same calls in the same order on every rank.")
+    reason = Reason(SOME_RANKS, _scene(cluster, knot), None, _SAME_CALLS)
     rules: tuple[Callable[[Cluster, Knot], Reason | None], ...] = (_group_names, _communicators, _sizes, _ring, _parted)
     for rule in rules:
         with faults.guard(f"explaining a hang with {rule.__name__}"):
@@ -248,22 +248,20 @@ def _parted(cluster: Cluster, knot: Knot) -> Reason | None:
     message = _scene(cluster, knot)
     related = [line_of(other.position, f"rank {other.rank} {'is' if other.call else 'left'} here")]
     slip = next(_slips(cluster), None)
-    if slip and (not found or slip[0].score >= min(found[0].score, 70)):
+    if slip and (not found or slip[0].score >= found[0].score or slip[0].is_strong):
         found = [slip[0], *found]
         related += [line_of(each.site, f"earlier, rank {each.rank} paired up from here") for each in slip[1:]]
     if not found:
         return _unexplained(cluster, call, other.rank, message)
-    best = found[0]
-    rivals = [
-        dataclasses.replace(each.place, note="this may differ by rank too")
-        for each in found
-        if each.score >= best.score - 10
-    ]
+    best, rivals = choose(found)
+    if best is None:
+        message += " Several places can make the ranks part, and the run does not show which one did."
+        return Reason(found[0].kind, message, None, _SAME_CALLS, (*rivals, *related))
     kind = pairing.KIND if _makes_it_later(cluster, call, other.rank) else best.kind
-    fix = "Make the same collectives in the same order on every rank." if kind == pairing.KIND else best.fix
+    fix = _SAME_CALLS if kind == pairing.KIND else best.fix
     if call.site.via.startswith("DistributedDataParallel.") and kind == SOME_RANKS and call.part.call == "broadcast":
         fix = "DDP's forward is a collective too: call it on every rank, or use `model.module` on one rank alone."
-    return Reason(kind, f"{message} They part because {best.why}.", best.place, fix, (best.via, *related, *rivals[:3]))
+    return Reason(kind, f"{message} {best.sentence}", best.place, fix, (best.via, *related, *rivals))
 
 
 def _makes_it_later(cluster: Cluster, call: Call, rank: int) -> bool:

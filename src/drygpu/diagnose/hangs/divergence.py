@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from drygpu.diagnose.cluster import Cluster, Standing, lines_of
 from drygpu.diagnose.hangs.rank_dependence import dependence, evaluate, is_rank, rank_use
@@ -13,30 +13,43 @@ from drygpu.diagnose.source import bindings
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import (
     Loop,
+    ancestors,
     called,
     enclosing,
     end,
     header,
+    imported,
     loop_of,
     scope_of,
     start,
     text,
     where,
     within,
+    word,
 )
 from drygpu.findings import Location
+from drygpu.idioms import ON_ONE_RANK
 from drygpu.protocol.observations import LoaderEnded, LoaderReached
 from drygpu.protocol.wire import Frame, Site
 
 SOME_RANKS, UNEVEN = "collective-on-some-ranks", "uneven-steps"
 
-# How well each sort of evidence supports a cause. Seen values beat what the source merely allows.
-_SEEN, _RANK, _DATA, _SWALLOWED, _POSSIBLE, _UNLIKELY = 100, 90, 70, 65, 55, 20
-_SHARED = 15  # less for a construct that both ranks are still inside
+# How well each sort of evidence supports a cause. What was measured beats what the source merely allows.
+_SEEN = 100  # the two ranks were seen to differ here
+_RANK = 90  # a test of the rank guards a call that the other rank has never made
+_DATA = 70  # a test of a value that each rank computes for itself
+_SWALLOWED = 65  # a handler that skips the call; errors are rarer than differing values
+_RANK_IN_LENGTH = 60  # the rank goes into a loop's length, which may still come out equal
+_POSSIBLE = 55  # a test of the rank, which has let the other rank through before
+_DATA_IN_LENGTH = 30  # nearly every loop runs over data, so this wins only when nothing else is there
+_UNLIKELY = 20  # a test of a value that a collective has made equal
+_SHARED = 15  # taken off for a construct that both ranks are still inside
+_CLEAR_LEAD = 10  # of two guesses that are closer than this, neither is named
 
 _EVERY_RANK = "Make the call on every rank of the group, and keep only what follows from it under the condition."
 _AGREE = "Let the ranks agree first: all_reduce or broadcast the value, and then test it on every rank."
 _EVEN = "Give every rank the same number of steps (DistributedSampler, or drop or pad the rest), or use `model.join()`."
+_UNDECORATE = "Move the collective out of the decorated function, so that every rank makes it."
 _RERAISE = "Let the error end the job, or all_reduce a flag so that every rank skips the same calls."
 
 
@@ -47,7 +60,34 @@ class Parting:
     place: Location
     why: str
     fix: str
-    via: Location | None = None  # the loop, where `place` is what made its length differ
+    via: Location | None = None  # the loop or test that acts on what `place` decides
+    measured: bool = False
+    construct: ast.AST | None = None
+
+    @property
+    def sentence(self) -> str:
+        return f"They part because {self.why}." if self.measured else f"The likely reason is that {self.why}."
+
+    @property
+    def is_strong(self) -> bool:
+        return self.score >= _DATA
+
+
+def choose(found: list[Parting]) -> tuple[Parting | None, list[Location]]:
+    """The candidate that stands out, if one does, and the places of the others that come close."""
+    best = found[0]
+    close = [each for each in found if each.score > best.score - _CLEAR_LEAD]
+    rivals = [each for each in close if each.place != best.place and not _are_nested(each, best)]
+    in_doubt = rivals and not best.measured and best.score < _RANK
+    places = [Location(each.place.file, each.place.line, each.why) for each in close]
+    return None if in_doubt else best, places
+
+
+def _are_nested(one: Parting, other: Parting) -> bool:
+    """A test inside another test guards the same call, so the two are one candidate."""
+    if not isinstance(one.construct, ast.If) or not isinstance(other.construct, ast.If):
+        return False
+    return one.construct in enclosing(other.construct) or other.construct in enclosing(one.construct)
 
 
 def partings(cluster: Cluster, one: Standing, at: Site, other: Standing, other_at: Site) -> list[Parting]:
@@ -72,8 +112,8 @@ def arm(node: ast.AST, line: int) -> int | None:
     return next(inside, None)
 
 
-def guards(statement: ast.AST) -> Iterator[tuple[ast.If, ast.AST]]:
-    """Each `if` whose jump can keep the program from reaching a statement, or from reaching it again."""
+def guards(statement: ast.AST) -> Iterator[tuple[ast.If | ast.ExceptHandler, ast.AST]]:
+    """Each `if` or `except` whose jump can keep the program from reaching a statement, or from reaching it again."""
     loops = [above for above in enclosing(statement) if isinstance(above, Loop)]
     for jump in reversed(within(scope_of(statement))):
         before, loop = start(jump) < start(statement), loop_of(jump)
@@ -83,9 +123,11 @@ def guards(statement: ast.AST) -> Iterator[tuple[ast.If, ast.AST]]:
             skips = loop in loops and (before or isinstance(jump, ast.Break))
         else:
             continue
-        for above in enclosing(jump) if skips else ():
-            if isinstance(above, ast.If) and arm(above, start(jump)[0]) != arm(above, start(statement)[0]):
-                yield above, jump
+        around = [above for above in enclosing(jump) if skips and isinstance(above, ast.If | ast.ExceptHandler)]
+        around = [above for above in around if arm(above, start(jump)[0]) != arm(above, start(statement)[0])]
+        # A test inside a handler only picks the errors to swallow.
+        handler = next((place for place, above in enumerate(around) if isinstance(above, ast.ExceptHandler)), 0)
+        yield from ((above, jump) for above in around[handler:])
 
 
 def _raises_exit(node: ast.AST) -> bool:
@@ -101,9 +143,21 @@ class _Side:
         self._fork = fork(at, other_at)
 
     def candidates(self) -> Iterator[Parting]:
+        decorators: list[ast.expr] = []  # those of the function that this frame has called
         for depth, frame in reversed(list(enumerate(self._at.frames))):
-            if (statement := self._sources.at(frame[:2])) is not None:
-                yield from self._in_frame(depth, frame, statement)
+            if (statement := self._sources.at(frame[:2])) is None:
+                continue
+            makers = {getattr(above, "name", None) for above in ancestors(statement)}
+            wrapping = next((each for each in decorators if word(each) in makers), None)
+            for each in self._in_frame(depth, frame, statement):
+                # A decorator's own test is right for the other functions that it wraps.
+                via = Location(each.place.file, each.place.line, "the decorator's test")
+                yield replace(each, place=where(wrapping), via=via, fix=_UNDECORATE) if wrapping else each
+            decorators = getattr(scope_of(statement), "decorator_list", [])
+            for decorator in decorators if depth >= self._fork else ():
+                if _runs_on_one_rank(decorator):
+                    why = f"`@{text(decorator)}` runs this function on one rank only"
+                    yield Parting(_RANK, SOME_RANKS, where(decorator), why, _UNDECORATE)
 
     def _in_frame(self, depth: int, frame: Frame, statement: ast.AST) -> Iterator[Parting]:
         theirs = self._other_at.frames[depth] if depth <= self._fork and depth < len(self._other_at.frames) else None
@@ -127,12 +181,12 @@ class _Side:
             elif isinstance(node, ast.If | ast.Match) and "__name__" not in ast.unparse(_subject(node)):
                 yield self._branch(node, _subject(node), frame, been_here, penalty)
             elif handler := _swallower(node, frame.line):
-                why = (
-                    f"an error that this `{text(handler, 40).rstrip(':')}` swallows on one rank makes it skip the call"
-                )
-                yield Parting(_SWALLOWED - penalty, SOME_RANKS, where(handler), why, _RERAISE)
+                yield _swallowed(handler, SOME_RANKS, penalty)
         for guard, jump in guards(statement) if depth >= self._fork or repeats else ():
-            yield self._branch(guard, guard.test, frame, been_here, 0, jump)
+            if isinstance(guard, ast.If):
+                yield self._branch(guard, guard.test, frame, been_here, 0, jump)
+            else:
+                yield _swallowed(guard, UNEVEN if been_here and loop_of(jump) else SOME_RANKS, 0)
 
     def _repeats(self, depth: int) -> bool:
         """Whether a loop brings the program to this frame's line more than once."""
@@ -152,35 +206,34 @@ class _Side:
         differing = self._differing(test, frame, remembered=False)
         if differing and sort in ("none", "agreed") and not loop_of(node):
             sort, score = "data", _DATA
-        why = f"`{text(test)}` is not the same on every rank" + (
-            f" ({differing})" if differing and sort != "rank" else ""
-        )
+        measured = score == _SEEN
+        why = f"`{text(test)}` {'is not' if measured else 'need not be'} the same on every rank"
+        why += f" ({differing})" if differing and sort != "rank" else ""
         if jump is not None:
-            why += f", so only some take the `{text(jump).split('(')[0].split()[0]}` on line {start(jump)[0]}"
+            why += f", and it decides on the `{text(jump).split('(')[0].split()[0]}` on line {start(jump)[0]}"
         kind = UNEVEN if been_here and jump is not None and loop_of(jump) else SOME_RANKS
-        return Parting(score - penalty, kind, where(node), why, _EVERY_RANK if sort == "rank" else _AGREE)
+        fix = _EVERY_RANK if sort == "rank" else _AGREE
+        return Parting(score - penalty, kind, where(node), why, fix, None, measured, node)
 
     def _loop(self, loop: Loop, frame: Frame, penalty: int) -> Parting:
         if isinstance(loop, ast.While):
-            branch = self._branch(loop, loop.test, frame, True, penalty)
-            return Parting(branch.score, UNEVEN, branch.place, branch.why, _AGREE)
+            return replace(self._branch(loop, loop.test, frame, True, penalty), kind=UNEVEN, fix=_AGREE)
         counts, settled = self._batches(frame.file, loop)
-        with contextlib.suppress(ValueError, TypeError):
-            mine, theirs = (len(evaluate(self._flow, loop.iter, each.rank)) for each in (self._one, self._other))
-            counts, settled = f"{mine} times on rank {self._one.rank}, {theirs} on rank {self._other.rank}", True
-            counts = counts if mine != theirs else None
-        counts = counts or (None if settled else self._differing(loop.iter, frame, remembered=True))
+        with contextlib.suppress(ValueError, TypeError):  # it is no arithmetic on what the ranks were seen to hold
+            mine = len(evaluate(self._flow, loop.iter, self._one.rank, frame.values))
+            theirs = len(evaluate(self._flow, loop.iter, self._other.rank, self._their_values(frame, remembered=True)))
+            counts = f"{mine} times on rank {self._one.rank}, {theirs} on rank {self._other.rank}"
+            counts, settled = counts if mine != theirs else None, True
+        differing = None if settled else self._differing(loop.iter, frame, remembered=True)
         use = rank_use(self._flow, loop.iter)
-        if counts:
-            score = _SEEN
-        elif settled or self._same_length(loop.iter, frame):
-            score = 0
+        if counts or differing or settled:
+            score = _SEEN if counts or differing else 0
         else:
-            score = _POSSIBLE + 5 if use else _UNLIKELY + 10 if dependence(self._flow, loop.iter) == "data" else 0
-        why = f"the loop over `{text(loop.iter)}` does not run equally often on every rank"
-        why += f" ({counts})" if counts else ""
+            score = _RANK_IN_LENGTH if use else _DATA_IN_LENGTH if dependence(self._flow, loop.iter) == "data" else 0
+        why = f"the loop over `{text(loop.iter)}` {'does' if counts else 'need'} not run equally often on every rank"
+        why += f" ({counts or differing})" if counts or differing else ""
         place = where(use, "this differs by rank") if use else where(loop)
-        return Parting(score - penalty, UNEVEN, place, why, _EVEN, where(loop, "the loop"))
+        return Parting(score - penalty, UNEVEN, place, why, _EVEN, where(loop, "the loop"), bool(counts))
 
     def _batches(self, file: str, loop: ast.For | ast.AsyncFor) -> tuple[str | None, bool]:
         """How a DataLoader's length differed, and whether one was seen at all."""
@@ -205,10 +258,6 @@ class _Side:
                 return f"{name} is {mine} on rank {self._one.rank} and {theirs[name]} on rank {self._other.rank}"
         return None
 
-    def _same_length(self, iterable: ast.AST, frame: Frame) -> bool:
-        key = f"len({ast.unparse(iterable)})"
-        return key in frame.values and self._their_values(frame, remembered=True).get(key) == frame.values[key]
-
     def _their_values(self, frame: Frame, *, remembered: bool) -> dict[str, str]:
         """`remembered`: from an earlier call of the function, if the other rank is no longer in it."""
         sites = (self._other_at, self._other.site, *(self._other.visited.values() if remembered else ()))
@@ -218,6 +267,15 @@ class _Side:
 
 def _subject(node: ast.If | ast.Match) -> ast.expr:
     return node.test if isinstance(node, ast.If) else node.subject
+
+
+def _runs_on_one_rank(decorator: ast.expr) -> bool:
+    return (imported(decorator).rpartition(".")[2] or word(decorator)) in ON_ONE_RANK
+
+
+def _swallowed(handler: ast.AST, kind: str, penalty: int) -> Parting:
+    why = f"a rank whose error this `{text(handler, 40).rstrip(':')}` swallows skips the call"
+    return Parting(_SWALLOWED - penalty, kind, where(handler), why, _RERAISE)
 
 
 def _swallower(node: ast.AST, line: int) -> ast.AST | None:

@@ -66,5 +66,5 @@ def _slip(cluster: Cluster, counter: int, one: Standing, other: Standing) -> Sli
     same_line = lines_of(site) == lines_of(their_site)
     # From one line, the ranks are in different visits to it, so a branch around both may still be the cause.
     found = partings(cluster, one, site, other, Site() if same_line else their_site)
-    found = [each for each in found if not same_line or each.score >= 70]
+    found = [each for each in found if not same_line or each.is_strong]
     return Slip(counter, (one.rank, other.rank), message, found[0].place if found else line_of(site), call)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Call, Cluster, line_of, lines_of, others
-from drygpu.diagnose.hangs.divergence import arm, fork, guards, partings
+from drygpu.diagnose.hangs.divergence import arm, choose, fork, guards, partings
 from drygpu.diagnose.source.flow import Flow, tensor_arguments
 from drygpu.diagnose.source.syntax import (
     Loop,
@@ -24,12 +24,13 @@ from drygpu.diagnose.source.syntax import (
     within,
 )
 from drygpu.findings import Finding, Location
+from drygpu.idioms import SYMMETRIC_COLLECTIVES
 
 Iteration = ast.For | ast.comprehension
 
 KIND = "collective-order"
 SORT = "Go through them in the same order on every rank, such as `sorted(...)`, with the same keys everywhere."
-_SYMMETRIC = ("all_reduce", "reduce", "all_gather", "gather", "reduce_scatter", "broadcast")
+_NEARBY = 30  # a set that is further from a loop than this many expressions has little to do with its order
 _FILLERS = ("zeros", "ones", "empty", "full", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones")
 
 
@@ -63,7 +64,7 @@ def keyed_loop(cluster: Cluster, one: Call, other: Call) -> tuple[Iteration, str
 
 def unordered(cluster: Cluster, loop: Iteration) -> Location:
     """Where a loop's order is lost: the set or folder listing behind it, or else the loop."""
-    for node in itertools.islice(Flow(cluster.sources).upstream(loop.iter, control=True), 30):
+    for node in itertools.islice(Flow(cluster.sources).upstream(loop.iter, control=True), _NEARBY):
         if isinstance(node, ast.Set | ast.SetComp) or called(node) in ("set", "frozenset", "listdir", "glob"):
             return where(node, "its order differs from process to process")
     return where(loop.iter)
@@ -80,7 +81,7 @@ def _swapped(cluster: Cluster) -> Iterator[Finding]:
     seen: dict[tuple[int, int, str, str], tuple[Call, Call]] = {}
     for one, other in _pairs(cluster):
         mine, theirs = _meaning(cluster, one, other), _meaning(cluster, other, one)
-        if not mine or not theirs or mine == theirs or one.part.call not in _SYMMETRIC:
+        if not mine or not theirs or mine == theirs or one.part.call not in SYMMETRIC_COLLECTIVES:
             continue
         earlier = seen.get((one.rank, other.rank, theirs, mine))
         if earlier and not _take_turns(cluster, earlier, (one, other)):
@@ -99,7 +100,7 @@ def _take_turns(cluster: Cluster, first: tuple[Call, Call], second: tuple[Call, 
 def _by_key(cluster: Cluster) -> Iterator[Finding]:
     keys: dict[object, tuple[set[str], set[str]]] = {}
     for one, other in _pairs(cluster):
-        if one.part.call in _SYMMETRIC and (found := keyed_loop(cluster, one, other)):
+        if one.part.call in SYMMETRIC_COLLECTIVES and (found := keyed_loop(cluster, one, other)):
             loop, name = found
             mine, theirs = keys.setdefault((loop, one.rank, other.rank), (set(), set()))
             mine.add(one.labels.get(name, ""))
@@ -127,12 +128,14 @@ def _finding(cluster: Cluster, one: Call, other: Call, lead: str) -> Finding:
     found = partings(cluster, cluster.ranks[one.rank], one.site, cluster.ranks[other.rank], other.site)
     depth = fork(one.site, other.site)
     mine, theirs = (_at(call, depth, f"rank {call.rank} is here") for call in (one, other))
-    cause = found[0].place if found else mine
+    best, rivals = choose(found) if found else (None, [])
+    cause = best.place if best else None if found else mine
     message = f"{lead}: rank {one.rank}'s {one.title} on line {mine.line if mine else '?'} meets rank {other.rank}'s "
     message += f"{other.title} on line {theirs.line if theirs else '?'}, and each gets the other's numbers."
-    message += f" They part because {found[0].why}." if found else ""
+    message += f" {best.sentence}" if best else ""
     fix = "Make the same collectives in the same order on every rank."
-    return Finding(KIND, "warning", message, cause, None, others([cause], mine, theirs), fix, (one.rank, other.rank))
+    related = others([cause], *rivals, mine, theirs)
+    return Finding(KIND, "warning", message, cause, None, related, fix, (one.rank, other.rank))
 
 
 def _at(call: Call, depth: int, note: str) -> Location | None:

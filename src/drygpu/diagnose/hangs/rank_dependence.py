@@ -5,26 +5,21 @@ from __future__ import annotations
 import ast
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import ancestors, called, parent, scope_of, start, within, word
-from drygpu.idioms import COMPARISONS, RANK_VARIABLES
+from drygpu.idioms import AGREEING_COLLECTIVES, COMPARISONS, GLOBAL_RANK_NAMES, OTHER_RANK_NAMES, RANK_VARIABLES
 
 Dependence = Literal["rank", "data", "agreed", "none"]
 
-_GLOBAL_RANK = re.compile(r"_?(get_)?(global_|world_|my_|ddp_|dist_)?rank(_id)?|process_index|slurm_procid", re.I)
-_OTHER_RANK = re.compile(
-    r"_?(get_)?(node_)?(local|node|group|dp|tp|pp)_(rank|process_index)|slurm_localid"
-    r"|_?is_(local_|world_|global_)?(main|master|primary|chief|leader|zero|rank_?(0|zero)|process_zero)\w*"
-    r"|(main|master)_process",
-    re.I,
-)
+_MAX_DEPTH = 12  # ends a name that is computed from itself
+
+_GLOBAL_RANK, _OTHER_RANK = re.compile(GLOBAL_RANK_NAMES, re.I), re.compile(OTHER_RANK_NAMES, re.I)
 _TRANSPARENT = {"int", "bool", "str", "float", "len", "min", "max", "abs", "range", "enumerate", "list", "tuple", "set"}
 _TRANSPARENT |= {"divmod", "get", "getenv", "getattr", "sorted", "ceil", "floor", "tqdm", "trange", "round", "index"}
 _CONSTANT = {"get_world_size", "is_initialized", "is_available", "device_count", "parse_args", "isinstance", "hasattr"}
-_AGREEING = {"all_reduce", "broadcast", "all_gather", "all_gather_object", "broadcast_object_list"}
 _HARMLESS = {"manual_seed", "seed", "default_rng", "Random", "RandomState", "DistributedSampler"}
 _HARMLESS |= {"device", "set_device", "DistributedDataParallel"}
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
@@ -59,7 +54,7 @@ def is_rank(flow: Flow, node: ast.AST) -> bool:
 
 
 def dependence(flow: Flow, test: ast.AST) -> Dependence:
-    """ "agreed": on data that a collective has made the same everywhere."""
+    """What a test depends on. It is "agreed" if that is data which a collective has made the same on every rank."""
 
     def is_opaque(node: ast.AST) -> bool:
         return isinstance(node, ast.Call) and called(node) not in _TRANSPARENT and not flow.callees(node)
@@ -89,14 +84,23 @@ def rank_use(flow: Flow, *roots: ast.AST) -> ast.AST | None:
     return None
 
 
-def evaluate(flow: Flow, node: ast.AST, rank: int, depth: int = 0) -> Any:
-    """The value on one rank of an expression of the rank and constants. Raises ValueError for any other."""
+def evaluate(flow: Flow, node: ast.AST, rank: int, seen: Mapping[str, str] | None = None, depth: int = 0) -> Any:
+    """The value on one rank of an expression of the rank and constants. Raises ValueError for any other.
 
-    def value(inner: ast.AST) -> Any:
-        return evaluate(flow, inner, rank, depth + 1)
+    `seen` has the numbers and lengths that the rank's frame held. A sequence of a known length is taken as a range.
+    """
 
-    if depth > 12:
+    def value(inner: ast.AST | None) -> Any:
+        same_frame = inner is not None and scope_of(inner) is scope_of(node)
+        return inner and evaluate(flow, inner, rank, seen if same_frame else None, depth + 1)
+
+    if depth > _MAX_DEPTH:
         raise ValueError("too deep")
+    if seen and isinstance(node, ast.Name | ast.Attribute):
+        if (name := ast.unparse(node)) in seen:
+            return int(seen[name])
+        if f"len({name})" in seen:
+            return range(int(seen[f"len({name})"]))
     if is_global_rank(node) and not isinstance(node, ast.Constant) and not getattr(node, "args", None):
         return rank
     if isinstance(node, ast.Constant):
@@ -114,6 +118,10 @@ def evaluate(flow: Flow, node: ast.AST, rank: int, depth: int = 0) -> Any:
     try:
         if called(node) == "range" and isinstance(node, ast.Call):
             return range(*map(value, node.args))
+        if called(node) in ("len", "enumerate", "tqdm", "list") and isinstance(node, ast.Call):
+            return (len if called(node) == "len" else operator.itemgetter(slice(None)))(value(node.args[0]))
+        if isinstance(node, ast.Slice):
+            return slice(value(node.lower), value(node.upper), value(node.step))
         if isinstance(node, ast.Subscript):
             return value(node.value)[value(node.slice)]
         if isinstance(node, ast.BinOp):
@@ -136,5 +144,7 @@ def _names_a_device(node: ast.AST) -> bool:
 
 
 def _was_agreed_on(name: ast.Name) -> bool:
-    calls = (node for node in within(scope_of(name)) if called(node) in _AGREEING and start(node) < start(name))
+    calls = (
+        node for node in within(scope_of(name)) if called(node) in AGREEING_COLLECTIVES and start(node) < start(name)
+    )
     return any(getattr(given, "id", None) == name.id for call in calls for given in call.args[:1])  # type: ignore[attr-defined]

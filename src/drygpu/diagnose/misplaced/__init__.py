@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 
 from drygpu.diagnose.failure import Failure, Value
-from drygpu.diagnose.misplaced import family
+from drygpu.diagnose.misplaced import advice, family
 from drygpu.diagnose.misplaced.trace import Trace
 from drygpu.diagnose.misplaced.verdict import Verdict
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Finding
 
-__all__ = ["Verdict", "explain", "finding", "name_of"]
+__all__ = ["Verdict", "explain", "explain_unseen", "finding", "name_of"]
 
 
 def explain(failure: Failure, tensor: Value, expected: str = "") -> Verdict | None:
     """Why `tensor` is not on the `expected` device. None if nothing shows it."""
     between_gpus = tensor.on_gpu and expected.startswith("cuda") and not family.replica_device(failure)
-    return Trace(Flow(failure), tensor.device, nearby=between_gpus).explain(tensor)
+    return _completed(failure, Trace(Flow(failure), tensor.device, nearby=between_gpus).explain(tensor), expected)
+
+
+def explain_unseen(failure: Failure, device: str, expected: str) -> Verdict | None:
+    """The same for an operand on `device` that the snapshot does not have."""
+    return _completed(failure, Trace(Flow(failure), device).unseen(), expected)
+
+
+def _completed(failure: Failure, verdict: Verdict | None, expected: str) -> Verdict | None:
+    if verdict is None:
+        return None
+    node = failure.sources.at((verdict.cause.file, verdict.cause.line)) if verdict.cause else None
+    return dataclasses.replace(verdict, fix=advice.with_device(Flow(failure), verdict.fix, node, expected))
 
 
 def finding(failure: Failure, verdict: Verdict, situation: str) -> Finding:

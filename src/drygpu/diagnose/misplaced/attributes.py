@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from drygpu.diagnose.failure import Value, located
-from drygpu.diagnose.misplaced import family, registered, spellings, tree
+from drygpu.diagnose.misplaced import advice, family, registered, spellings, tree
 from drygpu.diagnose.misplaced.family import Hold
 from drygpu.diagnose.misplaced.verdict import DEFECT, SUSPECT, Verdict
 from drygpu.diagnose.source import syntax
@@ -29,11 +29,12 @@ def explain(flow: Flow, tensor: Value) -> Verdict | None:
             return None if tensor.on_gpu else registered.explain(flow, state[0])  # the whole model is here too
         mover = "DataParallel copies" if hold.module.facts.get("replica") and tensor.on_gpu else "`.to()` moves"
         whole = family.root(owner)
+        cause = family.assignment(hold.module, hold.attribute, failure) or located(tensor.origin)
         return Verdict(
             "unregistered-tensor",
-            family.assignment(hold.module, hold.attribute, failure) or located(tensor.origin),
+            cause,
             f"{mover} only parameters and buffers, and `self.{hold.attribute}` of {owner.type} is a plain attribute.",
-            _fix(hold, tensor),
+            _fix(hold, tensor, flow.sources.at((cause.file, cause.line)) if cause else None),
             DEFECT,
             f"self.{hold.path}",
             (moved and located(moved[1]["site"], "the model is moved here"),),
@@ -47,7 +48,7 @@ def _library_module(flow: Flow, tensor: Value, owner: Value) -> Verdict | None:
     if hidden := registered.unregistered(failure, tensor, top):
         return hidden
     built = family.construction(top, failure)
-    why, fix = "It is built there and never moved.", "Move it with `.to(device)`."
+    why, fix = "It is built there and never moved.", f"Move it with `.to({advice.DEVICE})`."
     return Verdict("module-not-moved", built, why, fix, SUSPECT, family.dotted(top, failure)) if built else None
 
 
@@ -72,19 +73,17 @@ def _function(node: ast.AST) -> str:
     return getattr(syntax.scope_of(node), "name", "")
 
 
-def _fix(hold: Hold, tensor: Value) -> str:
+def _fix(hold: Hold, tensor: Value, assignment: ast.AST | None) -> str:
+    name = hold.attribute
     if tensor.facts.get("parameter") and hold.via:
-        return (
-            f"Make `self.{hold.attribute}` an nn.Parameter{'Dict' if 'dict' in hold.via[0].type.lower() else 'List'}."
-        )
+        kind = "Dict" if "dict" in hold.via[0].type.lower() else "List"
+        return f"Make `self.{name}` an nn.Parameter{kind}.{advice.NEW_KEYS}"
     if "Copy" in (tensor.facts.get("grad_fn") or ""):
-        return "Assign the nn.Parameter itself, without `.cuda()` or `.to()`, and move the module."
+        return f"Assign the nn.Parameter itself, without `.cuda()` or `.to()`, and move the module.{advice.NEW_KEYS}"
     if hold.via:
-        return (
-            f"Register each tensor of `self.{hold.attribute}` as a buffer, "
-            "or move it to the input's device where it is used."
-        )
-    return (
-        f'Register it: `self.register_buffer("{hold.attribute}", ...)`, '
-        "with `persistent=False` to keep it out of checkpoints."
-    )
+        return f"Move the tensors of `self.{name}` to the input's device where they are used, or make each a buffer."
+    fix = f'Register it: `self.register_buffer("{name}", ..., persistent=False)`.'
+    if isinstance(assignment, ast.Assign) and list(map(ast.unparse, assignment.targets)) == [f"self.{name}"]:
+        registering = f'self.register_buffer("{name}", {ast.unparse(assignment.value)}, persistent=False)'
+        fix = advice.replace(assignment, registering, fix)
+    return f"{fix} With `persistent=False` the keys of checkpoints stay as they are."

@@ -101,11 +101,14 @@ def assignment(module: Value, attribute: str, failure: Failure) -> Location | No
     """The line that set a module's attribute. A copied module has no history, so its class's source answers."""
     if entry := original(module, failure).history.get("assigned", {}).get(attribute):
         return located(entry["site"])
-    for node in failure.sources.nodes(attribute):
-        stored = isinstance(node, ast.Attribute) and node.attr == attribute and isinstance(node.ctx, ast.Store)
-        if stored and (definition := syntax.class_of(node)) and module.is_a(definition.name):
-            return syntax.where(node)
-    return None
+    stores = [
+        node
+        for node in failure.sources.named(attribute)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and syntax.word(node.value) == "self"
+        if (definition := syntax.class_of(node)) and module.is_a(definition.name)
+    ]
+    first = [node for node in stores if getattr(syntax.scope_of(node), "name", "") == "__init__"]
+    return syntax.sole(first or stores, "")[0]
 
 
 def construction(value: Value, failure: Failure) -> Location | None:

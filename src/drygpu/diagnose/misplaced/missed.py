@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterable, Iterator
 
 from drygpu.diagnose.failure import Value
-from drygpu.diagnose.misplaced import spellings
-from drygpu.diagnose.misplaced.verdict import DEFECT, OMISSION, Verdict
+from drygpu.diagnose.misplaced import advice, spellings
+from drygpu.diagnose.misplaced.verdict import DEFECT, LIKELY, Verdict
 from drygpu.diagnose.source import bindings, syntax
 from drygpu.diagnose.source.flow import Flow
 
@@ -102,15 +102,14 @@ def _judge(flow: Flow, move: ast.Call) -> Verdict | None:
         whole = above
     if isinstance(above, ast.Expr):
         why = f"`{syntax.text(move)}` returns a moved copy, and the copy is thrown away."
-        return Verdict(
-            "discarded-move", syntax.where(move), why, f"Keep the result: `{name} = {syntax.text(move)}`.", DEFECT
-        )
+        fix = advice.replace(move, f"{name} = {ast.unparse(move)}", f"Assign the result to `{name}`.")
+        return Verdict("discarded-move", syntax.where(move), why, fix, DEFECT)
     to_name = isinstance(above, ast.Assign) and isinstance(above.targets[0], ast.Name)
     if to_name and isinstance(holder, ast.Name) and (items := _loop_over(flow, holder)):
         why = f"The moved copy goes to the loop's variable, and `{syntax.text(items)}` keeps the old tensor."
-        return Verdict(
-            "discarded-move", syntax.where(move), why, "Build a new container from the moved tensors.", DEFECT
-        )
+        device = ast.unparse(argument) if argument else advice.DEVICE
+        fix = f"In place of the loop, write `{advice.moving(ast.unparse(items), flow.value(items), device)}`."
+        return Verdict("discarded-move", syntax.where(move), why, fix, DEFECT)
     return None
 
 
@@ -121,20 +120,23 @@ def to_none(call: ast.AST, argument: ast.AST) -> Verdict:
     )
 
 
-def beside(flow: Flow, batch: ast.AST, scopes: Iterable[ast.AST], device: str) -> Verdict | None:
-    """The line that moves other parts of the batch that `batch` produced."""
+def beside(flow: Flow, binding: bindings.Binding, scopes: Iterable[ast.AST], device: str) -> Verdict | None:
+    """The line that moves other parts of the batch that a binding unpacks."""
     for scope in scopes:
-        moves = [move for move in moves_in(flow, scope, device) if batch in _aliases(flow, syntax.receiver(move))]
-        if moves:
-            return partial(moves[0])
+        for move in moves_in(flow, scope, device):
+            if binding.value in _aliases(flow, syntax.receiver(move)):
+                left = flow.value(binding.target, even_if_rebound=True)
+                is_here = scope is syntax.scope_of(binding.target) and left is not None and left.is_tensor
+                return partial(move, ast.unparse(binding.target) if is_here else None)
     return None
 
 
-def partial(move: ast.Call) -> Verdict:
+def partial(move: ast.Call, left: str | None = None) -> Verdict:
+    """`left` is the variable that holds the part that was not moved."""
     why = f"`{syntax.text(move)}` moves another part of the batch, but nothing moves this one."
-    return Verdict(
-        "input-not-moved", syntax.where(move), why, "Move it along with the rest of the batch.", OMISSION + 1
-    )
+    fix = "Move it along with the rest of the batch. `drygpu.place(batch, device)` moves every tensor in one."
+    fix = f"Move it too: `{left} = {left}.to({advice.DEVICE})`." if left else fix
+    return Verdict("input-not-moved", syntax.where(move), why, fix, LIKELY)
 
 
 def _aliases(flow: Flow, node: ast.AST | None, depth: int = 6) -> set[ast.AST]:

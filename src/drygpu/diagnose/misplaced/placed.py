@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 
 from drygpu.diagnose.failure import Value
-from drygpu.diagnose.misplaced import family, spellings
-from drygpu.diagnose.misplaced.verdict import CHOICE, OMISSION, SUSPECT, Verdict
+from drygpu.diagnose.misplaced import advice, family, spellings
+from drygpu.diagnose.misplaced.verdict import CHOICE, DOUBTFUL, LIKELY, OMISSION, SUSPECT, Verdict
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
+from drygpu.findings import Location
 
 
 def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
@@ -18,25 +19,27 @@ def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
             return None  # it was made on the CPU, and something else moved it
         why = f"`{name}` has no `device=`, so it uses the default device."
         return Verdict(
-            "factory-without-device", syntax.where(factory), why, "Pass the other operand's device.", OMISSION
+            "factory-without-device",
+            syntax.where(factory),
+            why,
+            f"Pass `device={advice.DEVICE}` to `{name}`.",
+            OMISSION,
         )
-    like = "x.device" if in_forward(flow, factory) else "device"
     if spellings.takes_device(factory):
-        why = f"`{name}` is called without `device=`."
-        fix = f"Pass `device={like}` to `{name}`" + (
-            ", where `x` is a tensor that it will meet." if "." in like else "."
-        )
+        why, fix = f"`{name}` is called without `device=`.", f"Pass `device={advice.DEVICE}` to `{name}`."
     else:
-        why, fix = f"`{name}` always makes a CPU tensor.", f"Move the result with `.to({like})`."
+        why, fix = f"`{name}` always makes a CPU tensor.", advice.move(factory)
     return Verdict("factory-without-device", syntax.where(factory), why, fix, SUSPECT)
 
 
 def borrowed(flow: Flow) -> Verdict | None:
-    """No line allocated a tensor that lives in a NumPy array's memory. If only one call can have made it, that did."""
-    calls = flow.sources.calls("from_numpy", "as_tensor")
-    moved = {syntax.receiver(node) for node in flow.sources.nodes() if spellings.is_move(node, flow)}
+    """No line allocated a tensor that lives in a NumPy array's memory. If one call on the way can have made it, that did."""
+    nodes = list(flow.upstream(*(now for _, now in flow.stack), entering=("forward",)))
+    moved = {syntax.receiver(node) for node in nodes if spellings.is_move(node, flow)}
+    calls = [
+        node for node in nodes if isinstance(node, ast.Call) and syntax.called(node) in ("from_numpy", "as_tensor")
+    ]
     left = [call for call in calls if call not in moved and not syntax.keyword(call, "device")]
-    left = [call for call in left if in_forward(flow, call)] or left
     return by_default(flow, left[0], "cpu") if len(left) == 1 else None
 
 
@@ -55,37 +58,65 @@ def gathered(flow: Flow, wrapper: Value, device: str) -> Verdict | None:
 def loaded(load: ast.Call, device: str) -> Verdict:
     if syntax.keyword(load, "map_location") or len(load.args) > 1:
         why = f"It is loaded onto {device}, and nothing moves it."
+        fix = f"Change `map_location` to `{advice.DEVICE}`, or move what was loaded."
     else:
         why = f"`{syntax.text(load.func)}` puts each tensor on the device that it was saved from."
-    fix = "Load with `map_location=device`, or move what was loaded."
+        fix = f"Pass `map_location={advice.DEVICE}` to `{syntax.text(load.func)}`."
     return Verdict("checkpoint-device", syntax.where(load), why, fix, SUSPECT)
 
 
 def on_purpose(flow: Flow, call: ast.Call, argument: ast.expr | None, destination: str | None, device: str) -> Verdict:
-    cause, shown = syntax.where(call), _shown(call)
-    chosen = next((syntax.where(node, "the device is chosen here") for node in _choices(flow, argument)), None)
+    cause, shown, fix = syntax.where(call), _shown(call), redirected(call, argument)
+    related = (setting(flow, argument, device),)
     if device == "cpu":
-        fix = "Keep it on the other operand's device, or bring both to the CPU."
-        return Verdict("hardcoded-device", cause, f"`{shown}` puts it there.", fix, OMISSION + 1, related=(chosen,))
+        if spellings.is_move(call, flow):  # a move to the CPU is there for a reason, which dropping it would undo
+            fix = "Bring both operands to one device where they meet. Keep this move if other code needs it on the CPU."
+        why, kept = f"`{shown}` puts it there.", spellings.is_move(call, flow) and _is_stored(flow, call, argument)
+        return Verdict("hardcoded-device", cause, why, fix, LIKELY, related=related, deliberate=kept)
     bare = destination == "cuda"
     why = f"`{shown}` names no GPU, so it means the current one." if bare else f"`{shown}` puts it there."
     if family.replica_device(flow.failure) and in_forward(flow, call):
         why = f"`{shown}` sends it to the same GPU in every DataParallel replica."
-        fix = "Inside forward, drop the move (DataParallel has placed the inputs) or use an input's `.device`."
-        return Verdict("hardcoded-device", cause, why, fix, SUSPECT, related=(chosen,), fixed_gpu=True)
+        return Verdict("hardcoded-device", cause, why, fix, SUSPECT, related=related, fixed_gpu=True)
     if family.replica_device(flow.failure):
         why = "DataParallel moves only a model's parameters and buffers, and arguments in tuples, lists and dicts."
         fix = "Pass it to forward as a tensor of its own, or register it as a buffer of the model."
         return Verdict("wrong-split", cause, why, fix, OMISSION)
-    literal = syntax.literal(argument) is not None and flow.failure.rank is not None
-    if bare or literal:
-        fix = "Take the device from a tensor that it will meet: `x.device`."
-        weight = SUSPECT + 0.5 if in_forward(flow, call) else CHOICE + 1
-        return Verdict("hardcoded-device", cause, why, fix, weight, related=(chosen,), fixed_gpu=True)
-    fix = "Send it to the device of the tensor that it meets."
-    return Verdict(
-        "hardcoded-device" if in_forward(flow, call) else "input-not-moved", cause, why, fix, CHOICE, related=(chosen,)
-    )
+    if bare or (syntax.literal(argument) is not None and flow.failure.rank is not None):
+        # Inside a model, a fixed GPU is worse even than a factory that names none: it cannot follow the model.
+        weight = SUSPECT + 0.5 if in_forward(flow, call) else DOUBTFUL
+        return Verdict("hardcoded-device", cause, why, fix, weight, related=related, fixed_gpu=True)
+    kind = "hardcoded-device" if in_forward(flow, call) else "input-not-moved"
+    return Verdict(kind, cause, why, fix, CHOICE, related=related)
+
+
+def redirected(call: ast.Call, argument: ast.expr | None) -> str:
+    """The fix that aims a move or a factory at the right device."""
+    otherwise, holder = f"Send it to `{advice.DEVICE}` instead.", syntax.receiver(call)
+    if argument is not None and isinstance(given := syntax.parent(argument), ast.keyword):
+        return advice.replace(given, f"device={advice.DEVICE}", otherwise)
+    if holder is None or syntax.called(call) not in ("to", "cuda"):
+        return otherwise
+    rest = [ast.unparse(each) for each in (*call.args, *call.keywords) if each is not argument]
+    return advice.replace(call, f"{ast.unparse(holder)}.to({', '.join([advice.DEVICE, *rest])})", otherwise)
+
+
+def setting(flow: Flow, argument: ast.AST | None, device: str) -> Location | None:
+    """The one constant behind a device argument that can have named this device."""
+    nodes = flow.upstream(argument) if syntax.literal(argument) is None else ()
+    named = [node for node in nodes if syntax.literal(node) in (device, device.partition(":")[0])]
+    place, _ = syntax.sole(named, "")
+    return place and Location(place.file, place.line, "the device is chosen here")
+
+
+def _is_stored(flow: Flow, move: ast.Call, argument: ast.expr | None) -> bool:
+    """Whether a GPU tensor is moved to the CPU to be kept there, in an attribute or a container. That is offloading."""
+    if syntax.called(move) != "cpu" and syntax.literal(argument) != "cpu":
+        return False
+    statement = syntax.statement_of(move)
+    targets = getattr(statement, "targets", ())
+    added = isinstance(statement, ast.Expr) and syntax.called(statement.value) in ("append", "save_for_backward")
+    return added or any(isinstance(target, ast.Attribute | ast.Subscript) for target in targets)
 
 
 def _shown(call: ast.Call) -> str:
@@ -95,11 +126,6 @@ def _shown(call: ast.Call) -> str:
         if len(syntax.text(call)) < 40 or spellings.is_factory(call)
         else f".{syntax.called(call)}{arguments}"
     )
-
-
-def _choices(flow: Flow, argument: ast.expr | None) -> list[ast.AST]:
-    nodes = flow.upstream(argument) if isinstance(argument, ast.Name | ast.Attribute | ast.Subscript) else ()
-    return [node for node in nodes if str(syntax.literal(node)).startswith(("cuda", "cpu"))]
 
 
 def in_forward(flow: Flow, node: ast.AST) -> bool:

@@ -6,10 +6,10 @@ import ast
 import dataclasses
 
 from drygpu.diagnose.failure import Failure, Value, located
-from drygpu.diagnose.misplaced import family, placed, spellings, tree
+from drygpu.diagnose.misplaced import advice, family, placed, spellings, tree
 from drygpu.diagnose.misplaced.family import Hold, Move
-from drygpu.diagnose.misplaced.verdict import CHOICE, DEFECT, NEUTRAL, OMISSION, SUSPECT, Verdict
-from drygpu.diagnose.source import syntax
+from drygpu.diagnose.misplaced.verdict import CHOICE, DEFECT, LIKELY, NEUTRAL, OMISSION, SUSPECT, Verdict
+from drygpu.diagnose.source import bindings, syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Location
 
@@ -118,7 +118,7 @@ def unregistered(failure: Failure, tensor: Value, top: Value) -> Verdict | None:
             "unregistered-module",
             family.assignment(hold.module, hold.attribute, failure),
             f"{_hiding(hold)} hides it from {mover}.",
-            _registering(hold),
+            _registering(hold) + advice.NEW_KEYS,
             DEFECT,
             f"self.{hold.path}",
             (moved and located(moved[1]["site"], "the model is moved here"),),
@@ -160,11 +160,14 @@ def never_moved(failure: Failure, tensor: Value) -> Verdict | None:
     statement = failure.sources.at([built.file, built.line])
     scope = syntax.scope_of(statement) if statement else None
     if getattr(scope, "name", "") == "forward":
-        why, fix = "It is built anew inside forward, where no move reaches it.", "Build the layer once, in `__init__`."
+        why, fix = (
+            "It is built anew inside forward, where no move reaches it.",
+            f"Build the layer once, in `__init__`.{advice.NEW_KEYS}",
+        )
         return Verdict("module-not-moved", built, why, fix, DEFECT, f"The {part.type}")
-    fix = "Move it with `.to(device)` before it is used or wrapped."
+    fix = f"Move it with `.to({advice.DEVICE})` before it is used or wrapped."
     detail = tree.draw(whole, family.dotted(whole, failure))
-    weight = CHOICE if tensor.on_gpu else OMISSION + 1
+    weight = CHOICE if tensor.on_gpu else LIKELY
     return Verdict(
         "module-not-moved",
         built,
@@ -229,40 +232,43 @@ def _added_later(flow: Flow, tensor: Value, moved: Value, move: Move) -> Verdict
 
 def _data_assignment(flow: Flow, tensor: Value) -> Location | None:
     """`weight.data = other` takes the other's device with it."""
-    name = family.lineage(tensor)[0][1]
-    nodes = flow.sources.nodes(".data")
-    stores = [
-        node
-        for node in nodes
-        if isinstance(node, ast.Attribute) and node.attr == "data" and isinstance(node.ctx, ast.Store)
-    ]
-    exact = [node for node in stores if flow.value(node.value) is tensor]
-    alike = [node for node in stores if flow.value(node.value) is None and getattr(node.value, "attr", name) == name]
-    return syntax.where((exact or alike)[0]) if exact or len(alike) == 1 else None
+    stores = [node for node in flow.sources.named("data") if isinstance(getattr(node, "ctx", None), ast.Store)]
+    origin = located(tensor.origin)
+
+    def gives_the_tensor(store: ast.AST) -> bool:
+        if held := flow.value(getattr(store, "value", None)):
+            return held is tensor
+        given = list(flow.upstream(*flow.bound(bindings.binding_of(store))))
+        return origin in map(syntax.where, given) if origin else "from_numpy" in map(syntax.called, given)
+
+    return syntax.sole(filter(gives_the_tensor, stores), "")[0]
 
 
 def _moved_there(failure: Failure, tensor: Value, module: Value, move: Move) -> Verdict:
     subject, cause, whole = family.dotted(module, failure), located(move["site"]), family.root(tensor)
     detail = tree.draw(whole, family.dotted(whole, failure))
-    if not tensor.on_gpu:
-        why, fix = (
-            "It is moved to the CPU here, in place, and never moved back.",
-            "Move it back afterwards, or move a copy.",
-        )
-        returned = (
-            any(str(each["device"]).startswith("cuda") for each in module.history["moves"]) or move["verb"] == "cpu"
-        )
-        if not returned:
-            why, fix = "This line puts it there.", "Move it to the device that its inputs are on."
-        return Verdict("module-not-moved", cause, why, fix, SUSPECT if returned else OMISSION, subject, (), detail)
-    statement = failure.sources.at(move["site"])
-    flow = Flow(failure)
-    calls = [node for node in ast.walk(statement) if spellings.is_move(node, flow)] if statement else []
+    statement, flow = failure.sources.at(move["site"]), Flow(failure)
+    calls = [node for node in syntax.header(statement) if isinstance(node, ast.Call) and spellings.is_move(node, flow)]
     given = [spellings.device_argument(call, flow) for call in calls]
+    related = tuple(placed.setting(flow, argument, tensor.device) for argument in given)
+    fix = "Move the module and its inputs with one and the same `device`."
+    if not tensor.on_gpu:
+        modules = (module, *(above for above, _ in family.lineage(module)))
+        was_on_gpu = any(
+            str(each["device"]).startswith("cuda") for part in modules for each in part.history.get("moves", ())
+        )
+        runs = any(frame.locals.get("self") in module.modules() for frame in failure.frames)
+        offloaded = was_on_gpu and module is not whole and any(each.on_gpu for _, each in whole.state())
+        why, weight = "This line puts it there.", OMISSION
+        if was_on_gpu or move["verb"] == "cpu":
+            why, weight = "It is moved to the CPU here, in place, and never moved back.", SUSPECT
+            fix = "Move it back afterwards, or move a copy."
+        deliberate = offloaded or not (was_on_gpu or runs)  # the second is a copy of the weights, such as an average
+        return Verdict("module-not-moved", cause, why, fix, weight, subject, related, detail, deliberate=deliberate)
     bare = not whole.is_a("DataParallel") and move["device"] == "cuda" and (move["verb"] == "to" or not any(given))
     fixed = bare or (failure.rank is not None and any(syntax.literal(argument) is not None for argument in given))
     why = "With no index, this move means the GPU that is current at the time." if bare else "This line puts it there."
-    fix = "Move the module and its inputs with one and the same `device`."
-    return Verdict(
-        "hardcoded-device", cause, why, fix, SUSPECT - 1 if fixed else NEUTRAL / 2, subject, (), detail, fixed
-    )
+    fix = placed.redirected(calls[0], given[0]) if len(calls) == 1 else fix
+    # A model is where its move put it, so its inputs are blamed first, unless the move ignores the chosen GPU.
+    weight = LIKELY if fixed else NEUTRAL / 2
+    return Verdict("hardcoded-device", cause, why, fix, weight, subject, related, detail, fixed)

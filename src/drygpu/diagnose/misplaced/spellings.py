@@ -7,12 +7,9 @@ import re
 
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
+from drygpu.idioms import FACTORIES
 
-_FACTORIES = frozenset(
-    """arange as_tensor asarray bartlett_window blackman_window empty empty_strided eye fftfreq from_numpy frombuffer
-    full hamming_window hann_window kaiser_window linspace logspace normal ones rand randint randn randperm range
-    rfftfreq scalar_tensor sparse_coo_tensor tensor tril_indices triu_indices zeros""".split()
-)
+_BORROWING = ("from_numpy", "frombuffer")  # these use the memory that they are given, so they take no device
 _TYPED = re.compile(r"(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool|)Tensor")
 _DTYPE = re.compile(r"(torch\.(b?float|u?int|long|half|double|bool|short|complex)\d*|.*dtype)")
 _NOT_TENSORS = ("size", "dim", "numel", "item", "tolist", "numpy", "len", "range", "int", "isinstance", "shape", "ndim")
@@ -23,11 +20,11 @@ def is_factory(node: ast.AST) -> bool:
     name, meaning = syntax.called(node), syntax.imported(getattr(node, "func", None))
     if _TYPED.fullmatch(name) and not meaning:
         return syntax.receiver(node) is None  # `Tensor = torch.cuda.FloatTensor if gpu else torch.FloatTensor`
-    return meaning.startswith("torch.") and (name in _FACTORIES or bool(_TYPED.fullmatch(name)))
+    return meaning.startswith("torch.") and (name in FACTORIES or name in _BORROWING or bool(_TYPED.fullmatch(name)))
 
 
 def takes_device(factory: ast.AST) -> bool:
-    return syntax.called(factory) != "from_numpy" and not _TYPED.fullmatch(syntax.called(factory))
+    return syntax.called(factory) in FACTORIES
 
 
 def is_no_tensor(node: ast.AST) -> bool:

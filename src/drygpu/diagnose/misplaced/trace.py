@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Iterable
 
 from drygpu.diagnose.failure import Value, located
-from drygpu.diagnose.misplaced import attributes, family, missed, placed, registered, spellings
-from drygpu.diagnose.misplaced.verdict import NEUTRAL, OMISSION, Verdict
+from drygpu.diagnose.misplaced import advice, attributes, family, missed, placed, registered, spellings
+from drygpu.diagnose.misplaced.verdict import DOUBTFUL, NEUTRAL, OMISSION, Verdict
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.bindings import Binding
 from drygpu.diagnose.source.flow import Flow, operands
@@ -84,8 +84,8 @@ class Trace:
                 "Move it with `.to(other.device)` where the two meet.",
             )
             return Verdict("input-not-moved", located(tensor.origin), why, fix, NEUTRAL)
-        why, fix = "It is made there and never moved.", "Move it with `.to(device)`."
-        return Verdict("input-not-moved", located(tensor.origin), why, fix, OMISSION - 1)
+        why, fix = "It is made there and never moved.", f"Move it with `.to({advice.DEVICE})`."
+        return Verdict("input-not-moved", located(tensor.origin), why, fix, DOUBTFUL)
 
     def _first(self, nodes: Iterable[ast.AST], known: Value | None = None) -> Verdict | None:
         return next(filter(None, (self._follow(node, known) for node in nodes)), None)
@@ -146,15 +146,13 @@ class Trace:
         drawn = isinstance(binding.statement, ast.For) or (value is not None and syntax.called(value) == "next")
         if self.device != "cpu" or value is None or syntax.called(value) == "range" or not (drawn or binding.path):
             return None
-        if verdict := missed.beside(self.flow, value, dict.fromkeys(self._scopes), self.device):
+        if verdict := missed.beside(self.flow, binding, dict.fromkeys(self._scopes), self.device):
             return verdict
         if not drawn or known is None or self._is_dataset_on_gpu_but_for_this(value):
             return None
         why = f"It comes from `{syntax.text(value)}` on the CPU, and nothing moves it."
-        fix = (
-            "Move each batch as it arrives: "
-            f"`{syntax.text(binding.target)} = {syntax.text(binding.target)}.to(device)`."
-        )
+        batch = self.flow.value(binding.target, even_if_rebound=True)
+        fix = f"Move each batch as it arrives: `{advice.moving(ast.unparse(binding.target), batch)}`."
         return Verdict("input-not-moved", syntax.where(binding.target), why, fix, OMISSION)
 
     def _is_dataset_on_gpu_but_for_this(self, items: ast.expr) -> bool:

@@ -9,7 +9,9 @@ from drygpu.findings import Location
 # How much an account suggests that this tensor is the one out of place, when each operand has one.
 DEFECT = 9.0  # wrong wherever the other operand is: a discarded move, a module in a plain list
 SUSPECT = 7.0  # the usual ways to be left behind: a factory without a device, a fixed GPU inside forward
+LIKELY = 6.0  # the program treats its like differently: it moves the rest of the batch, or other models
 OMISSION = 5.0  # never moved, which may be on purpose
+DOUBTFUL = 4.0  # nothing is known but where it was made, or that a line names a fixed GPU outside the model
 CHOICE = 3.0  # put there by a line that names the device
 NEUTRAL = 1.0  # computed there, as its inputs were
 
@@ -25,3 +27,4 @@ class Verdict:
     related: tuple[Location | None, ...] = ()
     detail: str | None = None
     fixed_gpu: bool = False  # on a GPU that was not chosen for this rank, replica or model
+    deliberate: bool = False  # kept on the CPU by design, so the fault is where it meets a GPU tensor

@@ -183,9 +183,7 @@ class Flow:
             return []
         found = [node for node in self.sources.named(name) if isinstance(node, ast.FunctionDef)]
         if holder and holder.type not in ("module", "type"):
-            bases = holder.facts.get("bases", [])
-            methods = {owner.name: node for node in found if (owner := syntax.class_of(node))}
-            return [methods[base] for base in bases if base in methods][:1]
+            return self.methods(holder, name)
         if module := self.sources.module(syntax.imported(call.func).rpartition(".")[0]):
             return [node for node in found if syntax.parent(node) is module]
         if isinstance(call.func, ast.Name):
@@ -213,8 +211,7 @@ class Flow:
         for function in self.callees(call):
             if not self.running(function):
                 self._entered.setdefault(function, call)
-            exits = (node for node in reversed(syntax.within(function)) if isinstance(node, ast.Return | ast.Yield))
-            found += [node.value for node in exits if node.value]
+            found += returned(function)
         return found
 
     def bound(self, binding: Binding) -> list[ast.expr]:
@@ -278,6 +275,40 @@ class Flow:
                 found += self.bound(bindings.binding_of(node))
         return found
 
+    def _option_defaults(self, name: str) -> Iterator[ast.expr]:
+        """argparse turns `--name` into an attribute."""
+        for call in self.sources.calls("add_argument"):
+            names = (str(syntax.literal(each)).lstrip("-").replace("-", "_") for each in call.args)
+            if name in names and (default := syntax.keyword(call, "default")):
+                yield default
+
+    def methods(self, instance: Value, *names: str) -> list[ast.FunctionDef]:
+        """The user's definitions of these methods that an object of the snapshot runs."""
+        found = []
+        for name in names:
+            functions = (node for node in self.sources.named(name) if isinstance(node, ast.FunctionDef))
+            by_class = {owner.name: node for node in functions if (owner := syntax.class_of(node))}
+            found += [by_class[base] for base in instance.facts.get("bases", ()) if base in by_class][:1]
+        return found
+
+    def callbacks(self, node: ast.AST, names: tuple[str, ...]) -> list[ast.AST]:
+        """What the user's code returns when a library calls it through this value.
+
+        That is a function that is passed on, or the methods with these `names` of a model's layers or of a data set.
+        """
+        held = self.value(node.func if isinstance(node, ast.Call) else node)
+        functions = [each for part in (held.modules() if held else ()) for each in self.methods(part, *names)]
+        is_passed = isinstance(node, ast.Name) and (held is None or held.sort == "callable")
+        for each in self.sources.named(syntax.word(node)) if syntax.word(node) else ():
+            if isinstance(each, ast.ClassDef) and isinstance(node, ast.Call) and not syntax.is_library(node.func):
+                methods = (method for base in self._bases(each) for method in base.body)
+                functions += [
+                    method for method in methods if isinstance(method, ast.FunctionDef) and method.name in names
+                ]
+            elif isinstance(each, ast.FunctionDef) and is_passed and not syntax.class_of(each):
+                functions.append(each)
+        return [value for function in functions for value in returned(function)]
+
     def inputs(self, node: ast.AST) -> list[ast.AST]:
         """One step back: the expressions that this one's value may come from."""
         if isinstance(node, ast.Name):
@@ -286,9 +317,8 @@ class Flow:
             return [*values, *passed, *self.fillings(node)]
         if isinstance(node, ast.Attribute):
             stores = self.stores(node) if node.attr != "data" else []
-            return [*(value for binding in stores for value in self.bound(binding)), *self.fillings(node)] or [
-                node.value
-            ]
+            given = [*(value for binding in stores for value in self.bound(binding)), *self.fillings(node)]
+            return [*given] or [*self._option_defaults(node.attr), node.value]
         if isinstance(node, ast.Call):
             return [*(self.results(node) or operands(node))]
         if isinstance(node, ast.IfExp):
@@ -320,11 +350,16 @@ class Flow:
         return found
 
     def upstream(
-        self, *starts: ast.AST | None, through: Callable[[ast.AST], bool] | None = None, control: bool = False
+        self,
+        *starts: ast.AST | None,
+        through: Callable[[ast.AST], bool] | None = None,
+        control: bool = False,
+        entering: tuple[str, ...] = (),
     ) -> Iterator[ast.AST]:
         """These expressions and all that they may come from, nearest first.
 
         `through` says which ones to look behind. With `control` the walk follows `deciders` instead of `inputs`.
+        With `entering` it also follows the `callbacks` of those names.
         """
         pending = collections.deque(start for start in starts if start)
         seen = set(pending)
@@ -332,6 +367,7 @@ class Flow:
             yield (node := pending.popleft())
             if through is None or through(node):
                 earlier = dict.fromkeys(self.deciders(node) if control else self.inputs(node))
+                earlier |= dict.fromkeys(self.callbacks(node, entering) if entering else ())
                 pending.extend(each for each in earlier if each not in seen)
                 seen.update(earlier)
 
@@ -342,6 +378,12 @@ def operands(node: ast.AST) -> list[ast.AST]:
         holder = syntax.receiver(node)
         return [*([holder] if holder else []), *node.args, *(given.value for given in node.keywords)]
     return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+
+
+def returned(function: ast.AST) -> list[ast.expr]:
+    """What a function returns or yields, last first."""
+    exits = (node for node in reversed(syntax.within(function)) if isinstance(node, ast.Return | ast.Yield))
+    return [node.value for node in exits if node.value]
 
 
 def tensor_arguments(collective: ast.Call) -> list[ast.expr]:

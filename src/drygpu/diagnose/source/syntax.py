@@ -6,7 +6,7 @@ import ast
 import builtins
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from drygpu.findings import Location
@@ -14,6 +14,7 @@ from drygpu.findings import Location
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
 
+_MAX_LISTED = 5  # candidates; a longer list is no help
 _MAX_ALIASES = 8  # ends a cycle of imports; real chains of aliases have two or three links
 
 
@@ -139,6 +140,13 @@ def end(node: ast.AST) -> tuple[int, int]:
 
 def where(node: ast.AST, note: str | None = None) -> Location:
     return Location(file_of(node), start(node)[0], note)
+
+
+def sole(candidates: Iterable[ast.AST | Location], note: str) -> tuple[Location | None, list[Location]]:
+    """The cause if the candidates are all on one line. If they are not, no cause, and their lines with that note."""
+    places = [each if isinstance(each, Location) else where(each) for each in candidates]
+    lines = list(dict.fromkeys((place.file, place.line) for place in places))
+    return (places[0], []) if len(lines) == 1 else (None, [Location(*line, note) for line in lines[:_MAX_LISTED]])
 
 
 def scope_of(node: ast.AST) -> ast.AST:
@@ -280,6 +288,14 @@ def word(node: ast.AST | None) -> str:
 def receiver(node: ast.AST) -> ast.expr | None:
     """`x` in `x.to(device)`."""
     return node.func.value if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
+
+
+def variable_at(node: ast.AST, name: str) -> ast.Name:
+    """A use of a variable, as if it stood at the start of a node's statement."""
+    statement = statement_of(node)
+    use = ast.copy_location(ast.Name(name, ast.Load()), statement)
+    vars(use).update(parent=statement, file=file_of(node), sources=vars(node)["sources"])
+    return use
 
 
 def keyword(node: ast.AST, name: str) -> ast.expr | None:

@@ -1,0 +1,86 @@
+"""Fixes that can be pasted: they use the program's own names, and suit the type of what they move."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from drygpu.diagnose.failure import Value
+from drygpu.diagnose.misplaced import family
+from drygpu.diagnose.source import bindings, syntax
+from drygpu.diagnose.source.flow import Flow
+
+DEVICE = "<device>"  # in a fix, this stands for the right device until `with_device` spells it
+NEW_KEYS = " That adds keys to `state_dict()`, so checkpoints from before the change will lack them."
+_LONGEST = 70  # longer code is described instead of quoted, so that a fix stays a line or two
+
+
+def replace(old: ast.AST, new: str, otherwise: str) -> str:
+    code = ast.unparse(old)
+    return f"Replace `{code}` with `{new}`." if len(code) <= _LONGEST and "\n" not in code else otherwise
+
+
+def move(node: ast.AST, device: str = DEVICE) -> str:
+    code = ast.unparse(node)
+    code = code if isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call) else f"({code})"
+    return replace(node, f"{code}.to({device})", f"Move `{syntax.text(node, 40)}` with `.to({device})`.")
+
+
+def moving(name: str, batch: Value | None, device: str = DEVICE) -> str:
+    """The statement that moves a variable, whether it holds a tensor, a flat dict or list, or anything else."""
+    if batch is not None and (batch.is_tensor or batch.is_module):
+        return f"{name} = {name}.to({device})"
+    if batch is not None and batch.type in ("dict", "list") and list(batch.tensors(1)) == list(batch.tensors()):
+        item = f"v.to({device})"
+        item += "" if all(each.is_tensor for each in batch.members.values()) else ' if hasattr(v, "to") else v'
+        whole = f"{{k: {item} for k, v in {name}.items()}}" if batch.type == "dict" else f"[{item} for v in {name}]"
+        return f"{name} = {whole}"
+    return f"import drygpu; {name} = drygpu.place({name}, {device})"
+
+
+def with_device(flow: Flow, fix: str, node: ast.AST | None, wanted: str) -> str:
+    """Spell `DEVICE` in a way that means the `wanted` device on the line of `node`."""
+    current = family.replica_device(flow.failure) or f"cuda:{flow.failure.record.get('device') or 0}"
+    wanted = wanted if wanted == "cpu" or wanted.startswith("cuda:") else current
+    literal = '"cuda"' if wanted == current else f'"{wanted}"'
+    spellings = _spellings(flow, node, wanted, current) if node is not None and DEVICE in fix else iter(())
+    # `x.to(x.device)` would drop a move that the function's other callers may need.
+    return fix.replace(
+        DEVICE, next((each for each in spellings if f"`{each.removesuffix('device')}to(" not in fix), literal)
+    )
+
+
+def _spellings(flow: Flow, node: ast.AST, wanted: str, current: str) -> Iterator[str]:
+    """A module takes its device from its inputs or weights, and other code from the program's own variable."""
+    scope = syntax.scope_of(node)
+    names = [getattr(each, "arg", None) or getattr(each, "id", None) for each in syntax.within(scope)]
+    names += flow.failure.globals.get(syntax.file_of(node), {})
+    uses = [syntax.variable_at(node, name) for name in dict.fromkeys(names) if name]
+    held = {use.id: value for use in uses if _is_defined(use) and (value := _value(flow, use))}
+    tensors = [name for name, each in held.items() if each.is_tensor and each.device == wanted]
+    like = [f"{name}.device" for name in tensors if not held[name].facts.get("parameter")]
+    meant = (wanted, "cuda") if wanted == current else (wanted,)
+    chosen = [name for name, each in held.items() if each.value in meant and not family.replica_device(flow.failure)]
+    if (own := held.get("self")) is None or not own.is_module or getattr(scope, "name", "") == "__init__":
+        yield from (*chosen, *like)
+        return
+    weights = (name for name, each in own.state() if each.device == wanted)
+    yield from (
+        each for each in like if each.partition(".")[0] not in flow.failure.globals.get(syntax.file_of(node), {})
+    )
+    for name in weights:
+        yield "self" + "".join(f"[{step}]" if step.isdecimal() else f".{step}" for step in name.split(".")) + ".device"
+    yield from (*like, *chosen)
+
+
+def _is_defined(use: ast.Name) -> bool:
+    scope = syntax.scope_of(use)
+    if bindings.parameter(scope, use.id) or bindings.reaching(use)[1]:
+        return True
+    return not isinstance(scope, ast.Module) and not bindings.all_in(scope, use.id)
+
+
+def _value(flow: Flow, use: ast.Name) -> Value | None:
+    """A function that has returned is known by what it was passed."""
+    found, passed = flow.definitions(use)
+    return flow.value(use) or (flow.value(passed[0]) if len(passed) == 1 and not found else None)
