@@ -14,6 +14,7 @@ from drygpu.diagnose import diagnose
 from drygpu.findings import kinds
 from drygpu.protocol.events import Failed
 from drygpu.protocol.records import of
+from drygpu.protocol.site import Site
 
 HERE = Path(__file__).parent
 BUGS = sorted([*HERE.glob("bugs/*.py"), *HERE.glob("bugs/*/main.py")])
@@ -69,8 +70,7 @@ def test_a_bug_that_is_not_about_devices_has_no_finding(outcomes, script):
 
 
 def _without_sources(record):
-    (getattr(record.event, "snapshot", None) or {}).pop("sources", None)
-    getattr(record.event, "sources", {}).clear()
+    getattr(getattr(record.event, "snapshot", record.event), "sources", {}).clear()
     return record
 
 
@@ -90,10 +90,10 @@ def test_without_columns_the_causes_are_still_named(outcomes):
     for script in BUGS:
         records = copy.deepcopy(outcomes[script].records)
         for record in of(Failed, records):
-            for frame in (frame for error in record.event.snapshot["errors"] for frame in error["frames"]):
-                frame["span"] = None
-            for facts in record.event.snapshot["objects"]:
-                facts["origin"] = facts.get("origin") and facts["origin"][:2]
+            for error in record.event.snapshot.errors:
+                error.frames[:] = [frame._replace(site=Site(frame.site.file, frame.line)) for frame in error.frames]
+            for thing in record.event.snapshot.things:
+                thing.origin = thing.origin and Site(*thing.origin[:2])
         causes = [(finding.cause.file, finding.cause.line) for finding in diagnose(records) if finding.cause]
         if not marked(script).intersection(causes):
             missed.append(name(script))
@@ -136,4 +136,4 @@ def test_a_split_model_is_drawn_with_like_parts_folded(outcomes):
 def test_odd_objects_do_not_spoil_the_snapshot(outcomes):
     records = outcomes[HERE / "healthy" / "snapshot_runs_none_of_the_programs_code.py"].records
     (failure,) = of(Failed, records)
-    assert {"Touchy", "Lazy", "LazyLinear"} <= {facts["type"] for facts in failure.event.snapshot["objects"]}
+    assert {"Touchy", "Lazy", "LazyLinear"} <= {thing.type for thing in failure.event.snapshot.things}

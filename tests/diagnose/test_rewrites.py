@@ -147,5 +147,9 @@ def test_advice_that_is_code_mends_the_line(run_all, outcomes, tmp_path):
     assert len(scripts) > 40
     for bug, script in scripts.items():
         # A program may have a second such bug, which the first one hid.
-        further = [each for each in after[script].findings if (each.message, each.fix) != (findings[bug].message, findings[bug].fix)]
+        further = [
+            each
+            for each in after[script].findings
+            if (each.message, each.fix) != (findings[bug].message, findings[bug].fix)
+        ]
         assert after[script].status == 0 or further, f"{bug.name}: {findings[bug].fix}\n{after[script].output}"

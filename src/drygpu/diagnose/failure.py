@@ -1,33 +1,4 @@
-"""The snapshot in a `Failed` event: a process at the moment of an error, as plain data.
-
-`machine.observe.snapshot` takes it. It has:
-
-    errors     the exception, then the ones that it only wraps. Each has `type`, `message`,
-               `frames` (outermost first) and `operator`: null, or {name, message, device_assert, operands}
-    objects    what the frames can reach. Frames, operands and other objects refer to one by its position here
-    globals    {file: {name: object}} for the user's files
-    modules    every live nn.Module that no other one has registered
-    sources    {file: text} for the user's files, less those that were edited while the program ran
-    device     the index of the thread's current GPU, or null;  `gpus`: how many the process sees
-    visible    CUDA_VISIBLE_DEVICES, or null
-    memory     after running out of it: [{device, site, bytes, blocks}], largest first
-
-A frame has `file`, `line`, `span` ([line, column, end line, end column] or null), `function`, `user` and
-`locals`. An object has `sort`, `type`, `members` ({name: object}) and the facts of its sort:
-
-    tensor     device, dtype, shape, storage (equal for views of one memory), origin (a site), parameter, grad_fn;
-               after a device-side assert, low and high; after running out of memory, graph_nodes
-    module     bases, registered (which members `.to()` reaches), history; for a DataParallel replica, replica and
-               original; for an only child, offers (the names that its class defines)
-    container  length, graphs (how many items hold an autograd graph), gpu_bytes
-    scalar     value: None, a number, a string, or the text of a torch.device or torch.dtype
-    object     bases, history, users (whether its class is the user's own; modules have this too)
-    callable   its members are what it is bound to or closes over
-
-A site is [file, line] or [file, line, column, end line, end column]. A history has `made` (the user's lines that
-built the object, innermost first), `assigned` ({attribute: {site, clock}}), `moves` ([{site, clock, verb, device,
-dtype}]) and `events` ({name: {site, clock, ...}}). Clocks order the entries of one process.
-"""
+"""A snapshot made ready for the rules: its objects are linked up, and its source is parsed on demand."""
 
 from __future__ import annotations
 
@@ -41,8 +12,8 @@ from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Finding, Location
 from drygpu.protocol.events import Failed
 from drygpu.protocol.records import Event, Record, of
-
-_NO_COLUMNS = (None, None, None)
+from drygpu.protocol.site import Site
+from drygpu.protocol.snapshot import Line, Thing
 
 
 def located(site: Sequence[Any] | None, note: str | None = None) -> Location | None:
@@ -50,12 +21,9 @@ def located(site: Sequence[Any] | None, note: str | None = None) -> Location | N
 
 
 @dataclass(eq=False)
-class Value:
+class Value(Thing):
     """One object of the failed process."""
 
-    sort: str
-    type: str
-    facts: dict[str, Any] = field(repr=False)
     members: dict[str, Value] = field(default_factory=dict, repr=False)
     holders: list[tuple[Value, str]] = field(default_factory=list, repr=False)
 
@@ -69,50 +37,28 @@ class Value:
 
     @property
     def is_none(self) -> bool:
-        return self.sort == "scalar" and self.facts["value"] is None
-
-    @property
-    def value(self) -> Any:
-        return self.facts.get("value")
-
-    @property
-    def device(self) -> str:
-        return self.facts.get("device", "")
+        return self.sort == "scalar" and self.value is None
 
     @property
     def on_gpu(self) -> bool:
         return self.device.startswith("cuda")
 
     @property
-    def dtype(self) -> str:
-        return self.facts.get("dtype", "")
-
-    @property
-    def shape(self) -> list[int]:
-        return self.facts.get("shape", [])
-
-    @property
-    def origin(self) -> list[Any] | None:
-        """The site of the user's expression that allocated this tensor's memory."""
-        site = self.facts.get("origin")
-        return [*site, *_NO_COLUMNS] if site and len(site) == 2 else site
-
-    @property
-    def history(self) -> dict[str, Any]:
-        return self.facts.get("history") or {}
+    def made(self) -> Line | None:
+        """The user's innermost line that built this object."""
+        return next(iter(self.history.made), None)
 
     def is_a(self, *names: str) -> bool:
-        return any(name in self.facts.get("bases", ()) for name in names)
+        return any(name in self.bases for name in names)
 
     def registers(self, name: str) -> bool:
-        return name in self.facts.get("registered", ())
+        return name in self.registered
 
     def scalar(self, name: str) -> Any:
         return self.members[name].value if name in self.members else None
 
     def same_memory(self, other: Value) -> bool:
-        storage = self.facts.get("storage")
-        shared = storage is not None and storage == other.facts.get("storage")
+        shared = self.storage is not None and self.storage == other.storage
         return self is other or (shared and self.origin == other.origin and self.device == other.device)
 
     def tensors(self, depth: int = 3) -> Iterator[Value]:
@@ -145,16 +91,15 @@ class Value:
 
 @dataclass(eq=False)
 class Frame:
-    file: str
+    site: Site
     line: int
-    span: list[int] | None
     function: str
     user: bool
     locals: dict[str, Value] = field(repr=False)
 
     @property
-    def site(self) -> list[Any]:
-        return [self.file, *self.span] if self.span else [self.file, self.line, *_NO_COLUMNS]
+    def file(self) -> str:
+        return self.site.file
 
     def location(self, note: str | None = None) -> Location:
         return Location(self.file, self.line, note)
@@ -166,48 +111,44 @@ class Operator:
 
     name: str
     message: str
-    device_assert: bool
     operands: list[tuple[str, Value]]
-    site: list[Any] | None = None  # the user's line; after a sticky assert it is not the line that raised
+    site: Line | None
 
 
 class Failure:
-    """One error of a `failure` record. `outer` is the error that carried it out of a thread or a worker."""
+    """One error of a snapshot. `outer` is the error that carried it out of a thread or a worker."""
 
     def __init__(
         self, written: Record[Failed], run: Sequence[Record[Any]] = (), index: int = 0, outer: Failure | None = None
     ):
-        self.record = record = written.event.snapshot or {}
-        self.pid, self.time, self.node = written.pid, written.time, written.node
+        assert written.event.snapshot is not None
+        self.snapshot = written.event.snapshot
+        self.pid, self.time, self.node, self.rank = written.pid, written.time, written.node, written.rank
         self.run = run  # every record of the run
         self.outer = outer
-        self.rank = written.rank
-        self.objects = _objects(record.get("objects", ()))
-        error = record["errors"][index]
-        self.type: str = error["type"]
-        self.message: str = error["message"]
-        self.rule: str | None = error.get("rule")  # by which drygpu itself raised it
-        self.own_frames = [Frame(**{**frame, "locals": self._named(frame["locals"])}) for frame in error["frames"]]
-        self.frames: list[Frame] = (outer.frames if outer else []) + self.own_frames
-        self.globals = {file: self._named(names) for file, names in record.get("globals", {}).items()}
+        self.objects = _linked(self.snapshot.things)
+        self.type, self.message, frames, kernel, self.rule = self.snapshot.errors[index]
+        own = [Frame(each.site, each.line, each.function, each.user, self._named(each.locals)) for each in frames]
+        self.frames: list[Frame] = (outer.frames if outer else []) + own
+        self.globals = {file: self._named(names) for file, names in self.snapshot.globals.items()}
         self.operator = None
-        if operator := error.get("operator"):
-            operands = [(name, self.objects[position]) for name, position in operator["operands"]]
-            self.operator = Operator(**{**operator, "operands": operands})
+        if kernel:
+            operands = [(name, self.objects[position]) for name, position in kernel.operands]
+            self.operator = Operator(kernel.name, kernel.message, operands, kernel.site)
 
     def _named(self, positions: dict[str, int]) -> dict[str, Value]:
         return {name: self.objects[position] for name, position in positions.items()}
 
     @cached_property
     def sources(self) -> Sources:
-        return Sources({**(self.outer.sources.texts if self.outer else {}), **self.record.get("sources", {})})
+        return Sources({**(self.outer.sources.texts if self.outer else {}), **self.snapshot.sources})
 
     @cached_property
     def instances(self) -> dict[str, list[Value]]:
         """The objects and modules of the snapshot, by the name of each of their classes."""
         found: dict[str, list[Value]] = {}
         for value in self.objects:
-            for base in value.facts.get("bases", ()):
+            for base in value.bases:
                 found.setdefault(base, []).append(value)
         return found
 
@@ -260,10 +201,10 @@ class Failure:
         return Finding(kind, "error", message, cause, self.crash, kept, fix, ranks, detail)
 
 
-def _objects(described: Sequence[dict[str, Any]]) -> list[Value]:
-    objects = [Value(facts["sort"], facts["type"], facts) for facts in described]
+def _linked(things: Sequence[Thing]) -> list[Value]:
+    objects = [Value(**vars(thing)) for thing in things]
     for holder in objects:
-        for name, position in holder.facts.get("members", {}).items():
+        for name, position in holder.links.items():
             holder.members[name] = objects[position]
             objects[position].holders.append((holder, name))
     return objects

@@ -10,6 +10,7 @@ from drygpu.diagnose.failure import Failure
 from drygpu.diagnose.source import syntax
 from drygpu.protocol.events import Ended, Failed
 from drygpu.protocol.records import Record, of
+from drygpu.protocol.snapshot import Error
 
 
 def chain(record: Record[Failed], run: Sequence[Record[Any]]) -> list[Failure]:
@@ -32,16 +33,16 @@ def _chain(
     return errors[::-1]
 
 
-def _errors(record: Record[Failed]) -> list[Any]:
-    return record.event.snapshot["errors"] if record.event.snapshot else []
+def _errors(record: Record[Failed]) -> list[Error]:
+    return record.event.snapshot.errors if record.event.snapshot else []
 
 
 def _quotes(text: str, record: Record[Failed]) -> bool:
     """DataParallel, loader workers and process pools forward an error as the text of its traceback."""
     error = _errors(record)[0]
-    headline = error["message"].strip().partition("\n")[0]
-    lines = [f'File "{frame["file"]}", line {frame["line"]},' for frame in error["frames"][-1:]]
-    return bool(lines) and all(part in text for part in (error["type"], headline, *lines))
+    headline = error.message.strip().partition("\n")[0]
+    lines = [f'File "{frame.site.file}", line {frame.line},' for frame in error.frames[-1:]]
+    return bool(lines) and all(part in text for part in (error.type, headline, *lines))
 
 
 def _handler_gave_up(record: Record[Failed], run: Sequence[Record[Any]]) -> bool:

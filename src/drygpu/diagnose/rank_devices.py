@@ -71,10 +71,10 @@ def wrong_gpu(sources: Sources, call: str, origin: Sequence[Any] | None, facts: 
 
 
 def global_rank_as_device(failure: Failure) -> Finding | None:
-    record = failure.record
+    snapshot = failure.snapshot
     if not re.search("invalid device ordinal|Invalid device id", failure.message) or not failure.user_frames:
         return None
-    if not failure.node and record.get("visible") is None:
+    if not failure.node and snapshot.visible is None:
         return None  # on one machine the global rank is the local one, and there are simply too many ranks
     flow, node = Flow(failure.sources), failure.sources.at(failure.user_frames[0].site)
     roots = header(node) if isinstance(node, ast.stmt) else [node] if node else []
@@ -87,10 +87,10 @@ def global_rank_as_device(failure: Failure) -> Finding | None:
         return None
     message = (
         f"`{text(use)}` counts the ranks of every node, but each node numbers its GPUs from 0, and this process sees "
-        f"{record.get('gpus')}. As a device index it works on the first node alone."
+        f"{snapshot.gpus}. As a device index it works on the first node alone."
     )
     fix = "Use the local rank as the device index: int(os.environ['LOCAL_RANK'])."
-    fix += " Where each process is shown one GPU, use 0." if record.get("gpus") == 1 else ""
+    fix += " Where each process is shown one GPU, use 0." if snapshot.gpus == 1 else ""
     return failure.finding("global-rank-as-device", message, where(use), fix)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from drygpu.findings import Location
+from drygpu.protocol.snapshot import Snapshot
 
 
 class Started(NamedTuple):
@@ -49,7 +50,7 @@ class Failed(NamedTuple):
     ends: Ends | None
     headline: str  # its type and the first line of its message
     crash: Location | None
-    snapshot: dict[str, Any] | None  # `drygpu.diagnose.failure` documents it
+    snapshot: Snapshot | None
     handler: tuple[str, int] | None = None  # the user's line that turned it into text
     on_gpu: bool = False  # whether the thread that raised it had used a GPU
     hooked: bool = False  # whether the program has a `threading.excepthook` of its own

@@ -10,10 +10,9 @@ def explain(failure: Failure) -> Finding | None:
     if "unsafe to autocast" not in failure.headline:
         return None
     loss = failure.instance("BCELoss")
-    made = next(iter(loss.history.get("made", ())), None) if loss else None
     message = (
         "Autocast on a GPU refuses binary cross entropy on probabilities, "
         "whose gradient does not fit in half precision."
     )
     fix = "Drop the sigmoid and use `BCEWithLogitsLoss`, or compute the loss in float32 outside the autocast block."
-    return failure.finding("autocast-refusal", message, located(made) or failure.crash, fix)
+    return failure.finding("autocast-refusal", message, located(loss.made if loss else None) or failure.crash, fix)

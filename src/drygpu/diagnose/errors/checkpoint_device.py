@@ -13,7 +13,7 @@ def explain(failure: Failure) -> Finding | None:
     if not failure.headline.startswith("Attempting to deserialize object on"):
         return None
     index = re.search(r"device (\d+)", failure.headline)
-    gpu, count = f"cuda:{index[1]}" if index else "a GPU", failure.record.get("gpus", 0)
+    gpu, count = f"cuda:{index[1]}" if index else "a GPU", failure.snapshot.gpus
     call = failure.sources.at(failure.user_frames[0].site) if failure.crash else None
     sees = f"this process sees {count or 'no'} GPU{'' if count == 1 else 's'}"
     if call is not None and syntax.keyword(call, "map_location"):

@@ -30,7 +30,7 @@ def _in_loader(failure: Failure) -> Finding:
         'or pass `multiprocessing_context="spawn"`.'
     )
     loaders = [value for value in failure.objects if value.is_a("DataLoader") and value.scalar("num_workers")]
-    built = next((site for loader in loaders for site in loader.history.get("made", ())), None)
+    built = next((site for loader in loaders for site in loader.history.made), None)
     built = built or next(
         (
             [syntax.file_of(call), call.lineno]

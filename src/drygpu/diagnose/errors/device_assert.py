@@ -22,6 +22,7 @@ class _Overrun:
     table: Value | None
     value: int
     size: int | None
+    lowest: int
 
 
 def explain(failure: Failure) -> Finding | None:
@@ -35,25 +36,25 @@ def explain(failure: Failure) -> Finding | None:
     call = located(operator.site, "the kernel that asserts is called here")
     if overrun := _overrun(operator):
         return _out_of_range(failure, operator, overrun, call)
-    given = [tensor for _, tensor in operator.operands if "low" in tensor.facts]
-    odd = next((tensor for tensor in given if not 0 <= tensor.facts["low"] <= tensor.facts["high"] <= 1), None)
+    given = [tensor for _, tensor in operator.operands if tensor.extremes]
+    odd = next((each for each in given if each.extremes and not 0 <= each.extremes[0] <= each.extremes[1] <= 1), None)
     message = f"A kernel asserts in `{operator.name}`: {operator.message.strip().partition(chr(10))[0].rstrip('.')}."
-    if odd:
-        message += f" One operand ranges from {odd.facts['low']:.4g} to {odd.facts['high']:.4g}."
+    if odd and odd.extremes:
+        message += f" One operand ranges from {odd.extremes[0]:.4g} to {odd.extremes[1]:.4g}."
     fix = "Bring the values into range before this call."
     if "binary_cross_entropy" in operator.name:
         fix = "Give it probabilities and targets in [0, 1], or use `BCEWithLogitsLoss` on raw scores."
         loss = failure.instance("BCELoss")
-        if odd is given[0] and loss and loss.history.get("made"):
+        if odd is given[0] and loss and loss.made:
             return failure.finding(
-                _KIND, message, located(loss.history["made"][0]), fix, [located(odd.origin, "the scores are made here")]
+                _KIND, message, located(loss.made), fix, [located(odd.origin, "the scores are made here")]
             )
     return failure.finding(_KIND, message, (odd and located(odd.origin)) or located(operator.site), fix, [call])
 
 
 def _overrun(operator: Operator) -> _Overrun | None:
     integers = [
-        tensor for _, tensor in operator.operands if tensor.dtype.startswith(("int", "uint")) and "low" in tensor.facts
+        tensor for _, tensor in operator.operands if tensor.dtype.startswith(("int", "uint")) and tensor.extremes
     ]
     named = [tensor for name, tensor in operator.operands if tensor in integers and re.match("ind|target", name)]
     if not (candidates := named or integers):
@@ -67,11 +68,11 @@ def _overrun(operator: Operator) -> _Overrun | None:
         or "index.Tensor" in operator.name
     )
     for indices in candidates:
-        low, high = indices.facts["low"], indices.facts["high"]
+        low, high = map(int, indices.extremes or ())
         if low < (-(size or 0) if wraps else 0):
-            return _Overrun(indices, table, low, size)
+            return _Overrun(indices, table, low, size, low)
         if size is None or high >= size:
-            return _Overrun(indices, table, high, size)
+            return _Overrun(indices, table, high, size, low)
     return None
 
 
@@ -85,7 +86,7 @@ def _out_of_range(failure: Failure, operator: Operator, overrun: _Overrun, call:
     nodes = _history_of(flow, overrun.indices)
     sized = _sizing(failure, overrun.table)
     related = [call, sized and Location(sized.file, sized.line, f"the {size} {room} are set here")]
-    if value == size and (shift := next(filter(_counts_from_one, nodes), None)) and overrun.indices.facts["low"] >= 1:
+    if value == size and (shift := next(filter(_counts_from_one, nodes), None)) and overrun.lowest >= 1:
         return failure.finding(
             _KIND, f"{message} The values count from 1.", syntax.where(shift), "Number them from 0.", related
         )
@@ -177,9 +178,12 @@ def _sizing(failure: Failure, table: Value | None) -> Location | None:
     for alias in family.aliases(failure, table):
         if link := family.registrar(alias):
             module = family.original(link[0], failure)
-            made = module.history.get("made") if not module.facts.get("users") else None
-            return located(made[0]) if made else family.assignment(module, link[1], failure)
-    if not table.facts.get("grad_fn") and not (failure.operator and "loss" in failure.operator.name):
+            return (
+                located(module.made)
+                if module.made and not module.users
+                else family.assignment(module, link[1], failure)
+            )
+    if not table.grad_fn and not (failure.operator and "loss" in failure.operator.name):
         return located(table.origin)
     classes = table.shape[min(1, len(table.shape) - 1)] if table.shape else None
     flow = Flow(failure)
@@ -187,6 +191,6 @@ def _sizing(failure: Failure, table: Value | None) -> Location | None:
     # The layer that is called nearest to the scores made them. Of a Sequential's layers, that is the last.
     for model in (flow.value(call.func) for call in calls if isinstance(call, ast.Call)):
         for head in reversed(model.modules() if model else ()):
-            if classes in (head.scalar("out_features"), head.scalar("out_channels")) and head.history.get("made"):
-                return located(head.history["made"][0])
+            if classes in (head.scalar("out_features"), head.scalar("out_channels")) and head.made:
+                return located(head.made)
     return None

@@ -157,11 +157,11 @@ def _home(failure: Failure) -> str | None:
     """The device that the program means to compute on, if there is just one."""
     if replica := family.replica_device(failure):
         return replica
-    if failure.record.get("device"):
-        return f"cuda:{failure.record['device']}"
+    if failure.snapshot.device:
+        return f"cuda:{failure.snapshot.device}"
     running = [own for frame in failure.frames if (own := frame.locals.get("self")) and own.is_module]
     placed = [model for model in running[:1] if any(tensor.on_gpu for _, tensor in model.state())]
-    models = placed or [*running[:1], *(failure.objects[each] for each in failure.record["modules"])]
+    models = placed or [*running[:1], *(failure.objects[each] for each in failure.snapshot.modules)]
     counts = collections.Counter(tensor.device for model in models for _, tensor in model.state())
     gpus = [device for device in counts if device.startswith("cuda")]
     return gpus[0] if len(gpus) == 1 else "cpu" if counts and not gpus else None
@@ -182,15 +182,15 @@ def _blame(
         score += _AT_HOME_ON_CPU
     if tensor and not tensor.dtype.startswith(("float", "bfloat")):
         score += _NOT_FLOATING
-    if tensor and not tensor.facts.get("grad_fn"):
+    if tensor and not tensor.grad_fn:
         score += _NO_GRAPH
     return score + _EACH_LATER_GPU * int(device.partition(":")[2] or 0)
 
 
 def _chose_the_cpu(failure: Failure) -> bool:
     """Whether every `module.to(device)` of the program was given the CPU."""
-    moves = [move for value in failure.objects for move in value.history.get("moves", ())]
-    return {move["device"] for move in moves if move["verb"] == "to" and move["device"]} == {"cpu"}
+    moves = [move for value in failure.objects for move in value.history.moves]
+    return {move.device for move in moves if move.verb == "to" and move.device} == {"cpu"}
 
 
 def _misplaces_the_home(failure: Failure, verdict: Verdict, device: str) -> bool:

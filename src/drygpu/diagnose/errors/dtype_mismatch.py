@@ -11,6 +11,7 @@ from drygpu.diagnose.misplaced import family, spellings
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Finding, Location
+from drygpu.protocol.snapshot import Line
 
 _KIND = "dtype-mismatch"
 _HALF = re.compile(r"Half|BFloat16|b?float16")
@@ -25,7 +26,7 @@ def explain(failure: Failure) -> Finding | None:
         r"unscale_cuda.* not implemented for 'BFloat16'", headline
     ):
         return _scaler(failure)
-    if "Half without overflow" in headline and failure.record.get("device") is not None:
+    if "Half without overflow" in headline and failure.snapshot.device is not None:
         return _overflow(failure)
     if not (_HALF.search(headline) and _SINGLE.search(headline)) or failure.type not in (
         "RuntimeError",
@@ -83,13 +84,11 @@ def _registered(failure: Failure, tensor: Value) -> Value | None:
     return next((alias for alias in family.aliases(failure, tensor) if family.registrar(alias)), None)
 
 
-def _cast_of_module(failure: Failure, tensor: Value) -> list[object] | None:
+def _cast_of_module(failure: Failure, tensor: Value) -> Line | None:
     weight = _registered(failure, tensor)
-    moves = [
-        move for module, _ in (family.lineage(weight) if weight else ()) for move in module.history.get("moves", ())
-    ]
-    casts = [move for move in moves if move["dtype"] == tensor.dtype]
-    return max(casts, key=lambda move: move["clock"])["site"] if casts else None
+    moves = [move for module, _ in (family.lineage(weight) if weight else ()) for move in module.history.moves]
+    casts = [move for move in moves if move.dtype == tensor.dtype]
+    return max(casts, key=lambda move: move.clock).site if casts else None
 
 
 def _single_weights(failure: Failure, weight: Value, half: Value) -> tuple[Location | None, str, str]:
@@ -102,11 +101,11 @@ def _single_weights(failure: Failure, weight: Value, half: Value) -> tuple[Locat
             "Cast the layer's input too, and its output back.",
         )
     for module, name in links:
-        casts = [move for move in module.history.get("moves", ()) if move["dtype"] == half.dtype]
-        entry = module.history.get("assigned", {}).get(name)
-        if casts and entry and entry["clock"] > casts[-1]["clock"]:
+        casts = [move for move in module.history.moves if move.dtype == half.dtype]
+        entry = module.history.assigned.get(name)
+        if casts and entry and entry.clock > casts[-1].clock:
             return (
-                located(entry["site"]),
+                located(entry.site),
                 "It was put into the model after the model was cast.",
                 f"Cast the new part to {half.dtype} too.",
             )

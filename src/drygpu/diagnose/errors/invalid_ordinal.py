@@ -22,7 +22,7 @@ _NO_GPU = re.compile(
 
 
 def explain(failure: Failure) -> Finding | None:
-    count = failure.record.get("gpus", 0)
+    count = failure.snapshot.gpus
     if _NO_GPU.search(failure.headline) and not count:
         return _no_gpu(failure)
     if not _ORDINAL.search(failure.headline):
@@ -40,7 +40,7 @@ def explain(failure: Failure) -> Finding | None:
     )
     fix = "Choose an index below `torch.cuda.device_count()`."
     related = []
-    if (visible := failure.record.get("visible")) and visible != ",".join(map(str, range(count))):
+    if (visible := failure.snapshot.visible) and visible != ",".join(map(str, range(count))):
         message += f" CUDA_VISIBLE_DEVICES={visible} numbers the GPUs that it lists from 0."
         related = [
             syntax.where(node, "the GPUs are narrowed here")

@@ -26,7 +26,7 @@ def explain(failure: Failure) -> Finding | None:
         return _wrapped_too_early(failure, constructor.locals["module"])
     if failure.library_frame("parallel/scatter_gather.py", "gather_map"):
         return None  # an output that cannot be gathered
-    if not any(words in failure.headline for words in _NEEDS_GPU) or not failure.record.get("gpus"):
+    if not any(words in failure.headline for words in _NEEDS_GPU) or not failure.snapshot.gpus:
         return None
     library = [frame for frame in failure.frames[::-1] if not frame.user][:3]
     held = [

@@ -130,9 +130,9 @@ def _pinning(failure: Failure) -> Finding:
     pinning = [value for value in failure.objects if value.is_a("DataLoader") and value.scalar("pin_memory")]
     iterator = failure.instance("_BaseDataLoaderIter")
     own = [each for each in pinning if iterator and each.members.get("dataset") is iterator.members.get("_dataset")]
-    made = (located(site) for each in own or pinning for site in each.history.get("made", ())[:1])
+    made = (located(site) for each in own or pinning for site in each.history.made[:1])
     built, listed = syntax.sole(filter(None, made), "this loader pins its batches")
     batch = fetch.locals.get("data")
     return failure.finding(
-        _KIND, message, built, fix, [*listed, batch and located(batch.origin, "the batch is made here")]
+        _KIND, message, built, fix, [*listed, located(batch.origin if batch else None, "the batch is made here")]
     )

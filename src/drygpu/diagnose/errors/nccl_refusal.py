@@ -13,6 +13,7 @@ from drygpu.diagnose.source.syntax import called, file_of, header, literal, star
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import NcclRefusal
 from drygpu.protocol.records import of
+from drygpu.protocol.site import Site
 
 KIND = "nccl-refusal"
 _STRIDING = {
@@ -132,7 +133,7 @@ def _modulo(failure: Failure) -> Location | None:
     return next((where(node) for node in folds if "device_count" in text(node.right)), None)
 
 
-def _site(failure: Failure) -> list | None:
+def _site(failure: Failure) -> Site | None:
     return failure.user_frames[0].site if failure.user_frames else None
 
 

@@ -19,19 +19,19 @@ def explain(failure: Failure) -> Finding | None:
         return None
     link = family.registrar(parameters[0])
     moved = link and family.last_move(link[0])
-    move = located(moved[1]["site"], "the model is moved here") if moved else None
-    loaded, built = optimizer.history.get("events", {}).get("loaded"), optimizer.history.get("made", [None])[:1]
+    move = located(moved[1].site, "the model is moved here") if moved else None
+    loaded, built = optimizer.history.loaded, optimizer.made
     situation = f"{optimizer.type}'s state is on {left[0].device} but its parameters are on {parameters[0].device}."
     if loaded:
         why = "`load_state_dict` put the state where the parameters were at the time, and they moved later."
-        cause, fix = located(loaded["site"]), "Move the model first, then load the optimizer's state."
-    elif built and left[0].origin and left[0].origin[:2] == built[0]:
+        cause, fix = located(loaded), "Move the model first, then load the optimizer's state."
+    elif built and left[0].origin and left[0].origin[:2] == built:
         why = "It makes its state when it is built, and the model moved later."
-        cause, fix = located(built[0]), "Move the model first, then build the optimizer."
+        cause, fix = located(built), "Move the model first, then build the optimizer."
     else:
         why = "It had already taken steps when the model moved, and its state does not follow."
         cause, fix = (
-            moved and located(moved[1]["site"]),
+            moved and located(moved[1].site),
             "After the move, run `optimizer.load_state_dict(optimizer.state_dict())`.",
         )
     return failure.finding("optimizer-before-move", f"{situation} {why}", cause or None, fix, [move])

@@ -11,6 +11,7 @@ from drygpu.diagnose.failure import Failure, Value, located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding, Location
+from drygpu.protocol.snapshot import Held, Line
 
 _KIND = "out-of-memory"
 _NOTABLE_LINE = 1 / 4  # of the memory; below this, changing the line would not make the job fit
@@ -23,8 +24,8 @@ def explain(failure: Failure) -> Finding | None:
     if "CUDA out of memory" not in failure.headline:
         return None
     gpu = int(match[1]) if (match := re.search(r"GPU (\d+)", failure.headline)) else 0
-    rows = _by_line([row for row in failure.record.get("memory", ()) if row["device"] == gpu])
-    held = sum(row["bytes"] for row in rows)
+    rows = _by_line([row for row in failure.snapshot.memory if row.device == gpu])
+    held = sum(row.bytes for row in rows)
     asked = (
         float(match[1]) * _UNITS[match[2]] if (match := re.search(r"allocate ([\d.]+) (\w+)", failure.headline)) else 0
     )
@@ -33,16 +34,15 @@ def explain(failure: Failure) -> Finding | None:
     return failure.finding(_KIND, f"{situation} {why}", cause, fix, detail=_table(rows))
 
 
-def _by_line(rows: list[dict]) -> list[dict]:
-    lines: dict[str, dict] = {}
+def _by_line(rows: list[Held]) -> list[Held]:
+    lines: dict[Line | None, Held] = {}
     for row in rows:
-        total = lines.setdefault(str(row["site"]), {"site": row["site"], "bytes": 0, "blocks": 0})
-        total["bytes"] += row["bytes"]
-        total["blocks"] += row["blocks"]
-    return sorted(lines.values(), key=lambda row: -row["bytes"])
+        known = lines.get(row.site, Held(row.device, row.site, 0, 0))
+        lines[row.site] = known._replace(bytes=known.bytes + row.bytes, blocks=known.blocks + row.blocks)
+    return sorted(lines.values(), key=lambda row: -row.bytes)
 
 
-def _reason(flow: Flow, rows: list[dict], held: float, asked: float) -> tuple[Location | None, str, str]:
+def _reason(flow: Flow, rows: list[Held], held: float, asked: float) -> tuple[Location | None, str, str]:
     failure = flow.failure
     if kept := _hoard(flow, held):
         return kept
@@ -56,11 +56,11 @@ def _reason(flow: Flow, rows: list[dict], held: float, asked: float) -> tuple[Lo
             "The model is in eval mode, yet autograd keeps every activation.",
             "Run this call under `torch.no_grad()`.",
         )
-    top = next((row for row in rows if row["site"]), None)
+    top = next((row for row in rows if row.site), None)
     fix = "Use a smaller batch or model, mixed precision or activation checkpointing."
-    if top is None or top["bytes"] < held * _NOTABLE_LINE:
+    if top is None or top.bytes < held * _NOTABLE_LINE:
         return None, "No one line holds much of it.", fix
-    return located(top["site"]), f"What this line allocated holds {top['bytes'] / held:.0%} of it.", fix
+    return located(top.site), f"What this line allocated holds {top.bytes / held:.0%} of it.", fix
 
 
 def _hoard(flow: Flow, held: float) -> tuple[Location, str, str] | None:
@@ -68,20 +68,20 @@ def _hoard(flow: Flow, held: float) -> tuple[Location, str, str] | None:
     grown = [
         value
         for value in flow.failure.objects
-        if value.facts.get("graphs", 0) > _FEW_GRAPHS or value.facts.get("gpu_bytes", 0) > held * _NOTABLE_CONTAINER
+        if value.graphs > _FEW_GRAPHS or value.gpu_bytes > held * _NOTABLE_CONTAINER
     ]
-    grown.sort(key=lambda value: (value.facts["graphs"] > _FEW_GRAPHS, value.facts["length"]), reverse=True)
+    grown.sort(key=lambda value: (value.graphs > _FEW_GRAPHS, value.length), reverse=True)
     for container in grown:
         if node := growth.store_into(flow, container):
-            name, count = syntax.text(node), container.facts["length"]
-            if container.facts["graphs"] > _FEW_GRAPHS:
+            name, count = syntax.text(node), container.length
+            if container.graphs > _FEW_GRAPHS:
                 why = f"`{name}` keeps {count} results, each with its whole autograd graph."
                 return (
                     syntax.where(node),
                     why,
                     "Store `.item()` or `.detach()` of the result, and evaluate under `torch.no_grad()`.",
                 )
-            why = f"`{name}` keeps {count} results, {_size(container.facts['gpu_bytes'])} in all, on the GPU."
+            why = f"`{name}` keeps {count} results, {_size(container.gpu_bytes)} in all, on the GPU."
             return syntax.where(node), why, "Store `.cpu()` of each result, or only what is needed of it."
     return None
 
@@ -106,7 +106,7 @@ def _carried(flow: Flow) -> tuple[Location, str, str] | None:
             and getattr(syntax.scope_of(node), "name", "") != "__init__"
         ):
             for value in _held(flow, node):
-                nodes = max((tensor.facts.get("graph_nodes", 0) for tensor in value.tensors()), default=0)
+                nodes = max((tensor.graph_nodes for tensor in value.tensors()), default=0)
                 local = isinstance(node, ast.Name) and getattr(syntax.scope_of(node), "name", "") == "forward"
                 if nodes > (best[0] if best else 0) and not local and not _is_reset_each_step(node):
                     best = nodes, node, statement
@@ -150,7 +150,7 @@ def _evaluation_with_graph(flow: Flow) -> Location | None:
         own = frame.locals.get("self")
         if own and own.is_module and frame.function == "_call_impl":
             graphs = any(
-                tensor.facts.get("grad_fn")
+                tensor.grad_fn
                 for later in frames[position:]
                 for value in later.locals.values()
                 for tensor in value.tensors(0)
@@ -160,16 +160,15 @@ def _evaluation_with_graph(flow: Flow) -> Location | None:
     return None
 
 
-def _table(rows: list[dict]) -> str | None:
+def _table(rows: list[Held]) -> str | None:
     lines = [
-        f"{_size(row['bytes']):>10}  {row['blocks']:>5} "
-        f"{'tensor ' if row['blocks'] == 1 else 'tensors'}  {_place(row['site'])}"
+        f"{_size(row.bytes):>10}  {row.blocks:>5} {'tensor ' if row.blocks == 1 else 'tensors'}  {_place(row.site)}"
         for row in rows[:6]
     ]
     return "\n".join(["Live GPU memory, by the line that allocated it:", *lines]) if lines else None
 
 
-def _place(site: list | None) -> str:
+def _place(site: Line | None) -> str:
     return f"{PurePath(site[0]).name}:{site[1]}" if site else "backward passes and libraries"
 
 

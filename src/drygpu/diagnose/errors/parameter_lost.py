@@ -19,7 +19,7 @@ def explain(failure: Failure) -> Finding | None:
     if "can't optimize a non-leaf Tensor" in headline:
         frame = failure.library_frame("optim/optimizer.py", "add_param_group")
         tensor = frame and frame.locals.get("param")
-        if tensor and "Copy" in (tensor.facts.get("grad_fn") or ""):
+        if tensor and "Copy" in tensor.grad_fn:
             message = (
                 "The optimizer is given a moved copy of a tensor that requires gradients. Gradients go to the original."
             )
@@ -32,9 +32,7 @@ def explain(failure: Failure) -> Finding | None:
     if "NoneType" in headline and flow.crash is not None:
         for node in flow.upstream(flow.crash):
             tensor = flow.value(getattr(node, "value", None)) if getattr(node, "attr", "") == "grad" else None
-            made = (
-                failure.sources.at(tensor.origin) if tensor and "Copy" in (tensor.facts.get("grad_fn") or "") else None
-            )
+            made = failure.sources.at(tensor.origin) if tensor and "Copy" in tensor.grad_fn else None
             if made is not None and spellings.is_move(made, flow):
                 message = (
                     f"`{syntax.text(node)}` is None: the tensor is a moved copy, and gradients go to the original."

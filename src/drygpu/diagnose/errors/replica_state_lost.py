@@ -22,7 +22,7 @@ def describe(module: str, attribute: str) -> str:
 
 def explain_shared(failure: Failure) -> Finding | None:
     """Replicas share the model's lists and dicts, so one that forward or a hook fills holds tensors of any GPU."""
-    wrappers = [value for value in failure.objects if "split" in value.history.get("events", {})]
+    wrappers = [value for value in failure.objects if value.history.split]
     if not wrappers or not device_mismatch.is_mismatch(failure):
         return None
     home = family.replica_device(failure) or f"cuda:{wrappers[0].scalar('output_device')}"

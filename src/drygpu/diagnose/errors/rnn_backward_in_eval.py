@@ -20,8 +20,7 @@ def explain(failure: Failure) -> Finding | None:
         return None
     layers = [value for value in failure.objects if value.is_a("RNNBase")]
     resting = [layer for layer in layers if layer.scalar("training") is False]
-    switches = [layer.history["events"]["mode"] for layer in resting if "mode" in layer.history.get("events", {})]
-    site = max(switches, key=lambda switch: switch["clock"])["site"] if switches else None
+    site = next((layer.history.mode for layer in resting if layer.history.mode), None)
     message = (
         f"The {(resting or layers)[0].type if layers else 'RNN'} ran in eval mode, "
         "in which cuDNN cannot compute its gradient."

@@ -97,10 +97,10 @@ def _misjoined(failure: Failure) -> Finding | None:
     values = (flow.value(node) for node in (ast.walk(flow.crash) if flow.crash else ()))
     used = [tensor for value in values if value and value.sort != "object" for tensor in value.tensors(1)]
     for wrapper in failure.objects:
-        if not (split := wrapper.history.get("events", {}).get("split")) or wrapper.scalar("dim"):
+        if not (split := wrapper.history.split) or wrapper.scalar("dim"):
             continue
-        batch, parts = next((shape[0] for _, shape in split["arguments"] if shape), 0), split["parts"]
-        for tensor in (each for each in used if located(each.origin) == located(split["site"]) and each.shape):
+        batch, parts = next((shape[0] for shape in split.shapes.values() if shape), 0), split.parts
+        for tensor in (each for each in used if located(each.origin) == located(split.site) and each.shape):
             if tensor.shape[0] == batch or tensor.shape[0] not in numbers or parts < 2:
                 continue
             if tensor.shape == [parts]:
@@ -112,7 +112,7 @@ def _misjoined(failure: Failure) -> Finding | None:
                 )
                 fix = "Return it with the batch first, and transpose it back after the call."
                 return failure.finding(
-                    _KIND, message, syntax.where(returns[0]), fix, [located(split["site"], "it is gathered here")]
+                    _KIND, message, syntax.where(returns[0]), fix, [located(split.site, "it is gathered here")]
                 )
     return None
 
@@ -120,19 +120,19 @@ def _misjoined(failure: Failure) -> Finding | None:
 def _vector(failure: Failure) -> Finding | None:
     if family.replica_device(failure):
         return None
-    splits = (value.history.get("events", {}).get("split") for value in failure.objects)
-    calls = [(split["site"], [split["parts"]]) for split in splits if split]
+    splits = (value.history.split for value in failure.objects)
+    calls = [(split.site, [split.parts]) for split in splits if split]
     flow = Flow(failure)
     values = [value for node in flow.upstream(flow.crash) if (value := flow.value(node))]
     values += [value for frame in failure.frames[::-1][:3] if not frame.user for value in frame.locals.values()]
     vectors = [
         tensor for value in values if value.sort != "object" for tensor in value.tensors(1) if len(tensor.shape) == 1
     ]
-    for tensor in (each for each in vectors if 1 < each.shape[0] <= failure.record["gpus"]):
+    for tensor in (each for each in vectors if 1 < each.shape[0] <= failure.snapshot.gpus):
         # It may be computed from the gathered vector, as `loss / steps` is.
         lines = [syntax.where(node) for node in flow.upstream(failure.sources.at(tensor.origin))]
         cause = next((located(site) for site, shape in calls if shape == tensor.shape and located(site) in lines), None)
-        if cause or tensor.facts.get("grad_fn") == "GatherBackward":
+        if cause or tensor.grad_fn == "GatherBackward":
             message = (
                 f"Each replica returns a scalar, and DataParallel gathers them into a vector of {tensor.shape[0]}."
             )

@@ -14,7 +14,7 @@ _WORDS = re.compile(
 
 
 def explain(failure: Failure) -> Finding | None:
-    if not failure.record.get("gpus") or not _WORDS.search(failure.headline):
+    if not failure.snapshot.gpus or not _WORDS.search(failure.headline):
         return None
     message = f"drygpu cannot emulate this call, which needs a real CUDA driver: {failure.headline}"
     fix = "Switch the feature off for this run, or check that part on a real GPU."

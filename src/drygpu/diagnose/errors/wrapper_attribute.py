@@ -31,7 +31,7 @@ def explain(failure: Failure) -> Finding | None:
     if name == "module":
         return _not_wrapped(failure, holder)
     inner = _inner(holder)
-    if inner is None or not (name in inner.members or name in inner.facts.get("offers", ())):
+    if inner is None or not (name in inner.members or name in inner.offers):
         return None  # a misspelt name is an ordinary bug
     situation = (
         f"`{name}` belongs to the {inner.type} inside {holder.type}, and the wrapper does not pass attributes on."
@@ -39,16 +39,15 @@ def explain(failure: Failure) -> Finding | None:
     start = flow.crash.value if isinstance(flow.crash, ast.Attribute) else flow.crash
     if start and (finding := incomplete_unwrap(flow, start, holder.type, situation)):
         return finding
-    made = holder.history.get("made") or [None]
     fix = f"Ask the model inside: `drygpu.unwrap(model).{name}`, or `model.module.{name}` if it is always wrapped."
     return failure.finding(
-        "wrapper-attribute", situation, failure.crash, fix, [located(made[0], "the model is wrapped here")]
+        "wrapper-attribute", situation, failure.crash, fix, [located(holder.made, "the model is wrapped here")]
     )
 
 
 def _inner(wrapper: Value) -> Value | None:
     """The model at the bottom of one or more wrappers."""
-    names = wrapper.facts.get("registered", [])
+    names = wrapper.registered
     known = [name for name in names if name in _INNER] or (
         names if len(names) == 1 and _WRAPPERS.search(wrapper.type) else []
     )

@@ -29,6 +29,6 @@ def explain(failure: Failure) -> Finding | None:
     fix = f"Move the model to {wanted}" + (
         "." if found == "cpu" else f", or put {found.partition(':')[2]} first in `device_ids`."
     )
-    made = located(wrapper.history["made"][0], "the model is wrapped here") if wrapper and wrapped else None
+    made = located(wrapper.made, "the model is wrapped here") if wrapper and wrapped else None
     cause, detail = verdict.cause if verdict else None, tree.draw(wrapper) if wrapper else None
     return failure.finding("wrong-first-device", message, cause, fix, [made], detail)

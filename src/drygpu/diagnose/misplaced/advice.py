@@ -40,7 +40,7 @@ def moving(name: str, batch: Value | None, device: str = DEVICE) -> str:
 
 def with_device(flow: Flow, fix: str, node: ast.AST | None, wanted: str) -> str:
     """Spell `DEVICE` in a way that means the `wanted` device on the line of `node`."""
-    current = family.replica_device(flow.failure) or f"cuda:{flow.failure.record.get('device') or 0}"
+    current = family.replica_device(flow.failure) or f"cuda:{flow.failure.snapshot.device or 0}"
     wanted = wanted if wanted == "cpu" or wanted.startswith("cuda:") else current
     literal = '"cuda"' if wanted == current else f'"{wanted}"'
     spellings = _spellings(flow, node, wanted, current) if node is not None and DEVICE in fix else iter(())
@@ -58,7 +58,7 @@ def _spellings(flow: Flow, node: ast.AST, wanted: str, current: str) -> Iterator
     uses = [syntax.variable_at(node, name) for name in dict.fromkeys(names) if name]
     held = {use.id: value for use in uses if _is_defined(use) and (value := _value(flow, use))}
     tensors = [name for name, each in held.items() if each.is_tensor and each.device == wanted]
-    like = [f"{name}.device" for name in tensors if not held[name].facts.get("parameter")]
+    like = [f"{name}.device" for name in tensors if not held[name].parameter]
     meant = (wanted, "cuda") if wanted == current else (wanted,)
     chosen = [name for name, each in held.items() if each.value in meant and not family.replica_device(flow.failure)]
     if (own := held.get("self")) is None or not own.is_module or getattr(scope, "name", "") == "__init__":

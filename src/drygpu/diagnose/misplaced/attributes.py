@@ -19,15 +19,15 @@ def explain(flow: Flow, tensor: Value) -> Verdict | None:
             continue  # a hook's own tensor, which the module cannot register
         owner = family.original(hold.module, failure)
         moved = family.last_move(owner)
-        if not _was_there_from_the_start(flow, hold, tensor, moved[1]["clock"] if moved else 0):
+        if not _was_there_from_the_start(flow, hold, tensor, moved[1].clock if moved else 0):
             continue
-        if not moved and not owner.facts.get("users"):  # a library's module, such as a metric, moves its own tensors
+        if not moved and not owner.users:  # a library's module, such as a metric, moves its own tensors
             return _library_module(flow, tensor, owner)
         state = [each for _, each in family.root(hold.module).state()]
-        missed = moved and moved[1]["device"] and not spellings.may_be(moved[1]["device"], tensor.device)
+        missed = moved and moved[1].device and not spellings.may_be(moved[1].device, tensor.device)
         if state and not missed and all(each.device == tensor.device for each in state):
             return None if tensor.on_gpu else registered.explain(flow, state[0])  # the whole model is here too
-        mover = "DataParallel copies" if hold.module.facts.get("replica") and tensor.on_gpu else "`.to()` moves"
+        mover = "DataParallel copies" if hold.module.replica and tensor.on_gpu else "`.to()` moves"
         whole = family.root(owner)
         cause = family.assignment(hold.module, hold.attribute, failure) or located(tensor.origin)
         return Verdict(
@@ -37,7 +37,7 @@ def explain(flow: Flow, tensor: Value) -> Verdict | None:
             _fix(hold, tensor, flow.sources.at((cause.file, cause.line)) if cause else None),
             DEFECT,
             f"self.{hold.path}",
-            (moved and located(moved[1]["site"], "the model is moved here"),),
+            (moved and located(moved[1].site, "the model is moved here"),),
             tree.draw(whole, family.dotted(whole, failure)),
         )
     return None
@@ -62,10 +62,10 @@ def _was_there_from_the_start(flow: Flow, hold: Hold, tensor: Value, moved_at: i
         and (flow.running(syntax.scope_of(made)) or _function(made) == "forward")
     ):
         return _function(made) == "__init__"
-    entry = family.original(hold.module, failure).history.get("assigned", {}).get(hold.attribute)
-    if entry is None or entry["clock"] < moved_at:
+    entry = family.original(hold.module, failure).history.assigned.get(hold.attribute)
+    if entry is None or entry.clock < moved_at:
         return True
-    statement = flow.sources.at(entry["site"])
+    statement = flow.sources.at(entry.site)
     return statement is None or _function(statement) == "__init__"
 
 
@@ -75,10 +75,10 @@ def _function(node: ast.AST) -> str:
 
 def _fix(hold: Hold, tensor: Value, assignment: ast.AST | None) -> str:
     name = hold.attribute
-    if tensor.facts.get("parameter") and hold.via:
+    if tensor.parameter and hold.via:
         kind = "Dict" if "dict" in hold.via[0].type.lower() else "List"
         return f"Make `self.{name}` an nn.Parameter{kind}.{advice.NEW_KEYS}"
-    if "Copy" in (tensor.facts.get("grad_fn") or ""):
+    if "Copy" in tensor.grad_fn:
         return f"Assign the nn.Parameter itself, without `.cuda()` or `.to()`, and move the module.{advice.NEW_KEYS}"
     if hold.via:
         return f"Move the tensors of `self.{name}` to the input's device where they are used, or make each a buffer."

@@ -5,13 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from drygpu.diagnose.failure import Failure, Value, located
 from drygpu.diagnose.source import syntax
 from drygpu.findings import Location
-
-Move = dict[str, Any]
+from drygpu.protocol.snapshot import Move
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ def aliases(failure: Failure, tensor: Value) -> list[Value]:
 
 
 def original(module: Value, failure: Failure) -> Value:
-    position = module.facts.get("original")
+    position = module.original
     return module if position is None else failure.objects[position]
 
 
@@ -58,11 +56,7 @@ def plain_holds(value: Value, via: tuple[Value, ...] = (), path: str = "") -> It
         if holder.is_module:
             if not holder.registers(name):
                 yield Hold(holder, name, via, name + path)
-        elif (
-            len(via) < 3
-            and holder not in via
-            and (holder.sort != "object" or holder.facts.get("users") or value.is_tensor)
-        ):
+        elif len(via) < 3 and holder not in via and (holder.sort != "object" or holder.users or value.is_tensor):
             step = f".{name}" if holder.sort == "object" else "" if holder.sort == "callable" else _subscript(name)
             yield from plain_holds(holder, (holder, *via), step + path)
 
@@ -91,16 +85,16 @@ def devices(module: Value) -> set[str]:
 def last_move(module: Value) -> tuple[Value, Move] | None:
     """The latest call that moved, or was meant to move, this module or one above it."""
     modules = [module, *(above for above, _ in lineage(module))]
-    moves = [(each, move) for each in modules for move in each.history.get("moves", ()) if move["site"]]
-    placing = [(each, move) for each, move in moves if move["device"]]
-    empty = [(each, move) for each, move in moves if move["verb"] == "to" and not move["device"]]
-    return max(placing or empty, key=lambda pair: pair[1]["clock"], default=None)
+    moves = [(each, move) for each in modules for move in each.history.moves if move.site]
+    placing = [(each, move) for each, move in moves if move.device]
+    empty = [(each, move) for each, move in moves if move.verb == "to" and not move.device]
+    return max(placing or empty, key=lambda pair: pair[1].clock, default=None)
 
 
 def assignment(module: Value, attribute: str, failure: Failure) -> Location | None:
     """The line that set a module's attribute. A copied module has no history, so its class's source answers."""
-    if entry := original(module, failure).history.get("assigned", {}).get(attribute):
-        return located(entry["site"])
+    if entry := original(module, failure).history.assigned.get(attribute):
+        return located(entry.site)
     stores = [
         node
         for node in failure.sources.named(attribute)
@@ -113,7 +107,7 @@ def assignment(module: Value, attribute: str, failure: Failure) -> Location | No
 
 def construction(value: Value, failure: Failure) -> Location | None:
     """The line that built an object. A helper that builds such objects for several callers passes the blame on."""
-    sites = value.history.get("made", [])
+    sites = value.history.made
     for site in sites[:-1]:
         statement = failure.sources.at(site)
         helper = getattr(syntax.scope_of(statement), "name", "") if statement else ""

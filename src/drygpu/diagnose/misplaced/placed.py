@@ -33,7 +33,7 @@ def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
 
 
 def borrowed(flow: Flow) -> Verdict | None:
-    """No line allocated a tensor that lives in a NumPy array's memory. If one call on the way can have made it, that did."""
+    """No line allocated a tensor that lives in a NumPy array's memory. One call on the way may have made it."""
     nodes = list(flow.upstream(*(now for _, now in flow.stack), entering=("forward",)))
     moved = {syntax.receiver(node) for node in nodes if spellings.is_move(node, flow)}
     calls = [

@@ -7,11 +7,13 @@ import dataclasses
 
 from drygpu.diagnose.failure import Failure, Value, located
 from drygpu.diagnose.misplaced import advice, family, placed, spellings, tree
-from drygpu.diagnose.misplaced.family import Hold, Move
+from drygpu.diagnose.misplaced.family import Hold
 from drygpu.diagnose.misplaced.verdict import CHOICE, DEFECT, LIKELY, NEUTRAL, OMISSION, SUSPECT, Verdict
 from drygpu.diagnose.source import bindings, syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Location
+from drygpu.protocol.site import Site
+from drygpu.protocol.snapshot import Move
 
 _REGISTERING = {
     "list": "nn.ModuleList",
@@ -24,7 +26,7 @@ _REGISTERING = {
 def explain(flow: Flow, tensor: Value) -> Verdict | None:
     """`tensor` is registered in a module."""
     failure, links = flow.failure, family.lineage(tensor)
-    if links[-1][0].facts.get("replica"):
+    if links[-1][0].replica:
         return None  # a replica's copies are where DataParallel put them
     if verdict := _original_in_replica(failure, tensor) or unregistered(failure, tensor, family.root(tensor)):
         return verdict
@@ -36,7 +38,7 @@ def explain(flow: Flow, tensor: Value) -> Verdict | None:
     if moved is None:
         return never_moved(failure, tensor)
     module, move = moved
-    if move["device"] is None:
+    if move.device is None:
         return _moved_to_none(failure, module, move) or never_moved(failure, tensor)
     return _added_later(flow, tensor, module, move) or _moved_there(failure, tensor, module, move)
 
@@ -47,7 +49,7 @@ def _original_in_replica(failure: Failure, tensor: Value) -> Verdict | None:
     if replica is None or not any(module.is_a("DataParallel") for module, _ in links):
         return None
     reached = [tensor, *(module for module, _ in links)]
-    holds = [hold for value in reached for hold in family.plain_holds(value) if hold.module.facts.get("replica")]
+    holds = [hold for value in reached for hold in family.plain_holds(value) if hold.module.replica]
     holds = [hold for hold in holds if not hold.attribute.startswith("_flat")]
     running = [frame.locals.get("self") for frame in failure.frames]
     named = {getattr(node, "attr", "") for frame in failure.user_frames for node in _running_nodes(failure, frame.site)}
@@ -87,18 +89,18 @@ def _reached_directly(failure: Failure, tensor: Value) -> Verdict:
 def _tied(failure: Failure, tensor: Value) -> Verdict | None:
     """Two modules share the tensor and were moved to different devices. The later move took it from the other."""
     owners = [holder for holder, name in tensor.holders if holder.registers(name)]
-    moves = sorted((moved[1] for moved in map(family.last_move, owners) if moved), key=lambda move: move["clock"])
-    if len({move["device"] for move in moves}) < 2:
+    moves = sorted((moved[1] for moved in map(family.last_move, owners) if moved), key=lambda move: move.clock)
+    if len({move.device for move in moves}) < 2:
         return None
     why = "It is shared by two layers, and this move of one takes it away from the other."
     fix = "Keep layers that share a weight on one device."
-    related = (located(moves[0]["site"], "the other layer is moved here"),)
+    related = (located(moves[0].site, "the other layer is moved here"),)
     return Verdict(
-        "hardcoded-device", located(moves[-1]["site"]), why, fix, DEFECT, family.dotted(tensor, failure), related
+        "hardcoded-device", located(moves[-1].site), why, fix, DEFECT, family.dotted(tensor, failure), related
     )
 
 
-def _running_nodes(failure: Failure, site: list[object]) -> list[ast.AST]:
+def _running_nodes(failure: Failure, site: Site) -> list[ast.AST]:
     node = failure.sources.at(site)
     return list(ast.walk(node)) if node else []
 
@@ -110,10 +112,10 @@ def unregistered(failure: Failure, tensor: Value, top: Value) -> Verdict | None:
         moved = family.last_move(owner)
         elsewhere = family.devices(family.root(hold.module)) - {tensor.device}
         if family.root(owner) is top or not (
-            elsewhere or (moved and not spellings.may_be(moved[1]["device"], tensor.device))
+            elsewhere or (moved and not spellings.may_be(moved[1].device, tensor.device))
         ):
             continue
-        mover = "DataParallel" if hold.module.facts.get("replica") and tensor.on_gpu else "`.to()`"
+        mover = "DataParallel" if hold.module.replica and tensor.on_gpu else "`.to()`"
         return Verdict(
             "unregistered-module",
             family.assignment(hold.module, hold.attribute, failure),
@@ -121,7 +123,7 @@ def unregistered(failure: Failure, tensor: Value, top: Value) -> Verdict | None:
             _registering(hold) + advice.NEW_KEYS,
             DEFECT,
             f"self.{hold.path}",
-            (moved and located(moved[1]["site"], "the model is moved here"),),
+            (moved and located(moved[1].site, "the model is moved here"),),
             tree.draw(family.root(owner), family.dotted(family.root(owner), failure)),
         )
     return None
@@ -191,28 +193,28 @@ def _largest_part_with(tensor: Value) -> Value:
 
 
 def _moved_to_none(failure: Failure, module: Value, move: Move) -> Verdict | None:
-    statement = failure.sources.at(move["site"])
+    statement = failure.sources.at(move.site)
     calls = [node for node in ast.walk(statement) if syntax.called(node) == "to"] if statement else []
     flow = Flow(failure)
     given = [argument for call in calls if (argument := spellings.device_argument(call, flow))]
-    if not given and (statement is not None or move["dtype"]):
+    if not given and (statement is not None or move.dtype):
         return None  # it changes the dtype or the memory format
     name = f"`{syntax.text(given[0])}`" if given else "The device"
     why = f"{name} is None here, and `.to(None)` moves nothing."
     fix = "Pass the device that was really chosen, and refuse None."
-    return Verdict("move-to-none", located(move["site"]), why, fix, DEFECT, family.dotted(module, failure))
+    return Verdict("move-to-none", located(move.site), why, fix, DEFECT, family.dotted(module, failure))
 
 
 def _added_later(flow: Flow, tensor: Value, moved: Value, move: Move) -> Verdict | None:
     failure, cause, part = flow.failure, None, tensor
     for module, name in family.lineage(tensor):
-        entry = module.history.get("assigned", {}).get(name)
-        if entry and entry["clock"] > move["clock"]:
-            cause, part = located(entry["site"]), module.members[name]
+        entry = module.history.assigned.get(name)
+        if entry and entry.clock > move.clock:
+            cause, part = located(entry.site), module.members[name]
         if module is moved:
             break
     if cause is None:
-        if spellings.may_be(move["device"], tensor.device):
+        if spellings.may_be(move.device, tensor.device):
             return None
         part = _largest_part_with(tensor)
         built = family.construction(part, failure) if part.is_module and part is not moved else None
@@ -225,7 +227,7 @@ def _added_later(flow: Flow, tensor: Value, moved: Value, move: Move) -> Verdict
         "Change the model before moving it, or give the new part the device of the one that it replaces.",
         DEFECT,
         family.dotted(part, failure),
-        (located(move["site"], "the model is moved here"), located(tensor.origin, "the new part is made here")),
+        (located(move.site, "the model is moved here"), located(tensor.origin, "the new part is made here")),
         tree.draw(whole, family.dotted(whole, failure)),
     )
 
@@ -241,31 +243,29 @@ def _data_assignment(flow: Flow, tensor: Value) -> Location | None:
         given = list(flow.upstream(*flow.bound(bindings.binding_of(store))))
         return origin in map(syntax.where, given) if origin else "from_numpy" in map(syntax.called, given)
 
-    return syntax.sole(filter(gives_the_tensor, stores), "")[0]
+    return syntax.sole((store for store in stores if gives_the_tensor(store)), "")[0]
 
 
 def _moved_there(failure: Failure, tensor: Value, module: Value, move: Move) -> Verdict:
-    subject, cause, whole = family.dotted(module, failure), located(move["site"]), family.root(tensor)
+    subject, cause, whole = family.dotted(module, failure), located(move.site), family.root(tensor)
     detail = tree.draw(whole, family.dotted(whole, failure))
-    statement, flow = failure.sources.at(move["site"]), Flow(failure)
+    statement, flow = failure.sources.at(move.site), Flow(failure)
     calls = [node for node in syntax.header(statement) if isinstance(node, ast.Call) and spellings.is_move(node, flow)]
     given = [spellings.device_argument(call, flow) for call in calls]
     related = tuple(placed.setting(flow, argument, tensor.device) for argument in given)
     fix = "Move the module and its inputs with one and the same `device`."
     if not tensor.on_gpu:
         modules = (module, *(above for above, _ in family.lineage(module)))
-        was_on_gpu = any(
-            str(each["device"]).startswith("cuda") for part in modules for each in part.history.get("moves", ())
-        )
+        was_on_gpu = any(str(each.device).startswith("cuda") for part in modules for each in part.history.moves)
         runs = any(frame.locals.get("self") in module.modules() for frame in failure.frames)
         offloaded = was_on_gpu and module is not whole and any(each.on_gpu for _, each in whole.state())
         why, weight = "This line puts it there.", OMISSION
-        if was_on_gpu or move["verb"] == "cpu":
+        if was_on_gpu or move.verb == "cpu":
             why, weight = "It is moved to the CPU here, in place, and never moved back.", SUSPECT
             fix = "Move it back afterwards, or move a copy."
         deliberate = offloaded or not (was_on_gpu or runs)  # the second is a copy of the weights, such as an average
         return Verdict("module-not-moved", cause, why, fix, weight, subject, related, detail, deliberate=deliberate)
-    bare = not whole.is_a("DataParallel") and move["device"] == "cuda" and (move["verb"] == "to" or not any(given))
+    bare = not whole.is_a("DataParallel") and move.device == "cuda" and (move.verb == "to" or not any(given))
     fixed = bare or (failure.rank is not None and any(syntax.literal(argument) is not None for argument in given))
     why = "With no index, this move means the GPU that is current at the time." if bare else "This line puts it there."
     fix = placed.redirected(calls[0], given[0]) if len(calls) == 1 else fix

@@ -39,7 +39,7 @@ def draw(module: Value, name: str = "model") -> str | None:
 def _part(name: str, value: Value, seen: set[Value], hidden: bool = False) -> _Part | None:
     if value.is_tensor:
         return _Part(name, value.type, {value.device}, hidden)
-    if value in seen or not (value.sort in ("module", "container") or value.facts.get("users")):
+    if value in seen or not (value.sort in ("module", "container") or value.users):
         return None
     seen.add(value)
     members = sorted(value.members.items(), key=lambda member: not value.registers(member[0]))

@@ -27,7 +27,7 @@ class Flow:
         self.stack: list[tuple[Frame, ast.AST]] = [(frame, node) for frame, node in sited if node]
         self._entered: dict[ast.AST, ast.Call] = {}  # the call through which the walk went into a function
         for position, (frame, node) in enumerate(self.stack[1:], 1):
-            if frame.span is None:  # of the line's calls, the running one is that of the next frame's function
+            if frame.site.column is None:  # of the line's calls, the running one is that of the next frame's function
                 inner = syntax.scope_of(self.stack[position - 1][1])
                 calls = (each for each in self.sources.candidates(frame.site) if isinstance(each, ast.Call))
                 self.stack[position] = (frame, next((call for call in calls if inner in self.callees(call)), node))
@@ -46,14 +46,14 @@ class Flow:
 
     def value(self, node: ast.AST | None, even_if_rebound: bool = False) -> Value | None:
         """What a name, or a chain of attributes and subscripts, held when the program was at that node."""
-        if isinstance(node, ast.Constant):
-            return Value("scalar", type(node.value).__name__, {"value": node.value})
+        if isinstance(node, ast.Constant) and isinstance(node.value, int | float | str | None):
+            return Value("scalar", type(node.value).__name__, value=node.value)
         if isinstance(node, ast.Name) and self._failure:
             return self._named(node, even_if_rebound)
         if isinstance(node, ast.Attribute):
             holder = self.value(node.value, even_if_rebound)
             if holder and holder.is_tensor and node.attr in ("device", "dtype"):
-                return Value("scalar", node.attr, {"value": holder.facts.get(node.attr)})
+                return Value("scalar", node.attr, value=getattr(holder, node.attr))
             return (
                 holder
                 if holder and holder.is_tensor and node.attr == "data"
@@ -62,7 +62,7 @@ class Flow:
         if isinstance(node, ast.Subscript) and (holder := self.value(node.value, even_if_rebound)):
             key = key.value if (key := self.value(node.slice)) else syntax.literal(node.slice)
             if isinstance(key, int) and key < 0:
-                key += holder.facts.get("length", len(holder.facts.get("registered", ())))
+                key += holder.length or len(holder.registered)
             return holder.members.get(str(key))
         return None
 
@@ -288,7 +288,7 @@ class Flow:
         for name in names:
             functions = (node for node in self.sources.named(name) if isinstance(node, ast.FunctionDef))
             by_class = {owner.name: node for node in functions if (owner := syntax.class_of(node))}
-            found += [by_class[base] for base in instance.facts.get("bases", ()) if base in by_class][:1]
+            found += [by_class[base] for base in instance.bases if base in by_class][:1]
         return found
 
     def callbacks(self, node: ast.AST, names: tuple[str, ...]) -> list[ast.AST]:

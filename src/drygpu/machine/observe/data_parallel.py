@@ -15,6 +15,7 @@ from drygpu.machine import patch
 from drygpu.machine.observe import history, sources, tensors
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records
+from drygpu.protocol.snapshot import Line, Split
 from drygpu.usercode import frames_from, is_user_file
 
 _MODULE_FILE = nn.modules.module.__file__
@@ -76,15 +77,14 @@ def _scattered(caller: FrameType, result: Any, wrapper: nn.Module, inputs: Any, 
     """Note the arguments as they were before the split."""
     arguments = [*enumerate(inputs), *(keywords or {}).items()]
     given = {name: _tensor_of(value) for name, value in arguments}
-    shapes = [(name, None if tensor is None else tuple(tensor.shape)) for name, tensor in given.items()]
-    split = history.entry(caller, arguments=shapes, parts=len(result[0]), gpus=len(wrapper.device_ids))
-    split["lists"] = [len(value) for _, value in arguments if isinstance(value, list | tuple)]
-    if len({shape[wrapper.dim :][:1] for _, shape in shapes if shape}) > 1:
-        split["origins"] = [
-            (name, tensors.describe(each).get("origin")) for name, each in given.items() if each is not None
-        ]
+    shapes = {name: None if tensor is None else tuple(tensor.shape) for name, tensor in given.items()}
+    differ = len({shape[wrapper.dim :][:1] for shape in shapes.values() if shape}) > 1
+    origins = {name: tensors.describe(each).origin for name, each in given.items() if differ and each is not None}
+    lists = [len(value) for _, value in arguments if isinstance(value, list | tuple)]
     known = history.of(wrapper, caller)
-    known.events["split"] = split
+    known.split = split = Split(
+        history.user_site(caller), shapes, origins, lists, len(result[0]), len(wrapper.device_ids)
+    )
     _latest.split = (split, known.made[:1]) if wrapper.dim == 0 else None
 
 
@@ -96,15 +96,15 @@ def _tensor_of(value: Any) -> torch.Tensor | None:
     return value if isinstance(value, torch.Tensor) else None
 
 
-def _watch_first_input(replica: nn.Module, rnn: nn.Module, split: dict[str, Any], wrapped: list[history.Site]) -> None:
+def _watch_first_input(replica: nn.Module, rnn: nn.Module, split: Split, wrapped: list[Line]) -> None:
     """An RNN that takes the sequence first runs happily on half of each sequence. Compare its input with the split."""
 
     def compare(caller: FrameType, sequence: torch.Tensor, *rest: Any) -> None:
-        for _, shape in split["arguments"]:
+        for shape in split.shapes.values():
             if shape and len(shape) > 1 and sequence.dim() == 3:
-                piece = -(-shape[0] // split["parts"])
+                piece = -(-shape[0] // split.parts)
                 if piece != shape[1] and tuple(sequence.shape[:2]) == (piece, shape[1]):
-                    records.write(seen.SequenceSplit(next(iter(wrapped), split["site"]), shape))
+                    records.write(seen.SequenceSplit(next(iter(wrapped), split.site), shape))
                 return
 
     methods = types.SimpleNamespace(check_input=rnn.check_input)  # the original's, so that no cycle holds the replica

@@ -25,6 +25,7 @@ from drygpu.machine.observe import history, lost_parameters, snapshot
 from drygpu.machine.start import children, lifetime
 from drygpu.protocol import records
 from drygpu.protocol.events import Broken, Ends, Failed, Retrieved
+from drygpu.protocol.snapshot import Snapshot
 from drygpu.usercode import is_user_file
 
 # A program that logs a thousand errors and goes on should not pay for a thousand snapshots.
@@ -36,7 +37,7 @@ _MACHINE = os.path.dirname(machine.__file__) + os.sep
 
 _survived: list[object] = []
 _last_fatal: object = None
-_early: dict[object, dict[str, Any]] = {}  # snapshots from before a handler began to tidy up
+_early: dict[object, Snapshot] = {}  # snapshots from before a handler began to tidy up
 _busy = threading.local()
 
 

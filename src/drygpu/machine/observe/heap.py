@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import functools
 import itertools
 import sys
@@ -16,9 +17,14 @@ from torch import nn
 
 from drygpu.machine.observe import data_parallel, history, tensors
 from drygpu.protocol import records
+from drygpu.protocol.snapshot import Thing
 from drygpu.usercode import is_user_file
 
+# These limits keep a snapshot to about a second and a few megabytes, whatever the program holds.
 _MAX_OBJECTS = 30_000
+_MAX_COUNTED = 100_000
+_MAX_WEIGHED = 2000
+_FEW = 8  # a batch or a model's output has no more parts than this
 _MAX_ITEMS = 48
 _MAX_ATTRIBUTES = 400
 _MAX_GRAPHS = 200
@@ -37,12 +43,12 @@ class Heap:
     """`add` the roots, the most important first, then `finish`. Breadth first, so a limit cuts off what is far."""
 
     def __init__(self) -> None:
-        self.objects: list[dict[str, Any]] = []
+        self.objects: list[Thing] = []
         self._positions: dict[int, int] = {}
         self._kept: list[Any] = []  # so that no id is reused before we are done
-        self._pending: collections.deque[tuple[Any, dict[str, Any], int]] = collections.deque()
+        self._pending: collections.deque[tuple[Any, Thing, int]] = collections.deque()
 
-    def add_facts(self, facts: dict[str, Any]) -> int:
+    def add_facts(self, facts: Thing) -> int:
         self.objects.append(facts)
         return len(self.objects) - 1
 
@@ -51,7 +57,7 @@ class Heap:
             facts = _describe(thing)
             self._positions[id(thing)] = self.add_facts(facts)
             self._kept.append(thing)
-            if facts["sort"] == "module" or (depth > 0 and facts["sort"] not in ("tensor", "scalar")):
+            if facts.sort == "module" or (depth > 0 and facts.sort not in ("tensor", "scalar")):
                 self._pending.append((thing, facts, depth))
         return self._positions[id(thing)]
 
@@ -62,85 +68,82 @@ class Heap:
         while self._pending and len(self.objects) < _MAX_OBJECTS:
             thing, facts, depth = self._pending.popleft()
             with records.guard("describing the objects around an error"):
-                if facts["sort"] == "module":
+                if facts.sort == "module":
                     self._expand_module(thing, facts)
                 else:
-                    cost = _LIBRARY_COST if facts["sort"] == "object" and not _is_users(type(thing)) else 1
-                    facts["members"] = self.add_names(_members(thing), depth - cost)
+                    cost = _LIBRARY_COST if facts.sort == "object" and not _is_users(type(thing)) else 1
+                    facts.links = self.add_names(_members(thing), depth - cost)
 
     def weigh_graphs(self) -> None:
         """Add the size of its autograd graph to each tensor that is not just one item of many."""
-        in_bulk = {
-            item for facts in self.objects if facts.get("length", 0) > 8 for item in facts.get("members", {}).values()
-        }
-        graphs = [thing for thing in self._kept if self.objects[self._positions[id(thing)]].get("grad_fn")]
+        in_bulk = {item for facts in self.objects if facts.length > _FEW for item in facts.links.values()}
+        graphs = [thing for thing in self._kept if self.objects[self._positions[id(thing)]].grad_fn]
         for tensor in [each for each in graphs if self._positions[id(each)] not in in_bulk][:_MAX_GRAPHS]:
-            self.objects[self._positions[id(tensor)]]["graph_nodes"] = tensors.graph_nodes(tensor, _MAX_GRAPH_NODES)
+            self.objects[self._positions[id(tensor)]].graph_nodes = tensors.graph_nodes(tensor, _MAX_GRAPH_NODES)
 
-    def _expand_module(self, module: nn.Module, facts: dict[str, Any]) -> None:
+    def _expand_module(self, module: nn.Module, facts: Thing) -> None:
         own = _attributes(module)
         tables = [own.get(name) for name in ("_parameters", "_former_parameters", "_buffers", "_modules")]
         registered = {name: member for table in tables if table for name, member in _items(table) if member is not None}
         plain = [(name, member) for name, member in own.items() if name not in _MODULE_INTERNALS]
         plain += [(name, own[name]) for name in _HOOKS if own.get(name)]
-        facts["members"] = self.add_names([*plain, *registered.items()])
-        facts["registered"] = list(registered)
+        facts.links = self.add_names([*plain, *registered.items()])
+        facts.registered = [name for name in registered if type(name) is str]
         if len(own.get("_modules") or ()) == 1:  # it may be a wrapper
             for child in registered.values():
                 self._note_class(child)
         if own.get("_is_replica"):
             original = data_parallel.original(module)
-            facts["replica"] = True
-            facts["original"] = None if original is None else self.add(original)
+            facts.replica = True
+            facts.original = None if original is None else self.add(original)
 
     def _note_class(self, module: Any) -> None:
         if issubclass(type(module), nn.Module):
             offered = {name for base in type(module).__mro__ for name in vars(base)} - vars(nn.Module).keys()
-            self.objects[self.add(module)]["offers"] = sorted(offered)
+            self.objects[self.add(module)].offers = sorted(offered)
 
 
-def _describe(thing: Any) -> dict[str, Any]:
+def _describe(thing: Any) -> Thing:
     kind = type(thing)
-    facts: dict[str, Any] = {"sort": "object", "type": kind.__name__}
     if issubclass(kind, torch.Tensor):
         return tensors.describe(thing)
     if kind in _SCALARS or kind in (torch.device, torch.dtype):
         value = thing if kind in _SCALARS else str(thing)
         too_big = kind is int and abs(thing) > 1 << 64
-        return facts | {"sort": "scalar", "value": value[:200] if kind is str else 1 << 64 if too_big else value}
+        return Thing("scalar", kind.__name__, value=value[:200] if kind is str else 1 << 64 if too_big else value)
     if issubclass(kind, (*_SEQUENCES, dict)):
-        return facts | {"sort": "container"} | _load(thing)
+        return _container(thing)
     if issubclass(kind, types.FunctionType | types.MethodType | functools.partial):
-        return facts | {"sort": "callable"}
-    facts["bases"] = [base.__name__ for base in kind.__mro__[:-1]]
-    facts["users"] = _is_users(kind)
-    if issubclass(kind, nn.Module):
-        facts["sort"] = "module"
+        return Thing("callable", type(thing).__name__)
+    facts = Thing("module" if issubclass(kind, nn.Module) else "object", kind.__name__, users=_is_users(kind))
+    facts.bases = [base.__name__ for base in kind.__mro__[:-1]]
     if kind is torch.Generator:
-        facts["device"] = str(thing.device)
-    if known := history.find(thing):
-        facts["history"] = known.to_json()
+        facts.device = str(thing.device)
+    if known := history.find(thing):  # a copy, since the program may go on and change it
+        facts.history = copy.copy(known)
+        facts.history.assigned = {name: each for name, each in list(known.assigned.items()) if type(name) is str}
     return facts
 
 
-def _load(container: Any) -> dict[str, int]:
-    """What a container weighs on the GPU: its tensors, and those of the tuples and dicts in it."""
-    items = [item for _, item in itertools.islice(_items(container), 100_000)]
-    if items and type(items[0]) in _SCALARS and type(items[-1]) in _SCALARS:
-        return {"length": len(items)}
-    graphs = weight = 0
-    for item in items[:2000]:
+def _container(container: Any) -> Thing:
+    """With what it weighs on the GPU: its tensors, and those of the tuples and dicts in it."""
+    items = [item for _, item in itertools.islice(_items(container), _MAX_COUNTED)]
+    facts = Thing("container", type(container).__name__, length=len(items))
+    if not items or (type(items[0]) in _SCALARS and type(items[-1]) in _SCALARS):
+        return facts
+    for item in (sample := items[:_MAX_WEIGHED]):
         nested = issubclass(type(item), tuple | list | dict)
-        parts = [part for _, part in itertools.islice(_items(item), 8)] if nested else [item]
+        parts = [part for _, part in itertools.islice(_items(item), _FEW)] if nested else [item]
         held = [part for part in parts if issubclass(type(part), torch.Tensor) and type(part) is not nn.Parameter]
-        graphs += any(map(tensors.holds_graph, held))
-        weight += sum(map(tensors.gpu_bytes, held))
-    return {"length": len(items), "graphs": graphs, "gpu_bytes": weight * len(items) // max(1, len(items[:2000]))}
+        facts.graphs += any(map(tensors.holds_graph, held))
+        facts.gpu_bytes += sum(map(tensors.gpu_bytes, held))
+    facts.gpu_bytes = facts.gpu_bytes * len(items) // len(sample)
+    return facts
 
 
 def _items(container: Any) -> Iterable[tuple[Any, Any]]:
     if issubclass(type(container), dict):
-        return list(itertools.islice(dict.items(container), 100_000))
+        return list(itertools.islice(dict.items(container), _MAX_COUNTED))
     base = next((base for base in _SEQUENCES if issubclass(type(container), base)), None)
     return enumerate(base.__iter__(container)) if base else ()  # type: ignore[attr-defined]
 

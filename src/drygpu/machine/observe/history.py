@@ -4,37 +4,23 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from drygpu.protocol.snapshot import Assignment, History, Line
 from drygpu.usercode import is_user_file
 
-Site = tuple[str, int]
-_CALLERS = 4
+_CALLERS = 4  # enough to get out of the helpers and builders around a constructor
 _clock = itertools.count(1)
 
 
-@dataclass
-class History:
-    """See `drygpu.diagnose.failure` for the meaning of the fields."""
-
-    subject: weakref.ref[Any]
-    made: list[Site]
-    assigned: dict[str, dict[str, Any]] = field(default_factory=dict)
-    moves: list[dict[str, Any]] = field(default_factory=list)
-    events: dict[str, dict[str, Any]] = field(default_factory=dict)
-
-    def to_json(self) -> dict[str, Any]:
-        return {"made": self.made, "assigned": dict(self.assigned), "moves": self.moves, "events": dict(self.events)}
-
-
 # By id, since a module may define equality and be unhashable.
-_histories: dict[int, History] = {}
+_histories: dict[int, tuple[weakref.ref[Any], History]] = {}
 
 
 def find(subject: object) -> History | None:
-    return _histories.get(id(subject))
+    known = _histories.get(id(subject))
+    return known[1] if known else None
 
 
 def of(subject: object, frame: FrameType) -> History:
@@ -42,8 +28,8 @@ def of(subject: object, frame: FrameType) -> History:
     key = id(subject)
     if key not in _histories:
         reference = weakref.ref(subject, lambda _, table=_histories: table.pop(key, None))  # type: ignore[misc]
-        _histories[key] = History(reference, _makers(subject, frame))
-    return _histories[key]
+        _histories[key] = (reference, History(_makers(subject, frame)))
+    return _histories[key][1]
 
 
 def living(kind: type, after: object = None) -> list[Any]:
@@ -55,10 +41,10 @@ def living(kind: type, after: object = None) -> list[Any]:
 
 def subject(key: int) -> Any:
     known = _histories.get(key)
-    return known.subject() if known else None
+    return known[0]() if known else None
 
 
-def user_site(frame: FrameType | None) -> Site | None:
+def user_site(frame: FrameType | None) -> Line | None:
     while frame is not None:
         if is_user_file(frame.f_code.co_filename):
             return frame.f_code.co_filename, frame.f_lineno
@@ -66,14 +52,14 @@ def user_site(frame: FrameType | None) -> Site | None:
     return None
 
 
-def entry(frame: FrameType, **facts: Any) -> dict[str, Any]:
-    return {"site": user_site(frame), "clock": next(_clock), **facts}
+def now(frame: FrameType) -> Assignment:
+    return Assignment(user_site(frame), next(_clock))
 
 
-def _makers(subject: object, frame: FrameType | None) -> list[Site]:
+def _makers(subject: object, frame: FrameType | None) -> list[Line]:
     """The user's lines that are building the object, outside its own constructors."""
     constructors = {getattr(vars(base).get("__init__"), "__code__", None) for base in type(subject).__mro__}
-    sites: list[Site] = []
+    sites: list[Line] = []
     constructing = False
     while frame is not None and len(sites) < _CALLERS:
         if frame.f_code in constructors and not sites:

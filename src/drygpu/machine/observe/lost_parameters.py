@@ -14,12 +14,13 @@ from torch import nn
 from drygpu.machine.observe import history
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records
+from drygpu.protocol.snapshot import Line
 from drygpu.usercode import is_user_file
 
 CONTAINERS = (list, tuple, dict)
 _MAX_STEPS = 6
 
-_suspects: dict[tuple[int, str], history.Site] = {}
+_suspects: dict[tuple[int, str], Line] = {}
 
 
 def install() -> None:
@@ -66,7 +67,7 @@ def _registered_parameters() -> set[int]:
     return held
 
 
-def _report(module: nn.Module, name: str, site: history.Site) -> None:
+def _report(module: nn.Module, name: str, site: Line) -> None:
     records.write(seen.ParameterLost(site, type(module).__name__, name))
 
 

@@ -10,10 +10,11 @@ from torch import nn
 
 from drygpu.machine import patch
 from drygpu.machine.observe import data_parallel, endings, history, lost_parameters, wrappers
+from drygpu.protocol.snapshot import Move
 
 _PLAIN = (int, float, bool, str, type(None))
 _REPLICATING = {id(nn.Module._replicate_for_data_parallel.__code__), id(nn.parallel.replicate.__code__)}
-_MOVES_KEPT = 6
+_MOVES_KEPT = 6  # from different lines; only the latest move and the latest cast decide anything
 _VERBS = {
     "cpu": ("cpu", None),
     "cuda": ("cuda", None),
@@ -38,14 +39,14 @@ def _assigning(caller: FrameType, module: nn.Module, name: str, value: Any) -> N
         return
     if name == "training":  # every module gets this at each train() and eval(), and only RNNs are hurt by it
         if isinstance(module, nn.RNNBase) and module.__dict__.get("training") != value:
-            history.of(module, caller).events["mode"] = history.entry(caller)
+            history.of(module, caller).mode = history.user_site(caller)
         return
     if "_is_replica" in module.__dict__:
         data_parallel.assigning(caller, module, name, value)
         return
     known = history.of(module, caller)
     if type(value) not in _PLAIN:
-        known.assigned[name] = history.entry(caller)
+        known.assigned[name] = history.now(caller)
         if type(value) in lost_parameters.CONTAINERS or (type(value) is torch.Tensor and value.requires_grad):
             lost_parameters.assigning(caller, module, name, value)
     if isinstance(module, wrappers.PARALLEL):
@@ -55,7 +56,7 @@ def _assigning(caller: FrameType, module: nn.Module, name: str, value: Any) -> N
 def _registering(caller: FrameType, module: nn.Module, name: str, value: Any) -> None:
     """`add_module` and `register_buffer` do not go through `__setattr__`."""
     if caller.f_code.co_name != "__setattr__" and "_is_replica" not in module.__dict__:
-        history.of(module, caller).assigned[name] = history.entry(caller)
+        history.of(module, caller).assigned[name] = history.now(caller)
 
 
 def _moved(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, **keywords: Any) -> None:
@@ -75,8 +76,8 @@ def _moved(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, *
     elif verb not in _VERBS:
         return
     known = history.of(module, caller)
-    move = history.entry(caller, verb=verb, device=device, dtype=dtype)
-    others = [earlier for earlier in known.moves if earlier["site"] != move["site"]]
+    move = Move(*history.now(caller), verb, device, dtype)
+    others = [earlier for earlier in known.moves if earlier.site != move.site]
     known.moves = [*others[-_MOVES_KEPT:], move]
 
 

@@ -5,14 +5,27 @@ from __future__ import annotations
 import collections
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from drygpu.machine import core
 from drygpu.machine.observe import history, tensors
 from drygpu.protocol import records
+from drygpu.protocol.snapshot import Line, Thing
 
 _MAX_OPERANDS = 256
-_recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=64)
+
+
+class KernelError(NamedTuple):
+    name: str
+    message: str
+    device_assert: bool
+    operands: list[tuple[str, Thing]]
+    site: Line | None
+    thread: int
+
+
+# Enough for every replica of a DataParallel, and for the errors that a handler survives before it gives up.
+_recent: collections.deque[KernelError] = collections.deque(maxlen=64)
 
 
 def install() -> None:
@@ -28,17 +41,10 @@ def _failed(error: core.OperatorError) -> None:
         operands = []
         for name, tensor in _sample(error.operands):
             facts = tensors.describe(tensor)
-            operands.append((name, facts | tensors.value_range(tensor) if error.device_assert else facts))
-        _recent.append(
-            {
-                "name": error.op,
-                "message": error.message,
-                "device_assert": error.device_assert,
-                "operands": operands,
-                "site": history.user_site(sys._getframe()),
-                "thread": threading.get_ident(),
-            }
-        )
+            facts.extremes = tensors.extremes(tensor) if error.device_assert else None
+            operands.append((name, facts))
+        site = history.user_site(sys._getframe())
+        _recent.append(KernelError(error.op, error.message, error.device_assert, operands, site, threading.get_ident()))
 
 
 def _sample(operands: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -52,15 +58,13 @@ def _sample(operands: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return kept[:_MAX_OPERANDS]
 
 
-def behind(message: str, site: history.Site | None) -> dict[str, Any] | None:
+def behind(message: str, site: Line | None) -> KernelError | None:
     """The kernel error that became the exception with this message, raised under this line of the user's."""
     recent = list(_recent)
     if "device-side assert" in message:  # it sticks, so later calls fail for the first one's sake
-        return next((error for error in reversed(recent) if error["device_assert"]), None)
+        return next((error for error in reversed(recent) if error.device_assert), None)
     matches = [
-        error
-        for error in recent
-        if error["site"] in (site, None) and error["message"].partition("\n")[0].strip() in message
+        error for error in recent if error.site in (site, None) and error.message.partition("\n")[0].strip() in message
     ]
-    own = [error for error in matches if error["thread"] == threading.get_ident()]
-    return (own or matches or [None])[-1]  # type: ignore[list-item]
+    own = [error for error in matches if error.thread == threading.get_ident()]
+    return next(reversed(own or matches), None)

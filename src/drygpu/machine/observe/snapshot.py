@@ -1,4 +1,4 @@
-"""An exception as a `failure` record. `drygpu.diagnose.failure` documents the fields."""
+"""An exception, its frames and all that they reach, as a `Snapshot`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import dis
 import inspect
 import itertools
-import json
 import os
 import sys
 from types import FrameType
@@ -18,8 +17,11 @@ from torch import nn
 from drygpu.machine import core
 from drygpu.machine.observe import history, operators, sources
 from drygpu.machine.observe.heap import Heap
+from drygpu.protocol.site import Site
+from drygpu.protocol.snapshot import Error, Frame, Held, Kernel, Snapshot
 from drygpu.usercode import frames_from, is_user_file
 
+# These limits keep a snapshot small. Each is far beyond what a cause has needed.
 _MAX_ERRORS = 5
 _MAX_FRAMES = 200
 _MAX_MESSAGE = 40_000
@@ -30,13 +32,13 @@ _RAISE = dis.opmap["RAISE_VARARGS"]
 Step = tuple[FrameType, int, int]  # a frame, with the line and the instruction that it had reached
 
 
-def take(exception: BaseException) -> dict[str, Any]:
+def take(exception: BaseException) -> Snapshot:
     heap = Heap()
     chain = _chain(exception)
     stacks = [steps(error) for error in chain]
     errors = [_error(error, stack, heap) for error, stack in zip(chain, stacks, strict=True)]
     for described in errors:
-        described["frames"] += _frames_being_compiled(exception)
+        described.frames.extend(_frames_being_compiled(exception))
     heap.finish()
     modules = [heap.add(module) for module in _root_modules()]
     running = [frame for stack in stacks for frame, _, _ in reversed(stack) if is_user_file(frame.f_code.co_filename)]
@@ -51,15 +53,15 @@ def take(exception: BaseException) -> dict[str, Any]:
     out_of_memory = any(isinstance(error, torch.OutOfMemoryError) for error in chain)
     if out_of_memory:
         heap.weigh_graphs()
-    taken = {
-        "errors": errors,
-        "objects": heap.objects,
-        "globals": names,
-        "modules": modules,
-        "sources": sources.texts([*spaces, *_files_in(heap)], [frame.f_code for frame in running]),
-        **_machine(out_of_memory),
-    }
-    return json.loads(json.dumps(taken, default=str))
+    texts = sources.texts([*spaces, *_files_in(heap)], [frame.f_code for frame in running])
+    taken = Snapshot(errors, heap.objects, names, modules, texts, visible=os.environ.get("CUDA_VISIBLE_DEVICES"))
+    with contextlib.suppress(RuntimeError):  # CUDA cannot be used, as after a fork
+        taken.gpus = core.device_count()
+        taken.device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        for device in range(taken.gpus if out_of_memory else 0):
+            for site, size, blocks in core.memory_by_site(device):
+                taken.memory.append(Held(device, site[:2] if site else None, size, blocks))
+    return taken
 
 
 def text(error: BaseException) -> str:
@@ -109,49 +111,37 @@ def _wrapped(error: BaseException) -> BaseException | None:
     return handled if raised or repeated else None
 
 
-def _frames_being_compiled(error: BaseException) -> list[dict[str, Any]]:
+def _frames_being_compiled(error: BaseException) -> list[Frame]:
     """torch.compile meets an error while it reads the user's functions, so they are in no traceback."""
     return [
-        {"file": each.filename, "line": each.lineno, "span": None, "function": each.name, "user": True, "locals": {}}
+        Frame(Site(each.filename, each.lineno), each.lineno, each.name, True, {})
         for each in vars(error).get("real_stack") or ()
         if is_user_file(each.filename)
     ]
 
 
-def _error(error: BaseException, stack: list[Step], heap: Heap) -> dict[str, Any]:
+def _error(error: BaseException, stack: list[Step], heap: Heap) -> Error:
     frames = [_frame(*step, heap) for step in reversed(stack)]
-    site = next(((frame["file"], frame["line"]) for frame in frames if frame["user"]), None)
-    message, operator = text(error), None
+    site = next(((frame.site.file, frame.line) for frame in frames if frame.user), None)
+    message, kernel = text(error), None
     if failed := operators.behind(message, site):
-        operator = {name: failed[name] for name in ("name", "message", "device_assert", "site")}
-        operator["operands"] = [(name, heap.add_facts(facts)) for name, facts in failed["operands"]]
-    rule = inspect.getattr_static(error, "drygpu_rule", None)
-    return {
-        "type": type(error).__name__,
-        "message": message,
-        "frames": frames[::-1],
-        "operator": operator,
-        "rule": rule,
-    }
+        operands = [(name, heap.add_facts(facts)) for name, facts in failed.operands]
+        kernel = Kernel(failed.name, failed.message, operands, failed.site)
+    return Error(
+        type(error).__name__, message, frames[::-1], kernel, inspect.getattr_static(error, "drygpu_rule", None)
+    )
 
 
-def _frame(frame: FrameType, line: int, instruction: int, heap: Heap) -> dict[str, Any]:
+def _frame(frame: FrameType, line: int, instruction: int, heap: Heap) -> Frame:
     code = frame.f_code
-    user = is_user_file(code.co_filename)
-    span = None
+    user, line = is_user_file(code.co_filename), line or code.co_firstlineno
+    site = Site(code.co_filename, line)
     if user and hasattr(code, "co_positions") and instruction >= 0:
+        first: Any
         first, last, column, end_column = next(itertools.islice(code.co_positions(), instruction // 2, None))
-        span = None if None in (first, last, column, end_column) else [first, column, last, end_column]
+        site = site if None in (first, last, column, end_column) else Site(site.file, first, column, last, end_column)
     own = _locals(frame) if code.co_flags & inspect.CO_OPTIMIZED else []
-    names = heap.add_names(own) if user else heap.add_names(own, _LIBRARY_DEPTH)
-    return {
-        "file": code.co_filename,
-        "line": line or code.co_firstlineno,
-        "span": span,
-        "function": code.co_name,
-        "user": user,
-        "locals": names,
-    }
+    return Frame(site, line, code.co_name, user, heap.add_names(own) if user else heap.add_names(own, _LIBRARY_DEPTH))
 
 
 def _locals(frame: FrameType) -> list[tuple[str, Any]]:
@@ -178,19 +168,4 @@ def _children(module: nn.Module) -> list[Any]:
 
 def _files_in(heap: Heap) -> list[str]:
     """The files that made something, which need not be imported under their own name."""
-    sites = [facts.get("origin") for facts in heap.objects]
-    sites += [site for facts in heap.objects for site in facts.get("history", {}).get("made", ())]
-    return [site[0] for site in sites if site]
-
-
-def _machine(out_of_memory: bool) -> dict[str, Any]:
-    facts: dict[str, Any] = {"gpus": 0, "device": None, "visible": os.environ.get("CUDA_VISIBLE_DEVICES"), "memory": []}
-    with contextlib.suppress(RuntimeError):  # CUDA cannot be used, as after a fork
-        facts["gpus"] = core.device_count()
-        if torch.cuda.is_initialized():
-            facts["device"] = torch.cuda.current_device()
-        for device in range(facts["gpus"] if out_of_memory else 0):
-            for site, size, blocks in core.memory_by_site(device)[:1000]:
-                place = site and [site.file, site.line]
-                facts["memory"].append({"device": device, "site": place, "bytes": size, "blocks": blocks})
-    return facts
+    return [site[0] for facts in heap.objects for site in (facts.origin, *facts.history.made) if site]

@@ -3,42 +3,39 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 import torch
 
 from drygpu.machine import core
+from drygpu.protocol.site import Site
+from drygpu.protocol.snapshot import Thing
 
 # What unusual tensors (sparse, nested, lazy, empty or of a subclass) raise when they have no answer.
 _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 
 
-def describe(tensor: torch.Tensor) -> dict[str, Any]:
-    facts: dict[str, Any] = {"sort": "tensor", "type": type(tensor).__name__}
+def describe(tensor: torch.Tensor) -> Thing:
+    facts = Thing("tensor", type(tensor).__name__)
     # When a question is refused, the earlier answers stand.
     with torch._C.DisableTorchFunction(), contextlib.suppress(*_REFUSALS):
-        facts["device"] = str(tensor.device)
-        facts["dtype"] = str(tensor.dtype).removeprefix("torch.")
-        facts["parameter"] = isinstance(tensor, torch.nn.Parameter)
-        facts["grad_fn"] = tensor.grad_fn and type(tensor.grad_fn).__name__
-        facts["shape"] = [int(size) for size in tensor.shape]
-        if storage := torch._C._storage_address(tensor):
-            facts["storage"] = storage
-        if site := core.origin(tensor):
-            span = (site.line, site.column, site.end_line, site.end_column)
-            facts["origin"] = [site.file, site.line] if None in span else [site.file, *span]
+        facts.device = str(tensor.device)
+        facts.dtype = str(tensor.dtype).removeprefix("torch.")
+        facts.parameter = isinstance(tensor, torch.nn.Parameter)
+        facts.grad_fn = type(tensor.grad_fn).__name__ if tensor.grad_fn else ""
+        facts.shape = [int(size) for size in tensor.shape]
+        facts.storage = torch._C._storage_address(tensor) or None
+        site = core.origin(tensor)
+        facts.origin = Site(site.file, site.line) if site and None in site else site
     return facts
 
 
-def value_range(tensor: torch.Tensor) -> dict[str, Any]:
-    """The extremes of a tensor, and its smallest value besides the one that losses ignore."""
+def extremes(tensor: torch.Tensor) -> tuple[float, float] | None:
+    """The lowest and the highest value, leaving out the label that losses ignore."""
     with torch._C.DisableTorchFunction(), contextlib.suppress(*_REFUSALS):
         values = core.host_view(tensor) if tensor.is_cuda else tensor.detach()
-        if values.is_floating_point():
-            return {"low": values.min().item(), "high": values.max().item()}
-        counted = values[values != -100]
-        return {"low": counted.min().item(), "high": counted.max().item()}
-    return {}
+        counted = values if values.is_floating_point() else values[values != -100]
+        return counted.min().item(), counted.max().item()
+    return None
 
 
 def gpu_bytes(tensor: torch.Tensor) -> int:
