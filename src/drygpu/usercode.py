@@ -1,10 +1,11 @@
-"""Which files are the user's own. Findings name lines in these, never in a library."""
+"""Which files are the user's own, and which belong to an installed package that a finding may still point into."""
 
 from __future__ import annotations
 
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from types import FrameType
 
 from drygpu.findings import Location
@@ -13,6 +14,62 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _EXAMPLES = _PACKAGE + "demos" + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = os.path.dirname(sys.executable) + os.sep
+
+_INSTALLED = ("site-packages", "dist-packages")
+# Packages that start other people's code. Starting one does not make it the user's project.
+_RUNNERS = frozenset(
+    """IPython _pytest accelerate coverage debugpy deepspeed drygpu execnet ipykernel ipykernel_launcher joblib
+    lightning nose2 pytest ray submitit torch torchx""".split()
+)
+
+
+def frames_from(frame: FrameType | None) -> list[FrameType]:
+    """This frame and its callers, innermost first."""
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _package_of(path: str) -> str | None:
+    """The top-level package or module that an installed file belongs to."""
+    parts = path.split(os.sep)
+    folders = [place for place, part in enumerate(parts[:-1]) if part in _INSTALLED]
+    return parts[folders[-1] + 1].removesuffix(".py") if folders else None
+
+
+def _projects() -> Iterator[str | None]:
+    """The installed packages that are the user's own work."""
+    # The one that was started, with `python -m` or by its command.
+    files = [frame.f_code.co_filename for frame in frames_from(sys._getframe())]
+    mains = (getattr(sys.modules.get(name), "__file__", None) or "" for name in ("__main__", "__mp_main__"))
+    for main in mains:
+        yield (
+            next(filter(None, map(_package_of, reversed(files))), None)
+            if main.startswith(_SCRIPTS)
+            else _package_of(main)
+        )
+    for folder in (entry for entry in sys.path if os.path.basename(entry) in _INSTALLED and os.path.isdir(entry)):
+        for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+            # One whose source is in the working folder, as when tests run against the built package.
+            if any(os.path.isfile(os.path.join(above, name, "__init__.py")) for above in (os.curdir, "src")):
+                yield name
+            # One that pip installed from a folder.
+            elif name.endswith(".dist-info") and '"dir_info"' in _read(folder, name, "direct_url.json"):
+                tops = (line.partition(",")[0].partition("/")[0] for line in _read(folder, name, "RECORD").splitlines())
+                yield from (top.removesuffix(".py") for top in set(tops))
+
+
+def _read(*parts: str) -> str:
+    try:
+        with open(os.path.join(*parts), encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+_PROJECTS = sorted({name for name in _projects() if name and name.isidentifier()} - _RUNNERS)
 
 # The core's frame reader cannot call Python, so the rule is data that both sides apply: the first row whose
 # text is in "\n" + path decides, and a path that matches none is the user's.
@@ -23,16 +80,22 @@ RULES: tuple[tuple[str, bool], ...] = (
     ("\n<python-input", True),
     ("\n<", False),
     ("\n" + _PACKAGE, False),
+    *((f"/{folder}/{name}{end}", True) for folder in _INSTALLED for name in _PROJECTS for end in ("/", ".py")),
     ("\n" + _STANDARD_LIBRARY, False),
     ("\n" + _SCRIPTS, False),
-    ("/site-packages/", False),
-    ("/dist-packages/", False),
+    *((f"/{folder}/", False) for folder in _INSTALLED),
 )
 
 
 @functools.lru_cache(maxsize=4096)
 def is_user_file(path: str) -> bool:
     return next((verdict for text, verdict in RULES if text in "\n" + path), True)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_package_file(path: str) -> bool:
+    """Whether a file is of an installed package that may hold a bug, which torch and pytest are taken not to."""
+    return not is_user_file(path) and _package_of(path) not in (None, "torch", "drygpu", "_pytest", "pluggy")
 
 
 def user_stack(frame: FrameType | None = None) -> list[Location]:
@@ -49,12 +112,3 @@ def user_stack(frame: FrameType | None = None) -> list[Location]:
 def user_line() -> Location | None:
     """The innermost of the user's lines on this thread's stack."""
     return next(iter(user_stack()), None)
-
-
-def frames_from(frame: FrameType | None) -> list[FrameType]:
-    """This frame and its callers, innermost first."""
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames

@@ -33,9 +33,12 @@ def _setting(script, name, default):
 
 @pytest.fixture(scope="session")
 def run_all(tmp_path_factory):
-    """run_all(scripts) -> {script: Outcome}. A script may ask for `# gpus: N` and `# memory: MiB`."""
+    """run_all(scripts) -> {script: Outcome}. A script may ask for `# gpus: N` and `# memory: MiB`.
 
-    def run_scripts(scripts):
+    `path` is a folder for PYTHONPATH.
+    """
+
+    def run_scripts(scripts, path=None):
         jobs = [
             {
                 "folder": str(tmp_path_factory.mktemp("run")),
@@ -47,6 +50,8 @@ def run_all(tmp_path_factory):
         ]
         driver = Path(__file__).with_name("forking.py").read_text()
         environment = {name: value for name, value in os.environ.items() if name != settings.VARIABLE}
+        if path:
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(path)]))
         done = subprocess.run(
             [sys.executable, "-m", "drygpu", "run", "--gpus=4", "--", sys.executable, "-c", driver, json.dumps(jobs)],
             env=environment | {"OMP_NUM_THREADS": "1"},
@@ -60,3 +65,10 @@ def run_all(tmp_path_factory):
         }
 
     return run_scripts
+
+
+@pytest.fixture(scope="session")
+def outcomes(run_all):
+    """Every program in bugs/, healthy/ and ordinary/, run once."""
+    patterns = ("bugs/*.py", "bugs/*/main.py", "healthy/*.py", "ordinary/*.py")
+    return run_all(sorted(script for pattern in patterns for script in Path(__file__).parent.glob(pattern)))

@@ -33,19 +33,6 @@ def marked(script):
     return {(str(file), number) for file, number, line in lines if line.endswith("# cause")}
 
 
-@pytest.fixture(scope="module")
-def outcomes(run_all):
-    return run_all(BUGS + HEALTHY + ORDINARY)
-
-
-@pytest.fixture(autouse=True)
-def no_rule_breaks(caplog):
-    """`diagnose` survives a rule that raises. A test should not."""
-    caplog.set_level("DEBUG", logger="drygpu.diagnose")
-    yield
-    assert not [record.exc_info for record in caplog.get_records("call")]
-
-
 @pytest.mark.parametrize("script", BUGS, ids=name)
 def test_the_cause_is_named(outcomes, script):
     (finding,) = outcomes[script].findings

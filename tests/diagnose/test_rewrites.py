@@ -114,9 +114,9 @@ def rewritten(run_all, tmp_path_factory):
 
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_a_rewritten_bug_keeps_its_cause(rewritten, rewrite):
-    assert [(name, named) for name, guilty, named in rewritten[rewrite] if named - guilty] == []
+    wrong = [(name, sorted(named)) for name, guilty, named in rewritten[rewrite] if named - guilty]
     lost = [name for name, _, named in rewritten[rewrite] if not named]
-    assert len(lost) <= 0.02 * SAMPLE, lost
+    assert not wrong and len(lost) <= 0.02 * SAMPLE, f"wrong: {wrong}, lost: {lost}"
 
 
 def follow(finding):
@@ -126,9 +126,11 @@ def follow(finding):
     here = [node for node in ast.walk(tree) if getattr(node, "lineno", None) == line]
     if match := re.match(r"Replace `(.*?)` with `(.*?)`", finding.fix):
         node, new = next(node for node in here if ast.unparse(node) == match[1]), match[2]
-    elif match := re.match(r"Pass `(\w+=.*?)` to `(.*?)`\.", finding.fix):
-        node = next(node for node in here if isinstance(node, ast.Call) and ast.unparse(node.func) == match[2])
-        new = f"{ast.unparse(node)[:-1]}, {match[1]})"
+    elif match := re.match(r"Pass `(\w+=.*?)` to (?:each )?`(.*?)`\.", finding.fix):
+        name, _, value = match[1].partition("=")
+        for call in (node for node in here if isinstance(node, ast.Call) and ast.unparse(node.func) == match[2]):
+            call.keywords += [] if name in ast.unparse(call) else [ast.keyword(name, ast.parse(value).body[0].value)]
+        return "\n".join([*(line for line in lines if line.startswith("# ")), ast.unparse(tree)])
     elif match := re.match(r"(?:Move it too|Move each batch as it arrives): `(.*?)`", finding.fix):
         node = next(node for node in here if isinstance(node, ast.stmt))
         node = node.body[0] if isinstance(node, ast.For) else node
@@ -145,11 +147,10 @@ def test_advice_that_is_code_mends_the_line(run_all, outcomes, tmp_path):
     scripts = {bug: write({tmp_path / bug.name: text}) for bug, text in mended.items()}
     after = run_all(list(scripts.values()))
     assert len(scripts) > 40
+    useless = {}
     for bug, script in scripts.items():
         # A program may have a second such bug, which the first one hid.
-        further = [
-            each
-            for each in after[script].findings
-            if (each.message, each.fix) != (findings[bug].message, findings[bug].fix)
-        ]
-        assert after[script].status == 0 or further, f"{bug.name}: {findings[bug].fix}\n{after[script].output}"
+        further = {each.message for each in after[script].findings} - {findings[bug].message}
+        if after[script].status and not further:
+            useless[bug.name] = (findings[bug].fix, after[script].output.splitlines()[-1])
+    assert not useless, "\n".join(map(str, useless.items()))

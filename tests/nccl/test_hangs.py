@@ -314,7 +314,7 @@ HANGS = {
         HELPERS
         def master_only(fn):
             def inner(*a):
-                if dist.get_rank() == 0:  # cause
+                if dist.get_rank() == 0:
                     return fn(*a)
             return inner
         @master_only  # cause
@@ -340,7 +340,92 @@ HANGS = {
         dist.all_reduce(ones(), group=left)
         dist.barrier()
     """),
+    "a library's decorator for the leader": (SOME, 2, """
+        library = {"dist": dist}
+        exec("def rank_zero_only(call): return lambda: call() if dist.get_rank() == 0 else None", library)
+        rank_zero_only = library["rank_zero_only"]
+        @rank_zero_only  # cause
+        def save():
+            dist.all_gather_object([None] * world, "state")
+        save()
+        dist.barrier()
+    """),
+    "a batch skipped in a handler, in a shard of equal length": (UNEVEN, 2, """
+        HELPERS
+        model, optimizer = trainer()
+        sizes = [3, 3, 3, 5, 3, 3]
+        for size in sizes[rank::world]:
+            try:
+                loss = model(torch.randn(4, size, device=device)).sum()
+            except RuntimeError as error:  # cause
+                if "shapes" in str(error):
+                    continue
+                raise
+            update(loss, optimizer)
+        dist.barrier()
+    """),
 }  # fmt: skip
+
+EXPERTS = """
+        HELPERS
+        class Other(nn.Module):
+            def forward(self, x):
+                return self.experts(x) if x.sum() > 0 else x
+        class Mixture(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.experts = nn.ModuleList(nn.Linear(3, 3) for _ in range(2))
+            def forward(self, x, choice):
+                for number, expert in enumerate(self.experts):
+                    if not (choice == number).any():  # cause
+                        continue
+                    x = expert(x)
+                return x
+        model = WRAP(Mixture().to(device))
+        loss = model(batch(), torch.tensor([0, 1 - rank])).sum()
+        loss.backward()
+        dist.all_reduce(loss.detach())
+        print(loss.item())
+"""
+
+
+@pytest.mark.parametrize(("wrapper", "kind"), [("DDP", "unused-parameter"), ("fully_shard", MISMATCH)])
+def test_a_layer_that_one_rank_skips_is_named(expect, wrapper, kind):
+    source = "\n        from torch.distributed.fsdp import fully_shard" * (wrapper != "DDP") + EXPERTS
+    (finding,) = expect("hung", kind, source.replace("WRAP", wrapper)).findings
+    assert "`experts.1` got no gradient on rank 1" in finding.message
+
+
+def test_the_error_that_a_waiting_rank_handles_is_the_finding(expect):
+    outcome = expect("hung", "factory-without-device", """
+        HELPERS
+        try:
+            total = ones() + (torch.ones(2) if rank else 0)  # cause
+            dist.all_reduce(total)
+        finally:
+            dist.barrier()
+    """)  # fmt: skip
+    assert outcome.findings[0].ranks == (1,)
+    assert "Traceback" in outcome.findings[0].detail
+    assert "RuntimeError: Expected all tensors" in outcome.findings[0].detail
+
+
+def test_of_two_equal_guesses_neither_is_the_cause(cluster):
+    outcome = cluster("""
+        HELPERS
+        def step(number):
+            if os.path.exists(f"skip{number}"):  # cause
+                return
+            if torch.tensor(rank + number).item() > 1:  # cause
+                return
+            dist.all_reduce(ones())
+        for number in range(2):
+            step(number)
+        dist.barrier()
+    """)
+    (finding,) = outcome.findings
+    assert finding.cause is None
+    assert set(outcome.marked) <= {place.line for place in finding.related}
 
 
 @pytest.mark.parametrize("name", HANGS)

@@ -185,7 +185,68 @@ WARNINGS = {
             update(model.head(model(batch())).square().mean(), opt)
         dist.destroy_process_group()
     """),
+    "noise on the gradients, after a harmless clip": (DRIFT, """
+        HELPERS
+        model, optimizer = trainer()
+        def unused():
+            model.apply(lambda layer: nn.init.normal_(layer.weight))
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(batch()).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            for weight in model.parameters():
+                weight.grad.add_(torch.randn_like(weight.grad))  # cause
+            optimizer.step()
+    """),
+    "a schedule on each rank's own loss": (DRIFT, """
+        HELPERS
+        model, optimizer = trainer()
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        for step in range(6):
+            update(model(batch()).square().mean(), optimizer)
+            loss = torch.tensor(9.0 - step * rank)
+            schedule.step(loss.item())  # cause
+    """),
+    "a learning rate from the rank": (DRIFT, """
+        HELPERS
+        model, _ = trainer()
+        rate = 0.1 * (rank + 1)  # cause
+        optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+        for step in range(4):
+            update(model(batch()).square().mean(), optimizer)
+    """),
+    "a step that one rank leaves out": (DRIFT, """
+        HELPERS
+        model, optimizer = trainer()
+        for step in range(6):
+            optimizer.zero_grad()
+            model(batch()).square().mean().backward()
+            if torch.tensor([step, rank]).sum().item() != 1 - 9 * (rank == 0):  # cause
+                optimizer.step()
+    """),
+    "a new head's weights drawn after the wrap": (DRIFT, """
+        HELPERS
+        def initialise(layer):
+            if isinstance(layer, nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+        nn.Linear(2, 2).apply(initialise)
+        model, optimizer = trainer()
+        model.apply(initialise)  # cause
+        for step in range(3):
+            update(model(batch()).square().mean(), optimizer)
+    """),
 }  # fmt: skip
+
+
+def test_the_advice_for_a_crowded_gpu_leads_to_the_setting(expect):
+    (finding,) = expect("passed", "crowded-gpu", """
+        settings = {"teacher": "cuda:0"}
+        teacher = nn.Linear(2, 2).to(settings["teacher"])  # cause
+        dist.barrier()
+    """).findings  # fmt: skip
+    assert finding.fix.startswith("`settings['teacher']` is GPU 0")
+    assert "set_device" not in finding.fix
+    assert [place.line for place in finding.related] == [finding.cause.line - 1]
 
 
 @pytest.mark.parametrize("name", WARNINGS)

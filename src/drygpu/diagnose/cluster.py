@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Location
-from drygpu.protocol.observations import Joined
+from drygpu.protocol.observations import Joined, Switched
+from drygpu.protocol.snapshot import Line, Switch
 from drygpu.protocol.wire import Part, Site
 
 Seen = TypeVar("Seen")
@@ -68,6 +69,11 @@ class Standing:
         now = {(frame.file, frame.function): frame.values for frame in self.site.frames}
         frames = (f._replace(values=now.get((f.file, f.function)) or f.values) for f in self.call.site.frames)
         return self.call.site._replace(frames=tuple(frames))
+
+    def switched(self, switch: Switch) -> tuple[Line, ...]:
+        """The user's lines that set something for the whole process, the latest last."""
+        known = self.noted(Switched).get(switch)
+        return known.lines if known else ()
 
     def noted(self, kind: type[Seen]) -> Mapping[Any, Seen]:
         """The latest observations of a type, by their keys."""

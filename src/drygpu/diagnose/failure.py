@@ -13,7 +13,7 @@ from drygpu.findings import Finding, Location
 from drygpu.protocol.events import Failed
 from drygpu.protocol.records import Event, Record, of
 from drygpu.protocol.site import Site
-from drygpu.protocol.snapshot import Line, Thing
+from drygpu.protocol.snapshot import Line, Switch, Thing
 
 
 def located(site: Sequence[Any] | None, note: str | None = None) -> Location | None:
@@ -122,7 +122,7 @@ class Failure:
         self, written: Record[Failed], run: Sequence[Record[Any]] = (), index: int = 0, outer: Failure | None = None
     ):
         assert written.event.snapshot is not None
-        self.snapshot = written.event.snapshot
+        self.written, self.index, self.snapshot = written, index, written.event.snapshot
         self.pid, self.time, self.node, self.rank = written.pid, written.time, written.node, written.rank
         self.run = run  # every record of the run
         self.outer = outer
@@ -180,6 +180,10 @@ class Failure:
         selves = (frame.locals.get("self") for frame in reversed(self.frames))
         return next((value for value in selves if value and value.is_a(*classes)), None)
 
+    def switched(self, switch: Switch, note: str | None = None) -> Location | None:
+        """The user's line that last set something for the whole process."""
+        return located(next(reversed(self.snapshot.switches.get(switch, ())), None), note)
+
     def records_of(self, kind: builtins.type[Event]) -> list[Record[Event]]:
         """The run's earlier records of a type, from every process."""
         return [record for record in of(kind, self.run) if record.time <= self.time]
@@ -194,6 +198,10 @@ class Failure:
         detail: str | None = None,
     ) -> Finding:
         """An error with this failure's crash line and rank. Related lines that add nothing are dropped."""
+        frames = self.snapshot.errors[self.index].frames
+        last = next((frame for frame in reversed(frames) if frame.user or frame.package), None)
+        if last and not last.user and self.crash:
+            related = [*related, Location(last.site.file, last.line, "the error is raised in this installed package")]
         shown = {(place.file, place.line) for place in (cause, self.crash) if place}
         others = {(place.file, place.line): place for place in related if place}
         kept = tuple(place for key, place in others.items() if key not in shown)

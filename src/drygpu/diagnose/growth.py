@@ -18,7 +18,7 @@ def store_into(flow: Flow, container: Value) -> ast.AST | None:
     origins = {located(tensor.origin) for tensor in container.tensors()}
     names = {name for _, name in container.holders}
     names |= {name for holder, _ in container.holders if holder.sort == "container" for _, name in holder.holders}
-    stores = {node: stored for node in flow.sources.nodes() if (stored := _stored(node))}
+    stores = {node: stored for node in flow.sources.nodes() if (stored := _stored(node)) and flow.may_run(node)}
     certain = [node for node in stores if flow.value(node) is container]
     named = [node for node in stores if flow.value(node) is None and _last_name(node) in names]
 

@@ -8,13 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from drygpu.diagnose.cluster import Cluster, Standing, line_of, named, sentence
+from drygpu.diagnose.cluster import Cluster, Standing, line_of, named, others, sentence
 from drygpu.diagnose.failure import Failure, located
 from drygpu.diagnose.hangs.rank_dependence import is_global_rank, is_rank
+from drygpu.diagnose.misplaced import spellings
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import Sources, called, header, keyword, literal, parent, statement_of, text, where
 from drygpu.findings import Finding, Location
 from drygpu.protocol import observations as seen
+from drygpu.protocol.snapshot import Line
 
 SET_DEVICE = "Call torch.cuda.set_device(local_rank) first thing, before init_process_group."
 _OWN_GPU = "Give each rank its own GPU: torch.device('cuda', int(os.environ['LOCAL_RANK']))."
@@ -29,12 +31,15 @@ class WrongGpu:
     related: tuple[Location | None, ...] = ()
 
 
-def wrong_gpu(sources: Sources, call: str, origin: Sequence[Any] | None, facts: seen.GpuChoice) -> WrongGpu:
-    """Why a collective is on GPU `facts.gpu`. `origin` is where its tensor was made."""
+def wrong_gpu(
+    sources: Sources, call: str, origin: Sequence[Any] | None, facts: seen.GpuChoice, set_at: Sequence[Line]
+) -> WrongGpu:
+    """Why a collective is on GPU `facts.gpu`. Its tensor was made at `origin`, and set_device ran at `set_at`."""
     flow, index = Flow(sources), facts.gpu
     init = located(facts.init, "the process group starts here, with no GPU chosen")
     made = located(origin, "the tensor is made here")
-    settings = sources.calls("set_device")
+    settings = [node for node in header(sources.at(set_at[-1]) if set_at else None) if isinstance(node, ast.Call)]
+    settings = [call for call in settings if called(call) == "set_device"]
     node = sources.at(origin)
     roots = [] if node is None else header(node)[:1] if isinstance(node, ast.stmt) else [node]
     choice = None if "object" in call else next(filter(_chooses_gpu, flow.upstream(*roots)), None)
@@ -64,7 +69,7 @@ def wrong_gpu(sources: Sources, call: str, origin: Sequence[Any] | None, facts: 
             "missing-set-device",
             why,
             where(choice),
-            SET_DEVICE,
+            "Call torch.cuda.set_device earlier, before this line, or name the GPU here.",
             tuple(where(each, "too late") for each in settings[:1]),
         )
     return WrongGpu("duplicate-gpu", "", made, _OWN_GPU)
@@ -105,14 +110,31 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
         message = (
             f"{who} memory on GPU {gpu}, which another rank is using. Each process there also costs a CUDA context."
         )
-        kind, fix = "crowded-gpu", f"Put it on this rank's own GPU. {SET_DEVICE}"
+        kind, (fix, related) = "crowded-gpu", _uncrowding(cluster, cluster.ranks[ranks[0]], cause, gpu)
         if way == "load":
             kind, fix = "load-without-map-location", 'Pass map_location="cpu", or this rank\'s device, to torch.load.'
             message = f"torch.load puts tensors back on the GPU that they were saved from. {message}"
         elif way == "object":
             fix = "Move the tensors to the CPU before sending them as objects, or send them with a tensor collective."
             message = f"A pickled tensor arrives on the GPU that its sender had it on. {message}"
-        yield Finding(kind, "warning", message, cause, None, (), fix, tuple(ranks))
+        yield Finding(kind, "warning", message, cause, None, others([cause], related), fix, tuple(ranks))
+
+
+def _uncrowding(cluster: Cluster, rank: Standing, cause: Location | None, gpu: int) -> tuple[str, Location | None]:
+    """The fix, and the setting or call that it is about. set_device helps only a line that names no GPU."""
+    flow = Flow(cluster.sources)
+    nodes = header(cluster.sources.at((cause.file, cause.line)) if cause else None)
+    arguments = [argument for node in nodes if (argument := spellings.device_argument(node, flow))]
+    while arguments and called(arguments[0]) == "device" and (inner := _first(arguments[0])):
+        arguments[0] = inner
+    chosen = next(filter(_chooses_gpu, flow.upstream(*arguments)), None)
+    set_at = located(next(iter(rank.switched("current device")), None), "set_device is called here")
+    if arguments and (chosen is None or _fixed_index(chosen) is not None):
+        related = where(chosen, "the GPU is chosen here") if chosen else None
+        return f"`{text(arguments[0])}` is GPU {gpu} on this rank too. {_OWN_GPU}", related
+    if set_at:
+        return "Put it on this rank's own GPU: this line must come after the call of set_device.", set_at
+    return f"Put it on this rank's own GPU. {SET_DEVICE}", None
 
 
 def _belongs_to_another(cluster: Cluster, rank: Standing, gpu: int) -> bool:

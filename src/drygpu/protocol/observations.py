@@ -10,9 +10,10 @@ from collections.abc import Hashable, Mapping
 from typing import Literal, NamedTuple
 
 from drygpu.protocol import wire
+from drygpu.protocol.events import Failed
 from drygpu.protocol.site import Site
+from drygpu.protocol.snapshot import Line, Switch
 
-Line = tuple[str, int]
 Texts = Mapping[str, str]  # the user's files, by name
 
 # ---- Modules and optimizers
@@ -126,6 +127,24 @@ class Joined(NamedTuple):
         return None
 
 
+class Switched(NamedTuple):
+    """The user's lines that set something for the whole process, the latest last."""
+
+    key: Switch
+    lines: tuple[Line, ...]
+
+
+class Handling(NamedTuple):
+    """The latest error that the rank was handling when it called another rank."""
+
+    error: Failed
+    traceback: str
+
+    @property
+    def key(self) -> None:
+        return None
+
+
 class NewGroup(NamedTuple):
     key: int  # the counter that names the group
     members: tuple[int, ...]
@@ -176,6 +195,12 @@ class Weights(NamedTuple):
     model: Model
     moment: Hashable  # the same on every rank
     checksums: Mapping[str, int | None]
+    site: wire.Site  # of the optimizer's step, before which they are taken
+    gradients: Mapping[str, int | None]
+    backward: wire.Site  # of the latest backward pass
+    forwards: int  # how many the model has made
+    settings: str  # the optimizer's, as text
+    optimizer: Line | None  # where it was built
 
     @property
     def key(self) -> Hashable:
@@ -195,6 +220,15 @@ class Suspect(NamedTuple):
     @property
     def key(self) -> Hashable:
         return self.model, self.what
+
+
+class Ungraded(NamedTuple):
+    """The parameters that the latest backward pass left without a gradient, of a DDP model or an FSDP unit."""
+
+    key: Hashable
+    wrapper: Literal["DDP", "FSDP"]
+    # For each name, the attributes that lead to it and the line that set each.
+    parameters: Mapping[str, tuple[tuple[str, Line], ...]]
 
 
 class Inputs(NamedTuple):

@@ -8,12 +8,15 @@ from typing import Literal, NamedTuple
 from drygpu.protocol.site import Site
 
 Line = tuple[str, int]
+# What a line can do to the whole process. "cuda" is its first use of a GPU, and "fork" the fork that made it.
+Switch = Literal["cuda", "fork", "default device", "current device", "seed", "rnn eval"]
 Names = dict[str, int]  # variables or members, each with the position of its object
 
 
 class Assignment(NamedTuple):
     site: Line | None  # the user's line
     clock: int  # orders the assignments and moves of one process
+    inside: Line | None = None  # the line of an installed package through which the user's line did it
 
 
 class Move(NamedTuple):
@@ -21,6 +24,7 @@ class Move(NamedTuple):
 
     site: Line | None
     clock: int
+    inside: Line | None
     verb: str
     device: str | None
     dtype: str | None
@@ -87,6 +91,7 @@ class Frame(NamedTuple):
     function: str
     user: bool
     locals: Names
+    package: bool = False  # of an installed package other than torch
 
 
 class Kernel(NamedTuple):
@@ -125,4 +130,5 @@ class Snapshot:
     gpus: int = 0  # how many the process sees
     device: int | None = None  # the thread's current GPU
     visible: str | None = None  # CUDA_VISIBLE_DEVICES
+    switches: dict[Switch, list[Line]] = field(default_factory=dict)  # the user's lines that set each, the latest last
     memory: list[Held] = field(default_factory=list)  # after running out of it

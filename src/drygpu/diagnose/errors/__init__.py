@@ -35,6 +35,7 @@ from drygpu.diagnose.errors import (
     wrong_first_device,
     wrong_split,
 )
+from drygpu.diagnose.errors.installed_package import looking_inside
 from drygpu.diagnose.failure import Failure
 from drygpu.findings import Finding
 
@@ -56,13 +57,13 @@ CAUSES: list[Callable[[Failure], Finding | None]] = [
     device_assert.explain,
     out_of_memory.explain,
     generator_device.explain,
-    wrong_first_device.explain,
+    looking_inside(wrong_first_device.explain),
     replica_parameters.explain,
     must_be_on_cpu.explain,
     optimizer_before_move.explain,
-    module_not_moved.explain,
+    looking_inside(module_not_moved.explain),
     replica_state_lost.explain_shared,
-    device_mismatch.explain,
+    looking_inside(device_mismatch.explain),
     autocast_refusal.explain,
     nondeterministic_operator.explain,
     rnn_backward_in_eval.explain,

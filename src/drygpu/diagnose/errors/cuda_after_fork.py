@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from drygpu.diagnose.failure import Failure, located
 from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
+
+_FORKERS = ("Process", "Pool", "ProcessPoolExecutor", "start_processes", "fork")
 
 
 def explain(failure: Failure) -> Finding | None:
@@ -18,9 +21,12 @@ def explain(failure: Failure) -> Finding | None:
         'Start it with `multiprocessing.get_context("spawn")`, '
         "or keep the parent away from CUDA (even `is_available()`) until then."
     )
-    chosen = [node for node in failure.sources.nodes("fork") if syntax.literal(node) == "fork"]
-    starts = failure.sources.calls("Process", "Pool", "ProcessPoolExecutor", "fork", "start_processes")
-    return failure.finding("cuda-after-fork", message, next(map(syntax.where, chosen + starts), None), fix)
+    forked_at, started = failure.switched("fork"), failure.switched("cuda", "CUDA is first used here")
+    # A pool or a process forks when it is first used, but its start method is chosen where it is made.
+    statement = failure.sources.at((forked_at.file, forked_at.line)) if forked_at else None
+    nodes = Flow(failure).upstream(*syntax.header(statement), through=lambda node: syntax.called(node) not in _FORKERS)
+    made = next((syntax.where(node) for node in nodes if syntax.called(node) in _FORKERS), None)
+    return failure.finding("cuda-after-fork", message, made or forked_at, fix, [started])
 
 
 def _in_loader(failure: Failure) -> Finding:
@@ -29,19 +35,13 @@ def _in_loader(failure: Failure) -> Finding:
         "Keep the dataset on the CPU and move each batch in the training loop, "
         'or pass `multiprocessing_context="spawn"`.'
     )
+    worker = failure.library_frame("_utils/worker.py", "_worker_loop")
+    dataset = worker.locals.get("dataset") if worker else None
     loaders = [value for value in failure.objects if value.is_a("DataLoader") and value.scalar("num_workers")]
-    built = next((site for loader in loaders for site in loader.history.made), None)
-    built = built or next(
-        (
-            [syntax.file_of(call), call.lineno]
-            for call in failure.sources.calls("DataLoader")
-            if syntax.keyword(call, "num_workers")
-        ),
-        None,
-    )
+    built = next((each.made for each in loaders if each.members.get("dataset") is dataset), None)
     entry = max(position for position, frame in enumerate(failure.frames) if frame.file.endswith("_utils/worker.py"))
     in_worker = [frame.location() for frame in failure.frames[entry:] if frame.user]
-    cause = in_worker[-1] if in_worker else located(built)
+    cause = in_worker[-1] if in_worker else located(built) or failure.switched("fork")
     return failure.finding(
         "cuda-after-fork", message, cause, fix, [located(built, "the loader with workers is made here")]
     )

@@ -21,22 +21,19 @@ def explain(failure: Failure) -> Finding | None:
     wanted, found = filter(None, match.groups())
     message = f"A {found} generator is asked for a {wanted} tensor."
     flow = Flow(failure)
-    makers = ("Generator", "manual_seed")
     given = syntax.keyword(flow.crash, "generator") if flow.crash else None
-    made = next((node for node in flow.upstream(given) if syntax.called(node) == "Generator"), None)
-    defaults = failure.sources.calls("set_default_device", "set_default_tensor_type")
-    if made is None and defaults and wanted == "cuda":
+    nodes = list(flow.upstream(*([given] if given else (now for _, now in flow.stack))))
+    made = [node for node in nodes if syntax.called(node) == "Generator"]
+    if not made and wanted == "cuda" and (default := failure.switched("default device")):
         message += " The default device is a GPU, while samplers and other library code bring CPU generators."
         fix = (
             "Drop the GPU default and move tensors explicitly, "
             'or pass `generator=torch.Generator("cuda")` to the loader.'
         )
-        return failure.finding("generator-device", message, syntax.where(defaults[0]), fix)
-    if made is None:
-        made = next((node for node in flow.upstream(given) if syntax.called(node) in makers), None)
-    if made is None and len(every := failure.sources.calls("Generator")) == 1:
-        made = every[0]
+        return failure.finding("generator-device", message, default, fix)
+    made = made or [node for node in nodes if syntax.called(node) == "manual_seed"]
+    cause, listed = syntax.sole(made, "a generator on the way is made here")
     fix = (
         "Make it on the tensor's device, `torch.Generator(device=...)`, or draw on its own device and move the result."
     )
-    return failure.finding("generator-device", message, syntax.where(made) if made else None, fix)
+    return failure.finding("generator-device", message, cause, fix, listed)

@@ -118,7 +118,13 @@ def _wrong_gpu(failure: Failure, record: NcclRefusal, call: str) -> Finding:
             return failure.finding(
                 "duplicate-gpu", f"{message} This rank sees {choice.visible}.", _modulo(failure), fix
             )
-    wrong = rank_devices.wrong_gpu(failure.sources, call, record.origin or _site(failure), choice)
+    wrong = rank_devices.wrong_gpu(
+        failure.sources,
+        call,
+        record.origin or _site(failure),
+        choice,
+        failure.snapshot.switches.get("current device", ()),
+    )
     return failure.finding(wrong.kind, f"{message} {wrong.why}".strip(), wrong.cause, wrong.fix, wrong.related)
 
 

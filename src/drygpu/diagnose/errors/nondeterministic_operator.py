@@ -7,6 +7,7 @@ import re
 
 from drygpu.diagnose.failure import Failure, located
 from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding, Location
 
 _WORDS = re.compile(r"(.+?) does not have a deterministic implementation")
@@ -24,26 +25,35 @@ _SPELLINGS = {
 def explain(failure: Failure) -> Finding | None:
     if not (match := _WORDS.match(failure.headline)):
         return None
-    switches = failure.sources.calls("use_deterministic_algorithms")
-    switches += [call for call in failure.sources.calls("Trainer") if syntax.keyword(call, "deterministic")]
-    switch = next((syntax.where(call, "deterministic mode is switched on here") for call in switches), None)
-    cause = _forward_call(failure, match[1]) if "backward" in match[1] else failure.crash
+    forward = "backward" not in match[1]
+    cause, listed = (
+        (failure.crash, []) if forward else syntax.sole(_forward_calls(failure, match[1]), "it may be this call")
+    )
     message = f"Deterministic mode is on, and on a GPU `{match[1]}` has no deterministic kernel."
     fix = "Use an operation that has one, or pass `warn_only=True` to `torch.use_deterministic_algorithms`."
-    return failure.finding(
-        "nondeterministic-operator", message, cause or (switch and Location(switch.file, switch.line)), fix, [switch]
-    )
+    return failure.finding("nondeterministic-operator", message, cause, fix, listed)
 
 
-def _forward_call(failure: Failure, kernel: str) -> Location | None:
-    """The call whose gradient this is. Of several that fit, the one whose line made an operand of the kernel."""
+def _forward_calls(failure: Failure, kernel: str) -> list[Location]:
+    """The calls and layers behind the loss whose gradient this may be."""
     name = re.sub(r"backward.*|_", "", kernel)
     words = next((words for start, words in _SPELLINGS.items() if name.startswith(start)), (name,))
-    calls = [node for node in failure.sources.nodes() if isinstance(node, ast.Call)]
-    fitting = [call for call in calls if syntax.called(call).lower().replace("_", "").startswith(words)]
+
+    def fits(spelling: str) -> bool:
+        return spelling.lower().replace("_", "").startswith(words)
+
+    flow = Flow(failure)
+    nodes = flow.upstream(*(now for _, now in flow.stack), entering=("forward", "training_step"))
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    models = filter(None, (flow.value(call.func) for call in calls))
+    layers = (layer.made for model in models for layer in model.modules() if fits(layer.type) and not layer.users)
+    statements = filter(None, map(failure.sources.at, layers))
+    calls += [node for statement in statements for node in syntax.header(statement) if isinstance(node, ast.Call)]
+    fitting = [call for call in calls if fits(syntax.called(call))]
     mode = re.search(r"(bi|tri)?(linear|cubic)", name)
     fitting = [call for call in fitting if not mode or mode[0] in ast.unparse(call)] or fitting
+    # Pooling to a single value is a mean, which is deterministic.
     fitting = [call for call in fitting if not (call.args and syntax.text(call.args[-1]) in ("1", "(1, 1)"))] or fitting
     origins = [located(tensor.origin) for _, tensor in failure.operator.operands] if failure.operator else []
     places = [syntax.where(call) for call in fitting]
-    return next((place for place in places if place in origins), places[0] if places else None)
+    return [place for place in places if place in origins] or places

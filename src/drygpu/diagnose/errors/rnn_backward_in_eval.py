@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+
 from drygpu.diagnose.failure import Failure, located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
@@ -20,7 +22,12 @@ def explain(failure: Failure) -> Finding | None:
         return None
     layers = [value for value in failure.objects if value.is_a("RNNBase")]
     resting = [layer for layer in layers if layer.scalar("training") is False]
-    site = next((layer.history.mode for layer in resting if layer.history.mode), None)
+    # Of several RNNs in eval mode, those that the loss was computed with. A model that is gone has left only its line.
+    flow = Flow(failure)
+    called = (flow.value(node.func) for node in flow.upstream(flow.crash) if isinstance(node, ast.Call))
+    resting = [layer for model in called if model for layer in model.modules() if layer in resting] or resting
+    lines = [layer.history.mode for layer in resting] or failure.snapshot.switches.get("rnn eval", [])
+    site, listed = syntax.sole(filter(None, map(located, lines)), "this puts an RNN in eval mode")
     message = (
         f"The {(resting or layers)[0].type if layers else 'RNN'} ran in eval mode, "
         "in which cuDNN cannot compute its gradient."
@@ -30,5 +37,5 @@ def explain(failure: Failure) -> Finding | None:
         "use `torch.backends.cudnn.flags(enabled=False)`."
     )
     return failure.finding(
-        "rnn-backward-in-eval", message + (" It is left in that mode here." if site else ""), located(site), fix
+        "rnn-backward-in-eval", message + (" It is left in that mode here." if site else ""), site, fix, listed
     )

@@ -2,42 +2,41 @@
 
 from __future__ import annotations
 
-import ast
 import re
+from collections.abc import Iterator
 
-from drygpu.diagnose.failure import Failure, located
-from drygpu.diagnose.source.syntax import enclosing, scope_of, text, where
+from drygpu.diagnose import skipped_layer
+from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 from drygpu.protocol import observations as seen
+from drygpu.protocol.snapshot import Line
 
 
 def unused_parameter(failure: Failure) -> Finding | None:
     if "Expected to have finished reduction in the prior iteration" not in failure.message:
         return None
-    wraps = [record for record in failure.records_of(seen.DdpBuilt) if record.pid == failure.pid]
+    wrapper = failure.instance("DistributedDataParallel")
+    model = wrapper.members.get("module") if wrapper else None
+    wraps = [each.event for each in failure.records_of(seen.DdpBuilt) if each.pid == failure.pid]
+    wrap = next((each for each in reversed(wraps) if wrapper and each.site == wrapper.made), None)
     listed = re.search(r"did not receive grad for rank \d+: ([\d ]+)", failure.message)
     indices = [int(index) for index in listed[1].split()] if listed else []
-    names = wraps[0].event.parameters if len({tuple(each.event.parameters) for each in wraps}) == 1 else []
-    names = [names[index] for index in indices if index < len(names)]
-    wrap = located(wraps[-1].event.site, "DDP wraps the model here") if wraps else None
+    names = [wrap.parameters[index] for index in indices if wrap and index < len(wrap.parameters)]
     shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
     message = f"{shown or 'Some parameters'} got no gradient in the last step, so DDP never finished reducing it."
-    fix = "Use every parameter in the loss, freeze those that are not, or pass find_unused_parameters=True to DDP."
-    made, branch = _layer(failure, names[0]) if names else (None, None)
-    if branch is not None:
-        message += f" Its use depends on `{text(branch.test)}`."
-    cause = where(branch or made) if branch or made else wrap  # type: ignore[arg-type]
-    return failure.finding("unused-parameter", message, cause, fix, [where(made, "the layer") if made else None, wrap])
+    fix = "Use every parameter in the loss, or freeze those that are not"
+    fix += (
+        "." if wrapper and wrapper.scalar("find_unused_parameters") else ", or pass find_unused_parameters=True to DDP."
+    )
+    skip = skipped_layer.explain(Flow(failure), list(_path(model, names[0])) if names else [])
+    wrapped = located(wrapper.made if wrapper else None, "DDP wraps the model here")
+    cause = skip.cause or (None if skip.related else wrapped)
+    return failure.finding("unused-parameter", f"{message} {skip.why}".strip(), cause, fix, [*skip.related, wrapped])
 
 
-def _layer(failure: Failure, name: str) -> tuple[ast.AST | None, ast.If | ast.IfExp | None]:
-    """Where the innermost of the user's attributes on a parameter's path is set, and the branch around its use."""
-    for attribute in reversed(name.split(".")):
-        nodes = [node for node in failure.sources.nodes(f"self.{attribute}") if isinstance(node, ast.Attribute)]
-        nodes = [node for node in nodes if ast.unparse(node) == f"self.{attribute}"]
-        made = next((node for node in nodes if isinstance(node.ctx, ast.Store)), None)
-        if made is not None:
-            uses = (node for node in nodes if scope_of(node) is not scope_of(made))
-            branches = (above for use in uses for above in enclosing(use) if isinstance(above, ast.If | ast.IfExp))
-            return made, next(branches, None)
-    return None, None
+def _path(module: Value | None, name: str) -> Iterator[tuple[str, Line]]:
+    for attribute in name.split("."):
+        if module and (entry := module.history.assigned.get(attribute)) and entry.site:
+            yield attribute, entry.site
+        module = module.members.get(attribute) if module else None

@@ -6,15 +6,15 @@ import ast
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from drygpu.diagnose import faults, rank_devices
+from drygpu.diagnose import faults, rank_devices, skipped_layer
 from drygpu.diagnose.cluster import Call, Cluster, Knot, line_of, lines_of, named, others, sentence
 from drygpu.diagnose.failure import located
-from drygpu.diagnose.hangs import groups, pairing, table
+from drygpu.diagnose.hangs import groups, handled_error, pairing, table
 from drygpu.diagnose.hangs.divergence import SOME_RANKS, Parting, choose, fork, partings
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import called, enclosing, header, text, where
 from drygpu.findings import Finding, Location
-from drygpu.protocol.observations import Communicator, NewGroup
+from drygpu.protocol.observations import Communicator, NewGroup, Ungraded
 
 MISMATCH, DEADLOCK = "collective-mismatch", "send-recv-deadlock"
 PAIR_UP = "Put the sends and receives in one batch_isend_irecv, or let one side send first while the other receives."
@@ -38,14 +38,21 @@ class Reason:
 def explain(cluster: Cluster, knot: Knot, *, certain: bool) -> Finding:
     """The proof stands whatever becomes of the search for its cause."""
     reason = Reason(SOME_RANKS, _scene(cluster, knot), None, _SAME_CALLS)
-    rules: tuple[Callable[[Cluster, Knot], Reason | None], ...] = (_group_names, _communicators, _sizes, _ring, _parted)
+    rules: tuple[Callable[[Cluster, Knot], Reason | None], ...] = (
+        _group_names,
+        _communicators,
+        _skipped,
+        _sizes,
+        _ring,
+        _parted,
+    )
     for rule in rules:
         with faults.guard(f"explaining a hang with {rule.__name__}"):
             if found := rule(cluster, knot):
                 reason = found
                 break
     crash = line_of(knot.calls[0].site, f"rank {knot.calls[0].rank} waits here")
-    return Finding(
+    hang = Finding(
         reason.kind,
         "error" if certain else "warning",
         reason.message + ("" if certain else _ONLY_EAGER),
@@ -56,6 +63,7 @@ def explain(cluster: Cluster, knot: Knot, *, certain: bool) -> Finding:
         tuple(rank.rank for rank in cluster.ranks.values() if rank.state == "waiting"),
         table.render(cluster),
     )
+    return handled_error.put_first(cluster, hang)
 
 
 def _camps(knot: Knot) -> tuple[Call, Call]:
@@ -117,9 +125,34 @@ def _communicators(cluster: Cluster, knot: Knot) -> Reason | None:
                 f"Rank {rank} has used cuda:{facts.earlier[0]} in this group, but its {call.name} is on "
                 f"cuda:{facts.gpu}. It waits to build a second communicator, which the other ranks never join."
             )
-            wrong = rank_devices.wrong_gpu(cluster.sources, call.name, call.part.origin, facts)
+            wrong = rank_devices.wrong_gpu(
+                cluster.sources, call.name, call.part.origin, facts, standing.switched("current device")
+            )
             related = (*wrong.related, line_of(call.site, f"rank {rank} waits here"))
             return Reason(wrong.kind, f"{message} {wrong.why}".strip(), wrong.cause, wrong.fix, related)
+    return None
+
+
+def _skipped(cluster: Cluster, knot: Knot) -> Reason | None:
+    """A rank that skipped a layer reduces fewer gradients than the others, or under DDP none."""
+    if not any(call.site.via.endswith("backward") for call in knot.calls):
+        return None
+    ranks = [cluster.ranks[member] for member in knot.calls[0].part.channel.members]
+    for rank in ranks:
+        for key, wrapper, parameters in rank.noted(Ungraded).values():
+            notes = [other.noted(Ungraded).get(key) for other in ranks]
+            names = [name for name in parameters if not all(note and name in note.parameters for note in notes)]
+            if not names:
+                continue
+            skip = skipped_layer.explain(Flow(cluster.sources), parameters[names[0]])
+            message = f"`{names[0].rpartition('.')[0] or names[0]}` got no gradient on rank {rank.rank}, so {wrapper} "
+            message += "there reduces fewer gradients than on another rank."
+            fix = "Run the layer on every rank, on an empty batch if need be, or add zero times its output to the loss."
+            fix += " Or pass find_unused_parameters=True to DDP." if wrapper == "DDP" else ""
+            message = " ".join(filter(None, (message, skip.why, _scene(cluster, knot))))
+            return Reason(
+                MISMATCH if wrapper == "FSDP" else "unused-parameter", message, skip.cause, fix, tuple(skip.related)
+            )
     return None
 
 

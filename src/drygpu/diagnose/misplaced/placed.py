@@ -8,14 +8,14 @@ from drygpu.diagnose.failure import Value
 from drygpu.diagnose.misplaced import advice, family, spellings
 from drygpu.diagnose.misplaced.verdict import CHOICE, DOUBTFUL, LIKELY, OMISSION, SUSPECT, Verdict
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.flow import Flow, returned
 from drygpu.findings import Location
 
 
 def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
     name = syntax.text(factory.func)
     if device != "cpu":
-        if not flow.sources.calls("set_default_device", "set_default_tensor_type"):
+        if not flow.failure.switched("default device"):
             return None  # it was made on the CPU, and something else moved it
         why = f"`{name}` has no `device=`, so it uses the default device."
         return Verdict(
@@ -26,7 +26,13 @@ def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
             OMISSION,
         )
     if spellings.takes_device(factory):
-        why, fix = f"`{name}` is called without `device=`.", f"Pass `device={advice.DEVICE}` to `{name}`."
+        alike = [
+            node
+            for node in syntax.header(syntax.statement_of(factory))
+            if syntax.called(node) == syntax.called(factory)
+        ]
+        which = "each " if sum(not syntax.keyword(node, "device") for node in alike) > 1 else ""
+        why, fix = f"`{name}` is called without `device=`.", f"Pass `device={advice.DEVICE}` to {which}`{name}`."
     else:
         why, fix = f"`{name}` always makes a CPU tensor.", advice.move(factory)
     return Verdict("factory-without-device", syntax.where(factory), why, fix, SUSPECT)
@@ -34,7 +40,12 @@ def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
 
 def borrowed(flow: Flow) -> Verdict | None:
     """No line allocated a tensor that lives in a NumPy array's memory. One call on the way may have made it."""
-    nodes = list(flow.upstream(*(now for _, now in flow.stack), entering=("forward",)))
+    running = [own for frame in flow.failure.frames if (own := frame.locals.get("self")) and own.is_module]
+    forwards = [
+        forward for model in running[:1] for part in model.modules() for forward in flow.methods(part, "forward")
+    ]
+    outputs = (value for forward in forwards for value in returned(forward))
+    nodes = list(flow.upstream(*(now for _, now in flow.stack), *outputs, entering=("forward",)))
     moved = {syntax.receiver(node) for node in nodes if spellings.is_move(node, flow)}
     calls = [
         node for node in nodes if isinstance(node, ast.Call) and syntax.called(node) in ("from_numpy", "as_tensor")

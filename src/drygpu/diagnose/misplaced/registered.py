@@ -58,10 +58,6 @@ def _original_in_replica(failure: Failure, tensor: Value) -> Verdict | None:
     if hold is None:
         return None
     cause = family.assignment(hold.module, hold.attribute, failure)
-    if hold.attribute.endswith("_hooks"):
-        cause = next(
-            map(syntax.where, failure.sources.calls("register_forward_hook", "register_forward_pre_hook")), None
-        )
     why = (
         f"DataParallel copies `self.{hold.attribute}` as it is, "
         "so in every replica it still leads to the original module."
@@ -207,6 +203,7 @@ def _moved_to_none(failure: Failure, module: Value, move: Move) -> Verdict | Non
 
 def _added_later(flow: Flow, tensor: Value, moved: Value, move: Move) -> Verdict | None:
     failure, cause, part = flow.failure, None, tensor
+    listed: list[Location] = []
     for module, name in family.lineage(tensor):
         entry = module.history.assigned.get(name)
         if entry and entry.clock > move.clock:
@@ -218,7 +215,8 @@ def _added_later(flow: Flow, tensor: Value, moved: Value, move: Move) -> Verdict
             return None
         part = _largest_part_with(tensor)
         built = family.construction(part, failure) if part.is_module and part is not moved else None
-        cause = _data_assignment(flow, tensor) or built or located(tensor.origin)
+        cause, listed = syntax.sole(_data_assignments(flow, tensor), "this may have replaced it")
+        cause = cause if cause or listed else built or located(tensor.origin)
     whole = family.root(tensor)
     return Verdict(
         "layer-replaced",
@@ -227,12 +225,12 @@ def _added_later(flow: Flow, tensor: Value, moved: Value, move: Move) -> Verdict
         "Change the model before moving it, or give the new part the device of the one that it replaces.",
         DEFECT,
         family.dotted(part, failure),
-        (located(move.site, "the model is moved here"), located(tensor.origin, "the new part is made here")),
+        (located(move.site, "the model is moved here"), located(tensor.origin, "the new part is made here"), *listed),
         tree.draw(whole, family.dotted(whole, failure)),
     )
 
 
-def _data_assignment(flow: Flow, tensor: Value) -> Location | None:
+def _data_assignments(flow: Flow, tensor: Value) -> list[ast.AST]:
     """`weight.data = other` takes the other's device with it."""
     stores = [node for node in flow.sources.named("data") if isinstance(getattr(node, "ctx", None), ast.Store)]
     origin = located(tensor.origin)
@@ -243,7 +241,7 @@ def _data_assignment(flow: Flow, tensor: Value) -> Location | None:
         given = list(flow.upstream(*flow.bound(bindings.binding_of(store))))
         return origin in map(syntax.where, given) if origin else "from_numpy" in map(syntax.called, given)
 
-    return syntax.sole((store for store in stores if gives_the_tensor(store)), "")[0]
+    return [store for store in stores if flow.may_run(store) and gives_the_tensor(store)]
 
 
 def _moved_there(failure: Failure, tensor: Value, module: Value, move: Move) -> Verdict:

@@ -10,7 +10,17 @@ from drygpu.diagnose import faults
 from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
 from drygpu.diagnose.failure import located
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import Loop, called, enclosing, file_of, header, keyword, start, text, where
+from drygpu.diagnose.source.syntax import (
+    Loop,
+    called,
+    enclosing,
+    header,
+    imported,
+    keyword,
+    receiver,
+    text,
+    where,
+)
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import Gradients, Inputs, SameOrder
 from drygpu.protocol.wire import Site
@@ -34,13 +44,17 @@ def _same_order(cluster: Cluster) -> Iterator[Finding]:
         statements = filter(None, (cluster.sources.at(frame[:2]) for frame in reversed(site.frames)))
         epochs = next((above for each in statements for above in enclosing(each) if isinstance(above, Loop)), None)
         cause = where(epochs, "each epoch starts here") if epochs else line_of(site)
-        samplers = [where(call, "the sampler") for call in cluster.sources.calls("DistributedSampler")[:1]]
+        nodes = Flow(cluster.sources).upstream(*header(cluster.sources.at(place)))
+        samplers = [where(node, "the sampler") for node in nodes if called(node) == "DistributedSampler"][:1]
         message = (
             f"The DistributedSampler is still at epoch {epoch} when it is used again, so every epoch has the same "
             "batches in the same order, and each rank the same share of the data."
         )
         related = others([cause], line_of(site, "the loader is used here"), *samplers)
         fix = "Call sampler.set_epoch(epoch) at the start of each epoch."
+        if calls := [where(call, "set_epoch is called here") for call in cluster.sources.calls("set_epoch")]:
+            fix = "set_epoch must run on this loader's sampler, before each epoch and with a new number each time."
+            related = others([cause], *related, *calls[:3])
         yield Finding(
             "sampler-without-set-epoch", "warning", message, cause, None, related, fix, tuple(r.rank for r in ranks)
         )
@@ -67,7 +81,7 @@ def _judge(cluster: Cluster, ranks: list[Standing], members: tuple[int, ...]) ->
         return None
     cause, why, fix = None, "", _OWN_SHARE
     with faults.guard("explaining identical batches"):
-        cause, why, fix = _source(cluster, site, origin, loader)
+        cause, why, fix = _source(cluster, ranks[0], site, origin, loader)
     message = f"All {len(ranks)} ranks train on identical batches, so together they do the work of one. {why}".strip()
     related = others([cause], line_of(site, "the batch is used here"))
     return Finding("identical-batches", "warning", message, cause, None, related, fix, members)
@@ -85,7 +99,7 @@ def _if_equal(ranks: list[Standing], kind: type[Step], members: tuple[int, ...])
 
 
 def _source(
-    cluster: Cluster, site: Site, origin: Sequence[Any] | None, loader: Site | None
+    cluster: Cluster, rank: Standing, site: Site, origin: Sequence[Any] | None, loader: Site | None
 ) -> tuple[Location | None, str, str]:
     flow = Flow(cluster.sources)
     if loader is not None and loader.frames:
@@ -104,7 +118,7 @@ def _source(
     sliced = next(
         (node for node in nodes if _is_cut(node) and not any(draw in _behind(flow, node) for draw in draws)), None
     )
-    if sliced is None and draws and (seed := _seed(cluster, flow, draws[0])):
+    if sliced is None and draws and (seed := _seed(rank, flow, draws[0])):
         return (
             where(seed),
             f"`{text(seed)}` is the same seed on every rank.",
@@ -125,10 +139,14 @@ def _behind(flow: Flow, cut: ast.AST) -> list[ast.AST]:
     return list(flow.upstream(cut.slice)) if isinstance(cut, ast.Subscript) else []
 
 
-def _seed(cluster: Cluster, flow: Flow, draw: ast.AST) -> ast.AST | None:
-    generator = keyword(draw, "generator")
-    for node in flow.upstream(generator) if generator else ():
-        if called(node) in _SEEDS:
-            return node
-    seeds = [call for call in cluster.sources.calls(*_SEEDS) if not flow.callees(call) or call.args]
-    return max(seeds, key=lambda call: (file_of(call) == file_of(draw), start(call)), default=None)
+def _seed(rank: Standing, flow: Flow, draw: ast.AST) -> ast.AST | None:
+    """The call that seeded the generator of a draw: its own, or else torch's, as the run saw it."""
+    own = flow.upstream(keyword(draw, "generator"), receiver(draw))
+    if seed := next((node for node in own if called(node) in _SEEDS), None):
+        return seed
+    if not imported(getattr(draw, "func", None)).startswith(("numpy.", "random.")):
+        nodes = [node for line in rank.switched("seed")[-1:] for node in header(flow.sources.at(line))]
+        return next((node for node in nodes if isinstance(node, ast.Call)), None)
+    home = imported(getattr(draw, "func", None)).rpartition(".")[0]
+    seeds = [call for call in flow.sources.calls("seed") if imported(call.func) == f"{home}.seed"]
+    return seeds[0] if len(seeds) == 1 else None

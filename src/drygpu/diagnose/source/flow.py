@@ -25,6 +25,7 @@ class Flow:
         sited = ((frame, self.sources.at(frame.site)) for frame in (self._failure.user_frames if self._failure else ()))
         # The user's frames, innermost first, each with the expression that it was running.
         self.stack: list[tuple[Frame, ast.AST]] = [(frame, node) for frame, node in sited if node]
+        self._mentioned: dict[ast.AST, bool] = {}
         self._entered: dict[ast.AST, ast.Call] = {}  # the call through which the walk went into a function
         for position, (frame, node) in enumerate(self.stack[1:], 1):
             if frame.site.column is None:  # of the line's calls, the running one is that of the next frame's function
@@ -148,10 +149,22 @@ class Flow:
         definition = syntax.class_of(function)
         if name == "__init__" and definition:
             name = definition.name
-        calls = self.sources.calls(name) if name and name != "forward" else []
+        calls = list(filter(self.may_run, self.sources.calls(name))) if name and name != "forward" else []
         on_self = [call for call in calls if _is_self(syntax.receiver(call))]
         others = [] if name in _COMMON else [call for call in calls if not syntax.is_library(call.func)]
-        return [call for call in calls if (self._are_kin(function, call) if call in on_self else call in others)]
+        return [call for call in calls if (self.are_kin(function, call) if call in on_self else call in others)]
+
+    def may_run(self, node: ast.AST) -> bool:
+        """False in a plain function whose name the program never uses. A library may call any method."""
+        for function in (above for above in syntax.ancestors(node) if isinstance(above, ast.FunctionDef)):
+            if function.decorator_list or isinstance(syntax.parent(function), ast.ClassDef) or self.running(function):
+                continue
+            if function not in self._mentioned:
+                names = map(syntax.word, self.sources.nodes(function.name))
+                self._mentioned[function] = function.name in names
+            if not self._mentioned[function]:
+                return False
+        return True
 
     def _is_call_of(self, call: ast.Call, function: ast.AST) -> bool:
         name, definition = getattr(function, "name", ""), syntax.class_of(function)
@@ -189,10 +202,10 @@ class Flow:
         if isinstance(call.func, ast.Name):
             found = [node for node in found if not isinstance(syntax.parent(node), ast.ClassDef)]
         elif _is_self(syntax.receiver(call)):
-            found = [node for node in found if self._are_kin(node, call)]
+            found = [node for node in found if self.are_kin(node, call)]
         return [node for node in found if syntax.file_of(node) == syntax.file_of(call)] or found
 
-    def _are_kin(self, one: ast.AST, other: ast.AST) -> bool:
+    def are_kin(self, one: ast.AST, other: ast.AST) -> bool:
         """Whether two nodes can have the same `self`: their classes are one, or one derives from the other."""
         mine, theirs = syntax.class_of(one), syntax.class_of(other)
         return mine is None or theirs is None or theirs in self._bases(mine) or mine in self._bases(theirs)
@@ -245,9 +258,9 @@ class Flow:
             owner = syntax.class_of(store) if _is_self(store.value) else None
             if owner and holder and holder.type not in ("module", "type"):
                 return holder.is_a(owner.name)
-            return owner is None or not _is_self(use.value) or self._are_kin(store, use)
+            return owner is None or not _is_self(use.value) or self.are_kin(store, use)
 
-        found = list(filter(may_be_the_same, found))
+        found = [node for node in found if may_be_the_same(node) and self.may_run(node)]
         own = [node for node in found if _is_self(use.value) and _is_self(node.value)]
         assigned = [bindings.binding_of(node) for node in reversed(own or found)] or self._imported(use)
         for file, text in () if assigned else self.sources.texts.items():
@@ -307,7 +320,8 @@ class Flow:
                 ]
             elif isinstance(each, ast.FunctionDef) and is_passed and not syntax.class_of(each):
                 functions.append(each)
-        return [value for function in functions for value in returned(function)]
+        unknown = [node.func] if isinstance(node, ast.Call) and held is None else []  # a model that is gone by now
+        return [*(value for function in functions for value in returned(function)), *unknown]
 
     def inputs(self, node: ast.AST) -> list[ast.AST]:
         """One step back: the expressions that this one's value may come from."""

@@ -12,11 +12,11 @@ import torch
 from drygpu.machine import core
 from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
-from drygpu.machine.observe import fingerprint
+from drygpu.machine.observe import fingerprint, history, ungraded
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records, wire
 
-_TRAP_STEPS = 4
+_TRAP_STEPS = 4  # a global hook slows every module, and a pass that goes round the wrapper comes in each step or two
 
 
 class Replica:
@@ -31,6 +31,7 @@ class Replica:
         self._steps: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._untrained = self._sums(parameters)
         self._unsynced: wire.Site | None = None
+        self._backward = wire.Site()
         self._suspected: set[str] = set()
         self._trap: Any = None
         self._trap_steps = _TRAP_STEPS
@@ -44,6 +45,17 @@ class Replica:
             self._forwards, self._unsynced = self._forwards + 1, None
         elif self._unsynced is None and "no_sync" not in self._suspected:
             self._unsynced = Stack().site(values=False)
+
+    def after_backward(self) -> None:
+        self._backward = Stack().site(values=False)
+        ddp = self._watched()
+        if (
+            ddp is not None
+            and self._forwards
+            and not (ddp.find_unused_parameters or ddp.static_graph or self._unsynced)
+        ):
+            reduced = ((name, each) for name, each in self._parameters(ddp).items() if id(each) in self._reduced)
+            ungraded.report(self.key, "DDP", ddp.module, {name: each.grad is not None for name, each in reduced})
 
     def before_step(self, optimizer: Any) -> None:
         step, forwards = self._steps.get(optimizer, (0, 0))
@@ -61,7 +73,7 @@ class Replica:
             return
         with_gradient = {name: each for name, each in trained.items() if each.grad is not None}
         self._look_for_causes(ddp, with_gradient, reduced=self._forwards > forwards)
-        self._report(parameters, (type(optimizer).__name__, next(iter(trained)), step))
+        self._report(parameters, (type(optimizer).__name__, next(iter(trained)), step), optimizer)
 
     def leaving(self) -> None:
         """A rank may load or average weights for itself at the end, so those count only if there is a suspect."""
@@ -90,8 +102,16 @@ class Replica:
     def _sums(parameters: dict[str, Any]) -> dict[str, int | None]:
         return {name: fingerprint.of(each) for name, each in parameters.items()}
 
-    def _report(self, parameters: dict[str, Any], moment: Hashable) -> None:
-        link.current().note(seen.Weights(self.key, moment, self._sums(parameters)))
+    def _report(self, parameters: dict[str, Any], moment: Hashable, optimizer: Any = None) -> None:
+        gradients = self._sums({name: each.grad for name, each in parameters.items()})
+        groups, known = getattr(optimizer, "param_groups", ()), history.find(optimizer)
+        settings = repr(
+            [{name: each for name, each in group.items() if isinstance(each, int | float)} for group in groups]
+        )
+        built = next(iter(known.made), None) if known else None
+        weights, site = self._sums(parameters), Stack().site(values=False)
+        facts = (weights, site, gradients, self._backward, self._forwards, settings, built)
+        link.current().note(seen.Weights(self.key, moment, *facts))
 
     def _suspect(self, suspect: seen.Suspect) -> None:
         if suspect.what not in self._suspected:
@@ -104,7 +124,7 @@ class Replica:
                 origin = core.origin(parameter) if type(parameter) is torch.nn.Parameter else None
                 self._suspect(seen.Suspect(self.key, "added", name, origin))
             elif id(parameter) not in self._reduced:
-                self._suspect(seen.Suspect(self.key, "unfrozen", name))
+                self._suspect(seen.Suspect(self.key, "unfrozen", name, site=Stack().site(values=False)))
         if with_gradient and not reduced:
             if self._unsynced is not None:
                 self._suspect(seen.Suspect(self.key, "no_sync", site=self._unsynced))

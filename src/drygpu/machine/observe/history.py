@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from drygpu.protocol.snapshot import Assignment, History, Line
-from drygpu.usercode import is_user_file
+from drygpu.usercode import is_package_file, is_user_file
 
 _CALLERS = 4  # enough to get out of the helpers and builders around a constructor
 _clock = itertools.count(1)
@@ -53,7 +53,12 @@ def user_site(frame: FrameType | None) -> Line | None:
 
 
 def now(frame: FrameType) -> Assignment:
-    return Assignment(user_site(frame), next(_clock))
+    inside = None
+    caller: FrameType | None = frame
+    while caller is not None and not is_user_file(file := caller.f_code.co_filename):
+        inside = inside or ((file, caller.f_lineno) if is_package_file(file) else None)
+        caller = caller.f_back
+    return Assignment(user_site(caller), next(_clock), inside)
 
 
 def _makers(subject: object, frame: FrameType | None) -> list[Line]:

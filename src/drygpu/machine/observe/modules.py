@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import FrameType
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from drygpu.machine import patch
-from drygpu.machine.observe import data_parallel, endings, history, lost_parameters, wrappers
+from drygpu.machine.observe import data_parallel, endings, history, lost_parameters, switches, wrappers
 from drygpu.protocol.snapshot import Move
 
 _PLAIN = (int, float, bool, str, type(None))
@@ -29,6 +30,8 @@ def install() -> None:
     patch.observe(nn.Module, "__setattr__", before=_assigning)
     patch.observe(nn.Module, "_apply", before=endings.moving, after=_moved)
     patch.observe(torch.utils.data.DataLoader, "__setattr__", before=_loader_built)
+    for kind in ("forward_hook", "forward_pre_hook"):
+        patch.observe(nn.Module, f"register_{kind}", before=functools.partial(_hooking, f"_{kind}s"))
     nn.modules.module.register_module_module_registration_hook(patch.hook(_registering))
     nn.modules.module.register_module_buffer_registration_hook(patch.hook(_registering))
     lost_parameters.install()
@@ -40,6 +43,8 @@ def _assigning(caller: FrameType, module: nn.Module, name: str, value: Any) -> N
     if name == "training":  # every module gets this at each train() and eval(), and only RNNs are hurt by it
         if isinstance(module, nn.RNNBase) and module.__dict__.get("training") != value:
             history.of(module, caller).mode = history.user_site(caller)
+            if value is False:
+                switches.note("rnn eval", caller)
         return
     if "_is_replica" in module.__dict__:
         data_parallel.assigning(caller, module, name, value)
@@ -57,6 +62,10 @@ def _registering(caller: FrameType, module: nn.Module, name: str, value: Any) ->
     """`add_module` and `register_buffer` do not go through `__setattr__`."""
     if caller.f_code.co_name != "__setattr__" and "_is_replica" not in module.__dict__:
         history.of(module, caller).assigned[name] = history.now(caller)
+
+
+def _hooking(table: str, caller: FrameType, module: nn.Module, *arguments: Any, **keywords: Any) -> None:
+    history.of(module, caller).assigned[table] = history.now(caller)
 
 
 def _moved(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, **keywords: Any) -> None:

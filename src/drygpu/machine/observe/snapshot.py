@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from drygpu.machine import core
-from drygpu.machine.observe import history, operators, sources
+from drygpu.machine.observe import history, operators, sources, switches
 from drygpu.machine.observe.heap import Heap
 from drygpu.protocol.site import Site
 from drygpu.protocol.snapshot import Error, Frame, Held, Kernel, Snapshot
-from drygpu.usercode import frames_from, is_user_file
+from drygpu.usercode import frames_from, is_package_file, is_user_file
 
 # These limits keep a snapshot small. Each is far beyond what a cause has needed.
 _MAX_ERRORS = 5
@@ -55,6 +55,7 @@ def take(exception: BaseException) -> Snapshot:
         heap.weigh_graphs()
     texts = sources.texts([*spaces, *_files_in(heap)], [frame.f_code for frame in running])
     taken = Snapshot(errors, heap.objects, names, modules, texts, visible=os.environ.get("CUDA_VISIBLE_DEVICES"))
+    taken.switches = dict(switches.lines)
     with contextlib.suppress(RuntimeError):  # CUDA cannot be used, as after a fork
         taken.gpus = core.device_count()
         taken.device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
@@ -135,13 +136,14 @@ def _error(error: BaseException, stack: list[Step], heap: Heap) -> Error:
 def _frame(frame: FrameType, line: int, instruction: int, heap: Heap) -> Frame:
     code = frame.f_code
     user, line = is_user_file(code.co_filename), line or code.co_firstlineno
-    site = Site(code.co_filename, line)
-    if user and hasattr(code, "co_positions") and instruction >= 0:
+    site, package = Site(code.co_filename, line), is_package_file(code.co_filename)
+    if (user or package) and hasattr(code, "co_positions") and instruction >= 0:
         first: Any
         first, last, column, end_column = next(itertools.islice(code.co_positions(), instruction // 2, None))
         site = site if None in (first, last, column, end_column) else Site(site.file, first, column, last, end_column)
     own = _locals(frame) if code.co_flags & inspect.CO_OPTIMIZED else []
-    return Frame(site, line, code.co_name, user, heap.add_names(own) if user else heap.add_names(own, _LIBRARY_DEPTH))
+    names = heap.add_names(own) if user else heap.add_names(own, _LIBRARY_DEPTH)
+    return Frame(site, line, code.co_name, user, names, package)
 
 
 def _locals(frame: FrameType) -> list[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from drygpu.machine import patch
 from drygpu.machine.nccl import announcements, link
-from drygpu.machine.observe import batches, loaders, optimizers
+from drygpu.machine.observe import batches, handlers, loaders, optimizers, ungraded
 from drygpu.machine.observe.ddp import Replica
 
 _replicas: weakref.WeakKeyDictionary[Any, Replica] = weakref.WeakKeyDictionary()
@@ -27,11 +27,15 @@ def joined() -> None:
         memory.clear()
     batches.forget()
     loaders.forget()
+    ungraded.forget()
 
 
 @functools.cache
 def _install() -> None:
     loaders.install()
+    ungraded.install()
+    announcements.collective.listeners.append(lambda *call: handlers.calling())
+    patch.observe(torch.autograd, "backward", after=_after_backward)
     optimizers.step_listeners.append(_before_step)
     announcements.leaving.listeners.append(_leaving)
     announcements.collective.listeners.append(batches.see_collective)
@@ -52,6 +56,12 @@ def _before_forward(caller: FrameType, ddp: Any, /, *inputs: Any, **named: Any) 
         replica.forward(ddp)
         if ddp.training and len(replica.members) > 1:
             batches.see_inputs(replica.key, replica.members, (inputs, named))
+
+
+def _after_backward(caller: FrameType, *arguments: Any, **named: Any) -> None:
+    for replica in list(_replicas.values()):
+        if len(replica.members) > 1:
+            replica.after_backward()
 
 
 def _before_step(optimizer: Any) -> None:

@@ -1,0 +1,134 @@
+"""What made DDP's replicas differ: the checksums show between which two lines it happened, and to what."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from drygpu.diagnose.hangs.divergence import guards
+from drygpu.diagnose.hangs.rank_dependence import dependence, rank_use
+from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.between import Reached, between
+from drygpu.diagnose.source.flow import Flow, operands
+from drygpu.findings import Location
+from drygpu.protocol.observations import Weights
+from drygpu.protocol.wire import Site
+
+_OF_WEIGHTS = ("parameters", "named_parameters", "state_dict", "grad", "weight", "bias", "module")
+_WHOLE_MODEL = ("load_state_dict", "reset_parameters", "apply")
+_DRAWS = ("rand", "normal", "uniform", "trunc_normal", "orthogonal", "xavier", "kaiming", "bernoulli", "reset_param")
+
+
+@dataclass
+class Difference:
+    why: str
+    cause: Location | None
+    related: Sequence[Location] = ()
+
+
+def explain(flow: Flow, wrap: Site, moments: list[list[Weights]], name: str) -> Difference:
+    """`moments` has every rank's checksums at each step, up to the first at which the parameter `name` differs."""
+    now, last = moments[-1], moments[-2] if len(moments) > 1 else []
+    step = now[0].site
+    if len({each.forwards for each in now}) > 1 or len({each.forwards for each in last}) > 1:
+        statements = filter(None, (flow.sources.at(frame[:2]) for frame in reversed(step.frames)))
+        tests = [
+            (test, f"`{syntax.text(test.test)}` decides on the step")
+            for each in statements
+            for test in _tests(flow, each)
+        ]
+        return _judged("The ranks take their optimizer steps after different batches", tests, [])
+    if len({each.gradients.get(name) for each in last} - {None}) > 1:
+        reached = between(flow, last[0].backward, last[0].site)
+        lead = "The gradients are changed after DDP has averaged them"
+        return _judged(lead, *_writes(flow, reached, (node for node in reached if _writes_weights(flow, node))))
+    reached = between(flow, last[0].site if last else wrap, step)
+    if len({each.settings for each in last}) > 1:
+        reached = between(flow, moments[-3][0].site if len(moments) > 2 else wrap, last[0].site)
+        built = syntax.header(flow.sources.at(last[0].optimizer))
+        settings = [each for call in built[:1] for each in operands(call) if "param" not in ast.unparse(each)]
+        reasons, others = _writes(flow, reached, (node for node in reached if _changes_settings(node)))
+        if use := rank_use(flow, *settings):
+            reasons.append((use, f"`{syntax.text(use)}` goes into them"))
+        return _judged("The optimizer's settings differ by rank", reasons, others)
+    lead = "The weights are changed outside the optimizer's step, and DDP copies no weights after the wrap"
+    return _judged(lead, *_writes(flow, reached, (node for node in reached if _writes_weights(flow, node))))
+
+
+def _judged(lead: str, reasons: Sequence[tuple[ast.AST, str]], others: list[ast.AST]) -> Difference:
+    cause, _ = syntax.sole((node for node, _ in reasons), "")
+    if cause:
+        return Difference(f"{lead}: {reasons[0][1]}", cause)
+    listed = [syntax.where(node, why) for node, why in reasons] or [
+        syntax.where(node, "this runs then") for node in others
+    ]
+    return Difference(lead, None, listed[:5])
+
+
+def _writes(flow: Flow, reached: Reached, writes: Iterable[ast.AST]) -> tuple[list[tuple[ast.AST, str]], list[ast.AST]]:
+    """The writes that can come out differently on each rank, each with its line and reason, and then the others."""
+    reasons: list[tuple[ast.AST, str]] = []
+    others = []
+    for write in writes:
+        calls, shown = [write], f"`{syntax.text(write)}`"
+        while caller := reached.get(calls[-1]):
+            calls.append(caller)
+        given = [write.value] if isinstance(write, ast.Assign | ast.AugAssign) else [*getattr(write, "args", ())]
+        if test := next((test for call in calls for test in _tests(flow, call)), None):
+            reasons.append((test, f"{shown} runs only where `{syntax.text(test.test)}` lets it"))
+        elif _draws(flow, write, given):
+            reasons.append((write, f"{shown} draws random numbers"))
+        elif syntax.called(write) == "step" and given and dependence(flow, given[0]) == "data":
+            reasons.append((write, f"{shown} is given a value of each rank's own"))
+        elif rank_use(flow, *(each for each in given if not _is_weight(flow, each))):
+            reasons.append((write, f"{shown} depends on the rank"))
+        else:
+            others.append(write)
+    return reasons, others
+
+
+def _tests(flow: Flow, node: ast.AST) -> Iterator[ast.If]:
+    """The innermost test that can keep some ranks from a node, and not others."""
+    around = [*syntax.enclosing(node), *(guard for guard, _ in guards(syntax.statement_of(node)))]
+    tests = (each for each in around if isinstance(each, ast.If) and "is not None" not in ast.unparse(each.test))
+    yield from [test for test in tests if dependence(flow, test.test) in ("rank", "data")][:1]
+
+
+def _draws(flow: Flow, write: ast.AST, given: list[ast.expr]) -> bool:
+    if syntax.called(write) == "apply":  # it is given a function
+        functions = (node for each in given for node in flow.sources.named(syntax.word(each)))
+        nodes: Iterable[ast.AST] = (node for each in functions for node in ast.walk(each))
+    else:
+        nodes = (write, *flow.upstream(*given, through=lambda node: syntax.word(node) not in _OF_WEIGHTS))
+    return any(syntax.called(node).startswith(_DRAWS) for node in nodes)
+
+
+def _writes_weights(flow: Flow, node: ast.AST) -> bool:
+    if isinstance(node, ast.Assign):
+        return any(syntax.word(target) in ("data", "grad") for target in node.targets)
+    if isinstance(node, ast.AugAssign):
+        return _is_weight(flow, node.target)
+    name = syntax.called(node)
+    if name in _WHOLE_MODEL:  # an autograd Function has an `apply` too, whose result is used
+        is_of_model = not any(word in ast.unparse(node).partition("(")[0] for word in ("opt", "sched", "scaler"))
+        return is_of_model and (name != "apply" or isinstance(syntax.parent(node), ast.Expr))
+    in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    written = [each for each in operands(node) if not syntax.is_library(each)][:1] if in_place else []
+    return any(_is_weight(flow, each) for each in written)
+
+
+def _is_weight(flow: Flow, node: ast.AST) -> bool:
+    def passes_on(each: ast.AST) -> bool:
+        is_lookup = isinstance(each, ast.Name | ast.Attribute | ast.Subscript | ast.ListComp)
+        return is_lookup or syntax.called(each) in ("zip", "enumerate", "list", "values", "items")
+
+    named = syntax.variable_at(node, node.id) if isinstance(node, ast.Name) else node
+    return any(syntax.word(each) in _OF_WEIGHTS for each in flow.upstream(named, through=passes_on))
+
+
+def _changes_settings(node: ast.AST) -> bool:
+    targets = [node.target] if isinstance(node, ast.AugAssign) else getattr(node, "targets", ())
+    return syntax.called(node) == "step" or any(
+        syntax.literal(getattr(each, "slice", None)) == "lr" for each in targets
+    )

@@ -1,0 +1,48 @@
+"""The code that can run between two places at which a rank was seen."""
+
+from __future__ import annotations
+
+import ast
+
+from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.flow import Flow
+from drygpu.protocol.wire import Site
+
+_MAX_NODES = 20_000  # bounds the time spent in a large project
+
+Reached = dict[ast.AST, ast.AST | None]  # each node, with the call through which its function was entered
+
+
+def between(flow: Flow, earlier: Site, later: Site) -> Reached:
+    """If `later` is not further down than `earlier`, a loop has gone round. If it is empty, the program has ended."""
+    pairs = list(zip(earlier.frames, later.frames, strict=False))
+    fork = next((depth for depth, (one, other) in enumerate(pairs) if one[:3] != other[:3]), len(pairs))
+    statements = [[flow.sources.at(frame[:2]) for frame in site.frames] for site in (earlier, later)]
+    after, before = ([each for each in side[fork:] if each] for side in statements)
+    shared = after and before and syntax.scope_of(after[0]) is syntax.scope_of(before[0])
+    nodes: list[ast.AST] = []
+    if shared and syntax.start(after[0]) < syntax.start(before[0]):
+        nodes += _part(after.pop(0), before.pop(0))
+    elif later.frames and (shared or not after):
+        around = [
+            above for each in statements[1][: fork + 1] if each for above in reversed(list(syntax.enclosing(each)))
+        ]
+        outermost = next((above for above in around if isinstance(above, syntax.Loop)), None)
+        nodes += ast.walk(outermost) if outermost else ()
+    nodes += [node for each in after for node in _part(each, None)]
+    nodes += [node for each in before for node in _part(None, each)]
+    reached: Reached = dict.fromkeys(nodes)
+    for node in nodes:
+        for function in flow.callees(node) if isinstance(node, ast.Call) and len(nodes) < _MAX_NODES else ():
+            fresh = [each for each in syntax.within(function) if each not in reached]
+            reached |= dict.fromkeys(fresh, node)
+            nodes += fresh
+    return reached
+
+
+def _part(after: ast.AST | None, before: ast.AST | None) -> list[ast.AST]:
+    """The nodes of one function that lie between two of its statements."""
+    anchor = after or before
+    nodes = syntax.within(syntax.scope_of(anchor)) if anchor else []
+    nodes = [node for node in nodes if after is None or syntax.start(node)[0] > syntax.start(after)[0]]
+    return [node for node in nodes if before is None or syntax.start(node)[0] < syntax.start(before)[0]]
