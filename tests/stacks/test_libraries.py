@@ -23,6 +23,11 @@ def test_transformers(program, ranks):
     program("transformers_trainer", ranks=ranks, status=1)
 
 
+@needs("transformers")
+def test_a_model_gets_flash_attention_by_asking_for_it(program):
+    assert any("flash_attn" in note for note in program("transformers_flash").report["notes"])
+
+
 @needs("lightning")
 def test_lightning(program):
     program("lightning_trainer", status=1)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from drygpu.machine import patch, unsupported
+from drygpu.machine.libraries import loading
 from drygpu.protocol import records
 
 _NOTE = "Kernels from the Hugging Face Hub were not loaded: the model's own PyTorch code ran in their place."
@@ -51,5 +52,5 @@ def _patch_transformers(module: Any) -> None:
 
 
 def install() -> None:
-    patch.when_imported("kernels", _patch_kernels)
-    patch.when_imported("transformers.integrations.hub_kernels", _patch_transformers)
+    loading.when_complete("kernels", _patch_kernels)
+    loading.when_complete("transformers.integrations.hub_kernels", _patch_transformers)

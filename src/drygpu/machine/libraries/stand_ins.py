@@ -66,6 +66,11 @@ def install() -> None:
         sys.meta_path.insert(0, _Finder)
 
 
+def find_before_torch(name: str) -> ModuleSpec | None:
+    """For an import that comes before `import torch`, which is when `install` runs."""
+    return _Finder.find_spec(name, None)
+
+
 def ask_for(name: str) -> None:
     """From now on, libraries find this stand-in too."""
     _asked_for.add(name)

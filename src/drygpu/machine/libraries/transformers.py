@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from drygpu.machine import patch
-from drygpu.machine.libraries import stand_ins
+from drygpu.machine.libraries import loading, stand_ins
 
 _CHOOSER = "_check_and_adjust_attn_implementation"
 
@@ -38,4 +38,4 @@ def _patch_models(module: Any) -> None:
 
 
 def install() -> None:
-    patch.when_imported("transformers.modeling_utils", _patch_models)
+    loading.when_complete("transformers.modeling_utils", _patch_models)
