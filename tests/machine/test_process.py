@@ -17,6 +17,7 @@ def test_visible_devices_may_be_set_until_the_first_use(run):
         os.environ["CUDA_VISIBLE_DEVICES"] = "63,2,99,1"
         assert not torch.cuda.is_initialized()
         torch.ones(1, device="cuda:0")
+        assert torch.cuda.device_count() == 2
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         gpu = torch.cuda.get_device_properties(1)
         bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -173,6 +174,7 @@ def test_importing_torch_leaves_the_collector_as_the_program_set_it(run, before)
         {before}
         state = gc.isenabled(), gc.get_freeze_count() > 0
         import torch
+        torch.ones(1, device="cuda")
         print(state == (gc.isenabled(), gc.get_freeze_count() > 0))
         """
     )

@@ -5,6 +5,7 @@ Importing this module does not import torch.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import re
@@ -16,7 +17,7 @@ from typing import Any
 
 from drygpu.settings import SetupError
 
-OLDEST, NEWEST_TESTED = (2, 9), (2, 16)
+OLDEST, NEWEST_TESTED = (2, 6), (2, 16)
 
 # What the supported releases do differently, and the first that does it.
 CONVOLUTION_CHECKS_DEVICES_FIRST = (2, 16)
@@ -51,7 +52,6 @@ _CUDA_WHEELS_NAMES: _Names = {  # in torch._C
         _gds_save_storage_async _host_beginAllocateCurrentThreadToPool _host_endAllocateCurrentThreadToPool""",
 }
 _OTHER_NAMES: _Names = {  # only those that drygpu patches
-    (6, 7): "MemPoolContext",
     (10, None): "_accelerator_getMemoryInfo",
     (11, None): "_accelerator_graph_capture_health_check",
     (12, None): "_acceleratorGraph _accelerator_emptyHostCache",
@@ -133,6 +133,11 @@ def lacks(owner: Any, name: str) -> bool:
     return expected is not None and (not expected or find_torch().is_pre_release)
 
 
+def references_from_torch() -> int:
+    """What a tensor's Python object gains in `sys.getrefcount` while torch's C++ holds the tensor too."""
+    return int(since((2, 11)) or (since((2, 10)) and not find_torch().is_pre_release))
+
+
 def cuda_error(text: str) -> RuntimeError:
     """An error of the CUDA runtime's. It has a class of its own from 2.8 on."""
     return getattr(sys.modules["torch"], "AcceleratorError", RuntimeError)(f"CUDA error: {text}")
@@ -147,3 +152,72 @@ def skip_compilation(code: CodeType, and_its_calls: bool) -> None:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, inner))
     else:
         frames.skip_code(code)
+
+
+def install() -> None:
+    """Make releases before 2.9 work in the ways that the rest of `machine` relies on."""
+    import torch
+
+    from drygpu.machine import patch
+
+    if not since((2, 8)):
+        for module in (torch.cuda, torch.cuda.memory):
+            patch.replace(module, MemPoolContext=contextlib.nullcontext)
+    if not since((2, 7)):
+        patch.replace(torch, Generator=_generator_class(torch))
+    if not torch.distributed.is_available():
+        return
+    c10d, group = torch.distributed.distributed_c10d, torch.distributed.ProcessGroup
+    if not since((2, 8)) or (find_torch().is_pre_release and not since((2, 9))):
+        patch.wrap(torch.distributed.TCPStore, "__init__", _without_libuv)
+    if not hasattr(group, "split_group"):  # 2.9
+        patch.add(torch.distributed.Work, block_current_stream=torch.distributed.Work.wait)
+        patch.add(group, split_group=None)
+        for module in (torch.distributed, c10d, torch.distributed.device_mesh):
+            patch.replace(module, split_group=_split_group)
+    if not hasattr(group, "shutdown"):  # 2.7
+        patch.add(group, shutdown=lambda self: None, abort=lambda self: None)
+        patch.replace(c10d, _shutdown_backend=lambda pg: pg.shutdown(), _abort_backend=lambda pg: pg.abort())
+
+
+def _without_libuv(create: Any) -> Any:
+    """drygpu gives the store's server a socket on the loopback. Before 2.8 only the older server takes one."""
+
+    @functools.wraps(create)
+    def create_store(*arguments: Any, **named: Any) -> None:
+        create(*arguments, **named | ({} if named.get("master_listen_fd") is None else {"use_libuv": False}))
+
+    return create_store
+
+
+def _generator_class(torch: Any) -> type:
+    """In 2.6 a Generator for a GPU is made by the driver, and not through the hooks that the core replaces."""
+    plain = torch._C.Generator
+
+    class Kind(type):
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, plain)
+
+        def __call__(cls, device: Any = "cpu") -> Any:
+            if torch.device(device).type != "cuda":
+                return plain(device)
+            index = torch.cuda._utils._get_device_index(device, optional=True)
+            torch.cuda.init()
+            return torch.cuda.default_generators[index].clone_state().manual_seed(plain().initial_seed())
+
+    return Kind("Generator", (plain,), {"__module__": "torch"})
+
+
+def _split_group(
+    parent_pg: Any = None, split_ranks: Any = None, timeout: Any = None, pg_options: Any = None, group_desc: Any = None
+) -> Any:
+    """Before 2.9 this builds its NCCL backend by hand. Splitting the world is the same as making each part in turn."""
+    from drygpu.machine import unsupported
+
+    dist = sys.modules["torch.distributed"]
+    if not dist.group.WORLD.bound_device_id:
+        raise RuntimeError("No device associated with the default pg, not safe to split any process groups")
+    if parent_pg not in (None, dist.group.WORLD):
+        unsupported.refuse("split_group of a subgroup before torch 2.9", "Use new_group, or a later torch.")
+    parts = [dist.new_group(ranks, timeout, pg_options=pg_options, group_desc=group_desc) for ranks in split_ranks]
+    return next((part for part in parts if part is not dist.GroupMember.NON_GROUP_MEMBER), None)

@@ -149,7 +149,8 @@ class _CUDAGraph:
 
 def _rebuild(module: Any, package: Any) -> None:
     """Run the module again, so that its classes derive from the new base, and renew what its package exports."""
-    exported = [name for name in getattr(module, "__all__", ()) if hasattr(package, name)]
+    own = {name: each for name, each in vars(module).items() if getattr(each, "__module__", "") == module.__name__}
+    exported = [name for name in own if getattr(package, name, None) is own[name]]
     importlib.reload(module)
     patch.replace(package, **{name: getattr(module, name) for name in exported})
 

@@ -20,6 +20,7 @@ _STATISTICS = """allocation segment active inactive_split allocated_bytes reserv
     inactive_split_bytes requested_bytes""".split()
 _POOLS = ("all", "small_pool", "large_pool")
 _FIGURES = ("current", "peak", "allocated", "freed")
+_RawStatistics = ctypes.c_int64 * (len(_COUNTS) + len(_STATISTICS) * len(_POOLS) * len(_FIGURES))
 
 _raw_blocks: dict[int, torch.Tensor] = {}
 
@@ -51,7 +52,7 @@ def _host_statistics() -> dict[str, Any]:
 
 
 def _statistics(index: int) -> dict[str, Any]:
-    raw = (ctypes.c_int64 * (len(_COUNTS) + len(_STATISTICS) * len(_POOLS) * len(_FIGURES)))()
+    raw = _RawStatistics()
     core.native.memory_stats(index, raw)
     values = iter(raw)
     return {

@@ -38,7 +38,7 @@ def install(settings: Settings) -> None:
         raise SetupError("this process has already used a real GPU. Enable drygpu before the first use of CUDA.")
     before_torch(settings)
 
-    from drygpu.machine import backward, core, cuda, frames, kernels, libraries, nccl, observe, routing
+    from drygpu.machine import backward, compat, core, cuda, frames, kernels, libraries, nccl, observe, routing
     from drygpu.machine.libraries import extensions
     from drygpu.machine.rules import schema
 
@@ -48,6 +48,7 @@ def install(settings: Settings) -> None:
     _installed = True
     records.start(settings)
     lifetime.watch()
+    compat.install()
     core.native.install(settings.gpus, settings.memory or settings.model.memory, settings.model.blas_workspace)
     with warnings.catch_warnings(), torch._C.DisableTorchFunction():
         warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced
