@@ -16,6 +16,7 @@ def on(device):
 
 
 cpu, gpu, other = on("cpu"), on("cuda:0"), on("cuda:1")
+CUDA_ERROR = getattr(torch, "AcceleratorError", RuntimeError)
 LONG, HALF = torch.int64, torch.float16
 TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices"
 CPU_WEIGHT = r"weight type \(torch.FloatTensor\)"
@@ -66,7 +67,7 @@ REFUSED = {
     "half layer norm": (lambda: nn.LayerNorm(2).cuda()(gpu(2, dtype=HALF)), RuntimeError, "Half but found Float"),
     "half fft size": (lambda: torch.fft.rfft(gpu(6, dtype=HALF)), RuntimeError, "powers of two"),
     "histogram": (lambda: torch.histogram(gpu(3), 2), NotImplementedError, "'CUDA' backend"),
-    "ordinal": (lambda: cpu(1).to("cuda:2"), torch.AcceleratorError, "invalid device ordinal"),
+    "ordinal": (lambda: cpu(1).to("cuda:2"), CUDA_ERROR, "invalid device ordinal"),
     "wrapped ordinal": (lambda: cpu(1).to("cuda:200"), RuntimeError, "invalid device ordinal|device index"),
     "pinning": (lambda: torch.empty(1, device="cuda", pin_memory=True), RuntimeError, "dense CPU tensors"),
 }
@@ -175,10 +176,10 @@ BAD_VALUES = {
 @pytest.mark.parametrize("call", BAD_VALUES.values(), ids=BAD_VALUES)
 def test_bad_values_assert_on_the_device_and_the_error_sticks(call):
     kept = gpu(1)
-    with pytest.raises(torch.AcceleratorError, match="device-side assert triggered"):
+    with pytest.raises(CUDA_ERROR, match="device-side assert triggered"):
         call(torch.tensor([7], device="cuda"))
     for later in (kept.cpu, kept.neg, torch.cuda.synchronize):
-        with pytest.raises(torch.AcceleratorError, match="device-side assert triggered"):
+        with pytest.raises(CUDA_ERROR, match="device-side assert triggered"):
             later()
     install.reset()
     assert kept.item() > 0
@@ -193,7 +194,7 @@ def test_python_index_is_checked_on_the_host():
 def test_freed_storage_is_an_illegal_access_and_no_segfault():
     x = gpu(100)
     x.untyped_storage().resize_(0)
-    with pytest.raises(torch.AcceleratorError, match="illegal memory access"):
+    with pytest.raises(CUDA_ERROR, match="illegal memory access"):
         x.sum()
 
 

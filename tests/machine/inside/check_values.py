@@ -124,6 +124,7 @@ def test_lstm_with_a_frozen_weight_under(name):
         torch.testing.assert_close(model.weight_hh_l0.grad.cpu(), reference.weight_hh_l0.grad, **LOOSE)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 7), reason="compiled autograd refuses the core's nodes")
 def test_lstm_under_compiled_autograd():
     model, x = nn.LSTM(3, 4).cuda(), torch.randn(5, 2, 3, device="cuda")
     wanted = torch.autograd.grad(model(x)[0].sum(), list(model.parameters()))
@@ -223,7 +224,8 @@ def test_dtypes_that_only_cuda_has():
     assert_matches_cpu(lambda x: x.log_softmax(0, dtype=torch.float32), (5,), dtype=torch.float16)
     assert_matches_cpu(lambda x: torch.fft.irfft(torch.fft.rfft(x)), (8,), dtype=torch.float16)
     big = torch.full((1, 4), 300, dtype=torch.float16, device="cuda")
-    assert torch.mm(big, big.t(), out_dtype=torch.float32).item() == 360000
+    if torch.__version__ >= (2, 8):
+        assert torch.mm(big, big.t(), out_dtype=torch.float32).item() == 360000
     assert torch.mm(big, big.t()).isinf()
     assert torch.histc(torch.tensor([0, 3, 3], device="cuda"), 2, 0, 4).tolist() == [1, 2]
 

@@ -180,7 +180,9 @@ def check_work_on_another_gpu_is_not_captured():
 def check_refusals():
     x = torch.ones(2, device="cuda")
     for work in (x.sum().item, x.nonzero, lambda: x[x > 0]):
-        with pytest.raises(torch.AcceleratorError, match="previous error during capture") as raised:
+        with pytest.raises(
+            getattr(torch, "AcceleratorError", RuntimeError), match="previous error during capture"
+        ) as raised:
             captured(work)
         assert "not permitted when stream is capturing" in str(raised.value.__context__)
         torch.cuda.set_stream(torch.cuda.default_stream())

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from drygpu.machine import compat
 from drygpu.machine.observe import history
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records
@@ -85,5 +86,5 @@ def _copied_parameter(value: Any) -> nn.Parameter | None:
 
 def _is_held_by_the_copy_alone(value: torch.Tensor) -> bool:
     parameter, unheld = _copied_parameter(value), object()
-    # Python versions count a local differently, hence the yardstick. torch adds one, to keep the object for the graph.
-    return sys.getrefcount(parameter) <= sys.getrefcount(unheld) + 1
+    # Python versions count a local differently, hence the yardstick. torch may keep the object for the graph.
+    return sys.getrefcount(parameter) <= sys.getrefcount(unheld) + compat.references_from_torch()
