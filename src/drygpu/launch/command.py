@@ -1,12 +1,12 @@
-"""`drygpu run`: the steps of a run in order."""
+"""`drygpu run`, and how the commands that run programs speak to the user."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import os
-import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from drygpu import config
@@ -22,56 +22,50 @@ __all__ = ["add_arguments", "main", "parse"]
 
 
 def main(options: argparse.Namespace) -> int:
+    return or_refusal(_run, options)
+
+
+def or_refusal(command: Callable[[argparse.Namespace], int], options: argparse.Namespace) -> int:
+    """The status of a command that runs programs. If it cannot, the reason is shown."""
     try:
-        return _run(options)
+        if os.name != "posix":
+            raise SetupError("running programs needs Linux or macOS. On Windows, use WSL2.")
+        return command(options)
     except (status.Refusal, SetupError, config.ConfigError) as error:
-        _tell(str(error))
+        tell(str(error))
         return error.status if isinstance(error, status.Refusal) else status.CANNOT_WORK
 
 
 def _run(options: argparse.Namespace) -> int:
-    if os.name != "posix":
-        raise SetupError("running programs needs Linux or macOS. On Windows, use WSL2.")
-    # These need POSIX, and `--help` does not need them.
-    from drygpu.launch.collect import Collector, exit_status
-    from drygpu.launch.session import Session
-    from drygpu.launch.signals import Relay
-    from drygpu.launch.supervisor import Supervisor
-    from drygpu.machine.start import build
+    from drygpu.launch.run import run  # it needs POSIX, and `--help` does not need it
 
     report_file = None if options.report is None else ReportFile(options.report)
     command = program.resolve(options.program)
     wanted = config.load(Path.cwd())
     if report_file:
         report_file.clear()
-    if program.uses_this_python(command):
-        build.prepare()
-    shape = settings(options)
-    with Relay() as relay, Session(shape) as session:
-        collector = Collector(session.settings, wanted, session.arbiter)
-        ending = Supervisor(session, relay, collector, _tell).run(command, options.timeout)
-        report = collector.conclude(ending)
-        saved = _deliver(report, report_file)
-    if ending.status == -signal.SIGINT:  # a shell stops its loop only if the command itself died of Ctrl-C
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGINT)
-    return exit_status(report, ending.status, strict=options.strict) or (0 if saved else status.CANNOT_WORK)
+    result = run(command, settings(options), wanted, tell=tell, timeout=options.timeout)
+    saved = deliver(result.report, report_file)
+    result.pass_on_interrupt()
+    return result.exit_status(strict=options.strict) or (0 if saved else status.CANNOT_WORK)
 
 
-def _deliver(report: Report, file: ReportFile | None) -> bool:
+def deliver(report: Report, file: ReportFile | None, *, summary: bool = True) -> bool:
     """Whether the report was saved. It is shown either way."""
     saved = True
     if file:
         try:
             file.write(json.render(report))
         except status.Refusal as error:
-            _tell(str(error))
+            tell(str(error))
             saved = False
-    _say("\n" * bool(report.findings) + terminal.render(report, colour=terminal.use_colour(sys.stderr)))
+    _say(
+        "\n" * bool(report.findings) + terminal.render(report, colour=terminal.use_colour(sys.stderr), summary=summary)
+    )
     return saved
 
 
-def _tell(message: str) -> None:
+def tell(message: str) -> None:
     _say("drygpu: " + "".join(f"{terminal.plain(line)}\n" for line in message.rstrip().split("\n")))
 
 
