@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from drygpu.machine import core
 from drygpu.machine.kernels import attention, cells, division, normalization, packed_attention, recurrent, tensor_math  # noqa: F401
-from drygpu.machine.kernels.registry import SUBSTITUTES
+from drygpu.machine.kernels.registry import SUBSTITUTES, reporting_faults
 from drygpu.machine.rules import rule, schema
 
 
@@ -20,6 +20,6 @@ def install() -> None:
     library = core.library("aten")
     for name, (function, _) in SUBSTITUTES.items():
         if name in schema.table():
-            library.impl(name, core.callback(function), core.PYTHON_KEY)
+            library.impl(name, core.callback(reporting_faults(name, function)), core.PYTHON_KEY)
     recurrent.install(library)
     attention.install(library)

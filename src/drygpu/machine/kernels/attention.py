@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drygpu.machine import core
-from drygpu.machine.kernels.registry import aten, dropped, keep_mask, next_seed, substitute, wide
+from drygpu.machine import compat, core, patch
+from drygpu.machine.kernels.registry import aten, dropped, keep_mask, next_seed, reporting_faults, substitute, wide
 from drygpu.machine.rules.attention import Attention
+
+_FUSES_THREE_DIMENSIONS = (2, 14)  # the first release that does not leave them to the plain kernel
 
 
 @dataclass
@@ -30,10 +32,9 @@ class Problem:
     def __post_init__(self) -> None:
         if self.seed is None:
             self.seed = next_seed() if self.dropout else 0
-        self.repeats = self.query.shape[1] // self.key.shape[1]
-        self.q = wide(self.query)
+        self.q, heads = wide(self.query), self.query.shape[1]
         self.k, self.v = (
-            wide(each) if self.repeats == 1 else wide(each).repeat_interleave(self.repeats, 1)
+            wide(each) if each.shape[1] == heads else wide(each).repeat_interleave(heads // each.shape[1], 1)
             for each in (self.key, self.value)
         )
         self.mask = None if self.bias is None else wide(self.bias)
@@ -49,7 +50,7 @@ class Problem:
         return scores
 
     def _dropped(self, weights: Tensor) -> Tensor:
-        """The same elements each time."""
+        """Dropout with the problem's seed, so that backward drops the elements that forward did."""
         if not self.dropout:
             return weights
         return dropped(weights, keep_mask(weights, self.dropout, self.seed or 0), self.dropout)
@@ -92,8 +93,10 @@ class Problem:
             grad_v = self._dropped(weights).mT @ grad
             if for_bias and self.bias is not None:
                 grad_bias = grad_scores.to(self.bias.dtype)
-        if self.repeats > 1:
-            grad_k, grad_v = (each.unflatten(1, (-1, self.repeats)).sum(2) for each in (grad_k, grad_v))
+        grad_k, grad_v = (  # heads that share a key or a value add up their gradients
+            grad if grad.shape == given.shape else grad.unflatten(1, (given.shape[1], -1)).sum(2)
+            for grad, given in ((grad_k, self.key), (grad_v, self.value))
+        )
         return *(each.to(self.query.dtype) for each in (grad_q, grad_k, grad_v)), grad_bias
 
 
@@ -121,8 +124,6 @@ def _efficient(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
-    if bias is not None and bias.dtype != q.dtype:
-        raise RuntimeError("invalid dtype for bias - should match query's dtype")
     problem = Problem(q, k, v, bias, p, causal, scale)
     out, log_sums = problem.forward()
     log_sums = torch.nn.functional.pad(log_sums, (0, -q.shape[2] % 32)) if for_backward else log_sums[..., :0].clone()
@@ -237,6 +238,9 @@ def _choice(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> int:
+    if q.dim() == k.dim() == v.dim() == 3 and compat.since(_FUSES_THREE_DIMENSIONS):
+        q, k, v = q[None], k[None], v[None]
+        mask = mask[None] if mask is not None and mask.dim() == 3 else mask
     choice = Attention(q, k, v, mask, p, causal, enable_gqa).backend()
     if isinstance(choice, tuple):
         raise RuntimeError(choice[1])
@@ -249,10 +253,13 @@ def _described(params: Any) -> Attention:
 
 
 def install(library: Any) -> None:
-    core.answers("attention_backend")(lambda *arguments: Attention(*arguments).backend())
+    core.answers("attention_backend")(reporting_faults("_fused_sdp_choice", lambda *given: Attention(*given).backend()))
     for key in ("CUDA", "NestedTensorCUDA"):
         library.impl("_fused_sdp_choice", core.callback(_choice), key)
-    torch._C._is_flash_attention_available = lambda: True
-    torch._C._can_use_flash_attention = lambda params, debug: _described(params).fits_flash()
-    torch._C._can_use_mem_efficient_attention = lambda params, debug: _described(params).fits_efficient()
-    torch._C._can_use_cudnn_attention = lambda params, debug: _described(params).fits_cudnn()
+    patch.add(
+        torch._C,
+        _is_flash_attention_available=lambda: True,
+        _can_use_flash_attention=lambda params, debug: _described(params).fits_flash(),
+        _can_use_mem_efficient_attention=lambda params, debug: _described(params).fits_efficient(),
+        _can_use_cudnn_attention=lambda params, debug: _described(params).fits_cudnn(),
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drygpu.machine import core
+from drygpu.machine import core, patch
 from drygpu.machine.kernels.registry import aten
 
 
@@ -26,7 +26,7 @@ def install(library: Any) -> None:
             library.impl(f"{name}.{overload}", core.callback(by_cells), core.PYTHON_KEY)
             core.native.route_recurrent(f"{name}.{overload}".encode())
     library.impl("_cudnn_rnn_flatten_weight", core.callback(_flatten_weights), "CUDA")
-    torch._use_cudnn_rnn_flatten_weight = lambda: True
+    patch.replace(torch, _use_cudnn_rnn_flatten_weight=lambda: True)
     for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
         for overload in ("", ".Tensor"):
             library.impl(name + overload, core.callback(lambda *args: False), "CUDA")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from drygpu.machine import core
+from drygpu.protocol import records
 
 aten = torch.ops.aten
 
@@ -39,6 +40,21 @@ def substitute(
         return function
 
     return register
+
+
+def reporting_faults(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's kernels refuse bad arguments with the first four errors. Any other is a fault of the substitute's."""
+
+    def compute(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError, Warning):
+            raise
+        except Exception:
+            records.write_fault(f"computing aten::{name}")
+            raise
+
+    return compute
 
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:

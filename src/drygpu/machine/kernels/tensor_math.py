@@ -111,11 +111,20 @@ def _nansum(
 def _triangle_indices(name: str) -> None:
     @substitute(name)
     def compute(*args: int, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-        return getattr(torch, name)(*args).to(dtype or torch.int64)
+        indices = getattr(torch, name)(*args)
+        if indices.numel() and dtype is not None and dtype not in (torch.int32, torch.int64):
+            raise NotImplementedError(dtypes.not_implemented(f"{name}_cuda", dtype)[1])
+        return indices.to(dtype or torch.int64)
 
 
 _triangle_indices("tril_indices")
 _triangle_indices("triu_indices")
+
+
+@substitute("rrelu_with_noise", dtypes=dtypes.WHOLE)
+def _random_relu(x: Tensor, *args: Any, **options: Any) -> Tensor:
+    """CUDA returns an empty tensor before it looks at the dtype."""
+    return aten.rrelu_with_noise(x, *args, **options) if x.numel() else x.clone()
 
 
 @substitute("_linalg_svd")

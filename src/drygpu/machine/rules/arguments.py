@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from drygpu.machine import unsupported
-from drygpu.machine.rules import dtypes
+from drygpu.machine.rules import dtypes, limits
 from drygpu.machine.rules.call import Call, Refusal, family, refusal
 from drygpu.machine.rules.devices import FUSED_STEPS
 
@@ -44,7 +44,7 @@ def _histogram(call: Call) -> Refusal | None:
 
 
 def _scatter_reduce(call: Call) -> Refusal | None:
-    if call.dtype in dtypes.BOOL | dtypes.COMPLEX and call["reduce"] != "sum":
+    if call.dtype in dtypes.BOOL | dtypes.COMPLEX and call["reduce"] not in ("sum", "add"):
         return dtypes.not_implemented("cuda_scatter_gather_base_kernel_func", call.dtype)
     return None
 
@@ -80,6 +80,7 @@ _CHECKS: dict[str, Callable[[Call], Refusal | None]] = {
     "_scaled_mm_v2": _scaled_product,
     "histc": _histogram,
     "scatter_reduce": _scatter_reduce,
+    **{f"{op}.{source}reduce": _scatter_reduce for op in ("scatter", "scatter_") for source in ("", "value_")},
     **dict.fromkeys(FUSED_STEPS, _fused_step),
     **{f"_foreach_addc{op}.Tensor": _packed_scalars for op in ("mul", "mul_", "div", "div_")},
 }
@@ -92,7 +93,8 @@ _CPU_LACKS = re.compile(
 
 
 def is_checked(name: str) -> bool:
-    return name in _CHECKS or family(name) in _CHECKS
+    """Whether Python must judge every call of this operator."""
+    return name in _CHECKS or family(name) in _CHECKS or family(name) in limits.LIMITED
 
 
 def check(call: Call) -> Refusal | None:

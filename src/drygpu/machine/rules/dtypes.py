@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 
 import torch
 
@@ -67,6 +68,9 @@ CPU_ONLY: dict[str, tuple[frozenset[torch.dtype], str]] = {
     "_embedding_bag_forward_only": (WHOLE | COMPLEX, "embedding_bag_cuda"),
 }
 
+# These first copy their whole input to the result's dtype, which for a mask is eight times as wide.
+COPIED_WIDER = dict.fromkeys(("sum", "prod"), WHOLE - {torch.int64})
+
 MATRIX_PRODUCTS = ("mm", "addmm", "_addmm_activation", "addbmm", "bmm", "baddbmm", "addmv", "dot", "vdot")
 CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
 _NORMS = ("native_layer_norm", "native_group_norm")
@@ -104,7 +108,9 @@ def not_implemented(kernel: str, dtype: torch.dtype | None) -> Refusal:
 
 
 def judged(family: str) -> frozenset[torch.dtype]:
-    """The dtypes that `check` may refuse for this operator."""
+    """The dtypes with which Python judges this operator."""
+    if family in COPIED_WIDER:
+        return COPIED_WIDER[family]
     if family.startswith("_fft_"):
         return HALF | COMPLEX_HALF
     if family in CONVOLUTIONS:
@@ -159,7 +165,7 @@ def check(call: Call) -> Refusal | None:
     """CUDA's refusal of this call's dtypes, if it has one."""
     if call.family in SAME_DTYPE and (mixed := _mix(call)):
         return mixed
-    if call.dtype not in judged(call.family):
+    if call.dtype not in judged(call.family) or call.family in COPIED_WIDER:
         return None
     if call.family.startswith("_fft_"):
         return _fft(call)
@@ -174,15 +180,23 @@ def check(call: Call) -> Refusal | None:
     return not_implemented(CPU_ONLY[call.family][1], call.dtype)
 
 
+def _goes_to_cudnn(call: Call) -> bool:
+    """`torch.nn.functional` chooses cuDNN for images. A direct call of the native operator does not."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return call.operands[0].tensor.dim() > 2 and any(file.endswith("torch/nn/functional.py") for file in files)
+
+
 def reword(call: Call, message: str) -> Refusal | None:
     """CUDA's words for a dtype that neither backend has, where the CPU's kernel has refused it."""
     if message.startswith("mixed dtype (CPU)"):
         return _mix(call)
-    if "not implemented for '" in message and "batch_norm" in call.family and call.operands[0].tensor.dim() > 2:
+    if "not implemented for '" in message and "batch_norm" in call.family and _goes_to_cudnn(call):
         return refusal(f"getCudnnDataTypeFromScalarType() not supported for {name_of(call.dtype)}")
     if "not implemented for '" in message and call.name == "bernoulli_.Tensor" and not call["p"].is_floating_point():
         return refusal(f"expected probabilities tensor to have floating type, got {name_of(call['p'].dtype)}")
     if message.startswith("sparse_sampled_addmm: Expected self to be a floating-point"):
+        if not (call["mat1"].numel() and call["mat2"].numel()):  # no kernel runs, and the result is only scaled
+            return refusal(f"result type Float can't be cast to the desired output type {name_of(call.dtype)}")
         return not_implemented("sampled_addmm_out_sparse_csr", call.dtype)
     if re.fullmatch(r"\"\w*cpu\w*\" not implemented for '\w+'", message):
         return refusal(message.replace("cpu", "cuda"), "NotImplementedError")

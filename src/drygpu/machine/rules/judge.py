@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from drygpu.machine import core, unsupported
-from drygpu.machine.rules import arguments, asserts, determinism, devices, dtypes, waits
+from drygpu.machine.rules import arguments, asserts, determinism, devices, dtypes, limits, temporaries, waits
 from drygpu.machine.rules.call import Call, Refusal, refusal
 from drygpu.protocol import records
 
@@ -25,6 +24,12 @@ def _judge(op: str, values: Sequence[Any]) -> Refusal | int | None:
     wrong = devices.check(call) or arguments.check(call) or dtypes.check(call) or determinism.check(call)
     if wrong:
         return wrong
+    try:
+        limits.check(call)
+    except RuntimeError as error:
+        _announce(call, str(error), device_assert=False)
+        raise
+    temporaries.allocate(call)
     if op in cpu_only:
         records.write_note(f"{op} has no CUDA kernel in this build of its package. It ran as if it had one.")
     if isinstance(call["device"], torch.device):
@@ -42,12 +47,33 @@ def _failure(op: str, values: Sequence[Any], message: str) -> Refusal | bool | N
     on_gpu = any(operand.tensor.is_cuda for operand in call.operands[:1])
     device_assert = on_gpu and asserts.is_device_assert(call, message)
     reworded = dtypes.reword(call, message)
-    operands = [(operand.name, operand.tensor) for operand in call.operands]
-    error = core.OperatorError(op, reworded[1] if reworded else message, operands, device_assert)
-    for listener in core.error_listeners:
-        with contextlib.suppress(Exception), torch.no_grad():  # a fault in capture must not replace the error
-            listener(error)
+    _announce(call, reworded[1] if reworded else message, device_assert=device_assert)
     return device_assert or reworded
+
+
+def _announce(call: Call, message: str, *, device_assert: bool) -> None:
+    error = core.OperatorError(call.op, message, [(each.name, each.tensor) for each in call.operands], device_assert)
+    for listener in core.error_listeners:
+        with records.guard(f"describing an error of {call.op}"), torch.no_grad():
+            listener(error)
+
+
+def _guarded(rules: Callable[..., Any], fallback: object = None) -> Callable[..., Any]:
+    """If the rules themselves fail, the call goes on unjudged and the run is "not fully checked"."""
+
+    def answer(op: str, *given: Any) -> Any:
+        try:
+            return rules(op, *given)
+        except Exception as error:
+            # A warning is raised where the program has turned warnings into errors.
+            if hasattr(error, "drygpu_rule") or isinstance(
+                error, (unsupported.Unsupported, torch.OutOfMemoryError, Warning)
+            ):
+                raise
+            records.write_fault(f"applying CUDA's rules to {op}")
+            return fallback
+
+    return answer
 
 
 def _missing(op: str, host_key: str) -> None:
@@ -58,7 +84,7 @@ def _missing(op: str, host_key: str) -> None:
 def install() -> None:
     core.answers("host_is_full")(arguments.refuse_for_host_memory)
     core.answers("missing")(_missing)
-    core.answers("synchronizes")(lambda op, values: waits.does_wait(Call(op, values)))
-    core.answers("judge")(_judge)
-    core.answers("failure")(_failure)
+    core.answers("synchronizes")(_guarded(lambda op, values: waits.does_wait(Call(op, values)), fallback=False))
+    core.answers("judge")(_guarded(_judge))
+    core.answers("failure")(_guarded(_failure))
     core.answers("unsupported")(unsupported.refuse)

@@ -1,0 +1,1 @@
+"""Measures how closely drygpu follows CUDA. See docs/fidelity.md."""

@@ -1,0 +1,44 @@
+"""Short programs that each probe one rule of CUDA's. They are in probes.toml."""
+
+from __future__ import annotations
+
+import functools
+import io
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from conformance.suites import expectations
+from conformance.verdicts import UNKNOWN, Verdicts, count_gpus, in_workers, same_outcome
+
+_USES_SECOND_GPU = re.compile(
+    r"\bg1\b|cuda:1|DataParallel|comm\.|device_count|(device|cuda|stream|\w+_(allocated|state))\(1\)"
+)
+
+scores = same_outcome("expectations that hold")
+
+
+def _random(device: str, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    fill = torch.rand if dtype.is_floating_point or dtype.is_complex else torch.zeros
+    return fill(shape, dtype=dtype).to(device)
+
+
+def _verdict(probe: dict[str, Any]) -> str:
+    names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "np": np, "io": io}
+    devices = {"c": "cpu", "g0": "cuda:0", "g1": "cuda:1"}
+    names |= {name: functools.partial(_random, device) for name, device in devices.items()}
+    return expectations.check(lambda: exec(probe["code"], names), probe)
+
+
+def record(is_wanted: Callable[[str], object]) -> Verdicts:
+    probes = [probe for probe in expectations.read("probes.toml")["probe"] if is_wanted(probe["id"])]
+    verdicts = {}
+    if count_gpus() < 2:
+        verdicts = {probe["id"]: UNKNOWN for probe in probes if _USES_SECOND_GPU.search(probe["code"])}
+    for alone in (False, True):
+        chosen = [probe for probe in probes if probe.get("isolated", False) == alone and probe["id"] not in verdicts]
+        verdicts |= in_workers({probe["id"]: functools.partial(_verdict, probe) for probe in chosen}, alone=alone)
+    return verdicts
