@@ -20,6 +20,7 @@ from conformance.suites import PARTS, SUITES, Part, expectations, module_of
 from conformance.verdicts import CRASH, MISSING, UNKNOWN, Verdicts, outcome
 
 _TRUTH = Path(__file__).with_name("truth")
+_HUNG = 124
 _GPU_SUITES = ("probes", "cases")
 
 
@@ -35,7 +36,12 @@ def record(part: Part, on: str, only: str) -> Verdicts:
             command = [sys.executable, "-m", "drygpu", "run", *machine, "--", *command]
         elif on == "oracle":
             environment |= build.environment() | {"ORACLE_CAPABILITY": part.capability}
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+        while True:
+            done = subprocess.run(
+                command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
+            )
+            if done.returncode != _HUNG or out.exists() or part.suite != "distributed":  # that one goes on after a hang
+                break
         if not out.exists():
             sys.exit(f"{part.name} did not run to its end on {on}:\n{done.stderr[-3000:]}")
         return json.loads(out.read_text())

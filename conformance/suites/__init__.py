@@ -31,6 +31,7 @@ PARTS = [
     Part("operators", "operators", has_truth=True),
     Part("values", "values", has_truth=False),
     Part("collectives", "collectives", has_truth=True),
+    Part("distributed", "distributed", has_truth=False),
     Part("limits", "limits", has_truth=True),
     *(Part(f"attention-{model}", "attention", has_truth=True, model=model) for model in _ATTENTION_MODELS),
 ]

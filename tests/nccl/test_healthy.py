@@ -3,6 +3,60 @@
 import pytest
 
 HEALTHY = {
+    "with device_id, a batched send meets a plain receive": """
+        dist.init_process_group("nccl", os.environ["STORE"], rank=rank, world_size=world, device_id=device)
+        value = torch.full((2,), float(rank), device=device)
+        if rank == 1:
+            dist.batch_isend_irecv([dist.P2POp(dist.isend, value, 0)])[0].wait()
+        elif rank == 0:
+            dist.recv(value, 1)
+            assert value.tolist() == [1, 1]
+    """,
+    "tensors that are permuted alike": """
+        block = torch.arange(6.0, device=device).view(2, 3).t()
+        dist.scatter(mine := torch.empty_like(block), None if rank else [block] * world, src=0)
+        assert torch.equal(mine, block)
+        dist.all_reduce_coalesced([mine])
+        assert torch.equal(mine, block * world)
+    """,
+    "debug mode": """
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", os.environ["STORE"], rank=rank, world_size=world)
+        HELPERS
+        model, optimizer = trainer()
+        for _ in range(2):
+            update(model(torch.full((4, 3), float(rank), device=device)).sum(), optimizer)
+        dist.all_gather_object(names := [None] * world, "x" * rank)
+        dist.all_gather([ones(size + 1) for size in range(world)], ones(rank + 1))
+        dist.barrier()
+        assert names[1] == "x"
+    """,
+    "DDP's built-in hooks": """
+        HELPERS
+        for hook in (dist.BuiltinCommHookType.ALLREDUCE, dist.BuiltinCommHookType.FP16_COMPRESS):
+            model, _ = trainer()
+            model._register_builtin_comm_hook(hook)
+            model(torch.full((1, 3), float(rank), device=device)).sum().backward()
+            assert abs(model.module.weight.grad[0, 0].item() - (world - 1) / 2) < 0.01
+    """,
+    "a group that shrinks": """
+        dist.init_process_group("nccl", os.environ["STORE"], rank=rank, world_size=world, device_id=device)
+        dist.barrier()
+        if rank > 0 and hasattr(dist, "shrink_group"):
+            dist.shrink_group([0])
+            dist.all_reduce(total := torch.tensor([rank], device=device))
+            assert (dist.get_rank(), total.item()) == (rank - 1, sum(range(world)))
+    """,
+    "the profiler's events": """
+        HELPERS
+        with torch.profiler.profile(record_shapes=True) as profile:
+            dist.all_reduce(ones(3))
+            dist.barrier()
+        events = [event for event in profile.events() if event.name.startswith("nccl:")]
+        assert [event.name for event in events] == ["nccl:all_reduce", "nccl:all_reduce_barrier"], events
+        assert events[0].input_shapes == [[3]] and events[0].is_async
+    """,
     "one collective from both arms": """
         HELPERS
         for root in range(world):

@@ -114,6 +114,28 @@ ERRORS = {
             dist.all_gather(out, f)
         gather(embed(torch.randn(3, 4, device=device)))
     """),
+    "float8 before Hopper": (REFUSAL, "FP8 reduction support begins with sm90", """
+        packed = torch.ones(8, device=device).to(torch.float8_e5m2)  # cause
+        dist.reduce_scatter_tensor(packed[:4].clone(), packed)
+    """),
+    "rows that keep a dimension": (REFUSAL, "invalid tensor size at index 0 (expected (3), got (1, 3))", """
+        rows = [torch.empty(1, 3, device=device) for _ in range(world)]  # cause
+        dist.gather(torch.ones(3, device=device), rows if rank == 0 else None, dst=0)
+    """),
+    "buffers that require a gradient": (REFUSAL, "a leaf Variable that requires grad", """
+        buffers = [torch.zeros(2, device=device, requires_grad=True) for _ in range(world)]  # cause
+        dist.all_gather(buffers, torch.ones(2, device=device))
+    """),
+    "a switch that torch cannot read": (REFUSAL, "Invalid value for environment variable: NCCL_BLOCKING_WAIT", f"""
+        os.environ["NCCL_BLOCKING_WAIT"] = "on"  # cause
+        {INIT})
+    """),
+    "shapes that debug mode compares": ("collective-mismatch", "Detected mismatch between collectives", f"""
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        {INIT}, device_id=device)
+        block = torch.ones((2, 3) if rank else (3, 2), device=device)  # cause
+        dist.all_reduce(block)
+    """),
 }  # fmt: skip
 
 
@@ -130,3 +152,75 @@ def test_a_refusal_that_the_program_survives_is_no_finding(expect):
         except TypeError:
             dist.all_reduce(torch.ones(2, dtype=torch.int32, device=device))
     """)  # fmt: skip
+
+
+def test_a_later_error_in_the_same_words_is_not_taken_for_the_refusal(cluster):
+    outcome = cluster("""
+        try:
+            dist.all_reduce(torch.ones(2, 3, device=device).t())
+        except ValueError:
+            pass
+        raise ValueError("Tensors must be contiguous")
+    """)
+    assert outcome.state == "failed"
+    assert REFUSAL not in [finding.kind for finding in outcome.findings]
+
+
+def test_the_nan_check_asserts_on_the_rank_that_has_one(cluster):
+    outcome = cluster(f"""
+        os.environ["TORCH_NCCL_NAN_CHECK"] = "Yes"
+        {INIT}, device_id=device)
+        dist.broadcast(torch.full((2,), torch.nan if rank else 1.0, device=device), src=0)  # only the root's is read
+        dist.all_reduce(torch.tensor([1.0, torch.nan if rank else 1.0], device=device))
+        dist.barrier()
+    """)
+    (finding,) = outcome.findings
+    assert "device-side assert triggered" in outcome.output
+    assert (finding.kind, finding.ranks, finding.message.split()[0]) == (REFUSAL, (1,), "all_reduce")
+
+
+MISREAD = {
+    "columns are reduced as they lie": """
+        table = torch.arange(8.0, device=device).view(2, 4)
+        dist.reduce_scatter_tensor(mine := torch.empty(2, device=device), table[:, :2])  # cause
+        assert mine.tolist() == [[0, 2], [4, 6]][rank]
+    """,
+    "a transposed table is scattered as it lies": """
+        pieces = [torch.arange(4.0, device=device).view(2, 2).t()] * world
+        dist.scatter(mine := torch.empty(2, 2, device=device), None if rank else pieces, src=0)  # cause
+        assert rank == 0 or mine.tolist() == [[0, 1], [2, 3]]
+    """,
+    "gathering into a column overwrites its neighbours": """
+        table = torch.zeros(2, world, device=device)
+        dist.gather(torch.ones(2, device=device), None if rank else list(table.unbind(1)), dst=0)  # cause
+        assert rank or table.tolist() == [[1, 1], [1, 0]]
+    """,
+    "an expanded tensor is not read past its end": """
+        dist.reduce_scatter_tensor(torch.empty(64, device=device), torch.ones(1, device=device).expand(128))  # cause
+    """,
+}
+
+
+@pytest.mark.parametrize("name", MISREAD)
+def test_strides_that_torch_does_not_check_get_a_warning(expect, name):
+    expect("passed", "strided-collective", MISREAD[name])
+
+
+def test_more_buffers_than_members_get_a_warning(expect):
+    expect("passed", "collective-mismatch", """
+        buffers = [torch.zeros(1, device=device) for _ in range(world + 1)]
+        dist.all_gather(buffers, torch.full((1,), rank + 1.0, device=device))  # cause
+        assert torch.cat(buffers)[:world].tolist() == [1, 2]
+    """)  # fmt: skip
+
+
+def test_a_batched_send_never_meets_a_plain_receive(cluster):
+    outcome = cluster("""
+        dist.all_reduce(value := torch.ones(2, device=device))
+        if rank:
+            dist.batch_isend_irecv([dist.P2POp(dist.isend, value, 0)])[0].wait()
+        else:
+            dist.recv(value, 1)
+        value.sum().item()
+    """)
+    assert outcome.state == "hung", outcome.output

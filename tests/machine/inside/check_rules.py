@@ -6,9 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from drygpu.machine import unsupported
+from drygpu.machine.rules import limits
 from drygpu.machine.start import install
+from drygpu.protocol import records
 
 
 def on(device):
@@ -220,3 +223,83 @@ def test_integer_division_by_zero_goes_on_with_a_warning(findings):
     assert not findings
     assert (top % torch.tensor([4, 0], device="cuda"))[0] == 3
     assert [each.kind for each in findings] == ["integer-division-by-zero"]
+
+
+def attend(query, **options):
+    return F.scaled_dot_product_attention(query, query, query, **options)
+
+
+def huge(*shape):
+    return gpu().expand(shape)
+
+
+def shrink(side):
+    return F.interpolate(gpu(1, 1, side, side), (8, 8), mode="bilinear", antialias=True)
+
+
+OVER_A_LIMIT = {
+    "attention with dropout": (lambda: attend(gpu(65536, 1, 1, 4), dropout_p=0.1), "grid-size", r"exceeds \(65535\)"),
+    "flash attention's batch": (lambda: attend(gpu(65536, 1, 2, 8, dtype=HALF)), "grid-size", "invalid configuration"),
+    "attention's heads": (lambda: attend(gpu(1, 65536, 1, 4)), "grid-size", "invalid configuration"),
+    "a slice of the features": (lambda: attend(gpu(1, 2, 3, 9)[..., :8]), "attention-alignment", "no kernel found"),
+    "a mask of one column": (lambda: attend(gpu(1, 1, 3, 8), attn_mask=gpu(3, 1)), "attention-mask", "last dimension"),
+    "fractional pooling": (lambda: F.fractional_max_pool2d(gpu(65536, 3, 3), 2, 1), "grid-size", "invalid config"),
+    "all distances": (lambda: F.pdist(gpu(65537, 1)), "grid-size", "invalid configuration"),
+    "reflection": (lambda: F.pad(huge(1 << 21, 4, 16, 16), (1,) * 4, "reflect"), "32-bit-index", "32-bit index math"),
+    "a steep antialiased resize": (lambda: shrink(753), "shared-memory", "49660 vs 49152"),
+}
+
+
+@pytest.mark.parametrize(("call", "rule", "words"), OVER_A_LIMIT.values(), ids=OVER_A_LIMIT)
+def test_a_kernels_limit_is_refused_and_does_not_stick(call, rule, words):
+    with pytest.raises(RuntimeError, match=words) as raised:
+        call()
+    assert raised.value.drygpu_rule == rule
+    torch.cuda.synchronize()
+
+
+def test_calls_just_within_the_limits_run():
+    assert attend(gpu(65535, 1, 1, 4), dropout_p=0.1).shape == (65535, 1, 1, 4)
+    assert attend(gpu(65536, 1, 1, 4)).shape == (65536, 1, 1, 4)
+    assert shrink(752).shape == (1, 1, 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("capability", "width", "dropout", "kernel"),
+    [
+        ((7, 5), 64, 0.0, "EFFICIENT_ATTENTION"),
+        ((8, 0), 200, 0.0, "FLASH_ATTENTION"),
+        ((8, 9), 200, 0.0, "EFFICIENT_ATTENTION"),
+        ((9, 0), 64, 0.0, "CUDNN_ATTENTION"),
+        ((9, 0), 64, 0.1, "FLASH_ATTENTION"),
+    ],
+)
+def test_each_gpu_model_chooses_its_attention_kernel(monkeypatch, capability, width, dropout, kernel):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+    query = gpu(1, 2, 4, width, dtype=HALF).requires_grad_()
+    assert SDPBackend(torch._fused_sdp_choice(query, query, query, dropout_p=dropout)).name == kernel
+
+
+def test_keys_and_values_with_their_own_numbers_of_heads_get_the_plain_kernels_gradients():
+    given = [gpu(1, heads, 3, 8, dtype=HALF).requires_grad_() for heads in (4, 2, 1)]
+    results = []
+    for kernel in (SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH):
+        with sdpa_kernel(kernel):
+            out = F.scaled_dot_product_attention(*given, enable_gqa=True)
+        results.append([out, *torch.autograd.grad(out.square().sum(), given)])
+    torch.testing.assert_close(*results, atol=2e-2, rtol=2e-2)
+
+
+def test_the_sum_of_a_mask_needs_room_for_a_copy_in_int64():
+    mask = torch.ones((), dtype=torch.bool, device="cuda").expand(1 << 28)
+    with pytest.raises(torch.OutOfMemoryError):
+        mask.sum()
+    assert mask[:5].sum().item() == 5
+
+
+def test_a_rule_that_fails_is_reported_and_the_call_goes_on(monkeypatch):
+    faults = []
+    monkeypatch.setattr(records, "write_fault", faults.append)
+    monkeypatch.setitem(limits.LIMITED, "avg_pool2d", lambda call: call.misspelt)
+    assert F.avg_pool2d(torch.ones(1, 2, 2, device="cuda"), 2).item() == 1
+    assert faults == ["applying CUDA's rules to aten::avg_pool2d"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import re
 
 from drygpu.diagnose import misplaced, rank_devices
 from drygpu.diagnose.cluster import named, sentence
@@ -16,29 +17,24 @@ from drygpu.protocol.records import of
 from drygpu.protocol.site import Site
 
 KIND = "nccl-refusal"
-_STRIDING = {
-    "t",
-    "T",
-    "mT",
-    "H",
-    "mH",
-    "transpose",
-    "permute",
-    "movedim",
-    "swapaxes",
-    "swapdims",
-    "expand",
-    "expand_as",
-}
-_STRIDING |= {"diagonal", "unfold", "as_strided", "real", "imag", "broadcast_to"}
+_STRIDING = set(
+    """t T mT H mH transpose permute movedim swapaxes swapdims expand expand_as diagonal unfold as_strided real imag
+    broadcast_to""".split()
+)
 _CUTTING = {"narrow", "select", "chunk", "split", "tensor_split", "unbind", "hsplit"}
 _ALIASES = {"int16": ("short", "ShortTensor")}
 _WIDER = {"int16": "int32", "uint16": "int32"}
+# For the rules whose cause is the failing call itself.
+_FIXES = {
+    "missing": "Name the source rank, or use a gloo group for this.",
+    "peer": "Pass the rank of a member of the group.",
+    "several": "Pass one tensor, and start one process for each GPU.",
+}
 
 
 def refusal(failure: Failure) -> Finding | None:
     own = (each.event for each in reversed(failure.records_of(NcclRefusal)) if each.pid == failure.pid)
-    record = next((each for each in own if each.message[:40] in failure.message), None)
+    record = next((each for each in own if each.rule == failure.rule), None)
     if record is None:
         return None
     if record.bystander:
@@ -62,9 +58,12 @@ def refusal(failure: Failure) -> Finding | None:
         fix = "Call .contiguous() on it, and use the result afterwards: the collective writes to the copy."
         return failure.finding(KIND, message, _strided(failure, record) or made or failure.crash, fix, [made])
     if rule == "sparse":
-        embedding = next((node for node in failure.sources.nodes("sparse") if _is_sparse_flag(node)), None)
-        cause = where(embedding) if embedding and failure.library_frame("autograd/graph.py") else failure.crash
-        return failure.finding(KIND, "NCCL carries only dense tensors.", cause, "Make the tensor dense (sparse=False).")
+        cause, flags = failure.crash, []
+        if failure.library_frame("autograd/graph.py"):  # DDP reduces the gradient of an embedding with sparse=True
+            flags = [where(node) for node in failure.sources.nodes("sparse") if _is_sparse_flag(node)]
+            cause = flags[0] if len(flags) == 1 else None
+        fix = "Make the tensor dense (sparse=False)."
+        return failure.finding(KIND, "NCCL carries only dense tensors.", cause, fix, flags)
     if rule in ("bitwise", "reduction"):
         name = record.reduction
         use = next((node for node in _upstream(failure, every=True) if getattr(node, "attr", "") == name), None)
@@ -74,15 +73,37 @@ def refusal(failure: Failure) -> Finding | None:
         return failure.finding(KIND, message, where(use) if use else failure.crash, fix)
     if rule == "pair":
         message = f"The buffers of {call} do not fit together: {failure.headline.rstrip('.')}."
-        fix = "Make the buffers from the tensor itself, with its dtype and one piece for each member of the group."
+        fix = "Make the buffers from the tensor itself, with its device, dtype and shape, one for each member."
         return failure.finding(KIND, message, made or failure.crash, fix)
-    return failure.finding(
-        KIND, f"{failure.headline}.", failure.crash, "Name the source rank, or use a gloo group for this."
-    )
+    if rule == "float8":
+        message = f"{call} reduces a tensor of {record.dtype}. NCCL reduces only float8_e4m3fn and float8_e5m2, "
+        message += "and only on GPUs of compute capability 9.0 or more, such as the H100."
+        fix = "Reduce it as bfloat16. If the job will run on such a GPU, pass `--gpu-model H100`."
+        return failure.finding(KIND, message, _typed(failure, record.dtype) or made or failure.crash, fix, [made])
+    if rule == "leaf":
+        message = f"{call} writes to a tensor that requires a gradient, and autograd forbids that."
+        fix = "Make the buffers without requires_grad. For gradients, use torch.distributed.nn.functional.all_gather."
+        return failure.finding(KIND, message, made or failure.crash, fix)
+    if rule == "nan":
+        message = f"{call} gets a tensor that holds NaN, and TORCH_NCCL_NAN_CHECK turns that into a device-side assert."
+        fix = "Find the first NaN with torch.autograd.detect_anomaly(), or test the tensor with isfinite() first."
+        return failure.finding(KIND, message, None, fix, [made])
+    if rule == "mismatch":
+        fix = (
+            "Make the same call, with the same shape and dtype, on every rank. Without TORCH_DISTRIBUTED_DEBUG=DETAIL, "
+        )
+        fix += "drygpu names the line on which the ranks part."
+        return failure.finding("collective-mismatch", failure.headline, made, fix)
+    if rule == "variable":
+        settings = [where(node) for node in failure.sources.nodes(record.call) if literal(node) == record.call]
+        message = f"torch cannot parse the value of {record.call}, and so cannot make an NCCL group."
+        cause = settings[0] if len(settings) == 1 else None
+        return failure.finding(KIND, message, cause, "Set it to 1 or 0, or leave it unset.", settings)
+    return failure.finding(KIND, f"{failure.headline.rstrip('.')}.", failure.crash, _FIXES[rule])
 
 
 def gloo_only(failure: Failure) -> Finding | None:
-    if "monitored_barrier is only implemented for GLOO" not in failure.message:
+    if not re.search("monitored_barrier (is only implemented for GLOO|requires a group with a CPU)", failure.message):
         return None
     fix = "Call it on a group made with new_group(backend='gloo'), or use barrier."
     return failure.finding(KIND, "NCCL has no monitored_barrier.", failure.crash, fix)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from drygpu.machine import patch, unsupported
 from drygpu.machine.nccl import gloo, link, membership, operators, pending, standin, work
 from drygpu.machine.nccl.collectives import Seat
 from drygpu.machine.nccl.group import Group
@@ -30,13 +31,19 @@ def install() -> None:
         for name in _NAMES:
             c10d.Backend.register_backend(name, _plugin, extended_api=True, devices=["cuda"], _backend_type=_Kind.NCCL)
         if hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):  # or torch's flight recorder would ask the stand-in
-            c10d._FR_SELF_RECORDING_BACKENDS.update(_NAMES)
+            patch.wrap(c10d, "_FR_SELF_RECORDING_BACKENDS", lambda names: {*names, *_NAMES})
     _replace("_start_coalescing", lambda plain, group, device_type: _if_gpu(device_type, group.start_batch, plain))
     _replace("_end_coalescing", lambda plain, group, device_type: _if_gpu(device_type, group.end_batch, plain))
     _replace("barrier", _barrier)
     _replace("split_group", _split)
     for name in ("shutdown", "abort"):
         _follow_leaving(name)
+    _replace("_get_sequence_number_for_group", lambda plain, group: group.collectives)
+    _replace("_enable_collectives_timing", lambda plain, group: None)
+    patch.wrap(c10d, "_create_process_group_wrapper", _unless_nccl)
+    patch.wrap(torch.nn.parallel.DistributedDataParallel, "_register_builtin_comm_hook", _compressing_in_python)
+    if hasattr(c10d, "shrink_group"):
+        patch.wrap(c10d, "_create_shrunk_process_group", _adopting_shrunk_group)
 
 
 def new_group(given: dict[str, Any], create: Callable[[], Any]) -> Any:
@@ -56,6 +63,7 @@ def new_group(given: dict[str, Any], create: Callable[[], Any]) -> Any:
         link.current().note(NewGroup(int(name), ranks, Stack().site(), splits))
         if splits:
             membership.meet("split", world, call)
+            cast(Group, membership.groups_of(default)[0]).splits += 1
     if ranks and world.number not in ranks:
         return create()
     seat = Seat(ranks or world.members, given["group_rank"])
@@ -63,20 +71,22 @@ def new_group(given: dict[str, Any], create: Callable[[], Any]) -> Any:
     if "gloo" in backends.values() and isinstance(timeout, timedelta) and timeout >= gloo.SHORTEST_WATCHED:
         membership.meet(name, seat, call, on_gloo=True)
     process_group, store = create()
-    if membership.groups_of(process_group) == (None, None):  # else a tag has found an existing one
+    if membership.groups_of(process_group) == (None, None):  # given a tag, torch may return an existing group
         _adopt(process_group, name, seat, backends, timeout, call)
     return process_group, store
 
 
 def _adopt(process_group: Any, name: str, seat: Seat, backends: dict[str, str], timeout: timedelta, call: str) -> None:
-    standin.claim(process_group)
     membership.register(process_group, name, seat, backends, timeout)
     nccl, _ = membership.groups_of(process_group)
+    standin.claim(process_group, nccl)
     if nccl and (device := process_group.bound_device_id) is not None and device.type == "cuda":
         nccl.connect(device.index, call)
 
 
 def _plugin(given: Any, options: Any) -> standin.ProcessGroupNCCL:
+    if options is not None and not isinstance(options, standin.ProcessGroupNCCL.Options):
+        raise AssertionError("Expected backend_options argument to be of type ProcessGroupNCCL.Options")
     backend = standin.ProcessGroupNCCL(given.store, given.group_rank, given.group_size, options)
     backend.options._timeout = given.timeout
     backend.options.global_ranks_in_group, backend.options.group_name = given.global_ranks_in_group, given.group_id
@@ -92,7 +102,7 @@ def _replace(name: str, on_nccl: Callable[..., Any]) -> None:
         nccl, _ = membership.groups_of(self)
         return on_nccl(plain, nccl, *arguments, **named) if nccl else plain()
 
-    setattr(dist.ProcessGroup, name, replacement)
+    patch.replace(dist.ProcessGroup, **{name: replacement})
 
 
 def _follow_leaving(name: str) -> None:
@@ -102,7 +112,68 @@ def _follow_leaving(name: str) -> None:
         membership.leave(self, abort=name == "abort")
         method(self)
 
-    setattr(dist.ProcessGroup, name, replacement)
+    patch.replace(dist.ProcessGroup, **{name: replacement})
+
+
+def _unless_nccl(wrap_for_debugging: Callable[..., Any]) -> Callable[..., Any]:
+    """In debug mode torch wraps each backend in one that compares the ranks' calls. A `Group` compares them itself."""
+
+    def create(wrapped_pg: Any, *arguments: Any, **named: Any) -> Any:
+        is_nccl = isinstance(wrapped_pg, standin.ProcessGroupNCCL)
+        return wrapped_pg if is_nccl else wrap_for_debugging(wrapped_pg, *arguments, **named)
+
+    return create
+
+
+def _compressing_in_python(register: Callable[..., None]) -> Callable[..., None]:
+    """DDP's built-in FP16 hook needs a future that C++ made. Its twin in Python takes any."""
+
+    @functools.wraps(register)
+    def _register_builtin_comm_hook(self: Any, comm_hook_type: Any) -> None:
+        if comm_hook_type != dist.BuiltinCommHookType.FP16_COMPRESS:
+            return register(self, comm_hook_type)
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        self.logger._set_comm_hook_name(str(comm_hook_type))
+        dist._register_comm_hook(self.reducer, self.process_group, fp16_compress_hook)
+
+    return _register_builtin_comm_hook
+
+
+def shrink(
+    backend: standin.ProcessGroupNCCL, excluded: list[int], flags: int, options: Any
+) -> standin.ProcessGroupNCCL:
+    """The first half of shrink_group: the members who stay meet, and each gets a backend with its new rank."""
+    parent: Group = backend.group
+    if not parent.is_connected:
+        raise RuntimeError("Primary NCCL communicator is not initialized")
+    if backend.bound_device_id is None:  # torch would register the new backend for the CPU
+        unsupported.refuse("shrink_group on a group without device_id", "Pass device_id= to init_process_group.")
+    staying = tuple(member for number, member in enumerate(parent.seat.members) if number not in excluded)
+    seat = Seat(staying, staying.index(parent.seat.members[parent.seat.number]))
+    if flags == c10d.SHRINK_ABORT:
+        parent.close(wait=False)
+    membership.meet(f"shrinking of {parent.name}", seat, "shrink_group")
+    shrunk = standin.ProcessGroupNCCL(None, seat.number, seat.size, options or backend.options)
+    shrunk.options.global_ranks_in_group = list(staying)
+    return shrunk
+
+
+def _adopting_shrunk_group(create: Callable[..., Any]) -> Callable[..., Any]:
+    """The second half. A shrunk default group is a new job, whose ranks are numbered from 0."""
+
+    def create_and_adopt(backend: Any, ranks: list[int], metadata: dict[str, Any], is_default_group: bool) -> Any:
+        process_group = create(backend, ranks, metadata, is_default_group)
+        if isinstance(backend, standin.ProcessGroupNCCL):
+            seat = Seat(tuple(backend.options.global_ranks_in_group), backend.rank())
+            if is_default_group:
+                membership.join(metadata["store"], seat.number, seat.size)
+                seat = membership.world()
+            name = membership.unique(metadata["new_group_name"], seat)
+            _adopt(process_group, name, seat, {"cuda": "nccl"}, standin.TIMEOUT, "shrink_group")
+        return process_group
+
+    return create_and_adopt
 
 
 def _if_gpu(device: Any, on_gpu: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -130,6 +201,7 @@ def _split(
     """ProcessGroup.split_group, which in C++ would ask the stand-in to split itself."""
     parent = plain.args[0]
     membership.meet(f"split of {nccl.name}", nccl.seat, "split_group")
+    nccl.splits += 1
     if nccl.seat.number not in ranks:
         return None
     seat = Seat(tuple(nccl.seat.members[rank] for rank in ranks), ranks.index(nccl.seat.number))

@@ -14,13 +14,15 @@ import torch.distributed as dist
 
 from drygpu.findings import Location
 from drygpu.machine import core
-from drygpu.machine.nccl import announcements, link, pending, refusals, work
+from drygpu.machine.nccl import announcements, link, pending, refusals, variables, work
 from drygpu.machine.nccl.collectives import Plan, Seat
 from drygpu.machine.nccl.sites import Stack
+from drygpu.machine.rules.dtypes import name_of
 from drygpu.protocol import wire
 from drygpu.protocol.observations import Communicator, GpuChoice
 
 _ZERO = wire.Parcel((0, 4), bytes(4))  # what a barrier reduces
+_PAIR, _COMPARISON = 1, 2  # the numbers of the channels on which ranks meet, besides 0 for the group's communicators
 _DUPLICATE = (
     "NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details)\n"
     "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
@@ -58,6 +60,18 @@ class NcclWork:
             self.call.awaited = True
             self.call.order()
 
+    def exception(self) -> None:
+        """A failed call ends the process, so no Work holds an error."""
+
+    def is_success(self) -> bool:
+        raise NotImplementedError("WorkNCCL::isSuccess() is deprecated")
+
+    def get_future_result(self) -> Any:
+        self.escapes()
+        future: Any = torch.futures.Future()
+        future.set_result(0)  # WorkResult.SUCCESS
+        return future
+
 
 class Group:
     def __init__(self, name: str, seat: Seat, bound: int | None) -> None:
@@ -66,16 +80,46 @@ class Group:
         self._bound = bound
         self._communicators: dict[int, int] = {}  # device: how many this rank had made before
         self._pairs: set[int] = set()
-        self._used_device: int | None = None
+        self._used_devices: set[int] = set()
         self._last: dict[object, link.Operation] = {}  # on each of NCCL's own streams
         self._batch: list[tuple[Plan, NcclWork]] | None = None
         self._coalesced: list[NcclWork] = []
-        variables = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
-        self._blocking_wait = any(os.environ.get(variable) == "1" for variable in variables)
+        self._blocking_wait = variables.is_on("BLOCKING_WAIT")
+        self.checks_for_nan = variables.is_on("NAN_CHECK")
+        self.compares_calls = dist.get_debug_level() == dist.DebugLevel.DETAIL
+        self.collectives = self.splits = 0  # how many this rank has made
 
     def barrier_device(self, device_ids: Sequence[int]) -> int:
+        """The current device has no say in it."""
         fallback = self.seat.members[self.seat.number] % max(core.device_count(), 1)
-        return next(index for index in (*device_ids, self._bound, self._used_device, fallback) if index is not None)
+        choices = (*device_ids, self._bound, min(self._used_devices, default=fallback))
+        return next(index for index in choices if index is not None)
+
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._communicators)
+
+    def compare(self, operator: str, plan: Plan) -> None:
+        """With TORCH_DISTRIBUTED_DEBUG=DETAIL, the hosts meet before each collective and compare their calls."""
+        if plan.peer is not None:
+            return
+        mine = f"OpType={operator.rstrip('_').upper()}"
+        if (
+            plan.call not in ("all_to_all", "barrier")
+            and len(plan.signature.counts) == 1
+            and "coalesced" not in operator
+        ):
+            mine += f", TensorShape={list(plan.subject.shape)}, TensorDtypes={name_of(plan.subject.dtype)}"
+        channel = wire.Channel(self.name, self.seat.members, "connect", _COMPARISON, gloo=True)
+        for seat, theirs in enumerate(meet(channel, self.seat.number, plan.call, mine.encode())):
+            if theirs.decode() != mine:
+                error = RuntimeError(
+                    f"Detected mismatch between collectives on ranks. Rank {self.seat.number} is running collective: "
+                    f"CollectiveFingerPrint({mine}), but Rank {seat} is running collective: "
+                    f"CollectiveFingerPrint({theirs.decode()})."
+                )
+                same_call = theirs.decode().partition(",")[0] == mine.partition(",")[0]
+                refusals.refuse(error, "mismatch", plan.call, plan.subject if same_call else None)
 
     def submit(self, plan: Plan, device: int | None = None) -> Any:
         device = plan.subject.device.index if device is None else device
@@ -90,7 +134,10 @@ class Group:
                 error, "bound-device", plan.call, plan.subject, bound=self._bound, choice=self._choice(device)
             )
         if plan.peer is not None and not 0 <= plan.peer < self.seat.size:
-            raise dist.DistBackendError(f"NCCL error: invalid argument\nncclInvalidArgument: invalid peer {plan.peer}")
+            refusals.refuse(refusals.invalid_argument(f"invalid peer {plan.peer}"), "peer", plan.call)
+        if self.checks_for_nan:
+            refusals.check_for_nan(plan.call, plan.inputs)
+        self.collectives += plan.peer is None
         behaviour = NcclWork(blocks=self._blocking_wait or plan.call == "barrier")
         if self._batch is not None and plan.peer is not None:
             self._batch.append((plan, behaviour))
@@ -116,6 +163,8 @@ class Group:
     def connect(self, device: int, call: str, subject: torch.Tensor | None = None) -> int:
         """Make this device's communicator if need be. The nth that a rank makes meets the nth of each other rank."""
         if device not in self._communicators:
+            with torch.cuda.device(device):  # refuses a GPU that is not there
+                pass
             channel = wire.Channel(self.name, self.seat.members, "connect")
             self._meet(channel, self.seat.number, device, call, subject)
             self._communicators[device] = len(self._communicators)
@@ -124,7 +173,7 @@ class Group:
     def _connect_pair(self, peer: int, device: int, plan: Plan) -> None:
         if peer not in self._pairs and peer != self.seat.number:
             seats = sorted((self.seat.number, peer))
-            channel = wire.Channel(self.name, tuple(self.seat.members[seat] for seat in seats), "connect", 1)
+            channel = wire.Channel(self.name, tuple(self.seat.members[seat] for seat in seats), "connect", _PAIR)
             self._meet(channel, seats.index(self.seat.number), device, plan.call, plan.subject)
             self._pairs.add(peer)
 
@@ -153,12 +202,13 @@ class Group:
     def _post(self, plans: Sequence[Plan], device: int, *, batched: bool) -> pending.Pending:
         first = plans[0]
         lane: object
+        number: int | None
         if first.peer is None or batched or self._bound is not None:
             lane = number = self.connect(device, first.call, None if first.call == "barrier" else first.subject)
         else:
             self._connect_pair(first.peer, device, first)
-            lane, number = ("pair", first.peer), 0
-        self._used_device = device
+            lane, number = ("pair", first.peer), None
+        self._used_devices.add(device)
         pending.collect()
         pending.need([tensor for plan in plans for tensor in (*plan.inputs, *plan.outputs)])
         stack = Stack()
@@ -181,17 +231,18 @@ class Group:
             call.wait("host")  # as any copy to the host does
         return call
 
-    def _part(self, plan: Plan, communicator: int, stack: Stack) -> wire.Part:
+    def _part(self, plan: Plan, communicator: int | None, stack: Stack) -> wire.Part:
+        """`communicator` is None for the one that a pair of ranks makes for its single sends and receives."""
         members, me = self.seat
         inputs = plan.host_inputs()
         parcel = _ZERO if plan.call == "barrier" else link.current().outbox.pack(inputs)
         if plan.peer is None:
-            channel, seat = wire.Channel(self.name, members, "collective", communicator), me
+            channel, seat = wire.Channel(self.name, members, "collective", communicator or 0), me
             announcements.collective(plan.call, inputs, members, stack)
         else:
             seat = int(plan.call == "recv")
             ends = (members[plan.peer], members[me]) if seat else (members[me], members[plan.peer])
-            channel = wire.Channel(self.name, ends, "transfer")
+            channel = wire.Channel(self.name, ends, "transfer", 0 if communicator is None else 1 + communicator)
         return wire.Part(channel, seat, plan.call, plan.signature, parcel, _origin(plan.subject))
 
     def close(self, *, wait: bool) -> None:

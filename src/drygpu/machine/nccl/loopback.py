@@ -10,9 +10,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from drygpu.machine import patch
+
 _LOOPBACK = "127.0.0.1"
-_POSITIONS = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers", "multi_tenant")
-_POSITIONS += ("master_listen_fd", "use_libuv")  # type: ignore[assignment]
+_POSITIONS = (
+    "host_name port world_size is_master timeout wait_for_workers multi_tenant master_listen_fd use_libuv".split()
+)
 
 
 def install() -> None:
@@ -24,7 +27,7 @@ def install() -> None:
         given = dict(zip(_POSITIONS, positional, strict=False)) | named
         host, port = given.get("host_name"), given.get("port")
         if not isinstance(host, str) or not isinstance(port, int) or len(given) != len(positional) + len(named):
-            return original(self, *positional, **named)  # torch words the error
+            return original(self, *positional, **named)  # the arguments are wrong, and torch says how
         if _is_this_machine(host):
             given["host_name"] = _LOOPBACK
         if given.get("is_master") and given.get("master_listen_fd") is None and (listener := _listen(port)):
@@ -32,7 +35,7 @@ def install() -> None:
             given["master_listen_fd"] = listener.detach()
         original(self, **given)
 
-    dist.TCPStore.__init__ = __init__
+    patch.replace(dist.TCPStore, __init__=__init__)
 
 
 def _listen(port: int) -> socket.socket | None:

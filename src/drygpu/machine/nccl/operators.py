@@ -10,16 +10,17 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from drygpu.machine import core, unsupported
-from drygpu.machine.nccl import collectives, membership, refusals
+from drygpu.machine.nccl import collectives, membership, profiling, refusals
 from drygpu.machine.nccl.collectives import Plan, Seat
 from drygpu.machine.nccl.reductions import Reduction
+from drygpu.protocol import records
 
 # For each operator: the name that users know it by, and its plan, from the seat and the leading arguments.
 _OPERATORS: dict[str, tuple[str, Callable[..., Plan] | None]] = {
     "allreduce_": ("all_reduce", lambda seat, tensors, op, *_: collectives.all_reduce(seat, tensors, Reduction.of(op))),
     "allreduce_coalesced_": (
         "all_reduce",
-        lambda seat, tensors, op, *_: collectives.all_reduce(seat, tensors, Reduction.of(op)),
+        lambda seat, tensors, op, *_: collectives.all_reduce(seat, tensors, Reduction.of(op), coalesced=True),
     ),
     "reduce_": (
         "reduce",
@@ -30,7 +31,7 @@ _OPERATORS: dict[str, tuple[str, Callable[..., Plan] | None]] = {
     "_allgather_base_": ("all_gather", lambda seat, out, own, *_: collectives.all_gather_flat(seat, [out], [own])),
     "allgather_into_tensor_coalesced_": (
         "all_gather",
-        lambda seat, outputs, inputs, *_: collectives.all_gather_flat(seat, outputs, inputs),
+        lambda seat, outputs, inputs, *_: collectives.all_gather_flat(seat, outputs, inputs, coalesced=True),
     ),
     "allgather_coalesced_": ("all_gather_coalesced", None),
     "gather_": (
@@ -100,8 +101,9 @@ class _Operator:
             try:
                 with torch._C.DisableTorchFunction():
                     return self._run(keyset.remove(_Key.BackendSelect), given)
-            except (RuntimeError, TypeError, ValueError) as refusal:
-                refusal.__traceback__ = None  # it is torch's error, and drygpu's insides would only bury it
+            except Exception as error:
+                if isinstance(error, RuntimeError) or hasattr(error, "drygpu_rule"):
+                    error.__traceback__ = None  # it stands for torch's error, and drygpu's frames would only bury it
                 raise
 
         return c10d_operator
@@ -114,14 +116,22 @@ class _Operator:
         on_gpu = key != _ON_HOST[key]
         nccl, gloo = membership.groups_of(dist.ProcessGroup.unbox(arguments["process_group"]), on_gpu=on_gpu)
         if nccl and on_gpu:
-            return self._on_nccl(nccl, arguments)
+            try:
+                return self._on_nccl(nccl, arguments)
+            except Exception as error:
+                if not isinstance(error, RuntimeError | Warning) and not hasattr(error, "drygpu_rule"):
+                    records.write_fault(f"running {self._call} on NCCL")
+                raise
         if gloo:
             on_host = torch._C.DispatchKeySet(_ON_HOST[key])
             return gloo.run(self._call, arguments, lambda host: self._overload.redispatch(on_host, *host.values()))
-        if nccl:
-            tensor = next(leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor))
-            refusals.record("cpu", self._call, "No backend type associated with device type cpu", tensor)
-        return self._overload.redispatch(keyset, *given)
+        try:
+            return self._overload.redispatch(keyset, *given)
+        except RuntimeError as error:
+            if nccl:  # the group has no backend for the CPU
+                tensor = next(leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor))
+                refusals.mark(error, "cpu", self._call, tensor)
+            raise
 
     def _on_nccl(self, group: Any, arguments: dict[str, Any]) -> Any:
         if self._name in _MISSING:
@@ -132,13 +142,16 @@ class _Operator:
         seat: Seat = group.seat
         given = [value for name, value in arguments.items() if name != "process_group"]
         device = group.barrier_device(arguments["device_ids"]) if self._name == "barrier" else None
-        boxed = group.submit(self._plan(seat, *given), device).boxed()
+        plan = self._plan(seat, *given)
+        if group.compares_calls:
+            group.compare(self._name, plan)
+        boxed = group.submit(plan, device).boxed()
+        profiling.record(self._name, plan, seat)
         return (given[0], boxed) if self._returns_outputs else boxed
 
 
 def _one(items: list[Any]) -> Any:
     if len(items) != 1:
-        raise ValueError(
-            "Expecting one tensor only but got multiple. You are probably using multiple devices under one thread."
-        )
+        text = "Expecting one tensor only but got multiple. You are probably using multiple devices under one thread."
+        refusals.refuse(RuntimeError(text), "several", "")
     return items[0]

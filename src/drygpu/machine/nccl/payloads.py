@@ -17,8 +17,8 @@ import torch
 from drygpu.machine import unsupported
 from drygpu.protocol.wire import Parcel
 
-_LARGEST_INLINE = 8 << 10
-_MOST_IDLE_FILES = 16
+_LARGEST_INLINE = 8 << 10  # bytes; the arbiter copies an inline parcel once for each member
+_MOST_IDLE_FILES = 16  # enough for the buckets of one step, without holding on to much of the disk
 
 
 class Outbox:
@@ -66,7 +66,7 @@ def unpack(parcel: Parcel, into: torch.Tensor, index: int = 0, skip: int = 0) ->
         return
     start, memory = parcel.offsets[index] + skip, _memory(into)
     if start + len(memory) > parcel.offsets[-1]:
-        raise RuntimeError("drygpu: a rank sent less than the call that it matched")
+        raise EOFError("a rank sent less than the call that it matched")
     if parcel.file is None:
         memory[:] = parcel.data[start : start + len(memory)]
     else:
@@ -77,7 +77,7 @@ def share(parcel: Parcel, result: torch.Tensor) -> None:
     """Leave a result beside a parcel, for the members who have not yet worked it out. It goes when the parcel does."""
     if parcel.file:
         draft = f"{parcel.file}.{os.getpid()}"
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # the others then work the result out themselves
             with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
                 _write(descriptor, _memory(result), 0)
             os.replace(draft, parcel.file + ".shared")
@@ -108,7 +108,7 @@ def _read(path: str, memory: memoryview, offset: int) -> None:
     with _opened(path, os.O_RDONLY) as descriptor:
         while memory:
             if not (done := os.preadv(descriptor, [memory], offset)):
-                raise RuntimeError(f"drygpu: {path} was cut short")
+                raise EOFError(f"{path} was cut short")
             memory, offset = memory[done:], offset + done
 
 

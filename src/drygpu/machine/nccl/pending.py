@@ -16,7 +16,7 @@ from drygpu.machine.nccl import link
 from drygpu.protocol import records, wire
 from drygpu.usercode import user_line
 
-_BACKLOG = 32
+_BACKLOG = 32  # calls that a rank may be ahead of the others; each holds a copy of its input
 
 _lock = threading.RLock()
 _pending: list[Pending] = []  # oldest first
@@ -48,7 +48,7 @@ class Pending:
         self.operation, self.group, self.device, self.awaited = operation, group, device, awaited
         self.streams: set[tuple[int, int]] = set()  # those that wait for it
         self.settled = False
-        self.ordered = awaited  # the program has done something, if only maybe, to keep its reads after the result
+        self.ordered = awaited  # the program may have made its reads wait for the result, so no race is reported
         self.call = call
         self._deliver: Callable[[], None] | None = deliver
         self._outputs = [output for output in outputs if output.numel()]
@@ -97,7 +97,7 @@ class Pending:
             # FSDP frees memory under a prefetch that it turned out not to need.
             intact = all(_extent(out) == was for out, was in zip(self._outputs, self._extents, strict=True))
             if self._deliver and intact and not abandon and self.operation.error is None:
-                with on_host():
+                with records.guard(f"delivering the result of {self.call[0]}"), on_host():
                     self._deliver()
             self.settled = True
             _pending.remove(self)
@@ -148,7 +148,8 @@ def collect() -> None:
         link.current().wait_at_most(_pending[0].operation, 0.01)
     link.current().poll()
     for index, each in enumerate(waiting := list(_pending)):
-        if each.ready() and (each.ordered or index < len(waiting) - _BACKLOG):  # else a read would go unnoticed
+        # A result that nothing has waited for stays pending, so that a read before its wait() is noticed.
+        if each.ready() and (each.ordered or index < len(waiting) - _BACKLOG):
             each.wait()
 
 
@@ -183,7 +184,7 @@ def _warn_of_race(call: str, line: Location | None) -> None:
 
 
 def _before_synchronize(device: int) -> None:
-    """One stream or event may be all that is synchronized, so only what holds the current stream is sure to block."""
+    """The program may be waiting for one stream or event only, so block on just the calls that hold the current one."""
     for each in list(_pending):
         each.ordered = True
         if each.streams and stream_of(device) in each.streams:

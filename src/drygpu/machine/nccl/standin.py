@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 import functools
-import types
 import weakref
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, ProcessGroupGloo
 
@@ -19,7 +20,7 @@ _CALLS += " reduce_scatter scatter send _allgather_base _reduce_scatter_base all
 _CALLS += " all_to_all_single gather_single gather_into_tensor all_gather_single_coalesced allgather_coalesced"
 _CALLS += " reduce_scatter_single_coalesced recv_anysource allreduce_sparse"
 
-# torch wants a C++ backend, and 2.13 cannot derive one in Python. There a gloo group of one, never used, stands in.
+# torch wants a C++ backend, which Python can derive from 2.14 on. Before that, an idle gloo group of one serves.
 _DERIVABLE = "rank" in (Backend.__init__.__doc__ or "")
 _Base: Any = Backend if _DERIVABLE else ProcessGroupGloo
 _BaseOptions: Any = Backend.Options if _DERIVABLE else object
@@ -28,10 +29,24 @@ _unclaimed: list[ProcessGroupNCCL] = []
 _claimed: weakref.WeakKeyDictionary[Any, list[ProcessGroupNCCL]] = weakref.WeakKeyDictionary()
 
 
+_UNSET = -(1 << 31)  # NCCL_CONFIG_UNDEF_INT
+_ErrorType: Any = getattr(torch._C._distributed_c10d, "ErrorType", None) or enum.IntEnum("_ErrorType", {"SUCCESS": 0})
+
+
+class NCCLConfig:
+    """Tuning for NCCL, which changes no result."""
+
+    blocking = cga_cluster_size = collnet_enable = cta_policy = max_ctas = max_p2p_peers = min_ctas = _UNSET
+    nvls_ctas = split_share = traffic_class = _UNSET
+    comm_name = net_name = None
+
+
 class ProcessGroupNCCL(_Base):
     NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
-    NCCLConfig = types.SimpleNamespace
-    supports_coalescing = supports_splitting = True
+    NCCLConfig = NCCLConfig
+    supports_coalescing = supports_splitting = supports_shrinking = True
+    supports_time_estimate = False
+    group: Any = None  # the `group.Group` that does the work
     options: Any = None
 
     class Options(_BaseOptions):
@@ -39,10 +54,11 @@ class ProcessGroupNCCL(_Base):
             if _DERIVABLE:
                 super().__init__("nccl")
             self.is_high_priority_stream = is_high_priority_stream
-            self.config = types.SimpleNamespace()
+            self.config = NCCLConfig()
             self.global_ranks_in_group: list[int] = []
             self.group_name = ""
             self.split_from: Any = None
+            self.split_color = -2  # as torch's: not a split
             self._timeout = TIMEOUT
 
         def __deepcopy__(self, memo: object) -> Any:
@@ -51,6 +67,9 @@ class ProcessGroupNCCL(_Base):
             return twin
 
     def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
+        from drygpu.machine.nccl import variables
+
+        variables.check()
         if _DERIVABLE:
             super().__init__(rank, size)
         else:
@@ -81,11 +100,42 @@ class ProcessGroupNCCL(_Base):
     def _is_initialized(self) -> bool:
         return True
 
+    @property
+    def bound_device_id(self) -> torch.device | None:
+        return getattr(self.process_group(), "bound_device_id", None)
+
+    @staticmethod
+    def get_runtime_nccl_version() -> tuple[int, ...]:
+        return torch.cuda.nccl.version()
+
+    get_build_nccl_version = get_runtime_nccl_version
+
+    def get_error(self) -> Any:
+        """A failed call ends the process, so a group that can still be asked has none."""
+        return _ErrorType.SUCCESS
+
+    def comm_split_count(self) -> int:
+        return self.group.splits
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.group.collectives
+
+    def _set_enable_nan_check(self, enabled: bool) -> None:
+        self.group.checks_for_nan = enabled
+
+    def shrink(self, excluded: list[int], flags: int = 0, options: Any = None) -> ProcessGroupNCCL:
+        from drygpu.machine.nccl import creation
+
+        return creation.shrink(self, excluded, flags, options)
+
     def _ignore(self, *_: object) -> None:
         """Communicators are made by `group.Group`, and a hang is proved and needs no timeout."""
 
     perform_nocolor_split = eager_connect_single_device = _set_sequence_number_for_group = _ignore
-    _add_ephemeral_timeout = _group_start = _group_end = _ignore
+    _add_ephemeral_timeout = _group_start = _group_end = register_mem_pool = deregister_mem_pool = _ignore
 
     def _forward(self, call: str, *arguments: Any, **named: Any) -> Any:
         if (process_group := self.process_group()) is None:
@@ -99,11 +149,12 @@ for _call in _CALLS.split():
     setattr(ProcessGroupNCCL, _call, functools.partialmethod(ProcessGroupNCCL._forward, _call))
 
 
-def claim(process_group: Any) -> None:
+def claim(process_group: Any, group: Any) -> None:
     """Tie the newest stand-ins to their group. C++ holds only their C++ half, and the rest must live as long."""
     _claimed[process_group] = list(_unclaimed)
     while _unclaimed:
-        _unclaimed.pop().process_group = weakref.ref(process_group)
+        backend = _unclaimed.pop()
+        backend.process_group, backend.group = weakref.ref(process_group), group
 
 
 @functools.cache

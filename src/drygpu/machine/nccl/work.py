@@ -17,9 +17,11 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
 
+from drygpu.machine import patch
+
 
 class Behaviour(Protocol):
-    """Each method gets the Work's own method, bound, to fall back on."""
+    """`original` is the Work's own method. A behaviour may also have methods that are named in `_OPTIONAL`."""
 
     def wait(self, original: Callable[..., bool], timeout: timedelta | None) -> bool: ...
 
@@ -28,6 +30,9 @@ class Behaviour(Protocol):
     def escapes(self) -> None:
         """The program has taken a way to wait that cannot be followed, such as the future."""
 
+
+_ESCAPES = ("get_future", "get_future_result", "synchronize", "block_current_stream", "_register_work")
+_OPTIONAL = ("exception", "is_success", "get_future_result")
 
 _behaviours: weakref.WeakKeyDictionary[Any, Behaviour] = weakref.WeakKeyDictionary()
 _latest = threading.local()
@@ -65,17 +70,19 @@ def install() -> None:
             return behaviour.is_completed(functools.partial(plain_is_completed, self))
         return plain_is_completed(self)
 
-    def escaping(plain: Callable[..., Any], position: int = 0) -> Callable[..., Any]:
+    def following(name: str, plain: Callable[..., Any], position: int = 0) -> Callable[..., Any]:
         @functools.wraps(plain)
         def method(*arguments: Any) -> Any:
             if behaviour := behaviour_of(arguments[position]):
-                behaviour.escapes()
+                if name in _OPTIONAL and hasattr(behaviour, name):
+                    return getattr(behaviour, name)()
+                if name in _ESCAPES:
+                    behaviour.escapes()
             return plain(*arguments)
 
         return method
 
-    dist.Work.wait, dist.Work.is_completed = wait, is_completed
-    for name in ("get_future", "get_future_result", "synchronize", "block_current_stream"):
-        setattr(dist.Work, name, escaping(getattr(dist.Work, name)))
-    bindings = torch._C._distributed_c10d
-    bindings._register_work = escaping(bindings._register_work, position=1)
+    patch.replace(dist.Work, wait=wait, is_completed=is_completed)
+    for name in {*_ESCAPES, *_OPTIONAL} - {"_register_work"}:
+        patch.wrap(dist.Work, name, functools.partial(following, name))
+    patch.wrap(torch._C._distributed_c10d, "_register_work", functools.partial(following, "_register_work", position=1))

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import torch
 
+from drygpu.machine import compat
 from drygpu.machine.rules import attention
 from drygpu.machine.rules.call import Call
 
@@ -19,15 +20,14 @@ _SHARED_MEMORY = 48 << 10  # bytes that a block gets on every GPU without asking
 _WARP = 32
 
 
-def _refuse(rule: str, message: str, kind: type[Exception] = RuntimeError) -> NoReturn:
-    error = kind(message)
+def _refuse(rule: str, message: str | Exception) -> NoReturn:
+    error = message if isinstance(message, Exception) else RuntimeError(message)
     error.drygpu_rule = rule  # type: ignore[attr-defined]
     raise error
 
 
 def _refuse_launch() -> NoReturn:
-    kind = getattr(torch, "AcceleratorError", RuntimeError)
-    _refuse("grid-size", "CUDA error: invalid configuration argument", kind)
+    _refuse("grid-size", compat.cuda_error("invalid configuration argument"))
 
 
 def _fit_grid(*sides: int) -> None:
