@@ -114,7 +114,7 @@ except Exception:
 assert ThreadPoolExecutor().submit(work, 3).exception()
 assert len(list(torch.utils.data.DataLoader(range(4), num_workers=1))) == 4
 """,
-        (0, "passed", [("input-not-moved", "warning")]),
+        (0, "passed", [("factory-without-device", "warning")]),
     ),
     "a thread that never used a GPU": (
         "work(); threading.Thread(target=lambda: 1 / 0).start()",
