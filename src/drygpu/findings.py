@@ -84,6 +84,19 @@ class Exercised:
 
 
 @dataclass(frozen=True)
+class NotRun:
+    """A function of the user's that moves tensors or communicates, and what the checker alone suspects in it."""
+
+    file: str
+    line: int
+    function: str
+    unconfirmed: tuple[Finding, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "unconfirmed": [finding.to_json() for finding in self.unconfirmed]}
+
+
+@dataclass(frozen=True)
 class Report:
     """The result of a run or a check, the most important finding first. `notes` say what ran another way.
 
@@ -95,6 +108,7 @@ class Report:
     exercised: Exercised = field(default_factory=Exercised)
     notes: tuple[str, ...] = ()
     hidden: int = 0
+    not_run: tuple[NotRun, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -104,6 +118,7 @@ class Report:
             "findings": [finding.to_json() for finding in self.findings],
             "notes": list(self.notes),
             "hidden": self.hidden,
+            "not_run": [function.to_json() for function in self.not_run],
         }
 
     @classmethod

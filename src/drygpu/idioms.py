@@ -89,3 +89,10 @@ GPU_WORDS = (
     r"""["']cuda|\.cuda\b(?!\.(manual_seed|empty_cache|is_available))|use_(cuda|gpu)|gpus?=|nccl|\bDataParallel"""
     r"|[Aa]ccelerat|[Ll]ightning|deepspeed|device_map|import .*Trainer"
 )
+
+# The device errors that moving a tensor repairs.
+REPAIRABLE_ERRORS = (
+    r"same device|should be the same|[Ee]xpected .*(device|CPU|CUDA)|can't convert cuda|indices should be either on cpu"
+    r"|should be a 1D CPU|are not at the same device|RNG state must be|must be on the (CPU|same)"
+    r"|to be on CPU|on the CPU"
+)

@@ -28,6 +28,9 @@ class Settings:
     nodes: int = 1
     stand_ins: str = ""  # those of STAND_INS that libraries find too, separated by spaces
     is_slurm_job: bool = False  # the command is sbatch or srun, which starts the processes of all nodes
+    batches: int | None = None  # the most in one pass over a DataLoader
+    steps: int | None = None  # of an optimizer, after which the run ends
+    keep_going: bool = False
 
     @property
     def model(self) -> GpuModel:

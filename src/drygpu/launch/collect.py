@@ -5,20 +5,32 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from drygpu import idioms
 from drygpu.config import Config
 from drygpu.diagnose import diagnose, faults, merged
-from drygpu.findings import NOT_CHECKED, Exercised, Finding, Location, Outcome, Report, gravest_first, not_checked
+from drygpu.findings import (
+    NOT_CHECKED,
+    Exercised,
+    Finding,
+    Location,
+    NotRun,
+    Outcome,
+    Report,
+    gravest_first,
+    not_checked,
+)
 from drygpu.launch import death_findings
 from drygpu.launch.deaths import Death, Lives
 from drygpu.machine.start.children import is_running
 from drygpu.protocol import records, status
-from drygpu.protocol.events import Broken, Ended, Expected, Failed, Note, Signalled, Started, UsedGpu
+from drygpu.protocol.events import Broken, Ended, Expected, Failed, Functions, Note, Signalled, Started, UsedGpu
 from drygpu.protocol.records import Record
 from drygpu.settings import Settings
 
@@ -30,6 +42,8 @@ _LOST = not_checked(
     "Make room in the temporary folder, or point TMPDIR at another, and do not remove its `drygpu-*` folder.",
 )
 _NO_TORCH = "No process imported torch under drygpu."
+_KEEP_GOING = "`drygpu run --keep-going` goes on after such an error, and lists all of them in one run."
+_SHORTENED = "With --batches a loader's len() is shortened too. If the error comes of that, give a larger number."
 _RESTARTED = "torchrun restarted the ranks after a failure, which is therefore not reported."
 
 
@@ -41,6 +55,7 @@ class Ending:
     stopped: Literal["hung", "timed-out"] | None = None  # by drygpu
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
+    command: Sequence[str] = ()
 
 
 class Collector:
@@ -100,10 +115,32 @@ class Collector:
 
     def conclude(self, ending: Ending) -> Report:
         """The report on a whole run."""
+        self.refresh()
+        written = list(self._unjudged)
         report = whole([self.collect(ending)], self._settings)
-        if report.outcome == "unchecked" and not report.findings and not self.lives.any_began:
-            return dataclasses.replace(report, notes=(*report.notes, _NO_TORCH))
-        return report
+        notes = [_NO_TORCH] if report.outcome == "unchecked" and not (report.findings or self.lives.any_began) else []
+        if report.outcome == "failed":
+            notes += _advice(report, written, self._settings)
+        with faults.collected() as found, faults.guard("listing the functions that never ran"):
+            report = dataclasses.replace(report, not_run=self._not_run(written, ending))
+        if found:
+            report = whole([report, Report("unchecked", tuple(found))], self._settings)
+        return dataclasses.replace(report, notes=(*report.notes, *notes))
+
+    def _not_run(self, written: Sequence[Record[Any]], ending: Ending) -> tuple[NotRun, ...]:
+        """A process that was killed cannot say what it ran, and then nothing is said to be left."""
+        reports, on_gpus = records.of(Functions, written), {each.pid for each in records.of(UsedGpu, written)}
+        scripts = [word for word in ending.command if word.endswith(".py")] if ending.status and not on_gpus else []
+        if not on_gpus <= {each.pid for each in reports} or not (
+            scripts or any(each.event.not_run for each in reports)
+        ):
+            return ()
+        from drygpu.launch import untried
+
+        return tuple(
+            NotRun(_short(each.file), each.line, each.function, tuple(map(_with_short_paths, each.unconfirmed)))
+            for each in untried.not_run([each.event for each in reports], scripts, self._wanted)
+        )
 
     def _read(self) -> None:
         new = self._reader.read()
@@ -207,6 +244,14 @@ def exit_status(report: Report, own: int, *, strict: bool = False) -> int:
     return 0 if report.outcome == "passed" else status.CANNOT_WORK
 
 
+def _advice(report: Report, written: Sequence[Record[Any]], settings: Settings) -> list[str]:
+    fatal = [each.event for each in records.of(Failed, written) if each.event.ends]
+    if not _has_error(report.findings):
+        return [_SHORTENED] if settings.batches and fatal else []
+    repairable = any(re.search(idioms.REPAIRABLE_ERRORS, each.headline) for each in fatal)
+    return [_KEEP_GOING] if repairable and not settings.keep_going else []
+
+
 def _outcome(findings: Sequence[Finding], stopped: Outcome | None, *, failed: bool) -> Outcome:
     gaps = {finding.kind == NOT_CHECKED for finding in findings if finding.severity == "unsupported"}
     if stopped:
@@ -250,6 +295,10 @@ def _with_short_paths(finding: Finding) -> Finding:
 
 
 def _relative(place: Location) -> Location:
+    return dataclasses.replace(place, file=_short(place.file))
+
+
+def _short(file: str) -> str:
     with contextlib.suppress(OSError):  # the working folder was removed
-        return dataclasses.replace(place, file=place.file.removeprefix(os.path.join(os.getcwd(), "")))
-    return place
+        return file.removeprefix(os.path.join(os.getcwd(), ""))
+    return file

@@ -8,7 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from drygpu.machine.start.children import is_running
-from drygpu.protocol.events import Ended, Expected, Failed, Raised, Retrieved, Signalled, Started, UsedGpu
+from drygpu.protocol.events import (
+    Ended,
+    Expected,
+    Failed,
+    Progress,
+    Raised,
+    Retrieved,
+    Signalled,
+    Started,
+    Stopped,
+    UsedGpu,
+)
 from drygpu.protocol.records import Record
 
 _REQUESTS_TO_END = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL}
@@ -30,6 +41,8 @@ class Life:
     errors: list[Record[Failed]] = field(default_factory=list)  # those that have yet to be judged
     retrieved: set[str] = field(default_factory=set)
     judged: bool = False
+    steps: int = 0
+    stopped: bool = False  # by --steps
 
     @property
     def status(self) -> int | None:
@@ -43,7 +56,7 @@ class Life:
 
 @dataclass(frozen=True, eq=False)
 class Death:
-    what: Literal["process", "thread", "task", "step"]
+    what: Literal["process", "thread", "task", "step", "repaired"]
     life: Life
     time: float
     error: Record[Failed] | None
@@ -96,6 +109,10 @@ class Lives:
             life.used_gpu = True
         elif isinstance(event, Ended):
             life.end = record
+        elif isinstance(event, Progress):
+            life.steps = event.steps
+        elif isinstance(event, Stopped):
+            life.stopped = True
         elif isinstance(event, Retrieved):
             life.retrieved.add(event.error_type)
         elif isinstance(event, Failed):
@@ -123,7 +140,7 @@ class Lives:
     def _of_parts(self, life: Life) -> Iterator[Death]:
         for error in life.errors:
             event = error.event
-            if self.is_expected(error) or event.ends not in ("thread", "task", "step"):
+            if self.is_expected(error) or event.ends not in ("thread", "task", "step", "repaired"):
                 continue
             excuse = self._excuse(life)
             if event.ends == "task" and event.headline.partition(":")[0] in life.retrieved:
@@ -132,7 +149,7 @@ class Lives:
                 excuse = "caught"
             on_gpu = event.headline in self._on_gpu if event.ends == "task" else event.on_gpu
             if not self._was_asked(life, error.time):
-                yield Death(event.ends, life, error.time, error, on_gpu or event.ends == "step", excuse)
+                yield Death(event.ends, life, error.time, error, on_gpu or event.ends in ("step", "repaired"), excuse)
 
     def _of_process(self, life: Life) -> Iterator[Death]:
         fatal = ("process", "exit") if life.status else ("process",)

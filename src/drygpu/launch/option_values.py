@@ -50,13 +50,22 @@ def memory(value: object) -> int:
 
 
 def seconds(value: object) -> float:
+    text, units = str(value), {"s": 1, "m": 60, "h": 3600}
     try:
-        number = float(str(value))
+        number = float(text[:-1]) * units[text[-1]] if text[-1:] in units else float(text)
     except ValueError:
         number = math.nan
     if not 0 < number < math.inf:
-        raise BadValue(f"{value!r} is not a time limit. Give a number of seconds above 0.")
+        raise BadValue(f"{value!r} is not a time limit. Give a number of seconds above 0, or a time such as 10m or 2h.")
     return number
+
+
+def batches(value: object) -> int:
+    return _whole_number(value, 1, 999_999_999, "batches")
+
+
+def steps(value: object) -> int:
+    return _whole_number(value, 1, 999_999_999, "steps")
 
 
 def _whole_number(value: object, least: int, most: int, things: str) -> int:

@@ -12,7 +12,7 @@ from drygpu.launch.slurm.request import Request
 from drygpu.protocol.status import Refusal
 from drygpu.settings import MAX_GPUS, STAND_INS, Settings
 
-_SWITCHES = {"--strict", "--help", "-h"}
+_SWITCHES = {"--strict", "--keep-going", "--help", "-h"}
 _EPILOG = """\
 PROGRAM is a .py file, -m and a module, or any command. Every Python process below it gets the GPUs.
 
@@ -20,6 +20,7 @@ examples:
   drygpu run train.py --epochs 1
   drygpu run --gpus 4 torchrun --nproc-per-node 4 train.py
   drygpu run --nodes 2 torchrun --nproc-per-node 2 train.py
+  drygpu run --batches 2 --keep-going train.py
   drygpu run sbatch job.sbatch
   drygpu run --gpu-model T4 --memory 2GiB -m package.train
   drygpu run --strict --timeout 600 --report report.json bash train.sh
@@ -60,13 +61,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"let libraries find the stand-in for a package, as if it were installed: {', '.join(STAND_INS)}",
     )
+    add("--batches", type=option_values.batches, metavar="N", help="end every pass over a DataLoader after N batches")
+    add("--steps", type=option_values.steps, metavar="N", help="end the run after N optimizer steps")
+    add("--keep-going", action="store_true", help="repair a device error and go on, to list all such bugs in one run")
     add("--report", metavar="FILE", help="write the result as JSON, after a clean run too")
     add("--strict", action="store_true", help="exit with 1 if the program passes with any finding")
     add(
         "--timeout",
         type=option_values.seconds,
-        metavar="S",
-        help="end the run after S seconds and show each rank's stack",
+        metavar="TIME",
+        help="end the run after this time, such as 600, 10m or 2h, and show each rank's stack",
     )
 
 
@@ -94,6 +98,9 @@ def settings(options: argparse.Namespace) -> Settings:
         nodes=nodes or default.nodes,
         stand_ins=" ".join(options.stand_ins),
         is_slurm_job=job is not None,
+        batches=options.batches,
+        steps=options.steps,
+        keep_going=options.keep_going,
     )
 
 

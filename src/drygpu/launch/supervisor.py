@@ -7,6 +7,7 @@ import dataclasses
 import errno
 import math
 import os
+import re
 import subprocess
 import sys
 import time
@@ -14,18 +15,23 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
-from drygpu.findings import Finding
+from drygpu.findings import Finding, not_checked
 from drygpu.launch import environment, processes, stack_dumps
 from drygpu.launch.background import Background
 from drygpu.launch.collect import Collector, Ending
+from drygpu.launch.kept_files import KeptFiles
+from drygpu.launch.progress import Activity, StatusLine
 from drygpu.launch.session import Session
 from drygpu.launch.signals import Relay
 from drygpu.launch.unreached import Unreached
 from drygpu.protocol import records
 from drygpu.protocol.status import CANNOT_EXECUTE, NOT_FOUND, Refusal
+from drygpu.report.terminal import spans
 
 _TICK = 0.1
 _GRACE_FOR_NODES = 10.0  # after one node has failed
+_GRACE_FOR_STEPS = 5.0  # of doing nothing, after another rank has made its last step
+STALL = 30.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -35,16 +41,24 @@ class Supervisor:
         self._nodes: list[subprocess.Popen[bytes]] = []
         self._adopts = _adopt_orphans()
         self._unreached = Unreached(session.folder, self._living)
+        self._activity, self._status_line, self._stalled = Activity(), StatusLine(), False
 
     def run(self, command: Sequence[str], timeout: float | None) -> Ending:
+        settings = self._session.settings
+        kept = KeptFiles() if settings.batches or settings.steps else None
         try:
-            for variables in environment.for_nodes(self._session.settings):
-                self._nodes.append(_start(command, variables, first=not self._nodes))
+            for variables in environment.for_nodes(settings):
+                self._nodes.append(
+                    _start(command, variables | (kept.environment if kept else {}), first=not self._nodes)
+                )
             ending = self._watch(timeout)
-            return dataclasses.replace(ending, findings=(*ending.findings, *self._unreached.take()))
         finally:
+            self._status_line.hide()
             processes.kill(self._living)
             self._reap()
+            notes = kept.hand_back() if kept else ()
+        findings = (*ending.findings, *self._unreached.take())
+        return Ending(ending.status, ending.stopped, findings, (*ending.notes, *notes), command)
 
     def _watch(self, timeout: float | None) -> Ending:
         deadline = time.monotonic() + (timeout or math.inf)
@@ -66,12 +80,41 @@ class Supervisor:
                 return Ending(status, notes=("One node failed, so drygpu ended the others.",))
             if timeout and time.monotonic() > deadline:
                 return Ending(status, "timed-out", (self._timeout_finding(timeout),))
+            if self._session.settings.steps and (ending := self._after_the_last_step()):
+                return dataclasses.replace(ending, status=status)
             self._unreached.look()
+            if self._activity.is_due:
+                self._show_progress()
             number, reached_program = self._relay.wait(_TICK)
             if number and background:  # the program has ended, so the user means drygpu's waiting
                 return background.end(-number)
             for node in self._nodes if number and not reached_program else ():
                 node.send_signal(number)
+
+    def _after_the_last_step(self) -> Ending | None:
+        """The end of the run, once the ranks have made the steps of --steps or can only wait for those that have."""
+        self._collector.refresh()
+        running = self._collector.lives.running
+        late = [life for life in running if life.used_gpu and life.rank is not None and not life.stopped]
+        if not any(life.stopped for life in running) or (late and self._activity.idle_for < _GRACE_FOR_STEPS):
+            return None
+        note = f"--steps {self._session.settings.steps} ended the run, so what comes after that step was not checked."
+        message = f"Not every rank reached that step: {spans(life.rank or 0 for life in late)} did not."
+        gap = not_checked(message, "Run without --steps, to see whether the ranks hang.")
+        return Ending(findings=(gap,) if late else (), notes=(note,))
+
+    def _show_progress(self) -> None:
+        collectives = self._session.arbiter.collectives
+        self._activity.look(self._living(), collectives)
+        self._collector.refresh()
+        running = self._collector.lives.running
+        self._status_line.show(max((life.steps for life in running), default=0), collectives, self._activity.memory)
+        stalled = bool(running) and self._activity.idle_for >= STALL
+        if stalled and not self._stalled:
+            standing = self._timeout_finding(STALL).detail or ""
+            if not re.search(r"\b[bp]db\.py:", standing):  # the user is debugging
+                self._say(f"nothing has happened for {STALL:g} s. No hang is proved, so the run goes on.\n{standing}")
+        self._stalled = stalled
 
     def _stacks(self, patience: float = 1.0) -> dict[int, str]:
         return stack_dumps.request(self._session.folder, [process.pid for process in self._living()], patience)

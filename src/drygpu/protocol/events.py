@@ -41,7 +41,8 @@ class Broken(NamedTuple):
 
 # What an error ends. "exit": the process called `exit` while handling it, which counts if the status stays bad.
 # "task": a pool's task, whose error waits for the program to ask. "step": a test or a notebook cell.
-Ends = Literal["process", "exit", "thread", "task", "step"]
+# "repaired": it would have ended something, but for --keep-going.
+Ends = Literal["process", "exit", "thread", "task", "step", "repaired"]
 
 
 class Failed(NamedTuple):
@@ -81,3 +82,18 @@ class Expected(NamedTuple):
 
     errors: tuple[tuple[int, float], ...]  # the process id and the time of each record
     processes: tuple[int, ...] = ()
+
+
+class Progress(NamedTuple):
+    steps: int  # of optimizers
+
+
+class Stopped(NamedTuple):
+    """This process has made the steps that --steps allows, and waits to be ended."""
+
+
+class Functions(NamedTuple):
+    """The user's functions as the process ends, each by its file and first line."""
+
+    ran: tuple[tuple[str, int], ...]
+    not_run: tuple[tuple[str, int], ...]

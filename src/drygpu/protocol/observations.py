@@ -268,6 +268,14 @@ class LoaderReached(NamedTuple):
     batches: int
 
 
+class FullLength(NamedTuple):
+    """The batches that the loop on this line would have had without --batches."""
+
+    key: Line
+    batches: int
+    groups: tuple[tuple[int, ...], ...]  # the members of each that had a collective after every batch
+
+
 class LoaderEnded(NamedTuple):
     key: Line
     batches: int

@@ -7,12 +7,13 @@ import linecache
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO
 
-from drygpu.findings import NOT_CHECKED, Exercised, Finding, Location, Report
+from drygpu.findings import NOT_CHECKED, Exercised, Finding, Location, NotRun, Report
 
 _LONGEST_SOURCE_LINE = 200
+_MOST_FUNCTIONS = 8
 _STYLES = {
     "error": "1;31",
     "warning": "1;33",
@@ -47,6 +48,7 @@ def render(report: Report, *, colour: bool, summary: bool = True, name_of: Calla
     """
     paint = _Painter(colour)
     blocks = [_finding(finding, paint, name_of) for finding in report.findings]
+    blocks += _not_run(report.not_run, paint, name_of)
     closing = [f"{paint('note:', 'strong')} {plain(note)}" for note in report.notes]
     if summary:
         closing.append(last_line(report, colour=colour))
@@ -91,8 +93,17 @@ class _Painter:
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._colour else text
 
 
-def _finding(finding: Finding, paint: _Painter, name_of: Callable[[str], str]) -> list[str]:
-    title = paint(f"{finding.severity}[{plain(finding.kind)}]", finding.severity)
+def _not_run(functions: Sequence[NotRun], paint: _Painter, name_of: Callable[[str], str]) -> list[list[str]]:
+    shown = functions[:_MOST_FUNCTIONS]
+    title = f"{paint('not run:', 'strong')} these functions work with GPUs or other ranks, and were not checked"
+    rows = [f"  {plain(name_of(each.file))}:{each.line}  {plain(each.function)}" for each in shown]
+    rows += [f"  and {len(functions) - len(shown)} more, which --report lists"] if len(shown) < len(functions) else []
+    suspected = [_finding(finding, paint, name_of, "unconfirmed") for each in shown for finding in each.unconfirmed]
+    return [[title, *rows], *suspected] if rows else []
+
+
+def _finding(finding: Finding, paint: _Painter, name_of: Callable[[str], str], label: str = "") -> list[str]:
+    title = paint(f"{label or finding.severity}[{plain(finding.kind)}]", finding.severity)
     if finding.ranks:
         title += f" on rank{'s' if len(finding.ranks) > 1 else ''} {spans(finding.ranks)}"
     first, *rest = _lines(finding.message)
@@ -101,9 +112,9 @@ def _finding(finding: Finding, paint: _Painter, name_of: Callable[[str], str]) -
         lines += ["", *(f"    {line}".rstrip() for line in _lines(finding.detail)), ""]
     places = _places(finding)
     width = max((len(str(place.line)) for _, place in places), default=0)
-    for label, place in places:
+    for role, place in places:
         note = f"  {plain(place.note)}" if place.note else ""
-        lines.append(f"  {paint(label + ':', 'margin')} {plain(name_of(place.file))}:{place.line}{note}")
+        lines.append(f"  {paint(role + ':', 'margin')} {plain(name_of(place.file))}:{place.line}{note}")
         if source := _source(place):
             lines.append(f"    {paint(f'{place.line:>{width}} |', 'margin')} {source}")
     if finding.fix:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from drygpu.diagnose import faults, rank_devices
 from drygpu.diagnose.cluster import Cluster, line_of
 from drygpu.diagnose.hangs import causes, groups, pairing
-from drygpu.diagnose.silent import repeated_data, replicas_diverge
+from drygpu.diagnose.silent import repeated_data, replicas_diverge, uneven_shards
 from drygpu.findings import Finding
 
 
@@ -17,6 +17,7 @@ def warnings(cluster: Cluster) -> list[Finding]:
     for check in (
         pairing.warnings,
         replicas_diverge.warnings,
+        uneven_shards.warnings,
         _buffered,
         groups.warnings,
         repeated_data.warnings,

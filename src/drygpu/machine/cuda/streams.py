@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from drygpu.machine import compat, core, patch
-from drygpu.machine.observe import races
 from drygpu.settings import MAX_GPUS
 
 _CUDA = int(torch._C._autograd.DeviceType.CUDA)
@@ -24,6 +24,9 @@ _STREAMS_PER_GPU = _FIRST_EXTERNAL + _EXTERNAL_STREAMS
 FIRST_FOREIGN_HANDLE = MAX_GPUS * _STREAMS_PER_GPU
 _foreign_handles: dict[tuple[int, int], int] = {}  # by GPU and id
 _external_ids = itertools.cycle(range(_FIRST_EXTERNAL, _STREAMS_PER_GPU))
+
+# Each is called with the device and the id of a stream that is made.
+creation_listeners: list[Callable[[int, int], None]] = []
 
 
 def _handle(index: int, stream_id: int) -> int:
@@ -41,7 +44,8 @@ class _CudaStreamBase(torch.Stream):
         if identity:
             return super().__new__(cls, **identity)
         stream = super().__new__(cls, torch.device("cuda", torch.cuda.current_device()), priority=priority)
-        races.note_new_stream(stream.device_index, stream.stream_id)
+        for listener in creation_listeners:
+            listener(stream.device_index, stream.stream_id)
         return stream
 
     @property

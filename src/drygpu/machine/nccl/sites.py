@@ -16,7 +16,15 @@ from drygpu.protocol.wire import Frame, Site
 from drygpu.usercode import frames_from, is_user_file
 
 _OWN = os.path.dirname(os.path.dirname(__file__))
-_PLUMBING = ("distributed_c10d.py", "c10d_logger.py", "_ops.py", "contextlib.py", "eval_frame.py", "threading.py")
+_PLUMBING = (
+    "distributed_c10d.py",
+    "c10d_logger.py",
+    "_ops.py",
+    "contextlib.py",
+    "eval_frame.py",
+    "threading.py",
+    "overrides.py",
+)
 _WRAPPERS = {"_call_impl", "_wrapped_call_impl", "inner", "wrapper", "wrapped", "decorate_context", "decorate_autocast"}
 _MOST_VALUES = 200
 

@@ -8,14 +8,36 @@ from __future__ import annotations
 
 import torch.distributed
 
-from drygpu.machine.observe import checkpoints, data_parallel, endings, modules, operators, optimizers, races, switches
+from drygpu.machine.observe import (
+    checkpoints,
+    data_parallel,
+    endings,
+    functions,
+    modules,
+    operators,
+    optimizers,
+    progress,
+    races,
+    switches,
+)
 from drygpu.machine.observe.endings import record_failure
 
 __all__ = ["forget", "install", "record_failure"]
 
 
 def install() -> None:
-    for part in (switches, races, modules, data_parallel, optimizers, checkpoints, operators, endings):
+    for part in (
+        switches,
+        races,
+        modules,
+        data_parallel,
+        optimizers,
+        checkpoints,
+        operators,
+        endings,
+        functions,
+        progress,
+    ):
         part.install()
     if torch.distributed.is_available():
         from drygpu.machine.observe import rank_devices

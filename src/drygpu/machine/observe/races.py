@@ -7,6 +7,7 @@ import sys
 from drygpu import usercode
 from drygpu.findings import Finding, Location
 from drygpu.machine import core
+from drygpu.machine.cuda import streams
 from drygpu.protocol import records
 from drygpu.protocol.site import site_at
 
@@ -14,7 +15,7 @@ from drygpu.protocol.site import site_at
 _library_streams: set[tuple[int, int]] = set()
 
 
-def note_new_stream(device: int, stream: int) -> None:
+def _note_new_stream(device: int, stream: int) -> None:
     frame = sys._getframe(1)
     while frame.f_code.co_name == "__new__" and frame.f_back:
         frame = frame.f_back
@@ -67,5 +68,6 @@ def _early_read(site: int, copy_site: int) -> None:
 
 
 def install() -> None:
+    streams.creation_listeners.append(_note_new_stream)
     core.answers("stream_race")(_stream_race)
     core.answers("early_read")(_early_read)

@@ -24,7 +24,8 @@ def user_modules() -> dict[str, dict[str, Any]]:
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")
-            file = names.get("__file__")
+            # A script loses its `__file__` after its last line.
+            file = names.get("__file__") or getattr(names.get("__loader__"), "path", None)
             if isinstance(file, str) and file.endswith(".py") and is_user_file(file):
                 found[file] = names
     return found

@@ -36,7 +36,7 @@ class Library:
     @functools.cached_property
     def name(self) -> str:
         key = hashlib.sha256(f"{self.valid_for} {sys.platform} {platform.machine()} {_user_flags()}".encode())
-        of_core = [path for path in sorted(SOURCES.iterdir()) if path.stem != "ending"]
+        of_core = [path for path in sorted(SOURCES.iterdir()) if path.stem not in ("ending", "keeper")]
         for path in of_core if self.source == "core" else [SOURCES / f"{self.source}.cpp", SOURCES / "site.h"]:
             key.update(path.read_bytes())
         return f"{self.source}-{key.hexdigest()[:16]}.so"
@@ -103,6 +103,11 @@ def ending() -> Library:
     return Library("ending", "this machine", ())
 
 
+@functools.cache
+def keeper() -> Library:
+    return Library("keeper", "this machine", ("-fno-exceptions", "-fno-threadsafe-statics", "-Wl,--as-needed", "-ldl"))
+
+
 def prepare() -> None:
     """Make sure that the core is there, so that a failure shows before the program starts."""
     core().locate()
@@ -113,7 +118,7 @@ def prepare() -> None:
 def prebuild(folder: str | Path) -> None:
     """Put this interpreter's libraries in a folder, for a wheel to carry."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    libraries = [core(), no_driver(), ending()]
+    libraries = [core(), no_driver(), ending(), *([] if _MACOS else [keeper()])]
     with contextlib.suppress(SetupError):  # where it does not build, frames.py has a slower way
         frames().locate()
         libraries.append(frames())

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 OWNER = "DRYGPU_OWNER"  # the process id of the pytest above this process
+KEEP_IN, KEEP_NONE_IN = "DRYGPU_KEEP_IN", "DRYGPU_KEEP_NONE_IN"  # for csrc/keeper.cpp
 SITE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "site")
 
 _settings = ""
@@ -95,8 +96,9 @@ def _reaching(given: Mapping[Any, Any] | None) -> dict[str, str]:
         os.fsdecode(name): os.fsdecode(text) for name, text in (os.environ if given is None else given).items()
     }
     variables.setdefault(bootstrap.SETTINGS, os.environ.get(bootstrap.SETTINGS) or _settings)
-    if OWNER in os.environ:
-        variables.setdefault(OWNER, os.environ[OWNER])
+    for name in (OWNER, *((KEEP_IN, KEEP_NONE_IN, "LD_PRELOAD") if KEEP_IN in os.environ else ())):
+        if name in os.environ:
+            variables.setdefault(name, os.environ[name])
     path = variables.get("PYTHONPATH")
     if SITE not in (path or "").split(os.pathsep):
         variables["PYTHONPATH"] = SITE + os.pathsep + path if path else SITE

@@ -38,7 +38,19 @@ def install(settings: Settings) -> None:
         raise SetupError("this process has already used a real GPU. Enable drygpu before the first use of CUDA.")
     before_torch(settings)
 
-    from drygpu.machine import backward, compat, core, cuda, frames, kernels, libraries, nccl, observe, routing
+    from drygpu.machine import (
+        backward,
+        compat,
+        core,
+        cuda,
+        frames,
+        kernels,
+        libraries,
+        nccl,
+        observe,
+        routing,
+        shortcuts,
+    )
     from drygpu.machine.libraries import extensions
     from drygpu.machine.rules import schema
 
@@ -62,6 +74,7 @@ def install(settings: Settings) -> None:
     libraries.install()
     nccl.install(settings)
     observe.install()
+    shortcuts.install(settings)
 
 
 def reset() -> None:

@@ -1,0 +1,206 @@
+"""--batches, --steps and --keep-going, and what a run says about the code that it did not reach."""
+
+import sys
+
+import pexpect
+import pytest
+
+from drygpu.launch import option_values
+
+FIVE_BUGS = """
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Linear(4, 4)
+        self.heads = [nn.Linear(4, 2)]  # bug
+
+    def forward(self, x):
+        noise = torch.randn(4)  # bug
+        hidden = self.stem(x) + noise
+        return self.heads[0](hidden * noise)
+
+def to_array(tensor):
+    try:
+        return tensor.numpy()
+    except TypeError:
+        return tensor.cpu().numpy()
+
+def validate(model, loader):
+    for x, y in loader:
+        scores = model(x.cuda()).detach()
+        hits = scores.argmax(1) == y  # bug
+        to_array(hits)
+        print(scores.numpy().shape)  # bug
+
+def resume():
+    state = torch.load("last.pt", map_location="cuda")  # bug
+    torch.set_rng_state(state["rng"])  # bug
+
+model = Net().cuda()
+optimizer = torch.optim.Adam(model.parameters())
+loader = DataLoader(TensorDataset(torch.randn(10**6, 4), torch.zeros(10**6).long()), batch_size=2)
+for x, y in loader:
+    nn.functional.cross_entropy(model(x.cuda()), y.cuda()).backward()
+    optimizer.step()
+validate(model, loader)
+torch.save({"rng": torch.get_rng_state()}, "last.pt")
+resume()
+print("finished", len(loader))
+"""
+RANKS = """
+import os, sys, torch, torch.distributed as dist
+from torch.utils.data import DataLoader
+
+def work(rank):
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    data = torch.arange(1000.0 + rank).unsqueeze(1) + rank
+    endless = iter(DataLoader(data))
+    print([next(endless) for _ in range(5)] and "drawn")
+    for x in DataLoader(data, batch_size=10):
+        model(x.cuda()).sum().backward()
+        optimizer.step()
+        print("step")
+    for x in DataLoader(data, batch_size=10):
+        model.module(x.cuda())
+    dist.destroy_process_group()
+
+torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+print("after")
+"""
+UNTRIED = """
+import torch
+
+@torch.no_grad()
+def evaluate(model):
+    x = torch.ones(2)
+    x.cuda()
+    return model(x)
+
+class Saver:
+    def save(self, model):
+        return model.cpu()
+
+def describe():
+    return "no device here"
+
+def train(model):
+    return model(torch.ones(2).cuda())
+
+model = torch.nn.Linear(2, 2).cuda()
+for epoch in range(2):
+    train(model)
+    if epoch == 9:
+        evaluate(model)
+"""
+
+
+def run(here, source, *flags):
+    here.write("train.py", source)
+    return here.drygpu("run", "--report", "report.json", *flags, "train.py")
+
+
+def test_one_run_lists_five_bugs_and_keeps_the_old_checkpoint(here):
+    here.write("last.pt", "three days of training")
+    done = run(here, FIVE_BUGS, "--batches", "2", "--keep-going")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "finished 2"), done.stderr
+    marked = {number for number, line in enumerate(FIVE_BUGS.lstrip().splitlines(), 1) if line.endswith("# bug")}
+    found = here.report()["findings"]
+    assert len(found) == 5, done.stderr
+    assert all({each["cause"]["line"], each["crash"]["line"]} & marked for each in found), done.stderr
+    assert (here.folder / "last.pt.before-drygpu").read_text() == "three days of training"
+    assert "The earlier file is kept as last.pt.before-drygpu" in done.stderr
+
+    done = run(here, FIVE_BUGS)
+    assert here.report()["findings"] == found[:1]
+    assert "`drygpu run --keep-going`" in done.stderr
+
+
+def test_uneven_shards_are_told_from_the_true_lengths(here):
+    done = run(here, RANKS, "--batches", "2")
+    assert (done.returncode, done.stdout.count("step"), done.stdout.count("drawn")) == (0, 4, 2), done.stderr
+    [finding] = here.report()["findings"]
+    assert (finding["kind"], finding["cause"]["line"]) == ("uneven-steps", 12)
+    assert "101 batches on rank 1 and 100 on rank 0" in finding["message"]
+
+
+def test_steps_ends_all_ranks_and_runs_nothing_after(here):
+    done = run(here, RANKS, "--steps", "3")
+    assert (done.returncode, here.report()["outcome"], here.report()["findings"]) == (0, "passed", []), done.stderr
+    assert (done.stdout.count("step"), "after" in done.stdout) == (4, False)
+
+
+def test_functions_that_never_ran_are_listed_with_what_the_checker_suspects(here):
+    done = run(here, UNTRIED, "--strict")
+    assert (done.returncode, here.report()["findings"]) == (0, [])
+    listed = [(each["function"], each["line"], len(each["unconfirmed"])) for each in here.report()["not_run"]]
+    assert listed == [("evaluate", 4, 1), ("Saver.save", 10, 0)]
+    assert "unconfirmed[discarded-move]" in done.stderr
+
+
+def test_a_program_that_cannot_start_gets_that_list_too(here):
+    done = run(here, "import missing_module" + UNTRIED)
+    assert done.returncode == 1
+    assert [each["function"] for each in here.report()["not_run"]] == ["evaluate", "Saver.save", "train"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "echo new > out/model.pt",
+        "echo new > fresh; mv fresh out/model.pt; echo newer > out/model.pt",
+        "rm -r out",
+        "echo new > link",
+        '"$0" -c "import subprocess; subprocess.run(\'echo new > out/model.pt\', shell=True, env={})"',
+    ],
+)
+def test_an_older_file_is_kept_however_it_is_destroyed(here, command):
+    here.write("out/model.pt", "old")
+    here.write("same.txt", "same\n")
+    (here.folder / "link").symlink_to("out/model.pt")
+    script = f"{command}; echo same > same.txt; echo 1 > own; echo 2 > own"
+    here.drygpu("run", "--batches", "1", "sh", "-c", script, sys.executable)
+    kept = {str(path.relative_to(here.folder)): path.read_text() for path in here.folder.rglob("*before-drygpu*")}
+    assert kept == {"out/model.pt.before-drygpu": "old"}
+    assert not list(here.folder.glob(".drygpu*"))
+
+
+def test_a_second_run_does_not_overwrite_what_the_first_kept(here):
+    here.write("model.pt", "old\n")
+    for text in ("first", "second"):
+        here.drygpu("run", "--steps", "1", "sh", "-c", f"echo {text} > model.pt")
+    assert [path.read_text() for path in sorted(here.folder.iterdir())] == ["second\n", "old\n", "first\n"]
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("1.5s", 1.5), ("10m", 600), ("2h", 7200)])
+def test_a_time_limit_has_units(text, seconds):
+    assert option_values.seconds(text) == seconds
+
+
+def test_a_stall_is_described_and_a_terminal_gets_a_status_line(here):
+    launcher = """
+        import sys
+        from drygpu import cli
+        from drygpu.launch import progress, supervisor
+        supervisor.STALL, progress._SHOW_AFTER = 2, 0
+        sys.exit(cli.main(["run", "train.py"]))
+    """
+    here.write(
+        "train.py", "import os, time, torch\ntorch.ones(1).cuda()\nwhile not os.path.exists('go'): time.sleep(0.1)"
+    )
+    arguments, variables = [str(here.write("launcher.py", launcher))], here.environment | {"TERM": "xterm"}
+    terminal = pexpect.spawn(sys.executable, arguments, cwd=here.folder, env=variables, encoding="utf-8", timeout=120)
+    terminal.expect_exact("\x1b[1;23r")
+    terminal.expect(r"drygpu: 0:\d\d, 0 steps, 0 collectives")
+    terminal.expect_exact("nothing has happened for 2 s")
+    terminal.expect_exact("train.py:3 in <module>")
+    here.write("go", "")
+    terminal.expect_exact("\x1b[r")
+    terminal.expect_exact("exercised GPU 0")
+    assert terminal.wait() == 0
