@@ -77,6 +77,7 @@ FIRST_RANK_FLAGS = re.compile(
 
 # The methods that move a tensor or a module, the variables that hold a device, and the switches that choose a GPU.
 MOVES = ("to", "cuda", "cpu")
+DEVICE_WORK = frozenset({*MOVES, *TENSOR_COLLECTIVES, *OBJECT_COLLECTIVES, *FRAMEWORK_COLLECTIVES})
 DEVICE_NAMES = re.compile(r"device|(^|_)(dev|gpu|cuda)(s|_?ids?|_?idx|_?index)?$|rank$", re.IGNORECASE)
 GPU_SWITCHES = dict.fromkeys(("cuda", "use_cuda", "use_gpu", "has_cuda", "cuda_available"), True)
 GPU_SWITCHES |= dict.fromkeys(("no_cuda", "use_cpu", "no_gpu"), False)

@@ -13,8 +13,7 @@ from drygpu.config import Config
 from drygpu.findings import Finding, NotRun
 from drygpu.protocol.events import Functions
 
-_VERBS = {*idioms.MOVES, *idioms.TENSOR_COLLECTIVES, *idioms.OBJECT_COLLECTIVES, *idioms.FRAMEWORK_COLLECTIVES}
-_VERBS -= {"gather", "scatter", "reduce", "send", "recv"}  # tensors, functools and sockets have these too
+_AMBIGUOUS = {"gather", "scatter", "reduce", "send", "recv"}  # tensors, functools and sockets have these too
 _MOST_CHECKED = 400_000  # bytes of source, which the checker reads in about a second
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -30,8 +29,8 @@ def not_run(reports: Sequence[Functions], unstarted: Sequence[str], wanted: Conf
     files = sorted(
         {*scripts, *(file for file, _ in idle)}, key=lambda file: (file not in scripts, file not in active, file)
     )
-    trees = {file: tree for file in _within_budget(files) if (tree := _parse(file))}
-    suspected = _check(trees, wanted)
+    trees = {file: tree for file in files if (tree := _parse(file))}
+    suspected = _check(list(_within_budget(trees)), wanted)
     found = []
     for file, tree in trees.items():
         inside = [each for each in suspected if each.cause and os.path.abspath(each.cause.file) == file]
@@ -49,7 +48,7 @@ def not_run(reports: Sequence[Functions], unstarted: Sequence[str], wanted: Conf
 def _within_budget(files: Iterable[str]) -> Iterable[str]:
     room = _MOST_CHECKED
     for file in files:
-        if room > 0 and os.path.isfile(file):
+        if room > 0:
             room -= os.path.getsize(file)
             yield file
 
@@ -61,12 +60,12 @@ def _parse(file: str) -> ast.Module | None:
         return None
 
 
-def _check(trees: dict[str, ast.Module], wanted: Config) -> list[Finding]:
-    if not trees:
+def _check(files: Sequence[str], wanted: Config) -> list[Finding]:
+    if not files:
         return []
     from drygpu.lint.checker import check
 
-    problems = check([Path(file) for file in trees], lambda path: wanted, jobs=1).problems
+    problems = check([Path(file) for file in files], lambda path: wanted, jobs=1).problems
     return [dataclasses.replace(problem.finding, severity="warning") for problem in problems]
 
 
@@ -89,9 +88,8 @@ def _holds(function: Function, finding: Finding) -> bool:
 def _uses_devices(function: Function) -> bool:
     for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
         name = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
-        of_distributed = (
-            ast.unparse(call.func).startswith(("dist.", "torch.distributed.")) and name in idioms.TENSOR_COLLECTIVES
-        )
-        if name in _VERBS or of_distributed or any(each.arg in ("device", "map_location") for each in call.keywords):
+        if name in _AMBIGUOUS and not ast.unparse(call.func).startswith(("dist.", "torch.distributed.")):
+            continue
+        if name in idioms.DEVICE_WORK or any(each.arg == "map_location" for each in call.keywords):
             return True
     return False

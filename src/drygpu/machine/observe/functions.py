@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from drygpu import idioms
 from drygpu.machine import patch
 from drygpu.machine.observe import sources
 from drygpu.machine.start import lifetime
@@ -55,7 +56,17 @@ def report() -> None:
         running = {frame.f_code for top in sys._current_frames().values() for frame in frames_from(top)}
         known = {(code.co_filename, code.co_firstlineno): code for code in codes}
         ran = {key for key, code in known.items() if key in _ran or code in running or _was_entered(code)}
-        records.write(Functions(tuple(ran), tuple(known.keys() - ran)))
+        # The launcher parses each file that is named, so the unused parts of a large package are thinned out here.
+        in_use = {file for file, _ in ran}
+        idle = (key for key in known.keys() - ran if key[0] in in_use or _may_use_devices(known[key]))
+        records.write(Functions(tuple(ran), tuple(idle)))
+
+
+def _may_use_devices(code: CodeType) -> bool:
+    inner = (each for each in code.co_consts if type(each) is CodeType)
+    return (
+        not idioms.DEVICE_WORK.isdisjoint(code.co_names) or "load" in code.co_names or any(map(_may_use_devices, inner))
+    )
 
 
 def _mark(code: CodeType) -> None:
