@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 PROGRAMS = Path(__file__).with_name("programs")
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def program(run):
 
     def run_program(name, *flags, status=0, env=None, **options):
         source = (PROGRAMS / f"{name}.py").read_text()
-        result = run(source, *flags, env={"HF_HUB_OFFLINE": "1"} | (env or {}), **options)
+        result = run(source, *flags, env=OFFLINE | (env or {}), **options)
         story = result.stdout + result.stderr
         assert "finished" in result.stdout and result.status == status, story
         lines = enumerate(source.splitlines(), 1)

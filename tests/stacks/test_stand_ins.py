@@ -1,5 +1,7 @@
 """Packages that only a GPU machine can build, and when a program gets drygpu's stand-in for them."""
 
+import pytest
+
 
 def test_flash_attn(program):
     assert any("flash_attn was drygpu's stand-in" in note for note in program("flash_attention").report["notes"])
@@ -26,3 +28,25 @@ def test_apex(program):
 
 def test_nvidia_smi_and_nvml(program):
     program("monitors", env={"CUDA_VISIBLE_DEVICES": "1"})
+
+
+def test_missing_gpu_software_is_unsupported_by_name(program):
+    messages = [each["message"] for each in program("missing_software", status=1).findings]
+    for name in ("flash_attn.ops", "FusedNovoGrad", "half_function_typo", "nvdiffrast", "mamba_ssm", "libcudart.so.7"):
+        assert sum(name in message for message in messages) == 1, messages
+
+
+@pytest.mark.parametrize(
+    "source, flags, outcome, fix",
+    [
+        ("import tinycudann", [], "unsupported", "Switch it off"),
+        ("exec(compile('import flash_attn', '/site-packages/library.py', 'exec'))", [], "unsupported", "--with"),
+        ("import tinycudann", ["--gpus", "0"], "failed", None),
+        ("import tinycudann_helpers", [], "failed", None),
+        ("try: import tinycudann\nexcept ImportError: 1 / 0", [], "failed", None),
+    ],
+)
+def test_an_import_that_fails_before_torch(run, source, flags, outcome, fix):
+    result = run(source, *flags)
+    found = [(each["cause"]["line"], fix in each["fix"]) for each in result.findings if each["kind"] == "unsupported"]
+    assert (result.report["outcome"], found) == (outcome, [(1, True)] if fix else []), result.stderr

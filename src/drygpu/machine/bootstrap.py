@@ -4,6 +4,7 @@ Reached from `site/sitecustomize.py` and from the installed `drygpu.pth`. Python
 whatever can fail happens inside the import. Like sitecustomize, this file stays valid in any Python 3.
 """
 
+import atexit
 import os
 import sys
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 SETTINGS = "DRYGPU_SETTINGS"  # settings.VARIABLE, which is too slow to import here
 _TOO_OLD = sys.version_info < (3, 10)
 _PYTEST_PLUGIN = "drygpu.testing.injected"
+NEEDED_EARLY = ("apex", "flash_attn", "pynvml")  # programs import these before torch
 
 _settings = ""  # kept, because the program may clear its environment
 waiting = {}  # type: dict[str, list[Callable[[Any], None]]]
@@ -33,6 +35,7 @@ def activate() -> None:
         from drygpu.machine.start import children
 
         children.install(_settings)
+        atexit.register(_review_error_before_torch)
     if "torch" in sys.modules:
         _stage("after_torch")
 
@@ -61,6 +64,14 @@ def _stage(name: str) -> None:
     getattr(startup, name)(_settings)
 
 
+def _review_error_before_torch() -> None:
+    error = getattr(sys, "last_value", None)  # where Python leaves an uncaught exception
+    if error is not None and "torch" not in sys.modules and not hasattr(sys, "ps1"):
+        from drygpu.machine.libraries import before_torch
+
+        before_torch.review_last_error(error, _settings)
+
+
 def _offer_plugin() -> None:
     """In an environment where drygpu is not installed, pytest has no entry point to find the plugin by."""
     plugins = list(filter(None, os.environ.get("PYTEST_PLUGINS", "").split(",")))
@@ -77,6 +88,12 @@ class _Finder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name == "pytest" and _settings and not _TOO_OLD:
             _offer_plugin()
+        if name in NEEDED_EARLY and _settings and not _TOO_OLD and "torch" not in sys.modules and not self._searching:
+            from drygpu.machine.libraries import before_torch
+
+            stand_in = before_torch.find_spec(name, _settings)
+            if stand_in is not None:
+                return stand_in
         is_torch = name == "torch" and _settings
         if not (is_torch or name in waiting) or name in self._searching:
             return None

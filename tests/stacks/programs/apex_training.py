@@ -3,17 +3,15 @@
 import copy
 import os
 
+import apex  # before torch
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.testing import assert_close
-
-# isort: split
-import apex
 from apex import amp
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm
 from apex.optimizers import FusedAdam, FusedLAMB, FusedSGD
+from torch import nn
+from torch.testing import assert_close
 
 rank = int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(rank)

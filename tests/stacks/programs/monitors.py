@@ -3,8 +3,19 @@
 import importlib.util
 import os
 import subprocess
+import sys
 
 import pytest
+
+if has_pynvml := importlib.util.find_spec("pynvml"):  # before torch, as in a program that picks its GPU first
+    import pynvml
+
+    with pytest.raises(pynvml.NVMLError_Uninitialized):
+        pynvml.nvmlDeviceGetCount()
+    pynvml.nvmlInit()
+    assert pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(1)).used == 0
+    assert "torch" not in sys.modules
+
 import torch
 
 
@@ -25,12 +36,7 @@ assert smi("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounit
 table = smi("-i", "1")
 assert any(f"64MiB / {total:>6}MiB" in line for line in table) and {len(line) for line in table[1:] if line} == {91}
 
-if importlib.util.find_spec("pynvml"):
-    import pynvml
-
-    with pytest.raises(pynvml.NVMLError_Uninitialized):
-        pynvml.nvmlDeviceGetCount()
-    pynvml.nvmlInit()
+if has_pynvml:
     handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu.uuid}")
     assert (pynvml.nvmlDeviceGetCount(), pynvml.nvmlDeviceGetIndex(handle)) == (2, 1)
     assert pynvml.nvmlDeviceGetName(handle) == gpu.name and pynvml.nvmlDeviceGetPciInfo(handle).bus == gpu.pci_bus_id

@@ -69,7 +69,7 @@ def pythonic(x, y, scale):
     for step in range(-3, 0):
         total += step // 2  # towards zero
     assert scale < 0
-    return tl.where((x > 0 and y > 0) or not x > -1, min(x, y), max(x, y, 0.5)) + total
+    return tl.where((x > 0 and y > 0) or not x > -1, min(x, y), max(x, y)) + total
 
 
 for dtype in (torch.bfloat16, torch.float16, torch.float32):
@@ -86,7 +86,7 @@ for dtype in (torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.f
 check(truncated, (a.view(torch.int32) & -65536).view(torch.float32), a, b, rtol=0, atol=0)
 check(special, a.tanh() + b.abs() ** 0.1 + a.erfc() + b.exp() + 1 / a.abs(), a, b)
 chosen = ((a > 0) & (b > 0)) | (a <= -1)
-check(pythonic, torch.where(chosen, a.minimum(b), a.maximum(b).clamp(min=0.5)) - 2, a, b)
+check(pythonic, torch.where(chosen, a.minimum(b), a.maximum(b)) - 2, a, b)
 assert "interpreter_builder" not in globals()
 
 

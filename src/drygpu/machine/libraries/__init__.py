@@ -1,6 +1,6 @@
 """What other packages need beyond devices and operators. Each is patched only when it is imported.
 
-Importing this package does not import torch, because `stand_ins` and `nvidia_smi` work without it.
+Importing this package does not import torch, because `before_torch` and `nvidia_smi` work without it.
 """
 
 from __future__ import annotations

@@ -62,13 +62,13 @@ _asked_for: set[str] = set()
 
 
 def install() -> None:
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
+    if Finder not in sys.meta_path:
+        sys.meta_path.insert(0, Finder)
 
 
-def find_before_torch(name: str) -> ModuleSpec | None:
-    """For an import that comes before `import torch`, which is when `install` runs."""
-    return _Finder.find_spec(name, None)
+def supplies(module: object) -> bool:
+    """Whether the loaded module of this name is a stand-in."""
+    return isinstance(module, str) and getattr(sys.modules.get(module), "__loader__", None) is Finder
 
 
 def ask_for(name: str) -> None:
@@ -88,14 +88,14 @@ def _user_is_asking() -> bool:
     return False
 
 
-def _installed(name: str) -> ModuleSpec | None:
+def installed(name: str) -> ModuleSpec | None:
     """The real package, or something else of that name. A bare folder, such as a clone of its source, is neither."""
     others = (finder for finder in sys.meta_path if not str(finder.__module__).startswith("drygpu."))
     specs = (finder.find_spec(name, None) for finder in others if hasattr(finder, "find_spec"))
     return next((spec for spec in specs if spec is not None and spec.origin), None)
 
 
-class _Finder:
+class Finder:
     @classmethod
     def find_spec(cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         top = name.partition(".")[0]
@@ -103,11 +103,11 @@ class _Finder:
             return None
         folders: list[str] = []  # where the real package has the modules that the stand-in lacks
         if name != top:
-            if getattr(sys.modules.get(top), "__loader__", None) is not cls:
+            if not supplies(top):
                 return None
             real = PathFinder.find_spec(name, path)
-        elif real := _installed(name):
-            if not _installed(package.extension):
+        elif real := installed(name):
+            if not installed(package.extension):
                 return None
         elif _user_is_asking():
             ask_for(name)
@@ -140,7 +140,7 @@ class _Finder:
         for name in _PACKAGES:
             is_named = wanted is not None and wanted.lower().replace("-", "_") == _PACKAGES[name].distribution
             is_visible = (wanted is None or is_named) and (_is_asked_for(name) or (is_named and _user_is_asking()))
-            if is_visible and not _installed(name):
+            if is_visible and not installed(name):
                 yield _Distribution(name)
 
 

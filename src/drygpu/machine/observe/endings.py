@@ -21,6 +21,7 @@ from typing import Any
 from drygpu import machine
 from drygpu.findings import Location
 from drygpu.machine import core, patch
+from drygpu.machine.libraries import missing
 from drygpu.machine.observe import history, lost_parameters, snapshot
 from drygpu.machine.start import children, lifetime
 from drygpu.protocol import records
@@ -72,6 +73,9 @@ def record_failure(exception: BaseException, ends: Ends = "step") -> None:
         if _is_own_bug(exception):
             records.write(Broken(f"an error in drygpu's own code stopped the program: {_headline(exception)}"))
         else:
+            if core.device_count():
+                with records.guard("looking for missing GPU software behind an error"):
+                    missing.review(exception)
             _write(exception, ends)
 
 

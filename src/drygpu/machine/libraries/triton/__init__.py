@@ -79,6 +79,10 @@ def _refuse_launch(kernel: Any, *args: Any, **kwargs: Any) -> NoReturn:
     unsupported.refuse(f"the Triton kernel {kernel.fn.__module__}.{kernel.fn.__name__}", fix)
 
 
+def _refuse_uncorrected_launches(interpreter: Any) -> None:
+    patch.add(interpreter.InterpretedFunction, run=_refuse_launch, __getitem__=_refuse_launch)
+
+
 def _take_back_interpreted_functions(triton: Any, interpreted: type) -> None:
     """With TRITON_INTERPRET=1, those that were defined before `import torch` would go past the corrections here."""
     old: list[Any] = [each for each in gc.get_objects() if type(each) is interpreted]
@@ -94,9 +98,7 @@ def _take_back_interpreted_functions(triton: Any, interpreted: type) -> None:
 def _patch_triton(triton: Any) -> None:
     if not hasattr(triton, "JITFunction") or not core.device_count():
         return  # a program's own module of that name, or a machine on which Triton behaves as it does without drygpu
-    patch.when_imported(
-        "triton.runtime.interpreter", lambda module: patch.replace(module.InterpretedFunction, run=_refuse_launch)
-    )
+    patch.when_imported("triton.runtime.interpreter", _refuse_uncorrected_launches)
     release = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
     if release < _OLDEST or importlib.util.find_spec("numpy") is None:
         patch.replace(triton.JITFunction, run=_refuse_launch)
