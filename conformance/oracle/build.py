@@ -41,11 +41,11 @@ def environment() -> dict[str, str]:
 def _built() -> Path:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
-        sys.exit(f"The oracle needs a CUDA 13 wheel of PyTorch, and {sys.executable} has no PyTorch.")
+        sys.exit(f"The oracle needs a CUDA wheel of PyTorch, and {sys.executable} has no PyTorch.")
     torch = Path(spec.origin).parent
     version = runpy.run_path(str(torch / "version.py"))
-    if not (version["cuda"] or "").startswith("13.") or not any(torch.parent.glob("nvidia/*/include/driver_types.h")):
-        sys.exit(f"The oracle needs a CUDA 13 wheel with its nvidia-* packages, not torch {version['__version__']}.")
+    if not version["cuda"] or not any(torch.parent.glob("nvidia/*/include/driver_types.h")):
+        sys.exit(f"The oracle needs a CUDA wheel with its nvidia-* packages, not torch {version['__version__']}.")
     digest = hashlib.sha256(f"{torch} {version['__version__']}".encode())
     for source in (*_SOURCES, Path(__file__)):
         digest.update(source.read_bytes())

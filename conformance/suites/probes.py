@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import io
 import re
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 
 from conformance.suites import expectations
-from conformance.verdicts import UNKNOWN, Verdicts, count_gpus, in_workers, same_outcome
+from conformance.verdicts import ON_ORACLE, UNKNOWN, Verdicts, count_gpus, in_workers, same_outcome
 
 _USES_SECOND_GPU = re.compile(
     r"\bg1\b|cuda:1|DataParallel|comm\.|device_count|(device|cuda|stream|\w+_(allocated|state))\(1\)"
@@ -26,11 +27,20 @@ def _random(device: str, *shape: int, dtype: torch.dtype = torch.float32) -> tor
     return fill(shape, dtype=dtype).to(device)
 
 
+class _Unasserted(ast.NodeTransformer):
+    def visit_Assert(self, node: ast.Assert) -> ast.Expr:
+        return ast.Expr(node.test)
+
+
 def _verdict(probe: dict[str, Any]) -> str:
     names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "np": np, "io": io}
     devices = {"c": "cpu", "g0": "cuda:0", "g1": "cuda:1"}
     names |= {name: functools.partial(_random, device) for name, device in devices.items()}
-    return expectations.check(lambda: exec(probe["code"], names), probe)
+    if ON_ORACLE and probe.get("needs_gpu"):
+        return UNKNOWN
+    # The oracle computes no values. It runs the `assert` statements' calls, and their outcome is not looked at.
+    code = ast.fix_missing_locations(_Unasserted().visit(ast.parse(probe["code"]))) if ON_ORACLE else probe["code"]
+    return expectations.check(lambda: exec(compile(code, probe["id"], "exec"), names), probe)
 
 
 def record(is_wanted: Callable[[str], object]) -> Verdicts:

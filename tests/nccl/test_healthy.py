@@ -52,10 +52,11 @@ HEALTHY = {
         HELPERS
         with torch.profiler.profile(record_shapes=True) as profile:
             dist.all_reduce(ones(3))
+            dist.all_to_all_single(ones(6), ones(6))
             dist.barrier()
         events = [event for event in profile.events() if event.name.startswith("nccl:")]
-        assert [event.name for event in events] == ["nccl:all_reduce", "nccl:all_reduce_barrier"], events
-        assert events[0].input_shapes == [[3]] and events[0].is_async
+        assert [event.name[5:] for event in events] == ["all_reduce", "all_to_all", "all_reduce_barrier"], events
+        assert [event.input_shapes for event in events[:2]] == [[[3]], [[6]]] and events[0].is_async
     """,
     "one collective from both arms": """
         HELPERS

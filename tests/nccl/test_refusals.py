@@ -166,6 +166,22 @@ def test_a_later_error_in_the_same_words_is_not_taken_for_the_refusal(cluster):
     assert REFUSAL not in [finding.kind for finding in outcome.findings]
 
 
+def test_a_wait_that_times_out_aborts_the_group_and_frees_the_stream(expect):
+    expect("passed", None, """
+        from datetime import timedelta
+        dist.all_reduce(total := torch.ones(2, device=device), group=(impatient := dist.new_group()))
+        errors = []
+        for _ in range(2 if rank == 0 else 0):
+            try:
+                dist.all_reduce(total, group=impatient, async_op=True).wait(timedelta(seconds=0.1))
+            except dist.DistBackendError as error:
+                errors.append(str(error))
+        torch.cuda.synchronize()
+        dist.barrier()
+        assert rank or ("timeout" in errors[0] and "aborted" in errors[1]), errors
+    """)  # fmt: skip
+
+
 def test_the_nan_check_asserts_on_the_rank_that_has_one(cluster):
     outcome = cluster(f"""
         os.environ["TORCH_NCCL_NAN_CHECK"] = "Yes"

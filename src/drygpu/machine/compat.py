@@ -20,6 +20,8 @@ from drygpu.settings import SetupError
 OLDEST, NEWEST_TESTED = (2, 6), (2, 16)
 
 # What the supported releases do differently, and the first that does it.
+ATTENTION_FUSES_THREE_DIMENSIONS = (2, 14)
+PREMUL_SUM_WANTS_A_BFLOAT16_FACTOR = (2, 14)
 CONVOLUTION_CHECKS_DEVICES_FIRST = (2, 16)
 
 # Names that only some releases have, by the first and the last minor release. None is "still there".

@@ -13,8 +13,6 @@ from drygpu.machine import compat, core, patch
 from drygpu.machine.kernels.registry import aten, dropped, keep_mask, next_seed, reporting_faults, substitute, wide
 from drygpu.machine.rules.attention import Attention
 
-_FUSES_THREE_DIMENSIONS = (2, 14)  # the first release that does not leave them to the plain kernel
-
 
 @dataclass
 class Problem:
@@ -238,7 +236,7 @@ def _choice(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> int:
-    if q.dim() == k.dim() == v.dim() == 3 and compat.since(_FUSES_THREE_DIMENSIONS):
+    if q.dim() == k.dim() == v.dim() == 3 and compat.since(compat.ATTENTION_FUSES_THREE_DIMENSIONS):
         q, k, v = q[None], k[None], v[None]
         mask = mask[None] if mask is not None and mask.dim() == 3 else mask
     choice = Attention(q, k, v, mask, p, causal, enable_gqa).backend()

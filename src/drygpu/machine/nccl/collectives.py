@@ -42,6 +42,7 @@ class Plan:
     reduction: Reduction | None = None
     peer: int | None = None  # a seat, for a send or a receive
     staged: bool = False  # NCCL copies the inputs to a flat buffer first, so their strides do not matter
+    unsplit: Tensor | None = None  # the tensor that the program gave, if `inputs` are pieces of it
 
     def host_inputs(self) -> list[Tensor]:
         views = map(core.host_view if self.staged else layouts.memory, self.inputs)
@@ -216,7 +217,9 @@ def all_to_all(seat: Seat, outputs: Sequence[Tensor], inputs: Sequence[Tensor], 
 
 def all_to_all_flat(seat: Seat, output: Tensor, tensor: Tensor, received: list[int], sent: list[int]) -> Plan:
     refusals.check("all_to_all", [tensor, output])
-    return all_to_all(seat, _split(output, received, seat.size), _split(tensor, sent, seat.size), flat=True)
+    plan = all_to_all(seat, _split(output, received, seat.size), _split(tensor, sent, seat.size), flat=True)
+    plan.unsplit = tensor
+    return plan
 
 
 def send(tensor: Tensor, peer: int) -> Plan:

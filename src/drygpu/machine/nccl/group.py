@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -42,6 +42,7 @@ class NcclWork:
             return True
         self.call.hold_stream()
         if timeout and not link.current().wait_at_most(self.call.operation, timeout.total_seconds()):
+            cast(Group, self.call.group).close(wait=False)  # torch aborts the communicator, and so frees the stream
             milliseconds = round(timeout.total_seconds() * 1000)
             raise dist.DistBackendError(f"Watchdog caught collective operation timeout: ran for {milliseconds} ms")
         if self._blocks or self.call.operation.ended:
@@ -124,7 +125,7 @@ class Group:
     def submit(self, plan: Plan, device: int | None = None) -> Any:
         device = plan.subject.device.index if device is None else device
         if self.closed:
-            raise dist.DistBackendError("NCCL communicator was aborted: its process group has been destroyed.")
+            raise dist.DistBackendError("NCCL communicator was aborted: its group was destroyed, or a wait timed out.")
         if self._bound not in (None, device):
             text = f"Tensor found on device cuda:{device} but backend constrained to cuda:{self._bound}: "
             error = dist.DistBackendError(

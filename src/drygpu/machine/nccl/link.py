@@ -140,8 +140,8 @@ class Link:
     def wait(self, operation: Operation, how: How) -> None:
         """Block until the arbiter ends the operation. If it never can, the arbiter ends the run."""
         if not self.wait_at_most(operation, _QUIET):
-            # The rank may be killed here, and its output should not be lost. The stream is the program's own.
-            with contextlib.suppress(Exception):
+            # The rank may be killed here, and must not lose its output. The program may have closed the stream.
+            with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
                 sys.stdout.flush()
             with self.blocked(operation, how) as announcement:
                 while not self.wait_at_most(operation, _RECHECK):

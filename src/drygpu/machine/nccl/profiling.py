@@ -25,7 +25,8 @@ def record(operator: str, plan: Plan, seat: Seat) -> None:
     name = _NAMES.get(operator, plan.call)
     if plan.peer is not None:
         name += f" {seat.number}{'->' if plan.call == 'send' else '<-'}{plan.peer}"
-    handle = torch.autograd._record_function_with_args_enter(f"nccl:{name}", *plan.inputs or [plan.subject])
+    given = (plan.inputs or [plan.subject]) if plan.unsplit is None else [plan.unsplit]
+    handle = torch.autograd._record_function_with_args_enter(f"nccl:{name}", *given)
     # NCCL's events are asynchronous, which to the profiler means that they end on another thread.
     future: torch.futures.Future[None] = torch.futures.Future()
     torch.ops.profiler._call_end_callbacks_on_jit_fut(handle, future)

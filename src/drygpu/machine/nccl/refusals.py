@@ -20,7 +20,6 @@ _CARRIED = {"bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "f
 _CARRIED |= {"complex32", "complex64", "complex128"}
 _CARRIED |= {"float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}
 _NEVER_REDUCED = ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
-_BFLOAT16_FACTOR = (2, 14)  # from this release on, PREMUL_SUM is known to scale bfloat16 by a factor of that dtype
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -90,7 +89,7 @@ def check_reduction(call: str, reduction: Reduction, tensor: Tensor) -> None:
         text = "PreMulSum Data type must be half, float, bfloat16 or double"
         refuse(TypeError(text), "reduction", call, tensor, reduction=name)
     mixed = isinstance(factor, Tensor) and factor.dtype != tensor.dtype
-    if mixed and (tensor.dtype != torch.bfloat16 or compat.since(_BFLOAT16_FACTOR)):
+    if mixed and (tensor.dtype != torch.bfloat16 or compat.since(compat.PREMUL_SUM_WANTS_A_BFLOAT16_FACTOR)):
         text = f"expected scalar type {name_of(tensor.dtype)} but found {name_of(factor.dtype)}"
         refuse(RuntimeError(text), "pair", call, factor)
     if name in ("MIN", "MAX", "PRODUCT") and tensor.is_complex():
