@@ -58,6 +58,7 @@ def project(here):
     for name in ("train.py", "package/train.py", "src/train.py"):
         here.write(name, TRAIN)
     here.write("train.sh", "python train.py\n")
+    here.write("job.sbatch", "#!/bin/bash\n#SBATCH --gpus-per-node=2\nsrun python train.py\n")
     here.write("test_gpu.py", SUITE)
     with socket.socket() as probe:  # torchrun's default port may be another test's
         probe.bind(("127.0.0.1", 0))

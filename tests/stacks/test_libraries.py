@@ -33,6 +33,11 @@ def test_lightning(program):
     program("lightning_trainer", status=1)
 
 
+@needs("transformers", "accelerate", "lightning")
+def test_trainers_reach_their_end_with_two_batches(program):
+    program("two_batches", "--batches", "2", ranks=2)
+
+
 @needs("bitsandbytes")
 def test_bitsandbytes(program):
     assert any("bitsandbytes" in note for note in program("quantized").report["notes"])
