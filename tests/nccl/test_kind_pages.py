@@ -8,7 +8,7 @@ from drygpu import findings
 
 ENDS = {
     "hung": "collective-on-some-ranks uneven-steps collective-mismatch send-recv-deadlock missing-set-device "
-    "error-in-waiting-rank",
+    "error-in-waiting-rank store-key-never-set",
     "failed": "nccl-refusal duplicate-gpu global-rank-as-device unused-parameter",
     "passed": "collective-order load-without-map-location crowded-gpu forward-bypasses-ddp parameter-after-wrap "
     "collective-not-awaited replicas-diverge sampler-without-set-epoch identical-batches nccl-timeout",

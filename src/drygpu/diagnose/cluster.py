@@ -43,6 +43,8 @@ class Call:
     @property
     def payload(self) -> str:
         signature = self.part.signature
+        if signature.keys:
+            return ", ".join(map(repr, signature.keys[:3]))
         if not signature.dtype or self.part.call == "barrier":
             return ""
         counts = ", ".join(map(str, signature.counts[:8])) + (", ..." if len(signature.counts) > 8 else "")

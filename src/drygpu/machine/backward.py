@@ -21,7 +21,7 @@ def install() -> None:
             kept = len(outputs) == 1 and bool(arguments) and _keep_here(outputs[0], arguments[0])
             return original(outputs, *arguments, **named)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            patch.hide_own_frames(error)
             raise
         finally:
             if kept:

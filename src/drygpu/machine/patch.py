@@ -75,7 +75,7 @@ def observe(
         try:
             result = original(*arguments, **keywords)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            hide_own_frames(error)
             raise
         if after is not None:
             try:
@@ -105,6 +105,15 @@ def hook(observer: Callable[..., None]) -> Callable[..., None]:
 
     never_compile(hooked)
     return hooked
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """Call in a wrapper's handler, before a bare `raise`: the program's traceback then leaves the wrapper out."""
+    link = error.__traceback__
+    own = link and link.tb_frame.f_globals
+    while link is not None and link.tb_frame.f_globals is own:
+        link = link.tb_next
+    error.__traceback__ = link
 
 
 def never_compile(function: Callable[..., Any], or_its_calls: bool = True) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple, Protocol
 
 _HEADER = 4
+DEFAULT_STORE = "default"  # that of the default group, whose keys have a prefix that only the ranks use
 
 
 def address(folder: str | os.PathLike[str]) -> str:
@@ -35,12 +36,15 @@ class Site(NamedTuple):
 
 
 class Channel(NamedTuple):
-    """A queue of calls that pair up in order. Each member has a seat; a send is seat 0 and its receive seat 1."""
+    """A queue of calls that pair up in order. Each member has a seat; a send is seat 0 and its receive seat 1.
+
+    A wait for a key of a store pairs up with nothing. Its `group` names the store, and any member can end it.
+    """
 
     group: str
     members: tuple[int, ...]  # global ranks
-    purpose: Literal["connect", "collective", "transfer"]
-    number: int = 0  # which communicator of the group, or gloo's tag
+    purpose: Literal["connect", "collective", "transfer", "key"]
+    number: int = 0  # which communicator of the group, gloo's tag, or the rank that waits for a key
     gloo: bool = False
 
 
@@ -54,6 +58,7 @@ class Signature(NamedTuple):
     root: int | None = None  # a global rank
     reduction: str = ""
     expects: tuple[int, ...] = ()  # for all_to_all, where `counts` is what goes to each member
+    keys: tuple[str, ...] = ()  # those that a store lacks
 
 
 class Parcel(NamedTuple):
@@ -118,6 +123,26 @@ class Wait(NamedTuple):
 
 class Resume(NamedTuple):
     thread: int
+
+
+class Serves(NamedTuple):
+    """The rank runs the server of a TCPStore, and has declared how many processes use it."""
+
+    store: str
+    users: int | None
+
+
+class Unset(NamedTuple):
+    """The keys that an operation waits for were still missing at this time of the monotonic clock."""
+
+    operation: int
+    time: float
+
+
+class Withdraw(NamedTuple):
+    """A wait for keys is over."""
+
+    operation: int
 
 
 class Collected(NamedTuple):

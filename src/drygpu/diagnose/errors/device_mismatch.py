@@ -59,6 +59,8 @@ def explain(failure: Failure) -> Finding | None:
             if verdict and verdict.cause:
                 accounts.append((_blame(failure, verdict, tensor, device, other, home), verdict, tensor, device, other))
     accounts = [account for account in accounts if account[0] > 0]  # the others are of tensors that are in place
+    if any(account[1].deliberate for account in accounts):  # then a model on a GPU is where it is meant to be too
+        accounts = [account for account in accounts if not (account[1].fixed_gpu and account[1].subject)]
     if not accounts and len(devices) < 2 and "same device" not in failure.headline:
         return None
     if not accounts:

@@ -139,13 +139,12 @@ def _wrong_gpu(failure: Failure, record: NcclRefusal, call: str) -> Finding:
             return failure.finding(
                 "duplicate-gpu", f"{message} This rank sees {choice.visible}.", _modulo(failure), fix
             )
-    wrong = rank_devices.wrong_gpu(
-        failure.sources,
-        call,
-        record.origin or _site(failure),
-        choice,
-        failure.snapshot.switches.get("current device", ()),
-    )
+    # DDP's constructor makes its own tensors, on the GPU that the model was moved to.
+    wrapping = failure.library_frame("parallel/distributed.py", "__init__")
+    model = wrapping.locals.get("module") if wrapping else None
+    origins = (*(tensor.origin for _, tensor in (model.state() if model else ())), record.origin, _site(failure))
+    set_at = failure.snapshot.switches.get("current device", ())
+    wrong = rank_devices.wrong_gpu(failure.sources, call, next(filter(None, origins), None), choice, set_at)
     return failure.finding(wrong.kind, f"{message} {wrong.why}".strip(), wrong.cause, wrong.fix, wrong.related)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from drygpu.diagnose import faults, rank_devices, skipped_layer
 from drygpu.diagnose.cluster import Call, Cluster, Knot, line_of, lines_of, named, others, sentence
 from drygpu.diagnose.failure import located
-from drygpu.diagnose.hangs import groups, handled_error, pairing, table
+from drygpu.diagnose.hangs import groups, handled_error, pairing, store_key_never_set, table
 from drygpu.diagnose.hangs.divergence import SOME_RANKS, Parting, choose, fork, partings
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import called, enclosing, header, text, where
@@ -39,6 +39,7 @@ def explain(cluster: Cluster, knot: Knot, *, certain: bool) -> Finding:
     """The proof stands whatever becomes of the search for its cause."""
     reason = Reason(SOME_RANKS, _scene(cluster, knot), None, _SAME_CALLS)
     rules: tuple[Callable[[Cluster, Knot], Reason | None], ...] = (
+        _store_key,
         _group_names,
         _communicators,
         _skipped,
@@ -94,6 +95,15 @@ def _absentee(cluster: Cluster, knot: Knot) -> int:
     behind = [call.rank for call in knot.calls if (own := cluster.ranks[call.rank].call) and own.part is not call.part]
     ranks = knot.missing or behind or [knot.calls[-1].rank]
     return min(ranks, key=lambda rank: (cluster.ranks[rank].state not in _GONE, cluster.ranks[rank].state != "waiting"))
+
+
+def _store_key(cluster: Cluster, knot: Knot) -> Reason | None:
+    wait = knot.calls[0]
+    if wait.part.channel.purpose != "key":
+        return None
+    cause, why, related = store_key_never_set.explain(cluster, wait)
+    message = f"Rank {wait.rank} waits in {wait.title} for {wait.payload}, and no rank can go on to set it. {why}"
+    return Reason(store_key_never_set.KIND, message.strip(), cause, store_key_never_set.FIX, tuple(related))
 
 
 def _group_names(cluster: Cluster, knot: Knot) -> Reason | None:

@@ -14,7 +14,8 @@ def hang(job: Job, proof: Proof, *, certain: bool) -> Hang:
     def nearness(slot: Slot) -> int:
         """Other ranks may only be waiting for those on whom the fault lies."""
         gone = any(_state(job, number) in ("exited", "left", "absent") for number in slot.missing)
-        return 0 if slot.mismatched else 1 if gone else 2 if slot.channel.purpose == "connect" else 3
+        purpose = slot.channel.purpose
+        return 0 if slot.mismatched or purpose == "key" else 1 if gone else 2 if purpose == "connect" else 3
 
     slots = [slot for each in proof.doomed if proof.can_start(each) for slot in each.slots if slot in each.unmatched]
     return Hang(cluster(job, proof.doomed), _knot(min(slots, key=nearness)), certain)

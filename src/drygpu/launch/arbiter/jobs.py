@@ -93,6 +93,12 @@ class Jobs:
             rank.waits[message.thread], rank.last_wait = message, message.operation
         elif isinstance(message, wire.Resume):
             rank.waits.pop(message.thread, None)
+        elif isinstance(message, wire.Serves) and message.users == job.size:
+            job.stores.add(message.store)
+        elif isinstance(message, wire.Unset) and message.operation in rank.open:
+            rank.open[message.operation].unset_at = message.time
+        elif isinstance(message, wire.Withdraw) and message.operation in rank.open:
+            job.withdraw(rank.open[message.operation])
         elif isinstance(message, wire.Note):
             rank.notes[type(message.observation)][message.observation.key] = message.observation
         elif isinstance(message, wire.Patience):
@@ -124,7 +130,9 @@ class Jobs:
             awaited = (rank.open.get(wait.operation) for rank in proof.stuck for wait in rank.waits.values())
             since = {each: earlier.get(each, now) for each in awaited if each is not None and each in proof.doomed}
             self._stuck_since |= since
-            if since:
+            # A key that was set just before its rank blocked takes a moment to be seen.
+            confirmed = all(each.unset_at > at + _GRACE for each, at in since.items() if each.awaits_key)
+            if since and confirmed:
                 self._conclude(job, proof, now, now - min(since.values()))
 
     def reset(self) -> None:
@@ -181,6 +189,7 @@ class Jobs:
         for process in [process for process in self._processes if process.pid and not is_running(process.pid)]:
             self.died(process)
         for job in self.jobs:
+            job.has_helpers = not job.awaits_key or any(map(_has_helpers, job.ranks.values()))
             if job.agent and len(job.ranks) < job.size and any(rank.waits for rank in job.ranks.values()):
                 with contextlib.suppress(psutil.Error):
                     job.absent = _absent(job, psutil.Process(job.agent))
@@ -194,6 +203,15 @@ def _absent(job: Job, agent: psutil.Process) -> set[int]:
     if None in living or not all(rank.dead or str(rank.number) in living for rank in job.ranks.values()):
         return set()
     return {number for number in range(job.size) if str(number) not in living and number not in job.ranks}
+
+
+def _has_helpers(rank: Rank) -> bool:
+    """Whether a rank has a child other than the workers of its loaders, which torch names."""
+    try:
+        children = [] if rank.dead else psutil.Process(rank.pid).children()
+        return any(is_running(child.pid) and child.name() != "pt_data_worker" for child in children)
+    except psutil.Error:  # one has just ended, and the next roll call will tell
+        return True
 
 
 def _left_calmly(rank: Rank) -> bool:

@@ -53,6 +53,11 @@ class Operation:
     buffered: set[Slot] = field(default_factory=set)
     ahead: set[Operation] = field(default_factory=set)
     behind: list[Operation] = field(default_factory=list)
+    unset_at: float = 0.0  # for a wait on a store, when its keys were last seen to be missing
+
+    @property
+    def awaits_key(self) -> bool:
+        return any(slot.channel.purpose == "key" for slot in self.slots)
 
     def small_sends(self) -> list[Slot]:
         """Those that NCCL might swallow into its buffers, with no receive to meet them."""
@@ -89,6 +94,8 @@ class Job:
         self.ranks: dict[int, Rank] = {}
         self.absent: set[int] = set()  # their processes ended before they joined
         self.open: dict[Operation, None] = {}  # oldest first
+        self.stores = {wire.DEFAULT_STORE}  # those that only the job's own processes use
+        self.has_helpers = True  # whether a rank may have a child that could set a key
         self.matched = 0
         self.changed = False  # since it was last analysed
         self.pairings: dict[object, Slot] = {}  # collectives that matched though the ranks stood at different places
@@ -96,6 +103,10 @@ class Job:
         self._slots: dict[tuple[wire.Channel, int], Slot] = {}
         self._posted: collections.Counter[tuple[wire.Channel, int]] = collections.Counter()
         self._variants: collections.Counter[object] = collections.Counter()
+
+    @property
+    def awaits_key(self) -> bool:
+        return any(operation.awaits_key for operation in self.open)
 
     def post(self, rank: Rank, post: wire.Post, site: wire.Site) -> None:
         operation = Operation(rank, post, site, tuple(frame[:2] for frame in site.frames))
@@ -121,6 +132,12 @@ class Job:
         operation.unmatched.discard(slot)
         operation.buffered.add(slot)
         slot.unread -= 1
+        self._advance([operation])
+
+    def withdraw(self, operation: Operation) -> None:
+        for slot in operation.slots:
+            del self._slots[slot.channel, slot.index]
+        operation.buffered, operation.unmatched = operation.unmatched, set()  # so that it brings no parcels
         self._advance([operation])
 
     def collected(self, rank: Rank, number: int) -> None:

@@ -12,11 +12,12 @@ class Proof:
     """`doomed`: the operations that can never end. `stuck`: the ranks that wait for one.
 
     `buffering` supposes that NCCL swallows every small send. `lazy` supposes that a rank which waits only because
-    drygpu computes eagerly goes on, as a real host would.
+    drygpu computes eagerly goes on, as a real host would. Without `keys`, every awaited key of a store is
+    supposed to come.
     """
 
-    def __init__(self, job: Job, now: float, *, buffering: bool = False, lazy: bool = False) -> None:
-        self._job, self._now, self._buffering, self._lazy = job, now, buffering, lazy
+    def __init__(self, job: Job, now: float, *, buffering: bool = False, lazy: bool = False, keys: bool = True) -> None:
+        self._job, self._now, self._buffering, self._lazy, self._keys = job, now, buffering, lazy, keys
         self._free = {rank for rank in job.ranks.values() if not rank.blocked or self._waits_as(rank, "eager")}
         self.doomed = dict.fromkeys(job.open)
         while self._release():
@@ -42,6 +43,9 @@ class Proof:
         return not any(earlier in self.doomed for earlier in operation.ahead)
 
     def _can_match(self, slot: Slot) -> bool:
+        if slot.channel.purpose == "key":
+            by_outsider = not self._keys or self._job.has_helpers or slot.channel.group not in self._job.stores
+            return by_outsider or any(map(self._can_set, slot.channel.members))
         if slot.mismatched or not all(self.can_start(operation) for operation, _ in slot.seats.values()):
             return False
         return all(self._can_post(member, slot) for member in slot.missing)
@@ -57,6 +61,13 @@ class Proof:
             return False
         return rank in self._free or (slot.channel.gloo and self._waits_as(rank, "stream"))
 
+    def _can_set(self, number: int) -> bool:
+        """A store outlives the groups, and needs no GPU."""
+        rank = self._job.ranks.get(number)
+        if rank is None:
+            return number not in self._job.absent
+        return not rank.dead and (rank in self._free or self._waits_as(rank, "stream"))
+
     def _is_gone(self, rank: Rank, group: str) -> bool:
         leavings = (rank.left[name] for name in (group, None) if name in rank.left)
         return rank.dead or any(not leave.failing and self._now - at > _TIME_TO_FAIL for at, leave in leavings)
@@ -66,10 +77,16 @@ class Proof:
 
 
 def settle(job: Job, now: float) -> Proof:
+    """A hang among the collectives comes first: a rank that waits for a key may only be waiting for that to end."""
+    proof = _settle(job, now, keys=False)
+    return proof if proof.stuck or not job.awaits_key else _settle(job, now, keys=True)
+
+
+def _settle(job: Job, now: float, *, keys: bool) -> Proof:
     """The proof that is left after letting small sends go unreceived, wherever that frees a rank."""
     while True:
-        proof = Proof(job, now)
-        if not proof.stuck or len((lenient := Proof(job, now, buffering=True)).stuck) == len(proof.stuck):
+        proof = Proof(job, now, keys=keys)
+        if not proof.stuck or len((lenient := Proof(job, now, buffering=True, keys=keys)).stuck) == len(proof.stuck):
             return proof
         sends = [(each, slot) for each in proof.doomed if not each.ahead for slot in each.small_sends()]
         if not sends:  # they have yet to start

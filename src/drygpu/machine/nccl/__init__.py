@@ -9,8 +9,9 @@ def install(settings: Settings) -> None:
     import torch.distributed
 
     if torch.distributed.is_available():
-        from drygpu.machine.nccl import backend, link, loopback
+        from drygpu.machine.nccl import backend, link, loopback, stores
 
         link.configure(settings)
         loopback.install()
+        stores.install()
         backend.install()

@@ -145,9 +145,7 @@ class Link:
                 sys.stdout.flush()
             with self.blocked(operation, how) as announcement:
                 while not self.wait_at_most(operation, _RECHECK):
-                    if announcement.alone != self._alone():
-                        announcement = announcement._replace(alone=not announcement.alone)
-                        self.send(announcement)
+                    announcement = self.renew(announcement)
         if operation.error is not None:
             raise dist.DistBackendError(operation.error)
 
@@ -165,6 +163,13 @@ class Link:
         finally:
             self._waiting.pop(thread, None)
             self.send(wire.Resume(thread))
+
+    def renew(self, announcement: wire.Wait) -> wire.Wait:
+        """Tell the arbiter if a thread that could communicate has started or ended."""
+        if announcement.alone != self._alone():
+            announcement = announcement._replace(alone=not announcement.alone)
+            self.send(announcement)
+        return announcement
 
     def _alone(self) -> bool:
         waiting = dict(self._waiting)
