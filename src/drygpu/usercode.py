@@ -15,6 +15,7 @@ _EXAMPLES = _PACKAGE + "demos" + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = os.path.dirname(sys.executable) + os.sep
 
+_FUNCTION = 1  # inspect.CO_OPTIMIZED, without the cost of importing that module
 _INSTALLED = ("site-packages", "dist-packages")
 # Packages that start other people's code. Starting one does not make it the user's project.
 _RUNNERS = frozenset(
@@ -30,6 +31,18 @@ def frames_from(frame: FrameType | None) -> list[FrameType]:
         frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+def variables_of(frame: FrameType) -> dict[str, object]:
+    """A copy of a frame's variables. Reading them keeps nothing alive that the function later drops."""
+    table, code = frame.f_locals, frame.f_code
+    variables = dict(table)
+    # Before Python 3.13 a function's frame keeps the table that it has just filled. Three references (the frame's,
+    # ours, the argument) mean that neither locals() nor a debugger is using it.
+    if code.co_flags & _FUNCTION and type(table) is dict and sys.getrefcount(table) == 3 and frame.f_trace is None:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            table.pop(name, None)
+    return variables
 
 
 def _package_of(path: str) -> str | None:
@@ -100,13 +113,8 @@ def is_package_file(path: str) -> bool:
 
 def user_stack(frame: FrameType | None = None) -> list[Location]:
     """The user's lines on this thread's stack, innermost first."""
-    frame = frame or sys._getframe(1)
-    stack = []
-    while frame is not None:
-        if is_user_file(frame.f_code.co_filename):
-            stack.append(Location(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno))
-        frame = frame.f_back
-    return stack
+    frames = (each for each in frames_from(frame or sys._getframe(1)) if is_user_file(each.f_code.co_filename))
+    return [Location(each.f_code.co_filename, each.f_lineno or each.f_code.co_firstlineno) for each in frames]
 
 
 def user_line() -> Location | None:

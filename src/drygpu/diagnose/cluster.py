@@ -11,18 +11,18 @@ from typing import Any, TypeVar
 from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Location
 from drygpu.protocol.observations import Joined, Switched
-from drygpu.protocol.snapshot import Line, Switch
-from drygpu.protocol.wire import Part, Site
+from drygpu.protocol.site import CallStack, Site
+from drygpu.protocol.snapshot import Switch
+from drygpu.protocol.wire import Part
 
 Seen = TypeVar("Seen")
-Lines = tuple[tuple[str, int], ...]
 
 
 @dataclass
 class Call:
     rank: int
     part: Part
-    site: Site
+    site: CallStack
     labels: dict[str, str]  # the strings in the caller's variables
     handling: str | None  # the exception that was in flight
 
@@ -59,12 +59,14 @@ class Standing:
     state: str
     node: int = 0
     call: Call | None = None  # the oldest that has not ended
-    site: Site = field(default_factory=Site)  # where it waits, or left
-    visited: Mapping[Lines, Site] = field(default_factory=dict)  # every place of a call, as it was the first time
+    site: CallStack = field(default_factory=CallStack)  # where it waits, or left
+    visited: Mapping[tuple[Site, ...], CallStack] = field(
+        default_factory=dict
+    )  # every place of a call, as it was the first time
     notes: Mapping[type, Mapping[Any, Any]] = field(default_factory=dict)
 
     @property
-    def position(self) -> Site:
+    def position(self) -> CallStack:
         """The place of its oldest call, with the latest values of the frames that are still there."""
         if self.call is None:
             return self.site
@@ -72,7 +74,7 @@ class Standing:
         frames = (f._replace(values=now.get((f.file, f.function)) or f.values) for f in self.call.site.frames)
         return self.call.site._replace(frames=tuple(frames))
 
-    def switched(self, switch: Switch) -> tuple[Line, ...]:
+    def switched(self, switch: Switch) -> tuple[Site, ...]:
         """The user's lines that set something for the whole process, the latest last."""
         known = self.noted(Switched).get(switch)
         return known.lines if known else ()
@@ -133,11 +135,7 @@ class _Files(Mapping[str, str]):
         return len(self._texts)
 
 
-def lines_of(site: Site) -> Lines:
-    return tuple((frame.file, frame.line) for frame in site.frames)
-
-
-def line_of(site: Site, note: str | None = None) -> Location | None:
+def line_of(site: CallStack, note: str | None = None) -> Location | None:
     return Location(site.frames[-1].file, site.frames[-1].line, note) if site.frames else None
 
 

@@ -13,11 +13,11 @@ from drygpu.findings import Finding, Location
 from drygpu.protocol.events import Failed
 from drygpu.protocol.records import Event, Record, of
 from drygpu.protocol.site import Site
-from drygpu.protocol.snapshot import Line, Switch, Thing
+from drygpu.protocol.snapshot import Switch, Thing
 
 
-def located(site: Sequence[Any] | None, note: str | None = None) -> Location | None:
-    return Location(site[0], site[1], note) if site else None
+def located(site: Site | None, note: str | None = None) -> Location | None:
+    return site.location(note) if site else None
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Value(Thing):
         return self.device.startswith("cuda")
 
     @property
-    def made(self) -> Line | None:
+    def made(self) -> Site | None:
         """The user's innermost line that built this object."""
         return next(iter(self.history.made), None)
 
@@ -112,7 +112,7 @@ class Operator:
     name: str
     message: str
     operands: list[tuple[str, Value]]
-    site: Line | None
+    site: Site | None
 
 
 class Failure:

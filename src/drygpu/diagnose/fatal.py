@@ -51,7 +51,7 @@ def _handler_gave_up(record: Record[Failed], run: Sequence[Record[Any]]) -> bool
     statuses = [end.event.status for end in of(Ended, later) if end.event.status > 0]
     if of(Failed, later) or not record.event.handler or not statuses:
         return False
-    statement = Failure(record).sources.at(record.event.handler)
+    statement = Failure(record).sources.statement(record.event.handler)
     handlers = (
         [above for above in syntax.ancestors(statement) if isinstance(above, ast.ExceptHandler)] if statement else []
     )

@@ -6,7 +6,6 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from drygpu.diagnose.cluster import Cluster, Standing, line_of, named, others, sentence
 from drygpu.diagnose.failure import Failure, located
@@ -16,7 +15,7 @@ from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import Sources, called, header, keyword, literal, parent, statement_of, text, where
 from drygpu.findings import Finding, Location
 from drygpu.protocol import observations as seen
-from drygpu.protocol.snapshot import Line
+from drygpu.protocol.site import Site
 
 SET_DEVICE = "Call torch.cuda.set_device(local_rank) first thing, before init_process_group."
 _OWN_GPU = "Give each rank its own GPU: torch.device('cuda', int(os.environ['LOCAL_RANK']))."
@@ -32,13 +31,15 @@ class WrongGpu:
 
 
 def wrong_gpu(
-    sources: Sources, call: str, origin: Sequence[Any] | None, facts: seen.GpuChoice, set_at: Sequence[Line]
+    sources: Sources, call: str, origin: Site | None, facts: seen.GpuChoice, set_at: Sequence[Site]
 ) -> WrongGpu:
     """Why a collective is on GPU `facts.gpu`. Its tensor was made at `origin`, and set_device ran at `set_at`."""
     flow, index = Flow(sources), facts.gpu
     init = located(facts.init, "the process group starts here, with no GPU chosen")
     made = located(origin, "the tensor is made here")
-    settings = [node for node in header(sources.at(set_at[-1]) if set_at else None) if isinstance(node, ast.Call)]
+    settings = [
+        node for node in header(sources.statement(set_at[-1]) if set_at else None) if isinstance(node, ast.Call)
+    ]
     settings = [call for call in settings if called(call) == "set_device"]
     node = sources.at(origin)
     roots = [] if node is None else header(node)[:1] if isinstance(node, ast.stmt) else [node]
@@ -123,7 +124,7 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
 def _uncrowding(cluster: Cluster, rank: Standing, cause: Location | None, gpu: int) -> tuple[str, Location | None]:
     """The fix, and the setting or call that it is about. set_device helps only a line that names no GPU."""
     flow = Flow(cluster.sources)
-    nodes = header(cluster.sources.at((cause.file, cause.line)) if cause else None)
+    nodes = header(cluster.sources.statement(cause))
     arguments = [argument for node in nodes if (argument := spellings.device_argument(node, flow))]
     while arguments and called(arguments[0]) == "device" and (inner := _first(arguments[0])):
         arguments[0] = inner

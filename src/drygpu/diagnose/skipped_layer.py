@@ -10,7 +10,7 @@ from drygpu.diagnose.hangs.divergence import guards
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Location
-from drygpu.protocol.snapshot import Line
+from drygpu.protocol.site import Site
 
 
 @dataclass
@@ -20,10 +20,10 @@ class Skip:
     related: Sequence[Location] = ()
 
 
-def explain(flow: Flow, path: Sequence[tuple[str, Line]]) -> Skip:
+def explain(flow: Flow, path: Sequence[tuple[str, Site]]) -> Skip:
     """`path` has the attributes that lead to the layer, outermost first, each with the line that set it."""
     for attribute, line in reversed(path):
-        statement = flow.sources.at(line)
+        statement = flow.sources.statement(line)
         nodes = ast.walk(statement) if statement else ()
         store = next((node for node in nodes if isinstance(node, ast.Attribute) and node.attr == attribute), None)
         if store is None:

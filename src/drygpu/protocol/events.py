@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from drygpu.findings import Location
+from drygpu.protocol.site import Site
 from drygpu.protocol.snapshot import Snapshot
 
 
@@ -52,7 +53,7 @@ class Failed(NamedTuple):
     headline: str  # its type and the first line of its message
     crash: Location | None
     snapshot: Snapshot | None
-    handler: tuple[str, int] | None = None  # the user's line that turned it into text
+    handler: Site | None = None  # the user's line that turned it into text
     on_gpu: bool = False  # whether the thread that raised it had used a GPU
     hooked: bool = False  # whether the program has a `threading.excepthook` of its own
 

@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Literal, NamedTuple
 
-from drygpu.protocol import wire
 from drygpu.protocol.events import Failed
-from drygpu.protocol.site import Site
-from drygpu.protocol.snapshot import Line, Switch
+from drygpu.protocol.site import CallStack, Site
+from drygpu.protocol.snapshot import Switch
 
 Texts = Mapping[str, str]  # the user's files, by name
 
@@ -22,7 +21,7 @@ Texts = Mapping[str, str]  # the user's files, by name
 class WrappedState(NamedTuple):
     """A state dict was taken through a wrapper, so its keys have the wrapper's prefix."""
 
-    site: Line
+    site: Site
     first_key: str | None
     wrapper: str
 
@@ -30,7 +29,7 @@ class WrappedState(NamedTuple):
 class LenientLoad(NamedTuple):
     """`load_state_dict(strict=False)` met keys that are missing and keys that are unexpected."""
 
-    site: Line | None
+    site: Site | None
     module: str
     missing: list[str]
     unexpected: list[str]
@@ -40,7 +39,7 @@ class LenientLoad(NamedTuple):
 class ParameterLost(NamedTuple):
     """An attribute holds a moved copy of a parameter."""
 
-    site: Line
+    site: Site
     module: str
     attribute: str
 
@@ -48,16 +47,16 @@ class ParameterLost(NamedTuple):
 class StaleOptimizer(NamedTuple):
     """An optimizer steps parameters that the model has dropped. Without `replaced`, it has dropped them all."""
 
-    built: Line | None
+    built: Site | None
     module: str
-    replaced: Line | None = None
+    replaced: Site | None = None
     attribute: str = ""
 
 
 class WrapperWrite(NamedTuple):
     """An attribute of the model was set on its DataParallel or DDP wrapper."""
 
-    site: Line | None
+    site: Site | None
     wrapper: str
     module: str
     attribute: str
@@ -70,12 +69,12 @@ class WrapperWrite(NamedTuple):
 class ReplicaListing(NamedTuple):
     """A replica was asked for its parameters."""
 
-    site: Line | None
+    site: Site | None
     sources: Texts
 
 
 class ReplicaWrite(NamedTuple):
-    site: Line
+    site: Site
     module: str
     attribute: str
     is_state: bool  # a buffer or a parameter
@@ -86,7 +85,7 @@ class ReplicaWrite(NamedTuple):
 class SequenceSplit(NamedTuple):
     """An RNN got a piece of each sequence, and not some of the sequences."""
 
-    site: Line | None
+    site: Site | None
     shape: tuple[int, ...]
 
 
@@ -99,7 +98,7 @@ class GpuChoice(NamedTuple):
     gpu: int
     current: int
     visible: int  # how many GPUs it sees
-    init: Line | None  # of init_process_group
+    init: Site | None  # of init_process_group
     local_rank: str | None
     earlier: tuple[int, ...] = ()  # the GPUs that it has used in this group
 
@@ -131,7 +130,7 @@ class Switched(NamedTuple):
     """The user's lines that set something for the whole process, the latest last."""
 
     key: Switch
-    lines: tuple[Line, ...]
+    lines: tuple[Site, ...]
 
 
 class Handling(NamedTuple):
@@ -148,7 +147,7 @@ class Handling(NamedTuple):
 class NewGroup(NamedTuple):
     key: int  # the counter that names the group
     members: tuple[int, ...]
-    site: wire.Site
+    site: CallStack
     splits: bool  # from the default group
 
 
@@ -171,7 +170,7 @@ class TouchedGpu(NamedTuple):
     """The first memory that the rank put on a GPU."""
 
     key: int  # physical
-    site: wire.Site
+    site: CallStack
     how: Literal["allocation", "load", "object"]
 
 
@@ -181,26 +180,26 @@ Model = tuple[str, int]  # its group, and how many models that group had wrapped
 
 
 class DdpBuilt(NamedTuple):
-    site: Line | None
+    site: Site | None
     parameters: list[str]  # those that it reduces, in order
 
 
 class Replica(NamedTuple):
     key: Model
     members: tuple[int, ...]
-    site: wire.Site
+    site: CallStack
 
 
 class Weights(NamedTuple):
     model: Model
     moment: Hashable  # the same on every rank
     checksums: Mapping[str, int | None]
-    site: wire.Site  # of the optimizer's step, before which they are taken
+    site: CallStack  # of the optimizer's step, before which they are taken
     gradients: Mapping[str, int | None]
-    backward: wire.Site  # of the latest backward pass
+    backward: CallStack  # of the latest backward pass
     forwards: int  # how many the model has made
     settings: str  # the optimizer's, as text
-    optimizer: Line | None  # where it was built
+    optimizer: Site | None  # where it was built
 
     @property
     def key(self) -> Hashable:
@@ -214,7 +213,7 @@ class Suspect(NamedTuple):
     what: Literal["added", "unfrozen", "no_sync", "bypass", "idle"]
     parameter: str = ""
     origin: Site | None = None
-    site: wire.Site = wire.Site()
+    site: CallStack = CallStack()
     classes: tuple[str, ...] = ()  # of the model's modules
 
     @property
@@ -228,7 +227,7 @@ class Ungraded(NamedTuple):
     key: Hashable
     wrapper: Literal["DDP", "FSDP"]
     # For each name, the attributes that lead to it and the line that set each.
-    parameters: Mapping[str, tuple[tuple[str, Line], ...]]
+    parameters: Mapping[str, tuple[tuple[str, Site], ...]]
 
 
 class Inputs(NamedTuple):
@@ -237,8 +236,8 @@ class Inputs(NamedTuple):
     key: Hashable
     members: tuple[int, ...]
     checksums: tuple[int | None, ...]
-    site: wire.Site
-    loader: wire.Site | None
+    site: CallStack
+    loader: CallStack | None
     origin: Site | None
 
 
@@ -248,34 +247,34 @@ class Gradients(NamedTuple):
     key: Hashable
     members: tuple[int, ...]
     checksums: tuple[int | None, ...]
-    site: wire.Site
-    loader: wire.Site | None
+    site: CallStack
+    loader: CallStack | None
     by_ddp: bool
 
 
 class SameOrder(NamedTuple):
     """A DistributedSampler dealt the order of its last pass again."""
 
-    key: Line
-    site: wire.Site
+    key: Site
+    site: CallStack
     epoch: int
 
 
 class LoaderReached(NamedTuple):
     """The most batches that the loop on this line has had."""
 
-    key: Line
+    key: Site
     batches: int
 
 
 class FullLength(NamedTuple):
     """The batches that the loop on this line would have had without --batches."""
 
-    key: Line
+    key: Site
     batches: int
     groups: tuple[tuple[int, ...], ...]  # the members of each that had a collective after every batch
 
 
 class LoaderEnded(NamedTuple):
-    key: Line
+    key: Site
     batches: int

@@ -7,24 +7,23 @@ from typing import Literal, NamedTuple
 
 from drygpu.protocol.site import Site
 
-Line = tuple[str, int]
 # What a line can do to the whole process. "cuda" is its first use of a GPU, and "fork" the fork that made it.
 Switch = Literal["cuda", "fork", "default device", "current device", "seed", "rnn eval"]
 Names = dict[str, int]  # variables or members, each with the position of its object
 
 
 class Assignment(NamedTuple):
-    site: Line | None  # the user's line
+    site: Site | None  # the user's line
     clock: int  # orders the assignments and moves of one process
-    inside: Line | None = None  # the line of an installed package through which the user's line did it
+    inside: Site | None = None  # the line of an installed package through which the user's line did it
 
 
 class Move(NamedTuple):
     """A call such as `module.to(...)`, `.cuda()` or `.half()`."""
 
-    site: Line | None
+    site: Site | None
     clock: int
-    inside: Line | None
+    inside: Site | None
     verb: str
     device: str | None
     dtype: str | None
@@ -33,7 +32,7 @@ class Move(NamedTuple):
 class Split(NamedTuple):
     """The latest call of a DataParallel. Arguments go by their position or keyword."""
 
-    site: Line | None
+    site: Site | None
     shapes: dict[int | str, tuple[int, ...] | None]  # None for an argument without a tensor
     origins: dict[int | str, Site | None]
     lists: list[int]  # the lengths of the arguments that are lists or tuples
@@ -45,11 +44,11 @@ class Split(NamedTuple):
 class History:
     """Where the user's code built, changed and moved a module, an optimizer or a loader."""
 
-    made: list[Line] = field(default_factory=list)  # innermost first
+    made: list[Site] = field(default_factory=list)  # innermost first
     assigned: dict[str, Assignment] = field(default_factory=dict)
     moves: list[Move] = field(default_factory=list)
-    loaded: Line | None = None  # an optimizer's state
-    mode: Line | None = None  # the latest switch of an RNN between training and evaluation
+    loaded: Site | None = None  # an optimizer's state
+    mode: Site | None = None  # the latest switch of an RNN between training and evaluation
     split: Split | None = None
 
 
@@ -100,7 +99,7 @@ class Kernel(NamedTuple):
     name: str
     message: str
     operands: list[tuple[str, int]]
-    site: Line | None  # the user's line; after a device-side assert it is not the line that raised
+    site: Site | None  # the user's line; after a device-side assert it is not the line that raised
 
 
 class Error(NamedTuple):
@@ -115,7 +114,7 @@ class Held(NamedTuple):
     """The live GPU memory that one line allocated."""
 
     device: int
-    site: Line | None
+    site: Site | None
     bytes: int
     blocks: int
 
@@ -130,5 +129,5 @@ class Snapshot:
     gpus: int = 0  # how many the process sees
     device: int | None = None  # the thread's current GPU
     visible: str | None = None  # CUDA_VISIBLE_DEVICES
-    switches: dict[Switch, list[Line]] = field(default_factory=dict)  # the user's lines that set each, the latest last
+    switches: dict[Switch, list[Site]] = field(default_factory=dict)  # the user's lines that set each, the latest last
     memory: list[Held] = field(default_factory=list)  # after running out of it

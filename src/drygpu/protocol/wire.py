@@ -8,28 +8,14 @@ import socket
 from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple, Protocol
 
+from drygpu.protocol.site import CallStack, Site
+
 _HEADER = 4
 DEFAULT_STORE = "default"  # that of the default group, whose keys have a prefix that only the ranks use
 
 
 def address(folder: str | os.PathLike[str]) -> str:
     return os.path.join(folder, "arbiter")
-
-
-# ---- Places in the program
-
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-    values: dict[str, str]  # numbers, flags and lengths (`len(loader)`), as text
-
-
-class Site(NamedTuple):
-    frames: tuple[Frame, ...] = ()  # the user's, outermost first
-    via: str = ""  # the library function that made the call on the user's behalf
-    entry: str = ""  # the function of torch.distributed that was called
 
 
 # ---- Calls
@@ -75,7 +61,7 @@ class Part(NamedTuple):
     call: str  # as the user knows it: a barrier's signature says all_reduce
     signature: Signature
     parcel: Parcel = Parcel()
-    origin: tuple[Any, ...] | None = None  # where the tensor was allocated
+    origin: Site | None = None  # where the tensor was allocated
 
 
 # ---- From a rank
@@ -94,7 +80,7 @@ class Join(NamedTuple):
 
 class Define(NamedTuple):
     number: int
-    site: Site
+    site: CallStack
 
 
 class Post(NamedTuple):
@@ -117,7 +103,7 @@ class Wait(NamedTuple):
     thread: int
     operation: int
     how: Literal["host", "stream", "eager"] = "host"
-    site: Site = Site()
+    site: CallStack = CallStack()
     alone: bool = True  # no other thread of the rank could post anything
 
 
@@ -155,7 +141,7 @@ class Leave(NamedTuple):
     """A group is destroyed: `group`, or all of them."""
 
     group: str | None
-    site: Site = Site()
+    site: CallStack = CallStack()
     failing: bool = False
 
 

@@ -11,7 +11,7 @@ from drygpu.diagnose.misplaced import family, spellings
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Finding, Location
-from drygpu.protocol.snapshot import Line
+from drygpu.protocol.site import Site
 
 _KIND = "dtype-mismatch"
 _HALF = re.compile(r"Half|BFloat16|b?float16")
@@ -84,7 +84,7 @@ def _registered(failure: Failure, tensor: Value) -> Value | None:
     return next((alias for alias in family.aliases(failure, tensor) if family.registrar(alias)), None)
 
 
-def _cast_of_module(failure: Failure, tensor: Value) -> Line | None:
+def _cast_of_module(failure: Failure, tensor: Value) -> Site | None:
     weight = _registered(failure, tensor)
     moves = [move for module, _ in (family.lineage(weight) if weight else ()) for move in module.history.moves]
     casts = [move for move in moves if move.dtype == tensor.dtype]

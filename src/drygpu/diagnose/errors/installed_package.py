@@ -42,7 +42,7 @@ def _package_files(failure: Failure) -> set[str]:
     first = next((place for place, frame in enumerate(frames) if frame.user), 0)
     lines = [each.inside for thing in failure.objects for each in thing.history.assigned.values()]
     lines += [each.inside for thing in failure.objects for each in thing.history.moves]
-    return {frame.site.file for frame in frames[first:] if frame.package} | {line[0] for line in lines if line}
+    return {frame.site.file for frame in frames[first:] if frame.package} | {line.file for line in lines if line}
 
 
 def _widened(failure: Failure, files: set[str]) -> Failure:

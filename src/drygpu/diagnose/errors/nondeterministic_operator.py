@@ -47,7 +47,7 @@ def _forward_calls(failure: Failure, kernel: str) -> list[Location]:
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     models = filter(None, (flow.value(call.func) for call in calls))
     layers = (layer.made for model in models for layer in model.modules() if fits(layer.type) and not layer.users)
-    statements = filter(None, map(failure.sources.at, layers))
+    statements = filter(None, map(failure.sources.statement, layers))
     calls += [node for statement in statements for node in syntax.header(statement) if isinstance(node, ast.Call)]
     fitting = [call for call in calls if fits(syntax.called(call))]
     mode = re.search(r"(bi|tri)?(linear|cubic)", name)

@@ -25,7 +25,7 @@ def explain(failure: Failure) -> Finding | None:
     if loaded:
         why = "`load_state_dict` put the state where the parameters were at the time, and they moved later."
         cause, fix = located(loaded), "Move the model first, then load the optimizer's state."
-    elif built and left[0].origin and left[0].origin[:2] == built:
+    elif built and left[0].origin and left[0].origin.whole_line == built:
         why = "It makes its state when it is built, and the model moved later."
         cause, fix = located(built), "Move the model first, then build the optimizer."
     else:

@@ -11,7 +11,8 @@ from drygpu.diagnose.failure import Failure, Value, located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding, Location
-from drygpu.protocol.snapshot import Held, Line
+from drygpu.protocol.site import Site
+from drygpu.protocol.snapshot import Held
 
 _KIND = "out-of-memory"
 _NOTABLE_LINE = 1 / 4  # of the memory; below this, changing the line would not make the job fit
@@ -35,7 +36,7 @@ def explain(failure: Failure) -> Finding | None:
 
 
 def _by_line(rows: list[Held]) -> list[Held]:
-    lines: dict[Line | None, Held] = {}
+    lines: dict[Site | None, Held] = {}
     for row in rows:
         known = lines.get(row.site, Held(row.device, row.site, 0, 0))
         lines[row.site] = known._replace(bytes=known.bytes + row.bytes, blocks=known.blocks + row.blocks)
@@ -168,8 +169,8 @@ def _table(rows: list[Held]) -> str | None:
     return "\n".join(["Live GPU memory, by the line that allocated it:", *lines]) if lines else None
 
 
-def _place(site: Line | None) -> str:
-    return f"{PurePath(site[0]).name}:{site[1]}" if site else "backward passes and libraries"
+def _place(site: Site | None) -> str:
+    return f"{PurePath(site.file).name}:{site.line}" if site else "backward passes and libraries"
 
 
 def _size(count: float) -> str:

@@ -10,7 +10,7 @@ from drygpu.diagnose.failure import Failure, Value, located
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 from drygpu.protocol import observations as seen
-from drygpu.protocol.snapshot import Line
+from drygpu.protocol.site import Site
 
 
 def unused_parameter(failure: Failure) -> Finding | None:
@@ -35,7 +35,7 @@ def unused_parameter(failure: Failure) -> Finding | None:
     return failure.finding("unused-parameter", f"{message} {skip.why}".strip(), cause, fix, [*skip.related, wrapped])
 
 
-def _path(module: Value | None, name: str) -> Iterator[tuple[str, Line]]:
+def _path(module: Value | None, name: str) -> Iterator[tuple[str, Site]]:
     for attribute in name.split("."):
         if module and (entry := module.history.assigned.get(attribute)) and entry.site:
             yield attribute, entry.site

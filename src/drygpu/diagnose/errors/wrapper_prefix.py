@@ -55,7 +55,7 @@ def explain(failure: Failure) -> Finding | None:
     saved = saver(failure.records_of(seen.WrappedState), unexpected)
     if saved is None:
         return failure.finding("wrapper-prefix", message, failure.crash, f"Strip the prefix before loading: {strip}.")
-    statement = failure.sources.at(saved.event.site)
+    statement = failure.sources.statement(saved.event.site)
     if statement and (finding := incomplete_unwrap(Flow(failure), statement, saved.event.wrapper, message)):
         return finding
     fix = f"Save `model.{prefix_of(key)}state_dict()` instead. To read old checkpoints, use {strip}."

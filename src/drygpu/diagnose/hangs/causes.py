@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from drygpu.diagnose import faults, rank_devices, skipped_layer
-from drygpu.diagnose.cluster import Call, Cluster, Knot, line_of, lines_of, named, others, sentence
+from drygpu.diagnose.cluster import Call, Cluster, Knot, line_of, named, others, sentence
 from drygpu.diagnose.failure import located
 from drygpu.diagnose.hangs import groups, handled_error, pairing, store_key_never_set, table
 from drygpu.diagnose.hangs.divergence import SOME_RANKS, Parting, choose, fork, partings
@@ -172,7 +172,7 @@ def _sizes(cluster: Cluster, knot: Knot) -> Reason | None:
     mine, theirs = usual.part.signature, odd.part.signature
     if not knot.mismatched or mine.operation != theirs.operation or "barrier" in (usual.part.call, odd.part.call):
         return None
-    same_line = lines_of(usual.site) == lines_of(odd.site)
+    same_line = usual.site.lines == odd.site.lines
     if (
         not same_line
         and usual.peer is None
@@ -197,7 +197,7 @@ def _alike(cluster: Cluster, one: Call, other: Call) -> bool:
         return False
     depth = fork(one.site, other.site)
     frames = [call.site.frames[depth] for call in (one, other) if depth < len(call.site.frames)]
-    statements = [cluster.sources.at(frame[:2]) for frame in frames]
+    statements = [cluster.sources.statement(frame) for frame in frames]
     if len(statements) < 2 or statements[0] is None or statements[1] is None:
         return True
     block = next(enclosing(statements[0]))
@@ -312,7 +312,7 @@ def _makes_it_later(cluster: Cluster, call: Call, rank: int) -> bool:
     theirs = cluster.ranks[rank].call
     if theirs is None or (depth := fork(call.site, theirs.site)) >= min(len(call.site.frames), len(theirs.site.frames)):
         return False
-    mine, statement = (cluster.sources.at(each.site.frames[depth][:2]) for each in (call, theirs))
+    mine, statement = (cluster.sources.statement(each.site.frames[depth]) for each in (call, theirs))
     block = next(enclosing(statement), None) if statement else None
     if mine is None or not isinstance(block, ast.If) or not any(called(node) for node in header(mine)):
         return False
@@ -323,14 +323,10 @@ def _makes_it_later(cluster: Cluster, call: Call, rank: int) -> bool:
 def _unexplained(cluster: Cluster, call: Call, rank: int, message: str) -> Reason | None:
     """No construct stands out. It is still a fact if the other rank has never come this way."""
     theirs = cluster.ranks[rank]
-    if (
-        lines_of(call.site) == lines_of(theirs.position)
-        and theirs.call
-        and theirs.call.part.channel != call.part.channel
-    ):
+    if call.site.lines == theirs.position.lines and theirs.call and theirs.call.part.channel != call.part.channel:
         message += " They make the same call on different groups."
         return Reason(MISMATCH, message, line_of(call.site), "Pass the same group on each of its members.")
-    if lines_of(call.site) in theirs.visited:
+    if call.site.lines in theirs.visited:
         return None
     depth = min(fork(call.site, theirs.position), len(call.site.frames) - 1) if theirs.position.frames else None
     frames = call.site.frames if depth is None else call.site.frames[: depth + 1]

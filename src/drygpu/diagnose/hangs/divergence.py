@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from drygpu.diagnose.cluster import Cluster, Standing, lines_of
+from drygpu.diagnose.cluster import Cluster, Standing
 from drygpu.diagnose.hangs.rank_dependence import dependence, evaluate, is_rank, rank_use
 from drygpu.diagnose.source import bindings
 from drygpu.diagnose.source.flow import Flow
@@ -30,7 +30,7 @@ from drygpu.diagnose.source.syntax import (
 from drygpu.findings import Location
 from drygpu.idioms import ON_ONE_RANK
 from drygpu.protocol.observations import LoaderEnded, LoaderReached
-from drygpu.protocol.wire import Frame, Site
+from drygpu.protocol.site import Caller, CallStack, Site
 
 SOME_RANKS, UNEVEN = "collective-on-some-ranks", "uneven-steps"
 
@@ -90,7 +90,7 @@ def _are_nested(one: Parting, other: Parting) -> bool:
     return one.construct in enclosing(other.construct) or other.construct in enclosing(one.construct)
 
 
-def partings(cluster: Cluster, one: Standing, at: Site, other: Standing, other_at: Site) -> list[Parting]:
+def partings(cluster: Cluster, one: Standing, at: CallStack, other: Standing, other_at: CallStack) -> list[Parting]:
     """The candidates, best first."""
     found = [*_Side(cluster, one, at, other, other_at).candidates()]
     if other.state in ("waiting", "running") or other_at is not other.site:
@@ -98,9 +98,9 @@ def partings(cluster: Cluster, one: Standing, at: Site, other: Standing, other_a
     return sorted((each for each in found if each.score > 0), key=lambda each: -each.score)
 
 
-def fork(one: Site, other: Site) -> int:
+def fork(one: CallStack, other: CallStack) -> int:
     """How many outer frames two stacks share."""
-    pairs = zip(lines_of(one), lines_of(other), strict=False)
+    pairs = zip(one.lines, other.lines, strict=False)
     return next((depth for depth, (a, b) in enumerate(pairs) if a != b), min(len(one.frames), len(other.frames)))
 
 
@@ -137,7 +137,7 @@ def _raises_exit(node: ast.AST) -> bool:
 class _Side:
     """Why `other` is not where `one` is."""
 
-    def __init__(self, cluster: Cluster, one: Standing, at: Site, other: Standing, other_at: Site) -> None:
+    def __init__(self, cluster: Cluster, one: Standing, at: CallStack, other: Standing, other_at: CallStack) -> None:
         self._sources, self._flow = cluster.sources, Flow(cluster.sources)
         self._one, self._at, self._other, self._other_at = one, at, other, other_at
         self._fork = fork(at, other_at)
@@ -145,7 +145,7 @@ class _Side:
     def candidates(self) -> Iterator[Parting]:
         decorators: list[ast.expr] = []  # those of the function that this frame has called
         for depth, frame in reversed(list(enumerate(self._at.frames))):
-            if (statement := self._sources.at(frame[:2])) is None:
+            if (statement := self._sources.statement(frame)) is None:
                 continue
             makers = {getattr(above, "name", None) for above in ancestors(statement)}
             wrapping = next((each for each in decorators if word(each) in makers), None)
@@ -159,10 +159,10 @@ class _Side:
                     why = f"`@{text(decorator)}` runs this function on one rank only"
                     yield Parting(_RANK, SOME_RANKS, where(decorator), why, _UNDECORATE)
 
-    def _in_frame(self, depth: int, frame: Frame, statement: ast.AST) -> Iterator[Parting]:
+    def _in_frame(self, depth: int, frame: Caller, statement: ast.AST) -> Iterator[Parting]:
         theirs = self._other_at.frames[depth] if depth <= self._fork and depth < len(self._other_at.frames) else None
-        their_line = theirs.line if theirs and theirs[::2] == frame[::2] else None  # the same file and function
-        path = lines_of(self._at)[: depth + 1]
+        their_line = theirs.line if theirs and _same_function(theirs, frame) else None
+        path = self._at.lines[: depth + 1]
         been_here = any(lines[: depth + 1] == path for lines in self._other.visited)
         repeats = self._repeats(depth)
         if depth >= self._fork:
@@ -190,11 +190,11 @@ class _Side:
 
     def _repeats(self, depth: int) -> bool:
         """Whether a loop brings the program to this frame's line more than once."""
-        statements = (self._sources.at(frame[:2]) for frame in self._at.frames[: depth + 1])
+        statements = (self._sources.statement(frame) for frame in self._at.frames[: depth + 1])
         return any(loop_of(statement) for statement in statements if statement)
 
     def _branch(
-        self, node: ast.AST, test: ast.AST, frame: Frame, been_here: bool, penalty: int, jump: ast.AST | None = None
+        self, node: ast.AST, test: ast.AST, frame: Caller, been_here: bool, penalty: int, jump: ast.AST | None = None
     ) -> Parting:
         sort = dependence(self._flow, test)
         score = {"rank": _POSSIBLE if been_here else _RANK, "data": _DATA, "agreed": _UNLIKELY, "none": 0}[sort]
@@ -215,7 +215,7 @@ class _Side:
         fix = _EVERY_RANK if sort == "rank" else _AGREE
         return Parting(score - penalty, kind, where(node), why, fix, None, measured, node)
 
-    def _loop(self, loop: Loop, frame: Frame, penalty: int) -> Parting:
+    def _loop(self, loop: Loop, frame: Caller, penalty: int) -> Parting:
         if isinstance(loop, ast.While):
             return replace(self._branch(loop, loop.test, frame, True, penalty), kind=UNEVEN, fix=_AGREE)
         counts, settled = self._batches(frame.file, loop)
@@ -238,7 +238,7 @@ class _Side:
     def _batches(self, file: str, loop: ast.For | ast.AsyncFor) -> tuple[str | None, bool]:
         """How a DataLoader's length differed, and whether one was seen at all."""
         lines = {start(node)[0] for node in self._flow.upstream(loop.iter, through=_wraps_loader)}
-        for place in ((file, line) for line in sorted(lines, key=lambda line: line != loop.lineno)):
+        for place in (Site(file, line) for line in sorted(lines, key=lambda line: line != loop.lineno)):
             reached = dict(self._one.noted(LoaderReached).values()).get(place, 0)
             ended = dict(self._other.noted(LoaderEnded).values()).get(place)
             if ended is not None and reached > ended:
@@ -248,7 +248,7 @@ class _Side:
                 return None, True
         return None, False
 
-    def _differing(self, expression: ast.AST, frame: Frame, *, remembered: bool) -> str | None:
+    def _differing(self, expression: ast.AST, frame: Caller, *, remembered: bool) -> str | None:
         theirs = self._their_values(frame, remembered=remembered)
         for name in _value_names(self._flow, expression):
             if name in frame.values and theirs.get(name, frame.values[name]) != frame.values[name]:
@@ -258,11 +258,15 @@ class _Side:
                 return f"{name} is {mine} on rank {self._one.rank} and {theirs[name]} on rank {self._other.rank}"
         return None
 
-    def _their_values(self, frame: Frame, *, remembered: bool) -> dict[str, str]:
+    def _their_values(self, frame: Caller, *, remembered: bool) -> dict[str, str]:
         """`remembered`: from an earlier call of the function, if the other rank is no longer in it."""
         sites = (self._other_at, self._other.site, *(self._other.visited.values() if remembered else ()))
-        alike = (each for site in sites for each in site.frames if each[::2] == frame[::2] and each.values)
+        alike = (each for site in sites for each in site.frames if _same_function(each, frame) and each.values)
         return next((each.values for each in alike), {})
+
+
+def _same_function(one: Caller, other: Caller) -> bool:
+    return (one.file, one.function) == (other.file, other.function)
 
 
 def _subject(node: ast.If | ast.Match) -> ast.expr:

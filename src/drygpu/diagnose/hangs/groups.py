@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from drygpu.diagnose.cluster import Cluster, Standing, line_of, lines_of, others
+from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
 from drygpu.diagnose.hangs.divergence import SOME_RANKS, partings
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import NewGroup
-from drygpu.protocol.wire import Site
+from drygpu.protocol.site import CallStack
 
 FIX = "Call new_group on every rank, members or not, in the same order and with the same ranks."
 
@@ -63,8 +63,8 @@ def _slip(cluster: Cluster, counter: int, one: Standing, other: Standing) -> Sli
     )
     message += ", so the ranks no longer agree on the names of their groups."
     call = line_of(site, "new_group is called here")
-    same_line = lines_of(site) == lines_of(their_site)
+    same_line = site.lines == their_site.lines
     # From one line, the ranks are in different visits to it, so a branch around both may still be the cause.
-    found = partings(cluster, one, site, other, Site() if same_line else their_site)
+    found = partings(cluster, one, site, other, CallStack() if same_line else their_site)
     found = [each for each in found if not same_line or each.is_strong]
     return Slip(counter, (one.rank, other.rank), message, found[0].place if found else line_of(site), call)

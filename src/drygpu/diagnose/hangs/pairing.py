@@ -6,7 +6,7 @@ import ast
 import itertools
 from collections.abc import Iterator
 
-from drygpu.diagnose.cluster import Call, Cluster, line_of, lines_of, others
+from drygpu.diagnose.cluster import Call, Cluster, line_of, others
 from drygpu.diagnose.hangs.divergence import arm, choose, fork, guards, partings
 from drygpu.diagnose.source.flow import Flow, tensor_arguments
 from drygpu.diagnose.source.syntax import (
@@ -42,16 +42,16 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
 def strays(cluster: Cluster) -> Iterator[tuple[Call, Call]]:
     """The pairs from different lines that the program's shape does not explain, oldest first."""
     for one, other in _pairs(cluster):
-        if lines_of(one.site) != lines_of(other.site) and not is_deliberate(cluster, one, other):
+        if one.site.lines != other.site.lines and not is_deliberate(cluster, one, other):
             yield one, other
 
 
 def keyed_loop(cluster: Cluster, one: Call, other: Call) -> tuple[Iteration, str] | None:
     """The loop whose variable picks the tensor of a call, if it holds a different string on the two ranks."""
-    if lines_of(one.site) != lines_of(other.site):
+    if one.site.lines != other.site.lines:
         return None
     for frame in reversed(one.site.frames[-3:]):
-        statement = cluster.sources.at(frame[:2])
+        statement = cluster.sources.statement(frame)
         for loop in (*header(statement), *enclosing(statement)) if statement else ():
             if not isinstance(loop, ast.For | ast.comprehension):
                 continue
@@ -72,7 +72,7 @@ def unordered(cluster: Cluster, loop: Iteration) -> Location:
 
 def _pairs(cluster: Cluster) -> Iterator[tuple[Call, Call]]:
     for first, *rest in cluster.pairings:
-        unlike = {(lines_of(call.site), tuple(call.labels.items())): call for call in reversed(rest)}
+        unlike = {(call.site.lines, tuple(call.labels.items())): call for call in reversed(rest)}
         yield from ((first, call) for call in reversed(unlike.values()))
 
 
@@ -91,7 +91,7 @@ def _swapped(cluster: Cluster) -> Iterator[Finding]:
 
 def _take_turns(cluster: Cluster, first: tuple[Call, Call], second: tuple[Call, Call]) -> bool:
     """Ranks that take turns as the root, or as the owner of something, swap sides without swapping calls."""
-    mirrored = [lines_of(call.site) for call in first] == [lines_of(call.site) for call in reversed(second)]
+    mirrored = [call.site.lines for call in first] == [call.site.lines for call in reversed(second)]
     return first[0].part.signature.root != second[0].part.signature.root or (
         mirrored and is_deliberate(cluster, *first)
     )
@@ -145,7 +145,7 @@ def _at(call: Call, depth: int, note: str) -> Location | None:
 def _meaning(cluster: Cluster, call: Call, other: Call) -> str | None:
     """The source of a call, at the frame where its stack leaves the other's."""
     frames = call.site.frames[fork(call.site, other.site) :]
-    nodes = header(cluster.sources.at(frames[0][:2])) if frames else ()
+    nodes = header(cluster.sources.statement(frames[0])) if frames else ()
     return next((ast.unparse(node) for node in nodes if isinstance(node, ast.Call)), None)
 
 
@@ -157,7 +157,7 @@ def is_deliberate(cluster: Cluster, one: Call, other: Call) -> bool:
     if depth >= min(len(one.site.frames), len(other.site.frames)):
         return True
     mine, theirs = one.site.frames[depth], other.site.frames[depth]
-    statement, their_statement = cluster.sources.at(mine[:2]), cluster.sources.at(theirs[:2])
+    statement, their_statement = cluster.sources.statement(mine), cluster.sources.statement(theirs)
     if statement is None or their_statement is None or scope_of(statement) is not scope_of(their_statement):
         return True  # each rank runs a function, or a program, of its own
     for node in enclosing(statement):
@@ -175,7 +175,7 @@ def _is_conditional(cluster: Cluster, call: Call, other: Call) -> bool:
 
 def _in_branch(cluster: Cluster, call: Call, other: Call, depth: int) -> bool:
     for index, frame in enumerate(call.site.frames[depth:]):
-        statement = cluster.sources.at(frame[:2])
+        statement = cluster.sources.statement(frame)
         for node in enclosing(statement) if statement else ():
             around_both = index == 0 and arm(node, other.site.frames[depth].line) is not None
             if isinstance(node, ast.If | ast.Match) and not around_both:
@@ -185,7 +185,7 @@ def _in_branch(cluster: Cluster, call: Call, other: Call, depth: int) -> bool:
 
 def _skipped_by_jump(cluster: Cluster, call: Call, other: Call, depth: int) -> bool:
     """`if rank == 0: ...; return`, with the other ranks' call after it."""
-    statement = cluster.sources.at(call.site.frames[depth][:2])
+    statement = cluster.sources.statement(call.site.frames[depth])
     their_line = other.site.frames[depth].line
     jumps = guards(statement) if statement else ()
     return any(arm(guard, their_line) == arm(guard, start(jump)[0]) for guard, jump in jumps)

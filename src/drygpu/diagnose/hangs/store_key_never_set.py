@@ -19,7 +19,7 @@ _SETTERS = ("set", "add", "append", "compare_set", "multi_set")
 def explain(cluster: Cluster, wait: Call) -> tuple[Location | None, str, list[Location]]:
     """The cause, a sentence on it, and related lines. Unless a test can skip the key, the cause is the wait."""
     flow, here = Flow(cluster.sources), line_of(wait.site)
-    statement = cluster.sources.at((here.file, here.line)) if here else None
+    statement = cluster.sources.statement(here)
     calls = [node for node in syntax.header(statement) if f"store.{syntax.called(node)}" == wait.part.call]
     wanted = {*wait.part.signature.keys, *(key for call in calls for key in _keys(flow, call))}
     setters = [call for call in cluster.sources.calls(*_SETTERS) if flow.may_run(call) and wanted & _keys(flow, call)]

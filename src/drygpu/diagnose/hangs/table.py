@@ -6,7 +6,7 @@ import contextlib
 import os
 
 from drygpu.diagnose.cluster import Call, Cluster, Standing, line_of, named, spans
-from drygpu.protocol.wire import Site
+from drygpu.protocol.site import CallStack
 
 _STATES = {
     "starting": "has not joined yet",
@@ -56,7 +56,7 @@ def _described(call: Call, world: int) -> str:
     return " ".join(filter(None, words))
 
 
-def _path(site: Site) -> str:
+def _path(site: CallStack) -> str:
     """The user's innermost line, and the one that called it."""
     return " < ".join(f"{_short(frame.file)}:{frame.line}" for frame in site.frames[:-3:-1])
 

@@ -30,7 +30,7 @@ def explain_unseen(failure: Failure, device: str, expected: str) -> Verdict | No
 def _completed(failure: Failure, verdict: Verdict | None, expected: str) -> Verdict | None:
     if verdict is None:
         return None
-    node = failure.sources.at((verdict.cause.file, verdict.cause.line)) if verdict.cause else None
+    node = failure.sources.statement(verdict.cause)
     return dataclasses.replace(verdict, fix=advice.with_device(Flow(failure), verdict.fix, node, expected))
 
 

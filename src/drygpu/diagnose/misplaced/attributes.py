@@ -34,7 +34,7 @@ def explain(flow: Flow, tensor: Value) -> Verdict | None:
             "unregistered-tensor",
             cause,
             f"{mover} only parameters and buffers, and `self.{hold.attribute}` of {owner.type} is a plain attribute.",
-            _fix(hold, tensor, flow.sources.at((cause.file, cause.line)) if cause else None),
+            _fix(hold, tensor, flow.sources.statement(cause)),
             DEFECT,
             f"self.{hold.path}",
             (moved and located(moved[1].site, "the model is moved here"),),
@@ -65,7 +65,7 @@ def _was_there_from_the_start(flow: Flow, hold: Hold, tensor: Value, moved_at: i
     entry = family.original(hold.module, failure).history.assigned.get(hold.attribute)
     if entry is None or entry.clock < moved_at:
         return True
-    statement = flow.sources.at(entry.site)
+    statement = flow.sources.statement(entry.site)
     return statement is None or _function(statement) == "__init__"
 
 

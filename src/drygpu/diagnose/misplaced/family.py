@@ -109,7 +109,7 @@ def construction(value: Value, failure: Failure) -> Location | None:
     """The line that built an object. A helper that builds such objects for several callers passes the blame on."""
     sites = value.history.made
     for site in sites[:-1]:
-        statement = failure.sources.at(site)
+        statement = failure.sources.statement(site)
         helper = getattr(syntax.scope_of(statement), "name", "") if statement else ""
         if statement is None or not _is_returned(statement) or len(failure.sources.calls(helper)) < 2:
             return located(site)

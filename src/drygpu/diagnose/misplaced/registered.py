@@ -155,7 +155,7 @@ def never_moved(failure: Failure, tensor: Value) -> Verdict | None:
             return dataclasses.replace(placed.loaded(made, tensor.device), subject=family.dotted(part, failure))
         if (built := located(tensor.origin)) is None:
             return None
-    statement = failure.sources.at([built.file, built.line])
+    statement = failure.sources.statement(built)
     scope = syntax.scope_of(statement) if statement else None
     if getattr(scope, "name", "") == "forward":
         why, fix = (
@@ -189,7 +189,7 @@ def _largest_part_with(tensor: Value) -> Value:
 
 
 def _moved_to_none(failure: Failure, module: Value, move: Move) -> Verdict | None:
-    statement = failure.sources.at(move.site)
+    statement = failure.sources.statement(move.site)
     calls = [node for node in ast.walk(statement) if syntax.called(node) == "to"] if statement else []
     flow = Flow(failure)
     given = [argument for call in calls if (argument := spellings.device_argument(call, flow))]
@@ -247,7 +247,7 @@ def _data_assignments(flow: Flow, tensor: Value) -> list[ast.AST]:
 def _moved_there(failure: Failure, tensor: Value, module: Value, move: Move) -> Verdict:
     subject, cause, whole = family.dotted(module, failure), located(move.site), family.root(tensor)
     detail = tree.draw(whole, family.dotted(whole, failure))
-    statement, flow = failure.sources.at(move.site), Flow(failure)
+    statement, flow = failure.sources.statement(move.site), Flow(failure)
     calls = [node for node in syntax.header(statement) if isinstance(node, ast.Call) and spellings.is_move(node, flow)]
     given = [spellings.device_argument(call, flow) for call in calls]
     related = tuple(placed.setting(flow, argument, tensor.device) for argument in given)

@@ -21,7 +21,7 @@ _NOT_A_MODEL = re.compile(r"arg|cfg|conf|opt|param|out|result|batch|data|ctx|\b(
 
 def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
     for record in of(seen.ReplicaListing, records):
-        statement = Sources(record.event.sources).at(record.event.site)
+        statement = Sources(record.event.sources).statement(record.event.site)
         if statement is not None and not _expects_nothing(statement):
             fix = "Name the weights directly, as in `self.linear.weight`, or compute this outside forward."
             yield warning(record, "replica-parameters", replica_parameters.WHY, record.event.site, fix)
@@ -30,7 +30,7 @@ def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
         yield warning(split, "wrong-split", message, split.event.site, wrong_split.ALONG_TIME_FIX)
     for write in of(seen.ReplicaWrite, records):
         sources = Sources(write.event.sources)
-        statement = sources.at(write.event.site)
+        statement = sources.statement(write.event.site)
         if statement is not None and (read := _later_read(sources, statement, write)):
             message = replica_state_lost.describe(write.event.module, write.event.attribute)
             elsewhere = syntax.statement_of(read) is not statement

@@ -13,7 +13,7 @@ from drygpu.diagnose.source.between import Reached, between
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Location
 from drygpu.protocol.observations import Weights
-from drygpu.protocol.wire import Site
+from drygpu.protocol.site import CallStack
 
 _OF_WEIGHTS = ("parameters", "named_parameters", "state_dict", "grad", "weight", "bias", "module")
 _WHOLE_MODEL = ("load_state_dict", "reset_parameters", "apply")
@@ -27,12 +27,12 @@ class Difference:
     related: Sequence[Location] = ()
 
 
-def explain(flow: Flow, wrap: Site, moments: list[list[Weights]], name: str) -> Difference:
+def explain(flow: Flow, wrap: CallStack, moments: list[list[Weights]], name: str) -> Difference:
     """`moments` has every rank's checksums at each step, up to the first at which the parameter `name` differs."""
     now, last = moments[-1], moments[-2] if len(moments) > 1 else []
     step = now[0].site
     if len({each.forwards for each in now}) > 1 or len({each.forwards for each in last}) > 1:
-        statements = filter(None, (flow.sources.at(frame[:2]) for frame in reversed(step.frames)))
+        statements = filter(None, (flow.sources.statement(frame) for frame in reversed(step.frames)))
         tests = [
             (test, f"`{syntax.text(test.test)}` decides on the step")
             for each in statements
@@ -46,7 +46,7 @@ def explain(flow: Flow, wrap: Site, moments: list[list[Weights]], name: str) -> 
     reached = between(flow, last[0].site if last else wrap, step)
     if len({each.settings for each in last}) > 1:
         reached = between(flow, moments[-3][0].site if len(moments) > 2 else wrap, last[0].site)
-        built = syntax.header(flow.sources.at(last[0].optimizer))
+        built = syntax.header(flow.sources.statement(last[0].optimizer))
         settings = [each for call in built[:1] for each in operands(call) if "param" not in ast.unparse(each)]
         reasons, others = _writes(flow, reached, (node for node in reached if _changes_settings(node)))
         if use := rank_use(flow, *settings):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import TypeVar
 
 from drygpu.diagnose import faults
 from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
@@ -23,7 +23,7 @@ from drygpu.diagnose.source.syntax import (
 )
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import Gradients, Inputs, SameOrder
-from drygpu.protocol.wire import Site
+from drygpu.protocol.site import CallStack, Site
 
 Step = TypeVar("Step", Inputs, Gradients)
 
@@ -41,10 +41,10 @@ def _same_order(cluster: Cluster) -> Iterator[Finding]:
     for place in dict.fromkeys(place for rank in cluster.ranks.values() for place in rank.noted(SameOrder)):
         ranks = [rank for rank in cluster.ranks.values() if place in rank.noted(SameOrder)]
         _, site, epoch = ranks[0].noted(SameOrder)[place]
-        statements = filter(None, (cluster.sources.at(frame[:2]) for frame in reversed(site.frames)))
+        statements = filter(None, (cluster.sources.statement(frame) for frame in reversed(site.frames)))
         epochs = next((above for each in statements for above in enclosing(each) if isinstance(above, Loop)), None)
         cause = where(epochs, "each epoch starts here") if epochs else line_of(site)
-        nodes = Flow(cluster.sources).upstream(*header(cluster.sources.at(place)))
+        nodes = Flow(cluster.sources).upstream(*header(cluster.sources.statement(place)))
         samplers = [where(node, "the sampler") for node in nodes if called(node) == "DistributedSampler"][:1]
         message = (
             f"The DistributedSampler is still at epoch {epoch} when it is used again, so every epoch has the same "
@@ -99,11 +99,11 @@ def _if_equal(ranks: list[Standing], kind: type[Step], members: tuple[int, ...])
 
 
 def _source(
-    cluster: Cluster, rank: Standing, site: Site, origin: Sequence[Any] | None, loader: Site | None
+    cluster: Cluster, rank: Standing, site: CallStack, origin: Site | None, loader: CallStack | None
 ) -> tuple[Location | None, str, str]:
     flow = Flow(cluster.sources)
     if loader is not None and loader.frames:
-        nodes = list(flow.upstream(*header(cluster.sources.at(loader.frames[-1][:2]))))
+        nodes = list(flow.upstream(*header(cluster.sources.statement(loader.frames[-1]))))
         if sampler := next((node for node in nodes if called(node) == "DistributedSampler"), None):
             why = "The sampler is given the same rank, or a world of one, everywhere."
             return where(sampler), why, "Let DistributedSampler take its rank and num_replicas from the process group."
@@ -111,7 +111,7 @@ def _source(
         why = "Its loader deals every rank the whole data set, in the same order."
         fix = "Give the DataLoader a DistributedSampler, or shard an iterable data set by rank."
         return where(made) if made else line_of(loader), why, fix
-    made = cluster.sources.at(origin or (site.frames[-1][:2] if site.frames else None))
+    made = cluster.sources.at(origin) if origin else cluster.sources.statement(site.innermost)
     nodes = list(flow.upstream(*([made] if isinstance(made, ast.expr) else header(made)), control=True))
     draws = [node for node in nodes if called(node).startswith(_RANDOM)]
     # Batches that are cut from one data set lack a shard. Only those that are drawn afresh lack a seed.
@@ -145,7 +145,7 @@ def _seed(rank: Standing, flow: Flow, draw: ast.AST) -> ast.AST | None:
     if seed := next((node for node in own if called(node) in _SEEDS), None):
         return seed
     if not imported(getattr(draw, "func", None)).startswith(("numpy.", "random.")):
-        nodes = [node for line in rank.switched("seed")[-1:] for node in header(flow.sources.at(line))]
+        nodes = [node for line in rank.switched("seed")[-1:] for node in header(flow.sources.statement(line))]
         return next((node for node in nodes if isinstance(node, ast.Call)), None)
     home = imported(getattr(draw, "func", None)).rpartition(".")[0]
     seeds = [call for call in flow.sources.calls("seed") if imported(call.func) == f"{home}.seed"]

@@ -27,7 +27,7 @@ from drygpu.diagnose.source.syntax import (
 )
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import Replica, Suspect, Weights
-from drygpu.protocol.wire import Site
+from drygpu.protocol.site import CallStack
 
 _SAME_CHANGES = "After the wrap, change the weights and the gradients in the same way on every rank."
 
@@ -68,7 +68,7 @@ def _suspects(rank: Standing, key: object) -> dict[str, Suspect]:
     return {each.what: each for each in rank.noted(Suspect).values() if each.model == key}
 
 
-def _finding(cluster: Cluster, ranks: list[Standing], key: object, wrap: Site, drifted: list[str]) -> Finding:
+def _finding(cluster: Cluster, ranks: list[Standing], key: object, wrap: CallStack, drifted: list[str]) -> Finding:
     suspects = {what: facts for rank in reversed(ranks) for what, facts in _suspects(rank, key).items()}
     kind, fix, found = "replicas-diverge", _SAME_CHANGES, Difference("", None)
     with faults.guard("explaining why replicas drift apart"):
@@ -81,7 +81,7 @@ def _finding(cluster: Cluster, ranks: list[Standing], key: object, wrap: Site, d
 
 
 def _reason(
-    flow: Flow, suspects: dict[str, Suspect], wrap: Site, moments: list[list[Weights]], drifted: list[str]
+    flow: Flow, suspects: dict[str, Suspect], wrap: CallStack, moments: list[list[Weights]], drifted: list[str]
 ) -> tuple[str, Difference, str]:
     """The kind, what happens where, and the fix."""
     if (added := suspects.get("added")) and added.parameter in drifted:
@@ -112,16 +112,16 @@ def _reason(
     return "forward-bypasses-ddp", Difference(why, bypass or line_of(wrap)), fix
 
 
-def _bypass(flow: Flow, site: Site, classes: tuple[str, ...]) -> Location | None:
+def _bypass(flow: Flow, site: CallStack, classes: tuple[str, ...]) -> Location | None:
     """The innermost line that is not in one of the model's own methods."""
     for frame in reversed(site.frames):
-        statement = flow.sources.at(frame[:2])
+        statement = flow.sources.statement(frame)
         if statement is None or getattr(class_of(statement), "name", None) not in classes:
             return Location(frame.file, frame.line)
     return line_of(site)
 
 
-def _unhooked_bypass(flow: Flow, backward: Site) -> Location | None:
+def _unhooked_bypass(flow: Flow, backward: CallStack) -> Location | None:
     """No hook saw the call, so look behind the backward pass for one that names `.module` or `.forward`."""
 
     def goes_round(node: ast.AST) -> bool:
@@ -129,12 +129,12 @@ def _unhooked_bypass(flow: Flow, backward: Site) -> Location | None:
             re.search(r"\.(module|forward)\b", ast.unparse(node.func).rpartition(")")[2])
         )
 
-    statement = flow.sources.at(backward.frames[-1][:2]) if backward.frames else None
+    statement = flow.sources.statement(backward.frames[-1]) if backward.frames else None
     return sole([node for node in flow.upstream(*header(statement)) if goes_round(node)], "")[0]
 
 
-def _no_sync(flow: Flow, site: Site) -> Location | None:
-    statements = filter(None, (flow.sources.at(frame[:2]) for frame in reversed(site.frames)))
+def _no_sync(flow: Flow, site: CallStack) -> Location | None:
+    statements = filter(None, (flow.sources.statement(frame) for frame in reversed(site.frames)))
     blocks = (above for statement in statements for above in enclosing(statement) if isinstance(above, ast.With))
     return next((where(block) for block in blocks if "no_sync" in text(block, 200)), line_of(site))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Cluster
 from drygpu.diagnose.source.syntax import called
-from drygpu.findings import Finding, Location
+from drygpu.findings import Finding
 from drygpu.protocol.observations import FullLength
 
 _FIX = "Give every rank the same number of batches, as DistributedSampler does, or run the loop under `model.join()`."
@@ -19,13 +19,13 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
             for members in (members for members in groups if members[0] == first.rank):
                 noted = {rank: cluster.ranks[rank].noted(FullLength).get(line) for rank in members}
                 lengths = {each.batches: rank for rank, each in noted.items() if each}
-                if len(lengths) > 1 and _takes_every_batch(cluster.sources.at(line)):
+                if len(lengths) > 1 and _takes_every_batch(cluster.sources.statement(line)):
                     most, least = max(lengths), min(lengths)
                     message = (
                         f"At full length this loop has {most} batches on rank {lengths[most]} and {least} on rank "
                         f"{lengths[least]}. It communicates after each, so without --batches the ranks hang."
                     )
-                    yield Finding("uneven-steps", "warning", message, Location(*line), fix=_FIX, ranks=members)
+                    yield Finding("uneven-steps", "warning", message, line.location(), fix=_FIX, ranks=members)
 
 
 def _takes_every_batch(loop: ast.AST | None) -> bool:

@@ -20,7 +20,7 @@ def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
             record.event.missing, record.event.unexpected
         )
         # A program that keeps the result of the call looks at the keys itself, and may try again.
-        if key and isinstance(Sources(record.event.sources).at(record.event.site), ast.Expr):
+        if key and isinstance(Sources(record.event.sources).statement(record.event.site), ast.Expr):
             message = (
                 f"The keys of the checkpoint and of {record.event.module} differ by a wrapper's "
                 f"`{prefix_of(key)}` prefix, so `strict=False` skips those weights."

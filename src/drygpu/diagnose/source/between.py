@@ -6,18 +6,18 @@ import ast
 
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
-from drygpu.protocol.wire import Site
+from drygpu.protocol.site import CallStack
 
 _MAX_NODES = 20_000  # bounds the time spent in a large project
 
 Reached = dict[ast.AST, ast.AST | None]  # each node, with the call through which its function was entered
 
 
-def between(flow: Flow, earlier: Site, later: Site) -> Reached:
+def between(flow: Flow, earlier: CallStack, later: CallStack) -> Reached:
     """If `later` is not further down than `earlier`, a loop has gone round. If it is empty, the program has ended."""
     pairs = list(zip(earlier.frames, later.frames, strict=False))
-    fork = next((depth for depth, (one, other) in enumerate(pairs) if one[:3] != other[:3]), len(pairs))
-    statements = [[flow.sources.at(frame[:2]) for frame in site.frames] for site in (earlier, later)]
+    fork = next((depth for depth, (one, other) in enumerate(pairs) if one.site != other.site), len(pairs))
+    statements = [[flow.sources.statement(frame) for frame in site.frames] for site in (earlier, later)]
     after, before = ([each for each in side[fork:] if each] for side in statements)
     shared = after and before and syntax.scope_of(after[0]) is syntax.scope_of(before[0])
     nodes: list[ast.AST] = []

@@ -6,10 +6,11 @@ import ast
 import builtins
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from drygpu.findings import Location
+from drygpu.protocol.site import Caller, Site
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
@@ -54,37 +55,43 @@ class Sources:
     def calls(self, *names: str) -> list[ast.Call]:
         return [node for name in names for node in self.named(name) if isinstance(node, ast.Call)]
 
-    def at(self, site: Sequence[Any] | None) -> ast.AST | None:
-        """The statement on a line, or the expression at a span. If the columns are unknown, the line's main one."""
-        if not site or not (tree := self.tree(site[0])):
+    def statement(self, place: Site | Caller | Location | None) -> ast.AST | None:
+        """The innermost statement that covers a line."""
+        if not place or not (tree := self.tree(place.file)):
             return None
-        line, statement = site[1], None
-        for node in everything_in(tree):  # outer nodes come first, so the last statement found is the innermost
-            if isinstance(node, ast.expr) and len(site) == 5 and _spans(node, *site[1:]):
-                return node
-            if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or node.lineno):
-                statement = node
-        if len(site) == 5 and site[2] is None:
-            return getattr(statement, "value", None) or statement
-        return statement
+        nodes = reversed(everything_in(tree))  # inner nodes come last
+        line = place.line
+        return next(
+            (node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= line <= end(node)[0]), None
+        )
 
-    def candidates(self, site: Sequence[Any] | None) -> list[ast.AST]:
+    def at(self, site: Site | None) -> ast.AST | None:
+        """The expression at a site. If its columns are unknown, the main one of its statement."""
+        if not site or not (tree := self.tree(site.file)):
+            return None
+        if site.column is None:
+            statement = self.statement(site)
+            return getattr(statement, "value", None) or statement
+        spanning = (node for node in everything_in(tree) if isinstance(node, ast.expr) and _spans(node, site))
+        return next(spanning, None) or self.statement(site)
+
+    def candidates(self, site: Site | None) -> list[ast.AST]:
         """What `at` gives and, if the columns are unknown, the other calls on the line, any of which it may be."""
         if not site or (main := self.at(site)) is None:
             return []
-        if len(site) == 5 and site[2] is not None:
+        if site.column is not None:
             return [main]
         calls = (node for node in everything_in(statement_of(main)) if isinstance(node, ast.Call))
-        return [main, *(call for call in calls if call is not main and call.lineno <= site[1] <= end(call)[0])]
+        return [main, *(call for call in calls if call is not main and call.lineno <= site.line <= end(call)[0])]
 
 
-def _spans(node: ast.expr, line: int, column: int | None, end_line: int | None, end_column: int | None) -> bool:
-    if (node.end_lineno, node.end_col_offset) != (end_line, end_column):
+def _spans(node: ast.expr, site: Site) -> bool:
+    if end(node) != (site.end_line, site.end_column):
         return False
     # Python starts a method call that is spread over lines at the method's name.
     method = node.func if isinstance(node, ast.Call) else node
-    spread = isinstance(method, ast.Attribute) and node.lineno != method.end_lineno == line
-    return spread or (node.lineno, node.col_offset) == (line, column)
+    spread = isinstance(method, ast.Attribute) and node.lineno != method.end_lineno == site.line
+    return spread or start(node) == (site.line, site.column)
 
 
 def _dotted(file: str) -> str:

@@ -8,6 +8,7 @@ from drygpu.diagnose.cluster import Call, Cluster, Hang, Knot, Standing
 from drygpu.launch.arbiter.matching import Job, Operation, Rank, Slot
 from drygpu.launch.arbiter.proof import Proof
 from drygpu.protocol import wire
+from drygpu.protocol.site import CallStack
 
 
 def hang(job: Job, proof: Proof, *, certain: bool) -> Hang:
@@ -36,7 +37,7 @@ def cluster(job: Job, unfinished: Iterable[Operation]) -> Cluster:
             wait = next(iter(rank.waits.values()), None)
             standing.node, standing.visited = rank.node, dict(rank.visited)
             standing.notes = {kind: dict(notes) for kind, notes in rank.notes.items()}
-            standing.site = wait.site if wait else rank.left[None][1].site if None in rank.left else wire.Site()
+            standing.site = wait.site if wait else rank.left[None][1].site if None in rank.left else CallStack()
             if first := oldest.get(rank):
                 parts = zip(first.slots, first.post.parts, strict=True)
                 standing.call = _call(first, next(part for slot, part in parts if slot in first.unmatched))

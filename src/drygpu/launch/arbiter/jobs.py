@@ -16,6 +16,7 @@ from drygpu.launch.arbiter.matching import Job, Operation, Rank
 from drygpu.launch.arbiter.proof import Proof, settle
 from drygpu.machine.start.children import is_running
 from drygpu.protocol import wire
+from drygpu.protocol.site import CallStack
 
 # A proof needs no delay. These let a failing launcher end its ranks first, and late ranks reach the table.
 _GRACE = 0.5
@@ -27,7 +28,7 @@ _GRACE_AFTER_CRASH = 3.0
 class Process:
     tell: Callable[[tuple[Any, ...]], None]
     pid: int | None = None
-    sites: dict[int, wire.Site] = field(default_factory=dict)
+    sites: dict[int, CallStack] = field(default_factory=dict)
     memberships: list[tuple[Job, Rank]] = field(default_factory=list)  # the last is the current one
 
 
@@ -86,7 +87,7 @@ class Jobs:
         if isinstance(message, wire.Post):
             if job not in self.jobs:  # it outlived a reset
                 self.jobs.append(job)
-            job.post(rank, message, process.sites.get(message.site, wire.Site()))
+            job.post(rank, message, process.sites.get(message.site, CallStack()))
         elif isinstance(message, wire.Collected):
             job.collected(rank, message.operation)
         elif isinstance(message, wire.Wait):

@@ -77,6 +77,6 @@ def _finding(late: Rank, operation: Operation, limit: float, where: Callable[[],
         "was not computing. A GPU does not shorten that, so the real job is aborted here."
     )
     cause = place and Location(place.file, place.line, f"rank {late.number} stood here")
-    waits = tuple(Location(*line, f"rank {waiter} waits here") for line in operation.lines[-1:])
+    waits = tuple(line.location(f"rank {waiter} waits here") for line in operation.lines[-1:])
     fix = "Do the slow work in the background, or give the group a longer `timeout=`."
     return Finding("nccl-timeout", "warning", message, cause, None, waits, fix, (late.number,))

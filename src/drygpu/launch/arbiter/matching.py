@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from drygpu.protocol import wire
+from drygpu.protocol.site import CallStack, Site
 
-Lines = tuple[tuple[str, int], ...]
+Lines = tuple[Site, ...]
 
 LARGEST_BUFFERED = 4 << 20  # NCCL_BUFFSIZE: a send of more cannot end before its receive has begun
 _MOST_PAIRINGS = 256
@@ -24,7 +25,7 @@ class Rank:
     open: dict[int, Operation] = field(default_factory=dict)
     waits: dict[int, wire.Wait] = field(default_factory=dict)
     uncollected: dict[int, list[Slot]] = field(default_factory=dict)
-    visited: dict[Lines, wire.Site] = field(default_factory=dict)
+    visited: dict[Lines, CallStack] = field(default_factory=dict)
     notes: dict[type, dict[Any, Any]] = field(default_factory=lambda: collections.defaultdict(dict))
     patience: dict[str, float] = field(default_factory=dict)  # each group's timeout
     left: dict[str | None, tuple[float, wire.Leave]] = field(default_factory=dict)  # None: every group
@@ -46,7 +47,7 @@ class Rank:
 class Operation:
     rank: Rank
     post: wire.Post
-    site: wire.Site
+    site: CallStack
     lines: Lines
     slots: list[Slot] = field(default_factory=list)
     unmatched: set[Slot] = field(default_factory=set)
@@ -108,8 +109,8 @@ class Job:
     def awaits_key(self) -> bool:
         return any(operation.awaits_key for operation in self.open)
 
-    def post(self, rank: Rank, post: wire.Post, site: wire.Site) -> None:
-        operation = Operation(rank, post, site, tuple(frame[:2] for frame in site.frames))
+    def post(self, rank: Rank, post: wire.Post, site: CallStack) -> None:
+        operation = Operation(rank, post, site, site.lines)
         rank.open[post.number], self.open[operation] = operation, None
         rank.visited.setdefault(operation.lines, site)
         operation.ahead = {rank.open[number] for number in post.after if number in rank.open}

@@ -12,7 +12,6 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from drygpu.findings import Location
 from drygpu.machine import core
 from drygpu.machine.nccl import announcements, link, pending, refusals, variables, work
 from drygpu.machine.nccl.collectives import Plan, Seat
@@ -223,7 +222,7 @@ class Group:
                 plan.deliver(sources)
 
         outputs = [output for plan in plans for output in plan.outputs]
-        awaited, named = not stack.from_python, (first.call, Location(*stack.lines[0]) if stack.user else None)
+        awaited, named = not stack.from_python, (first.call, stack.lines[0].location() if stack.user else None)
         call = pending.Pending(operation, outputs, deliver, group=self, device=device, awaited=awaited, call=named)
         if first.call == "barrier":
             for each in pending.of():
@@ -244,7 +243,7 @@ class Group:
             seat = int(plan.call == "recv")
             ends = (members[plan.peer], members[me]) if seat else (members[me], members[plan.peer])
             channel = wire.Channel(self.name, ends, "transfer", 0 if communicator is None else 1 + communicator)
-        return wire.Part(channel, seat, plan.call, plan.signature, parcel, _origin(plan.subject))
+        return wire.Part(channel, seat, plan.call, plan.signature, parcel, core.origin(plan.subject))
 
     def close(self, *, wait: bool) -> None:
         """Shutting a communicator down waits for what was enqueued on it. Aborting it does not."""
@@ -261,13 +260,8 @@ def meet(
     channel: wire.Channel, seat: int, call: str, word: bytes = b"", subject: torch.Tensor | None = None
 ) -> list[bytes]:
     """Block until every member is here, and return the word that each brought."""
-    origin = None if subject is None else _origin(subject)
+    origin = None if subject is None else core.origin(subject)
     part = wire.Part(channel, seat, call, wire.Signature("connect"), wire.Parcel(data=word), origin)
     operation = link.current().post([part], Stack())
     link.current().wait(operation, "host")
     return [parcel.data for parcel in (operation.parcels or [()])[0]]
-
-
-def _origin(tensor: torch.Tensor) -> tuple[Any, ...] | None:
-    site = core.origin(tensor)
-    return tuple(site) if site else None

@@ -19,6 +19,7 @@ from drygpu.machine.nccl import threads
 from drygpu.machine.nccl.payloads import Outbox
 from drygpu.machine.nccl.sites import Stack, is_python_thread
 from drygpu.protocol import records, status, wire
+from drygpu.protocol.site import Site
 from drygpu.settings import Settings
 
 How = Literal["host", "stream", "eager"]
@@ -29,7 +30,7 @@ _RECHECK = 0.5
 
 settings = Settings()
 _link: Link | None = None
-init_line: tuple[str, int] | None = None  # of the user's latest init_process_group
+init_line: Site | None = None  # of the user's latest init_process_group
 
 
 def configure(given: Settings) -> None:

@@ -6,14 +6,13 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 
-from drygpu.protocol.wire import Frame, Site
-from drygpu.usercode import frames_from, is_user_file
+from drygpu.protocol.site import Caller, CallStack, Site
+from drygpu.usercode import frames_from, is_user_file, variables_of
 
 _OWN = os.path.dirname(os.path.dirname(__file__))
 _PLUMBING = (
@@ -43,8 +42,8 @@ class Stack:
         self._below = frames[: frames.index(self.user[0])] if self.user else frames
 
     @property
-    def lines(self) -> tuple[tuple[str, int], ...]:
-        return tuple((frame.f_code.co_filename, frame.f_lineno) for frame in self.user)
+    def lines(self) -> tuple[Site, ...]:
+        return tuple(Site(frame.f_code.co_filename, frame.f_lineno) for frame in self.user)
 
     @property
     def via(self) -> str:
@@ -65,25 +64,24 @@ class Stack:
     def passes_through(self, path: str) -> bool:
         return any(path in frame.f_code.co_filename for frame in self._frames)
 
-    def site(self, *, values: bool = True) -> Site:
+    def site(self, *, values: bool = True) -> CallStack:
         frames = (
-            Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, _values(frame) if values else {})
-            for frame in reversed(self.user)
+            Caller(site, frame.f_code.co_name, _values(frame) if values else {})
+            for site, frame in zip(reversed(self.lines), reversed(self.user), strict=True)
         )
         below = (frame.f_code for frame in reversed(self._below))
         entry = next((code.co_name for code in below if code.co_filename.endswith("distributed_c10d.py")), "")
-        return Site(tuple(frames), self.via, entry)
+        return CallStack(tuple(frames), self.via, entry)
 
     def callers_variables(self) -> list[Any]:
-        with variables_of(self._frames[0]) as variables:
-            return list(variables.values())
+        return list(variables_of(self._frames[0]).values())
 
     def labels(self) -> tuple[tuple[str, str], ...]:
         """The short strings in the nearest frames: in a loop over a dict, one of them is the key."""
         found: dict[str, str] = {}
         for frame in reversed(self.user[:3]):
-            with variables_of(frame) as variables:
-                found |= {name: text for name, text in variables.items() if type(text) is str and len(text) < 100}
+            variables = variables_of(frame).items()
+            found |= {name: text for name, text in variables if type(text) is str and len(text) < 100}
         return tuple((name, text) for name, text in found.items() if not name.startswith("__"))
 
 
@@ -92,27 +90,14 @@ def is_python_thread() -> bool:
     return thread is not None and not isinstance(thread, threading._DummyThread)
 
 
-@contextlib.contextmanager
-def variables_of(frame: FrameType) -> Iterator[dict[str, Any]]:
-    variables = frame.f_locals
-    # Before Python 3.13 that left a copy on the frame, which would keep the program's tensors alive.
-    ours = type(variables) is dict and variables is not frame.f_globals and sys.getrefcount(variables) <= 3
-    try:
-        yield dict(variables)
-    finally:
-        if ours and frame.f_trace is None and frame.f_code.co_flags & 1:
-            variables.clear()
-
-
 def _values(frame: FrameType) -> dict[str, str]:
     found: dict[str, str] = {}
-    with variables_of(frame) as variables:
-        for name, value in list(variables.items())[-_MOST_VALUES:]:
-            _describe(name, value, found)
-            if name in ("self", "args", "cfg", "config"):
-                with contextlib.suppress(Exception):  # the program's object may have no attributes, or hide them
-                    for attribute, member in list(vars(value).items())[:_MOST_VALUES]:
-                        _describe(f"{name}.{attribute}", member, found)
+    for name, value in list(variables_of(frame).items())[-_MOST_VALUES:]:
+        _describe(name, value, found)
+        if name in ("self", "args", "cfg", "config"):
+            with contextlib.suppress(AttributeError):  # it has no attributes of its own
+                for attribute, member in list(object.__getattribute__(value, "__dict__").items())[:_MOST_VALUES]:
+                    _describe(f"{name}.{attribute}", member, found)
     return found
 
 

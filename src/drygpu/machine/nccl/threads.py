@@ -16,8 +16,7 @@ from collections.abc import Container, Iterable
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from drygpu.machine.nccl.sites import variables_of
-from drygpu.usercode import frames_from, is_user_file
+from drygpu.usercode import frames_from, is_user_file, variables_of
 
 _DISTRIBUTED = ("torch.distributed", "torch._C._distributed", "torch.nn.parallel.distributed")
 _ONLY_ASKING = {"get_rank", "get_world_size", "get_backend", "is_initialized", "is_available"}
@@ -58,8 +57,7 @@ class _Reach:
             home = str(frame.f_globals.get("__name__"))
             self._found |= home.startswith(_DISTRIBUTED)
             if frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a function, and not a module's body
-                with variables_of(frame) as variables:
-                    self._add(variables.values())
+                self._add(variables_of(frame).values())
             if not _is_plumbing(home):
                 self._read(frame.f_code, frame.f_globals)
         while self._pending and not self._found:

@@ -14,7 +14,7 @@ from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.observe import fingerprint, loaders
 from drygpu.protocol import observations as seen
-from drygpu.protocol import wire
+from drygpu.protocol.site import CallStack
 
 _STEPS = 16
 
@@ -50,5 +50,5 @@ def see_collective(call: str, inputs: Sequence[torch.Tensor], members: tuple[int
             link.current().note(seen.Gradients((members, _steps[members]), members, sums, site, _loader_site(), by_ddp))
 
 
-def _loader_site() -> wire.Site | None:
+def _loader_site() -> CallStack | None:
     return loaders.latest.site if loaders.latest else None

@@ -15,14 +15,15 @@ from drygpu.machine import patch
 from drygpu.machine.observe import history, sources, tensors
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records
-from drygpu.protocol.snapshot import Line, Split
+from drygpu.protocol.site import Site
+from drygpu.protocol.snapshot import Split
 from drygpu.usercode import frames_from, is_user_file
 
 _MODULE_FILE = nn.modules.module.__file__
 _latest = threading.local()  # the split that this thread's next replicas are for
 
 
-class NoParameters(dict[str, Any]):
+class NoParameters(dict[str, nn.Parameter]):
     """A replica's table of parameters, which PyTorch leaves empty. This one notices who reads it."""
 
     original = 0  # the id of the module that was replicated
@@ -69,7 +70,7 @@ def assigning(caller: FrameType, replica: nn.Module, name: str, value: Any) -> N
         return  # `self.buffer += 1` works in place, and the first replica shares its buffers with the original
     running = [frame.f_code.co_name for frame in frames_from(caller) if is_user_file(frame.f_code.co_filename)]
     is_state = name in replica._buffers or name in replica.__dict__.get("_former_parameters", ())
-    site, module = (file, caller.f_lineno), type(replica).__name__
+    site, module = Site(file, caller.f_lineno), type(replica).__name__
     records.write(seen.ReplicaWrite(site, module, name, is_state, running, sources.texts([file])))
 
 
@@ -96,7 +97,7 @@ def _tensor_of(value: Any) -> torch.Tensor | None:
     return value if isinstance(value, torch.Tensor) else None
 
 
-def _watch_first_input(replica: nn.Module, rnn: nn.Module, split: Split, wrapped: list[Line]) -> None:
+def _watch_first_input(replica: nn.Module, rnn: nn.Module, split: Split, wrapped: list[Site]) -> None:
     """An RNN that takes the sequence first runs happily on half of each sequence. Compare its input with the split."""
 
     def compare(caller: FrameType, sequence: torch.Tensor, *rest: Any) -> None:

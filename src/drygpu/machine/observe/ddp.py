@@ -14,7 +14,8 @@ from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.observe import fingerprint, history, ungraded
 from drygpu.protocol import observations as seen
-from drygpu.protocol import records, wire
+from drygpu.protocol import records
+from drygpu.protocol.site import CallStack
 
 _TRAP_STEPS = 4  # a global hook slows every module, and a pass that goes round the wrapper comes in each step or two
 
@@ -30,15 +31,15 @@ class Replica:
         # For each optimizer: its steps, and the count of forward passes at the last of them.
         self._steps: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._untrained = self._sums(parameters)
-        self._unsynced: wire.Site | None = None
-        self._backward = wire.Site()
+        self._unsynced: CallStack | None = None
+        self._backward = CallStack()
         self._suspected: set[str] = set()
         self._trap: Any = None
         self._trap_steps = _TRAP_STEPS
         site = Stack().site(values=False)
         link.current().note(seen.Replica(key, members, site))
         reduced = [name for name, each in parameters.items() if each.requires_grad]
-        records.write(seen.DdpBuilt(site.frames[-1][:2] if site.frames else None, reduced))
+        records.write(seen.DdpBuilt(site.innermost, reduced))
 
     def forward(self, ddp: Any) -> None:
         if ddp.require_backward_grad_sync:
@@ -94,15 +95,15 @@ class Replica:
         return None if getattr(ddp, "_comm_hooks", None) and self._forwards else ddp
 
     @staticmethod
-    def _parameters(ddp: Any) -> dict[str, Any]:
+    def _parameters(ddp: Any) -> dict[str, torch.Tensor]:
         named = ((name.removeprefix("module."), each) for name, each in ddp.named_parameters())
         return {name: each for name, each in named if name not in ddp.parameters_to_ignore}
 
     @staticmethod
-    def _sums(parameters: dict[str, Any]) -> dict[str, int | None]:
+    def _sums(parameters: dict[str, torch.Tensor]) -> dict[str, int | None]:
         return {name: fingerprint.of(each) for name, each in parameters.items()}
 
-    def _report(self, parameters: dict[str, Any], moment: Hashable, optimizer: Any = None) -> None:
+    def _report(self, parameters: dict[str, torch.Tensor], moment: Hashable, optimizer: Any = None) -> None:
         gradients = self._sums({name: each.grad for name, each in parameters.items()})
         groups, known = getattr(optimizer, "param_groups", ()), history.find(optimizer)
         settings = repr(
@@ -118,7 +119,7 @@ class Replica:
             self._suspected.add(suspect.what)
             link.current().note(suspect)
 
-    def _look_for_causes(self, ddp: Any, with_gradient: dict[str, Any], *, reduced: bool) -> None:
+    def _look_for_causes(self, ddp: Any, with_gradient: dict[str, torch.Tensor], *, reduced: bool) -> None:
         for name, parameter in with_gradient.items():
             if self._known.get(id(parameter)) is not parameter:
                 origin = core.origin(parameter) if type(parameter) is torch.nn.Parameter else None

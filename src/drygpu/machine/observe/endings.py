@@ -26,6 +26,7 @@ from drygpu.machine.observe import history, lost_parameters, snapshot
 from drygpu.machine.start import children, lifetime
 from drygpu.protocol import records
 from drygpu.protocol.events import Broken, Ends, Failed, Retrieved
+from drygpu.protocol.site import Site
 from drygpu.protocol.snapshot import Snapshot
 from drygpu.usercode import is_user_file
 
@@ -89,7 +90,7 @@ def moving(caller: FrameType, *arguments: Any, **keywords: Any) -> None:
             _early[identity] = snapshot.take(exception)
 
 
-def _write(exception: BaseException, ends: Ends | None, handler: tuple[str, int] | None = None) -> None:
+def _write(exception: BaseException, ends: Ends | None, handler: Site | None = None) -> None:
     if getattr(_busy, "flag", False):
         return
     _busy.flag = True

@@ -89,7 +89,7 @@ class Heap:
         plain += [(name, own[name]) for name in _HOOKS if own.get(name)]
         facts.links = self.add_names([*plain, *registered.items()])
         facts.registered = [name for name in registered if type(name) is str]
-        if len(own.get("_modules") or ()) == 1:  # it may be a wrapper
+        if len(list(_items(own.get("_modules")))) == 1:  # it may be a wrapper
             for child in registered.values():
                 self._note_class(child)
         if own.get("_is_replica"):
@@ -172,7 +172,7 @@ def _closure(function: types.FunctionType) -> Members:
     return members
 
 
-def _attributes(thing: Any) -> dict[str, Any]:
+def _attributes(thing: Any) -> dict[str, object]:
     """An object's own attributes, after the plain ones that the user's classes give it."""
     found = {}
     for base in reversed(thing.__mro__ if issubclass(type(thing), type) else type(thing).__mro__):
@@ -194,7 +194,7 @@ def _is_users_module(name: str) -> bool:
     return is_user_file(file) if isinstance(file, str) else name == "__main__"
 
 
-def _attributes_of_module(module: Any) -> dict[str, Any]:
+def _attributes_of_module(module: Any) -> dict[str, object]:
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
 
 

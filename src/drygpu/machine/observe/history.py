@@ -7,7 +7,8 @@ import weakref
 from types import FrameType
 from typing import Any
 
-from drygpu.protocol.snapshot import Assignment, History, Line
+from drygpu.protocol.site import Site
+from drygpu.protocol.snapshot import Assignment, History
 from drygpu.usercode import is_package_file, is_user_file
 
 _CALLERS = 4  # enough to get out of the helpers and builders around a constructor
@@ -44,10 +45,10 @@ def subject(key: int) -> Any:
     return known[0]() if known else None
 
 
-def user_site(frame: FrameType | None) -> Line | None:
+def user_site(frame: FrameType | None) -> Site | None:
     while frame is not None:
         if is_user_file(frame.f_code.co_filename):
-            return frame.f_code.co_filename, frame.f_lineno
+            return Site(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
 
@@ -56,20 +57,20 @@ def now(frame: FrameType) -> Assignment:
     inside = None
     caller: FrameType | None = frame
     while caller is not None and not is_user_file(file := caller.f_code.co_filename):
-        inside = inside or ((file, caller.f_lineno) if is_package_file(file) else None)
+        inside = inside or (Site(file, caller.f_lineno) if is_package_file(file) else None)
         caller = caller.f_back
     return Assignment(user_site(caller), next(_clock), inside)
 
 
-def _makers(subject: object, frame: FrameType | None) -> list[Line]:
+def _makers(subject: object, frame: FrameType | None) -> list[Site]:
     """The user's lines that are building the object, outside its own constructors."""
     constructors = {getattr(vars(base).get("__init__"), "__code__", None) for base in type(subject).__mro__}
-    sites: list[Line] = []
+    sites: list[Site] = []
     constructing = False
     while frame is not None and len(sites) < _CALLERS:
         if frame.f_code in constructors and not sites:
             constructing = True
         elif is_user_file(frame.f_code.co_filename):
-            sites.append((frame.f_code.co_filename, frame.f_lineno))
+            sites.append(Site(frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
     return sites if constructing else []  # a copy or an unpickled object is first seen long after it was made

@@ -15,14 +15,14 @@ from drygpu.machine import patch
 from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol import observations as seen
-from drygpu.protocol import wire
+from drygpu.protocol.site import CallStack, Site
 
 
 @dataclass
 class Pass:
     """One iteration over a loader."""
 
-    site: wire.Site
+    site: CallStack
     sampler: Any  # a weak reference to its DistributedSampler, or None
     order: tuple[int, int] | None  # the seed and epoch that shuffle it
     batches: int = 0
@@ -31,7 +31,7 @@ class Pass:
 
 _passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
 _last_trained: weakref.WeakKeyDictionary[Any, tuple[object, ...]] = weakref.WeakKeyDictionary()  # for each sampler
-_longest: dict[tuple[str, int], int] = {}
+_longest: dict[Site, int] = {}
 latest: Pass | None = None  # the one whose batch the program is working on
 
 
@@ -65,8 +65,8 @@ def stepped(optimizer: Any) -> None:
         return
     latest.trained = True
     now = (latest.order, weakref.ref(optimizer))
-    if _last_trained.get(sampler) == now and (connection := link.existing()) and latest.site.frames:
-        connection.note(seen.SameOrder(latest.site.frames[-1][:2], latest.site, latest.order[1]))
+    if _last_trained.get(sampler) == now and (connection := link.existing()) and (place := latest.site.innermost):
+        connection.note(seen.SameOrder(place, latest.site, latest.order[1]))
     _last_trained[sampler] = now
 
 
@@ -83,9 +83,8 @@ def _advance(current: Pass | None, *, ended: bool) -> None:
     global latest
     latest = None if ended else current
     connection = link.existing()
-    if current is None or connection is None or not current.site.frames:
+    if current is None or connection is None or not (place := current.site.innermost):
         return
-    place = current.site.frames[-1][:2]
     if ended:
         connection.note(seen.LoaderEnded(place, current.batches))
         return

@@ -15,13 +15,13 @@ from drygpu.machine import compat
 from drygpu.machine.observe import history
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records
-from drygpu.protocol.snapshot import Line
+from drygpu.protocol.site import Site
 from drygpu.usercode import is_user_file
 
 CONTAINERS = (list, tuple, dict)
 _MAX_STEPS = 6
 
-_suspects: dict[tuple[int, str], Line] = {}
+_suspects: dict[tuple[int, str], Site] = {}
 
 
 def install() -> None:
@@ -31,8 +31,8 @@ def install() -> None:
 def assigning(caller: FrameType, module: nn.Module, name: str, value: Any) -> None:
     """`value` requires gradients, or is a plain container that may be filled later."""
     suspect = type(value) in CONTAINERS or _copied_parameter(value) is not None
-    site = caller.f_code.co_filename, caller.f_lineno
-    if suspect and is_user_file(site[0]) and records.is_new("lost", site):
+    site = Site(caller.f_code.co_filename, caller.f_lineno)
+    if suspect and is_user_file(site.file) and records.is_new("lost", site):
         _suspects[id(module), name] = site
         # The module may be gone before the next review, as it is when main() returns without training.
         if type(value) not in CONTAINERS and _is_held_by_the_copy_alone(value):
@@ -68,7 +68,7 @@ def _registered_parameters() -> set[int]:
     return held
 
 
-def _report(module: nn.Module, name: str, site: Line) -> None:
+def _report(module: nn.Module, name: str, site: Site) -> None:
     records.write(seen.ParameterLost(site, type(module).__name__, name))
 
 

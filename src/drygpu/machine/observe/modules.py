@@ -12,6 +12,7 @@ from torch import nn
 from drygpu.machine import patch
 from drygpu.machine.observe import data_parallel, endings, history, lost_parameters, switches, wrappers
 from drygpu.protocol.snapshot import Move
+from drygpu.usercode import variables_of
 
 _PLAIN = (int, float, bool, str, type(None))
 _REPLICATING = {id(nn.Module._replicate_for_data_parallel.__code__), id(nn.parallel.replicate.__code__)}
@@ -79,7 +80,7 @@ def _moved(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, *
         caller, verb = outer, outer.f_code.co_name
     device, dtype = _VERBS.get(verb, (None, None))
     if verb in ("to", "to_empty"):
-        given = caller.f_locals
+        given = variables_of(caller)
         device = None if given.get("device") is None else str(given["device"])
         dtype = str(given["dtype"]).removeprefix("torch.") if given.get("dtype") else None
     elif verb not in _VERBS:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from drygpu.machine import core
 from drygpu.machine.observe import history, tensors
 from drygpu.protocol import records
-from drygpu.protocol.snapshot import Line, Thing
+from drygpu.protocol.site import Site
+from drygpu.protocol.snapshot import Thing
 
 _MAX_OPERANDS = 256
 
@@ -20,7 +21,7 @@ class KernelError(NamedTuple):
     message: str
     device_assert: bool
     operands: list[tuple[str, Thing]]
-    site: Line | None
+    site: Site | None
     thread: int
 
 
@@ -58,7 +59,7 @@ def _sample(operands: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return kept[:_MAX_OPERANDS]
 
 
-def behind(message: str, site: Line | None) -> KernelError | None:
+def behind(message: str, site: Site | None) -> KernelError | None:
     """The kernel error that became the exception with this message, raised under this line of the user's."""
     recent = list(_recent)
     if "device-side assert" in message:  # it sticks, so later calls fail for the first one's sake

@@ -14,12 +14,12 @@ from drygpu.machine import patch
 from drygpu.machine.observe import history, lost_parameters
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records
-from drygpu.protocol.snapshot import Line
+from drygpu.protocol.site import Site
 
 _STEPS_WATCHED = 3  # a new parameter may get its first gradient a little late
 
 # (module's id, attribute) -> the line that replaced it, and the ids of the parameters that were there before
-_replaced: dict[tuple[int, str], tuple[Line, set[int]]] = {}
+_replaced: dict[tuple[int, str], tuple[Site, set[int]]] = {}
 _steps_to_watch: dict[int, int] = {}  # by optimizer's id
 step_listeners: list[Callable[[Optimizer], None]] = []  # called before each step of any optimizer
 
@@ -93,7 +93,7 @@ def _stepping(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
         _review_idle(optimizer, built, optimized)
 
 
-def _review_idle(optimizer: Optimizer, built: list[Line], optimized: set[int]) -> None:
+def _review_idle(optimizer: Optimizer, built: list[Site], optimized: set[int]) -> None:
     """No parameter of this optimizer has a gradient. Is a newer copy of its model being trained in their place?"""
     shapes = [parameter.shape for parameter in _parameters(optimizer) if parameter.requires_grad]
     for module in history.living(nn.Module, after=optimizer):

@@ -7,7 +7,6 @@ import dis
 import inspect
 import itertools
 import os
-import sys
 from types import FrameType
 from typing import Any
 
@@ -19,7 +18,7 @@ from drygpu.machine.observe import history, operators, sources, switches
 from drygpu.machine.observe.heap import Heap
 from drygpu.protocol.site import Site
 from drygpu.protocol.snapshot import Error, Frame, Held, Kernel, Snapshot
-from drygpu.usercode import frames_from, is_package_file, is_user_file
+from drygpu.usercode import frames_from, is_package_file, is_user_file, variables_of
 
 # These limits keep a snapshot small. Each is far beyond what a cause has needed.
 _MAX_ERRORS = 5
@@ -61,7 +60,7 @@ def take(exception: BaseException) -> Snapshot:
         taken.device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         for device in range(taken.gpus if out_of_memory else 0):
             for site, size, blocks in core.memory_by_site(device):
-                taken.memory.append(Held(device, site[:2] if site else None, size, blocks))
+                taken.memory.append(Held(device, site.whole_line if site else None, size, blocks))
     return taken
 
 
@@ -123,7 +122,7 @@ def _frames_being_compiled(error: BaseException) -> list[Frame]:
 
 def _error(error: BaseException, stack: list[Step], heap: Heap) -> Error:
     frames = [_frame(*step, heap) for step in reversed(stack)]
-    site = next(((frame.site.file, frame.line) for frame in frames if frame.user), None)
+    site = next((Site(frame.site.file, frame.line) for frame in frames if frame.user), None)
     message, kernel = text(error), None
     if failed := operators.behind(message, site):
         operands = [(name, heap.add_facts(facts)) for name, facts in failed.operands]
@@ -141,20 +140,9 @@ def _frame(frame: FrameType, line: int, instruction: int, heap: Heap) -> Frame:
         first: Any
         first, last, column, end_column = next(itertools.islice(code.co_positions(), instruction // 2, None))
         site = site if None in (first, last, column, end_column) else Site(site.file, first, column, last, end_column)
-    own = _locals(frame) if code.co_flags & inspect.CO_OPTIMIZED else []
+    own = list(variables_of(frame).items()) if code.co_flags & inspect.CO_OPTIMIZED else []
     names = heap.add_names(own) if user else heap.add_names(own, _LIBRARY_DEPTH)
     return Frame(site, line, code.co_name, user, names, package)
-
-
-def _locals(frame: FrameType) -> list[tuple[str, Any]]:
-    table = frame.f_locals
-    found = list(table.items())
-    # Before Python 3.13 the frame keeps this copy, and with it every tensor that a running function later drops.
-    # Three references (the frame's, ours, the argument) mean that neither locals() nor a debugger is using it.
-    if type(table) is dict and sys.getrefcount(table) == 3 and sys.gettrace() is None:
-        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
-            table.pop(name, None)
-    return found
 
 
 def _root_modules() -> list[nn.Module]:
@@ -170,4 +158,4 @@ def _children(module: nn.Module) -> list[Any]:
 
 def _files_in(heap: Heap) -> list[str]:
     """The files that made something, which need not be imported under their own name."""
-    return [site[0] for facts in heap.objects for site in (facts.origin, *facts.history.made) if site]
+    return [site.file for facts in heap.objects for site in (facts.origin, *facts.history.made) if site]

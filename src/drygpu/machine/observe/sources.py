@@ -10,7 +10,6 @@ import tokenize
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, ModuleType
-from typing import Any
 
 from drygpu.usercode import is_user_file
 
@@ -18,7 +17,7 @@ _MAX_CHARACTERS = 2_000_000
 _STARTED = time.time()
 
 
-def user_modules() -> dict[str, dict[str, Any]]:
+def user_modules() -> dict[str, dict[str, object]]:
     """The globals of each of the user's imported files."""
     found = {}
     for module in list(sys.modules.values()):

@@ -11,11 +11,12 @@ import torch
 
 from drygpu.machine import core, patch
 from drygpu.machine.observe import history
-from drygpu.protocol.snapshot import Line, Switch
+from drygpu.protocol.site import Site
+from drygpu.protocol.snapshot import Switch
 
 _KEPT = 8  # different lines for each switch; a rule that finds more than one names none of them anyway
 
-lines: dict[Switch, list[Line]] = {}  # the latest last
+lines: dict[Switch, list[Site]] = {}  # the latest last
 listeners: list[Callable[[Switch], None]] = []
 
 

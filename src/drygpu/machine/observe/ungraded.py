@@ -12,7 +12,7 @@ from drygpu.machine import patch
 from drygpu.machine.nccl import link
 from drygpu.machine.observe import history
 from drygpu.protocol.observations import Ungraded
-from drygpu.protocol.snapshot import Line
+from drygpu.protocol.site import Site
 
 _reported: dict[Hashable, list[str]] = {}
 
@@ -38,7 +38,7 @@ def report(
         connection.note(Ungraded(key, wrapper, {prefix + name: tuple(_path(model, name)) for name in names}))
 
 
-def _path(module: nn.Module | None, name: str) -> Iterator[tuple[str, Line]]:
+def _path(module: nn.Module | None, name: str) -> Iterator[tuple[str, Site]]:
     for attribute in name.split("."):
         if (known := history.find(module)) and (entry := known.assigned.get(attribute)) and entry.site:
             yield attribute, entry.site

@@ -20,6 +20,7 @@ from drygpu.machine.nccl import announcements
 from drygpu.machine.shortcuts import handlers
 from drygpu.protocol import records
 from drygpu.protocol.observations import FullLength
+from drygpu.protocol.site import Site
 from drygpu.usercode import is_user_file, user_line
 
 _NOTE = (
@@ -101,7 +102,7 @@ def _note_length(current: _Pass) -> None:
     if line and current.length is not None and current.groups and dist.is_initialized():
         from drygpu.machine.nccl import link
 
-        link.current().note(FullLength((line.file, line.line), current.length, tuple(current.groups)))
+        link.current().note(FullLength(Site(line.file, line.line), current.length, tuple(current.groups)))
 
 
 def _watch_join(module: Any) -> None:
