@@ -83,7 +83,7 @@ class OperatorError:
     op: str
     message: str
     operands: list[tuple[str, torch.Tensor]]
-    device_assert: bool
+    rule: str | None  # by which drygpu refuses the call, such as "device-assert"; None for torch's own errors
 
 
 error_listeners: list[Callable[[OperatorError], None]] = []

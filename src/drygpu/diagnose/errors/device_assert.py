@@ -26,7 +26,7 @@ class _Overrun:
 
 
 def explain(failure: Failure) -> Finding | None:
-    if "device-side assert" not in failure.headline:
+    if failure.rule != "device-assert" and "device-side assert" not in failure.headline:  # it may come as text
         return None
     operator = failure.operator
     if operator is None:

@@ -15,6 +15,7 @@ from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Finding
 
+# How torch's own checks word a mismatch.
 _WORDS = re.compile(
     r"same device|same GPU|different devices?|two devices|device type|expected device|[Ee]xpected .*to have device"
     r"|must be on (the )?(current )?device|should be on (the )?(GPU|device)|same dtype, memory and device"
@@ -31,11 +32,8 @@ _EACH_LATER_GPU = -0.001  # in a pipeline, what is left behind is on the earlier
 
 
 def is_mismatch(failure: Failure) -> bool:
-    return (
-        bool(_WORDS.search(failure.headline))
-        and "generator" not in failure.headline
-        and not failure.headline.startswith("Caught ")
-    )
+    in_torchs_words = _WORDS.search(failure.headline) and "generator" not in failure.headline
+    return (failure.rule == "device" or bool(in_torchs_words)) and not failure.headline.startswith("Caught ")
 
 
 def explain(failure: Failure) -> Finding | None:
@@ -59,9 +57,11 @@ def explain(failure: Failure) -> Finding | None:
             if verdict and verdict.cause:
                 accounts.append((_blame(failure, verdict, tensor, device, other, home), verdict, tensor, device, other))
     accounts = [account for account in accounts if account[0] > 0]  # the others are of tensors that are in place
-    if any(account[1].deliberate for account in accounts):  # then a model on a GPU is where it is meant to be too
+    kept = [tensor for _, verdict, tensor, *_ in accounts if verdict.deliberate and tensor]
+    if any(family.registrar(_kept_alias(failure, tensor)) for tensor in kept):
+        # Weights that are kept on the CPU by design say nothing against a model on a GPU.
         accounts = [account for account in accounts if not (account[1].fixed_gpu and account[1].subject)]
-    if not accounts and len(devices) < 2 and "same device" not in failure.headline:
+    if not accounts and len(devices) < 2 and failure.rule != "device" and "same device" not in failure.headline:
         return None
     if not accounts:
         fix = "Move one operand with `.to(other.device)`."

@@ -42,15 +42,17 @@ def explain(failure: Failure) -> Finding | None:
     related = []
     if (visible := failure.snapshot.visible) and visible != ",".join(map(str, range(count))):
         message += f" CUDA_VISIBLE_DEVICES={visible} numbers the GPUs that it lists from 0."
-        related = [
-            syntax.where(node, "the GPUs are narrowed here")
-            for node in failure.sources.nodes("CUDA_VISIBLE")
-            if syntax.literal(node) == "CUDA_VISIBLE_DEVICES"
-            and isinstance(getattr(syntax.parent(node), "ctx", None), ast.Store)
-        ]
+        related = [syntax.where(node, "the GPUs are narrowed here") for node in narrowings(flow)]
     return failure.finding(
         "invalid-ordinal", message, syntax.where(culprit) if culprit else failure.crash, fix, related
     )
+
+
+def narrowings(flow: Flow) -> list[ast.AST]:
+    """The assignments to CUDA_VISIBLE_DEVICES that may have run."""
+    names = (node for node in flow.sources.nodes("CUDA_VISIBLE") if syntax.literal(node) == "CUDA_VISIBLE_DEVICES")
+    stored = (node for node in names if isinstance(getattr(syntax.parent(node), "ctx", None), ast.Store))
+    return list(filter(flow.may_run, stored))
 
 
 def _device_arguments(flow: Flow) -> list[ast.AST]:

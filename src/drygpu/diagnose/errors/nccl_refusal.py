@@ -8,9 +8,11 @@ import re
 
 from drygpu.diagnose import misplaced, rank_devices
 from drygpu.diagnose.cluster import named, sentence
+from drygpu.diagnose.errors.invalid_ordinal import narrowings
 from drygpu.diagnose.failure import Failure, located
+from drygpu.diagnose.misplaced import family
 from drygpu.diagnose.source.flow import Flow, tensor_arguments
-from drygpu.diagnose.source.syntax import called, file_of, header, literal, start, statement_of, text, where
+from drygpu.diagnose.source.syntax import called, file_of, header, literal, sole, start, statement_of, where, word
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import NcclRefusal
 from drygpu.protocol.records import of
@@ -136,9 +138,8 @@ def _wrong_gpu(failure: Failure, record: NcclRefusal, call: str) -> Finding:
         message = f"{sentence(named(record.twins))} use the same GPU in {call}. NCCL needs one GPU for each rank."
         if int(choice.local_rank or 0) >= choice.visible > 1 or max(record.twins) >= choice.visible == 1:
             fix = "Start at most one rank for each GPU that the node has, and let each see its own."
-            return failure.finding(
-                "duplicate-gpu", f"{message} This rank sees {choice.visible}.", _modulo(failure), fix
-            )
+            cause, listed = _modulo(failure)
+            return failure.finding("duplicate-gpu", f"{message} This rank sees {choice.visible}.", cause, fix, listed)
     # DDP's constructor makes its own tensors, on the GPU that the model was moved to.
     wrapping = failure.library_frame("parallel/distributed.py", "__init__")
     model = wrapping.locals.get("module") if wrapping else None
@@ -148,15 +149,12 @@ def _wrong_gpu(failure: Failure, record: NcclRefusal, call: str) -> Finding:
     return failure.finding(wrong.kind, f"{message} {wrong.why}".strip(), wrong.cause, wrong.fix, wrong.related)
 
 
-def _modulo(failure: Failure) -> Location | None:
-    """The line that folds more ranks onto fewer GPUs, or hides the others."""
-    for node in failure.sources.nodes("CUDA_VISIBLE_DEVICES"):
-        if literal(node) == "CUDA_VISIBLE_DEVICES":
-            return where(node)
-    folds = (
-        node for node in failure.sources.nodes("%") if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)
-    )
-    return next((where(node) for node in folds if "device_count" in text(node.right)), None)
+def _modulo(failure: Failure) -> tuple[Location | None, list[Location]]:
+    """The line that folds more ranks onto fewer GPUs on the way to set_device, or the one that hides the others."""
+    flow = Flow(failure)
+    nodes = flow.upstream(*header(failure.sources.statement(failure.switched("current device"))))
+    folds = [node for node in nodes if isinstance(getattr(node, "op", None), ast.Mod)]
+    return sole(folds or narrowings(flow), "this may leave the ranks one GPU")
 
 
 def _site(failure: Failure) -> Site | None:
@@ -181,12 +179,13 @@ def _upstream(failure: Failure, *, every: bool = False) -> list[ast.AST]:
 
 
 def _typed(failure: Failure, dtype: str) -> Location | None:
+    wrapper = failure.instance("DistributedDataParallel")
+    for _, tensor in wrapper.state() if wrapper else ():
+        if tensor.dtype == dtype and (link := family.registrar(tensor)):
+            return family.assignment(*link, failure)
     words = (dtype, *_ALIASES.get(dtype, ()))
-    nodes = _upstream(failure)
-    if failure.library_frame("parallel/distributed.py"):  # then it is a buffer, anywhere in the model
-        nodes += [node for word in words for node in failure.sources.nodes(word)]
-    mentions = (node for node in nodes if (called(node) or getattr(node, "attr", "") or literal(node)) in words)
-    return next((where(node) for node in mentions), None)
+    mentions = (node for node in _upstream(failure) if (word(node) or literal(node)) in words)
+    return next(map(where, mentions), None)
 
 
 def _strided(failure: Failure, record: NcclRefusal) -> Location | None:

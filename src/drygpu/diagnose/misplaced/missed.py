@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from drygpu.diagnose.failure import Value
 from drygpu.diagnose.misplaced import advice, spellings
-from drygpu.diagnose.misplaced.verdict import DEFECT, LIKELY, Verdict
+from drygpu.diagnose.misplaced.verdict import DEFECT, LIKELY, OMISSION, Verdict
 from drygpu.diagnose.source import bindings, syntax
 from drygpu.diagnose.source.flow import Flow
 
@@ -58,6 +58,22 @@ def of_name(flow: Flow, use: ast.Name | ast.Attribute, device: str) -> Verdict |
             named = any(each and syntax.text(each) == name for each in (holder, items))
             if named and (region or since < syntax.start(move) < syntax.start(use)) and (verdict := _judge(flow, move)):
                 return verdict
+    return None
+
+
+def skipped(flow: Flow, use: ast.Name, found: list[bindings.Binding], tensor: Value) -> Verdict | None:
+    """`x = x.cuda()` in a branch that did not run, since `x` is still on the CPU where it is used."""
+    around = set(syntax.ancestors(use))
+    for binding in found if tensor.device == "cpu" else ():
+        move, branch = binding.value, syntax.parent(binding.statement)
+        if move is None or not isinstance(branch, ast.If) or branch in around or not spellings.is_move(move, flow):
+            continue
+        to_gpu = str(spellings.destination(move, flow)).startswith(("cuda", "gpu"))
+        if to_gpu and syntax.word(syntax.receiver(move)) == use.id:
+            why = f"`{syntax.text(move)}` would move it, but the program does not take that branch."
+            fix = "Make that move whenever the tensors that it meets are on a GPU."
+            related = (syntax.where(move, "this move is skipped"),)
+            return Verdict("input-not-moved", syntax.where(branch.test), why, fix, OMISSION, related=related)
     return None
 
 

@@ -135,6 +135,8 @@ class Trace:
 
     def _name(self, use: ast.Name, known: Value | None) -> Verdict | None:
         found, passed = self.flow.definitions(use)
+        if known is not None and (verdict := missed.skipped(self.flow, use, found, known)):
+            return verdict
         for binding in found:
             if verdict := self._batch(binding, known) or self._first(self.flow.bound(binding), known):
                 return verdict
@@ -206,6 +208,12 @@ class Trace:
             return self._first(operands(node)[: 2 if syntax.called(node).endswith("_like") else 1])
         return self._first(operands(node))
 
+    def _own_weight(self, node: ast.AST) -> Value | None:
+        """A weight of the module whose method holds a node, if all of its weights are on this device."""
+        own = self.flow.value(syntax.variable_at(node, "self"))
+        is_here = own is not None and own.is_module and family.devices(own) == {self.device}
+        return next(tensor for _, tensor in own.state()) if own and is_here else None
+
     def _placement(self, node: ast.Call, argument: ast.expr | None) -> Verdict | None:
         destination = spellings.destination(node, self.flow)
         if not spellings.may_be(destination, self.device):
@@ -218,4 +226,6 @@ class Trace:
             return verdict if verdict.weight >= OMISSION else None  # it only takes after another tensor
         if destination is None and self.device == "cpu":
             return None
+        if self.device == "cpu" and not isinstance(argument, ast.Constant) and (weight := self._own_weight(node)):
+            return registered.explain(self.flow, weight)  # the line only follows its model
         return placed.on_purpose(self.flow, node, argument, destination, self.device)

@@ -44,5 +44,5 @@ def misplaced(error: Exception, kernel: str, operands: Mapping[str, Any]) -> Exc
     tensors = [(name, value) for name, value in operands.items() if isinstance(value, torch.Tensor)]
     for listener in core.error_listeners:
         with records.guard(f"describing the operands of {kernel}"), torch.no_grad():
-            listener(core.OperatorError(kernel, str(error), tensors, False))
+            listener(core.OperatorError(kernel, str(error), tensors, "device"))
     return error

@@ -19,7 +19,7 @@ _MAX_OPERANDS = 256
 class KernelError(NamedTuple):
     name: str
     message: str
-    device_assert: bool
+    rule: str | None
     operands: list[tuple[str, Thing]]
     site: Site | None
     thread: int
@@ -42,10 +42,10 @@ def _failed(error: core.OperatorError) -> None:
         operands = []
         for name, tensor in _sample(error.operands):
             facts = tensors.describe(tensor)
-            facts.extremes = tensors.extremes(tensor) if error.device_assert else None
+            facts.extremes = tensors.extremes(tensor) if error.rule == "device-assert" else None
             operands.append((name, facts))
         site = history.user_site(sys._getframe())
-        _recent.append(KernelError(error.op, error.message, error.device_assert, operands, site, threading.get_ident()))
+        _recent.append(KernelError(error.op, error.message, error.rule, operands, site, threading.get_ident()))
 
 
 def _sample(operands: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -63,7 +63,7 @@ def behind(message: str, site: Site | None) -> KernelError | None:
     """The kernel error that became the exception with this message, raised under this line of the user's."""
     recent = list(_recent)
     if "device-side assert" in message:  # it sticks, so later calls fail for the first one's sake
-        return next((error for error in reversed(recent) if error.device_assert), None)
+        return next((error for error in reversed(recent) if error.rule == "device-assert"), None)
     matches = [
         error for error in recent if error.site in (site, None) and error.message.partition("\n")[0].strip() in message
     ]

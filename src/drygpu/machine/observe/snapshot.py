@@ -127,9 +127,8 @@ def _error(error: BaseException, stack: list[Step], heap: Heap) -> Error:
     if failed := operators.behind(message, site):
         operands = [(name, heap.add_facts(facts)) for name, facts in failed.operands]
         kernel = Kernel(failed.name, failed.message, operands, failed.site)
-    return Error(
-        type(error).__name__, message, frames[::-1], kernel, inspect.getattr_static(error, "drygpu_rule", None)
-    )
+    rule = inspect.getattr_static(error, "drygpu_rule", None) or (failed.rule if failed else None)
+    return Error(type(error).__name__, message, frames[::-1], kernel, rule)
 
 
 def _frame(frame: FrameType, line: int, instruction: int, heap: Heap) -> Frame:

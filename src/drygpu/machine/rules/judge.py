@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,19 +16,28 @@ from drygpu.protocol import records
 # Other packages' operators that were built for the CPU alone, and stand for their CUDA build.
 cpu_only: set[str] = set()
 
+_CHECKS = {
+    "device": devices.check,
+    "argument": arguments.check,
+    "dtype": dtypes.check,
+    "determinism": determinism.check,
+}
+_refused = threading.local()  # the rule of the refusal that the core is throwing, until it reports the failure
+
 
 def _judge(op: str, values: Sequence[Any]) -> Refusal | int | None:
     """A refusal, or the GPU that runs the call, or None for the first GPU among its arguments."""
     call = Call(op, values)
     if call["generator"] is not None and all(operand.tensor.is_cpu for operand in call.operands) and call.operands:
         return refusal("Expected a 'cpu' device type for generator but found 'cuda'")
-    wrong = devices.check(call) or arguments.check(call) or dtypes.check(call) or determinism.check(call)
-    if wrong:
-        return wrong
+    for rule, check in _CHECKS.items():
+        if wrong := check(call):
+            _refused.rule = rule
+            return wrong
     try:
         limits.check(call)
     except RuntimeError as error:
-        _announce(call, str(error), device_assert=False)
+        _announce(call, str(error), getattr(error, "drygpu_rule", None))
         raise
     temporaries.allocate(call)
     if op in cpu_only:
@@ -42,17 +52,17 @@ def _judge(op: str, values: Sequence[Any]) -> Refusal | int | None:
 
 def _failure(op: str, values: Sequence[Any], message: str) -> Refusal | bool | None:
     """True for a device-side assert, or CUDA's wording of the error, or None to let it pass as it is."""
-    call = Call(op, values)
+    call, rule = Call(op, values), vars(_refused).pop("rule", None)
     arguments.refuse_if_cuda_differs(call, message)
     on_gpu = any(operand.tensor.is_cuda for operand in call.operands[:1])
     device_assert = on_gpu and asserts.is_device_assert(call, message)
     reworded = dtypes.reword(call, message)
-    _announce(call, reworded[1] if reworded else message, device_assert=device_assert)
+    _announce(call, reworded[1] if reworded else message, "device-assert" if device_assert else rule)
     return device_assert or reworded
 
 
-def _announce(call: Call, message: str, *, device_assert: bool) -> None:
-    error = core.OperatorError(call.op, message, [(each.name, each.tensor) for each in call.operands], device_assert)
+def _announce(call: Call, message: str, rule: str | None) -> None:
+    error = core.OperatorError(call.op, message, [(each.name, each.tensor) for each in call.operands], rule)
     for listener in core.error_listeners:
         with records.guard(f"describing an error of {call.op}"), torch.no_grad():
             listener(error)
