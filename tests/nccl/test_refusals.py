@@ -122,6 +122,12 @@ ERRORS = {
         rows = [torch.empty(1, 3, device=device) for _ in range(world)]  # cause
         dist.gather(torch.ones(3, device=device), rows if rank == 0 else None, dst=0)
     """),
+    "pieces that keep a dimension": (REFUSAL, "invalid tensor size at index 0 (expected (3), got (1, 3))", """
+        table = torch.ones(world, 3, device=device)
+        rows = list(table.split(1))  # cause
+        mine = torch.empty(1, 3, device=device).view(3)
+        dist.scatter(mine, rows if rank == 0 else None, src=0)
+    """),
     "buffers that require a gradient": (REFUSAL, "a leaf Variable that requires grad", """
         buffers = [torch.zeros(2, device=device, requires_grad=True) for _ in range(world)]  # cause
         dist.all_gather(buffers, torch.ones(2, device=device))
@@ -230,13 +236,15 @@ def test_more_buffers_than_members_get_a_warning(expect):
     """)  # fmt: skip
 
 
-def test_a_batched_send_never_meets_a_plain_receive(cluster):
-    outcome = cluster("""
-        dist.all_reduce(value := torch.ones(2, device=device))
+@pytest.mark.parametrize("size", [2, 1 << 21], ids=["buffered", "large"])
+@pytest.mark.parametrize(("batched", "single"), [("isend", "recv"), ("irecv", "send")])
+def test_a_batched_call_never_meets_a_single_one(expect, size, batched, single):
+    outcome = expect("hung", "send-recv-deadlock", f"""
+        dist.all_reduce(value := torch.ones({size}, device=device))
         if rank:
-            dist.batch_isend_irecv([dist.P2POp(dist.isend, value, 0)])[0].wait()
+            dist.batch_isend_irecv([dist.P2POp(dist.{batched}, value, 0)])[0].wait()
         else:
-            dist.recv(value, 1)
+            dist.{single}(value, 1)  # cause
         value.sum().item()
-    """)
-    assert outcome.state == "hung", outcome.output
+    """)  # fmt: skip
+    assert "different communicators" in outcome.findings[0].message

@@ -98,6 +98,7 @@ class Cluster:
     ranks: dict[int, Standing]
     pairings: list[list[Call]]  # collectives that matched though the ranks stood at different places, oldest first
     buffered: list[Call]  # sends that ended only because a buffer took them
+    lone: list[Call]  # sends and receives whose other end has not been posted
 
     @cached_property
     def sources(self) -> Sources:

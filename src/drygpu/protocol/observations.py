@@ -110,6 +110,7 @@ class NcclRefusal(NamedTuple):
     dtype: str = ""
     device: str = ""
     origin: Site | None = None
+    is_view: bool = False  # then `origin` made the tensor's memory, and not its shape
     reduction: str = ""
     choice: GpuChoice | None = None
     bound: int | None = None  # the GPU that `device_id=` named

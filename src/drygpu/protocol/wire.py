@@ -20,6 +20,8 @@ def address(folder: str | os.PathLike[str]) -> str:
 
 # ---- Calls
 
+PAIR, COMPARISON = 1, 2  # the numbers of the channels on which ranks meet, besides 0 for the group's communicators
+
 
 class Channel(NamedTuple):
     """A queue of calls that pair up in order. Each member has a seat; a send is seat 0 and its receive seat 1.
@@ -32,6 +34,11 @@ class Channel(NamedTuple):
     purpose: Literal["connect", "collective", "transfer", "key"]
     number: int = 0  # which communicator of the group, gloo's tag, or the rank that waits for a key
     gloo: bool = False
+
+    @property
+    def is_of_pair(self) -> bool:
+        """Whether it uses the communicator that two ranks make for their single sends and receives."""
+        return not self.gloo and (self.purpose, self.number) in (("connect", PAIR), ("transfer", 0))
 
 
 class Signature(NamedTuple):

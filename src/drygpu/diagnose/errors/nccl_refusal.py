@@ -24,6 +24,7 @@ _STRIDING = set(
     broadcast_to""".split()
 )
 _CUTTING = {"narrow", "select", "chunk", "split", "tensor_split", "unbind", "hsplit"}
+_RESHAPING = _CUTTING | {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _ALIASES = {"int16": ("short", "ShortTensor")}
 _WIDER = {"int16": "int32", "uint16": "int32"}
 # For the rules whose cause is the failing call itself.
@@ -76,7 +77,9 @@ def refusal(failure: Failure) -> Finding | None:
     if rule == "pair":
         message = f"The buffers of {call} do not fit together: {failure.headline.rstrip('.')}."
         fix = "Make the buffers from the tensor itself, with its device, dtype and shape, one for each member."
-        return failure.finding(KIND, message, made or failure.crash, fix)
+        reshaped = record.is_view and re.search("size|[Dd]im", record.message)
+        cause = _reshaped(failure, record) if reshaped else made
+        return failure.finding(KIND, message, cause or failure.crash, fix, [made])
     if rule == "float8":
         message = f"{call} reduces a tensor of {record.dtype}. NCCL reduces only float8_e4m3fn and float8_e5m2, "
         message += "and only on GPUs of compute capability 9.0 or more, such as the H100."
@@ -186,6 +189,17 @@ def _typed(failure: Failure, dtype: str) -> Location | None:
     words = (dtype, *_ALIASES.get(dtype, ()))
     mentions = (node for node in _upstream(failure) if (word(node) or literal(node)) in words)
     return next(map(where, mentions), None)
+
+
+def _reshaped(failure: Failure, record: NcclRefusal) -> Location | None:
+    """The last step that shaped a view, on its way from the line that made its memory to the failing call."""
+    origin, flow = failure.sources.at(record.origin), Flow(failure.sources)
+    views = (node for node in _upstream(failure) if called(node) in _RESHAPING or _is_slice(node))
+    return next((where(node) for node in views if origin and origin in flow.upstream(node)), None)
+
+
+def _is_slice(node: ast.AST) -> bool:
+    return isinstance(node, ast.Subscript) and any(isinstance(part, ast.Slice) for part in ast.walk(node.slice))
 
 
 def _strided(failure: Failure, record: NcclRefusal) -> Location | None:

@@ -41,6 +41,7 @@ def explain(cluster: Cluster, knot: Knot, *, certain: bool) -> Finding:
     rules: tuple[Callable[[Cluster, Knot], Reason | None], ...] = (
         _store_key,
         _group_names,
+        _batched_and_single,
         _communicators,
         _skipped,
         _sizes,
@@ -120,6 +121,26 @@ def _group_names(cluster: Cluster, knot: Knot) -> Reason | None:
 
 def _differ(histories: list[Mapping[int, NewGroup]]) -> bool:
     return len({tuple(call.members for call in made.values()) for made in histories}) > 1
+
+
+def _batched_and_single(cluster: Cluster, knot: Knot) -> Reason | None:
+    """Both ends of a transfer are posted, but on different communicators."""
+    lone = [call for call in cluster.lone if call.peer is not None and not call.part.channel.gloo]
+    for single in (call for call in lone if call.part.channel.is_of_pair):
+        for batched in (call for call in lone if not call.part.channel.is_of_pair):
+            if (
+                (single.rank, single.peer) == (batched.peer, batched.rank)
+                and single.part.channel.group == batched.part.channel.group
+                and single.part.call != batched.part.call
+                and knot.calls[0].rank in (single.rank, batched.rank)
+            ):
+                message = (
+                    f"Rank {single.rank} makes a single {single.name}, and rank {batched.rank} puts the other end in a "
+                    "batch. NCCL runs the two on different communicators, so they never meet."
+                )
+                fix = "Use batch_isend_irecv on both ranks, or on neither."
+                return Reason(DEADLOCK, message, line_of(single.site), fix, (line_of(batched.site, "the batch"),))
+    return None
 
 
 def _communicators(cluster: Cluster, knot: Knot) -> Reason | None:

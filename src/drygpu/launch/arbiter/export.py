@@ -42,7 +42,8 @@ def cluster(job: Job, unfinished: Iterable[Operation]) -> Cluster:
                 parts = zip(first.slots, first.post.parts, strict=True)
                 standing.call = _call(first, next(part for slot, part in parts if slot in first.unmatched))
     buffered = [_call(*slot.seats[0]) for _, slot in job.buffered.values()]
-    return Cluster(standings, [_knot(slot).calls for slot in job.pairings.values()], buffered)
+    pairings = [_knot(slot).calls for slot in job.pairings.values()]
+    return Cluster(standings, pairings, buffered, [_call(*seat) for seat in job.lone_transfers()])
 
 
 def _state(job: Job, number: int) -> str:

@@ -66,6 +66,7 @@ class Operation:
             slot
             for slot, part in zip(self.slots, self.post.parts, strict=True)
             if slot in self.unmatched and part.call == "send" and not part.channel.gloo and not slot.mismatched
+            if part.channel.purpose == "transfer"  # and not the meeting that makes a pair's communicator
             if sum(part.signature.counts) * part.signature.itemsize <= LARGEST_BUFFERED
         ]
 
@@ -140,6 +141,11 @@ class Job:
             del self._slots[slot.channel, slot.index]
         operation.buffered, operation.unmatched = operation.unmatched, set()  # so that it brings no parcels
         self._advance([operation])
+
+    def lone_transfers(self) -> list[tuple[Operation, wire.Part]]:
+        """The sends and receives whose other end has not been posted."""
+        seats = (seat for slot in self._slots.values() if slot.missing for seat in slot.seats.values())
+        return [(operation, part) for operation, part in seats if part.call in ("send", "recv")]
 
     def collected(self, rank: Rank, number: int) -> None:
         for slot in rank.uncollected.pop(number, ()):

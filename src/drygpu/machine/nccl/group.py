@@ -21,7 +21,6 @@ from drygpu.protocol import wire
 from drygpu.protocol.observations import Communicator, GpuChoice
 
 _ZERO = wire.Parcel((0, 4), bytes(4))  # what a barrier reduces
-_PAIR, _COMPARISON = 1, 2  # the numbers of the channels on which ranks meet, besides 0 for the group's communicators
 _DUPLICATE = (
     "NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details)\n"
     "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
@@ -110,7 +109,7 @@ class Group:
             and "coalesced" not in operator
         ):
             mine += f", TensorShape={list(plan.subject.shape)}, TensorDtypes={name_of(plan.subject.dtype)}"
-        channel = wire.Channel(self.name, self.seat.members, "connect", _COMPARISON, gloo=True)
+        channel = wire.Channel(self.name, self.seat.members, "connect", wire.COMPARISON, gloo=True)
         for seat, theirs in enumerate(meet(channel, self.seat.number, plan.call, mine.encode())):
             if theirs.decode() != mine:
                 error = RuntimeError(
@@ -173,7 +172,7 @@ class Group:
     def _connect_pair(self, peer: int, device: int, plan: Plan) -> None:
         if peer not in self._pairs and peer != self.seat.number:
             seats = sorted((self.seat.number, peer))
-            channel = wire.Channel(self.name, tuple(self.seat.members[seat] for seat in seats), "connect", _PAIR)
+            channel = wire.Channel(self.name, tuple(self.seat.members[seat] for seat in seats), "connect", wire.PAIR)
             self._meet(channel, seats.index(self.seat.number), device, plan.call, plan.subject)
             self._pairs.add(peer)
 

@@ -31,6 +31,7 @@ def mark(error: Exception, rule: str, call: str, tensor: Tensor | None = None, *
     if tensor is not None:
         origin = None if tensor.is_sparse else core.origin(tensor)
         facts |= {"dtype": dtype_name(tensor), "device": str(tensor.device), "origin": origin}
+        facts["is_view"] = tensor._is_view()
     records.write(NcclRefusal(rule, call, str(error), **facts))
     error.drygpu_rule = rule  # type: ignore[attr-defined]
 
