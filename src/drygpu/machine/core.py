@@ -52,6 +52,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "set_sync_debug_mode": (None, c_int),
     "is_capturing": (c_bool,),
     "set_capturing": (None, c_bool),
+    "checksum": (c_bool, c_void_p, c_void_p),
+    "last_writer": (c_void_p, c_void_p),
+    "overflow_mark": (c_int64, c_void_p),
+    "cut_mark": (c_int64, c_void_p),
+    "mark_cut": (None, c_void_p, c_int64),
+    "drop_cuts_before": (None, c_int64),
     "memory_stats": (None, c_int, c_void_p),
     "reset_peak_stats": (None, c_int),
     "reset_accumulated_stats": (None, c_int),
@@ -161,6 +167,12 @@ def origin(tensor: torch.Tensor) -> Site | None:
     """The user's expression that was running when this tensor's storage was allocated."""
     with torch._C.DisableTorchFunction():
         return site_at(native.origin(tensor._cdata))
+
+
+def last_writer(tensor: torch.Tensor) -> Site | None:
+    """The user's expression that last wrote to this GPU tensor's storage. A backward pass has none."""
+    with torch._C.DisableTorchFunction():
+        return site_at(native.last_writer(tensor._cdata))
 
 
 def host_view(tensor: torch.Tensor) -> torch.Tensor:

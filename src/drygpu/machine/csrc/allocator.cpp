@@ -49,6 +49,7 @@ static void tell_profiler(const Block& block, int64_t change) {
 static void free_block(void* context) {
   std::unique_ptr<Block> block(static_cast<Block*>(context));
   if (!block) return;
+  if (C10_UNLIKELY(block->loan)) note_free(*block);
   with_ledger(block->device, [&](Ledger& ledger) { ledger.remove(*block); });
   tell_profiler(*block, -static_cast<int64_t>(block->size));
 }
@@ -67,6 +68,7 @@ static BlockPointer enter_block(size_t bytes, DeviceIndex device, const Site* si
 }
 
 static c10::DataPtr back_with(BlockPointer block, c10::DataPtr host) {
+  note_allocation(*block);
   block->host = std::move(host);
   tell_profiler(*block, static_cast<int64_t>(block->size));
   Block* owned = block.release();
@@ -75,7 +77,11 @@ static c10::DataPtr back_with(BlockPointer block, c10::DataPtr host) {
 
 c10::DataPtr relabel(c10::DataPtr host, size_t bytes, DeviceIndex device, const Site* site) {
   if (!bytes) return {nullptr, nullptr, free_block, Device(kCuda, device)};
-  return back_with(enter_block(bytes, device, site), std::move(host));
+  c10::DataPtr memory = back_with(enter_block(bytes, device, site), std::move(host));
+  // A kernel's result is written as soon as it is allocated.
+  if (Block& block = *static_cast<Block*>(memory.get_context()); C10_UNLIKELY(block.loan))
+    note_stream_use(block, {.stream = block.home});
+  return memory;
 }
 
 Block* block_of(const c10::StorageImpl& storage) { return storage.data_ptr().cast_context<Block>(free_block); }
@@ -127,8 +133,9 @@ struct GpuAllocator final : compat::AllocatorInterface {
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 
   bool initialized() override { return true; }
-  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override { note_recorded_stream(pointer, stream); }
   void emptyCache(compat::PoolId) override {
+    forget_freed_blocks();
     for (DeviceIndex device = 0; device < kMaxGpus; device++)
       with_ledger(device, [](Ledger& ledger) { ledger.empty_cache(); });
   }

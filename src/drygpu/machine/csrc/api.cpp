@@ -158,6 +158,31 @@ void drygpu_set_sync_debug_mode(int mode) { g_sync_debug_mode = mode; }
 bool drygpu_is_capturing() { return g_capturing[current_stream(current_device())]; }
 void drygpu_set_capturing(bool capturing) { g_capturing[current_stream(current_device())] = capturing; }
 
+// ---- Evidence for warnings
+
+// For a tensor without gaps. False if it has no values.
+bool drygpu_checksum(c10::TensorImpl* tensor, uint64_t* out) {
+  return guarded([&] {
+    Tensor packed = from_python(tensor);
+    if (!has_values(packed)) return false;
+    *out = checksum(access_now(packed, 0, nullptr).begin, packed.nbytes());
+    return true;
+  });
+}
+const Site* drygpu_last_writer(c10::TensorImpl* tensor) {
+  Block* block = block_behind(tensor);
+  return block ? block->write.site : nullptr;
+}
+int64_t drygpu_overflow_mark(c10::TensorImpl* tensor) {
+  return guarded([&] {
+    int64_t token = marks_on(from_python(tensor)).overflow;
+    return token && !is_finite(from_python(tensor)) ? token : 0;
+  });
+}
+int64_t drygpu_cut_mark(c10::TensorImpl* tensor) { return marks_on(from_python(tensor)).cut; }
+void drygpu_mark_cut(c10::TensorImpl* tensor, int64_t token) { mark_cut(from_python(tensor), token); }
+void drygpu_drop_cuts_before(int64_t token) { g_oldest_cut = token; }
+
 // ---- Memory
 
 // Fills `out` in the order that cuda/memory.py reads.

@@ -84,6 +84,33 @@ void host_waits(StreamSlot stream);
 bool syncs_are_watched(StreamSlot stream);
 void debug_sync(StreamSlot stream);  // before the host waits: an error in sync debug mode and in graph capture
 
+// ---- marks.cpp
+
+// Python's tokens for what has gone into a block's numbers, or 0.
+struct Marks {
+  int64_t overflow = 0;  // the operator that made its inf or NaN from finite numbers
+  int64_t cut = 0;       // a collective that passes no gradient back
+};
+
+// ---- reuse.cpp
+
+// The latest use of a block by another stream than the one that allocated it.
+struct Loan {
+  Access use;
+  const Site* made;
+  bool inherited;  // from the tensor that had this memory before
+};
+
+void note_allocation(Block& block);
+void note_stream_use(Block& block, const Access& now);
+void note_recorded_stream(const c10::DataPtr& pointer, const c10::Stream& stream);
+void note_free(const Block& block);  // of one that has a loan
+void forget_freed_blocks();
+
+// ---- uploads.cpp
+
+void review_finished_uploads();
+
 // ---- allocator.cpp
 
 struct Extent;
@@ -98,6 +125,10 @@ struct Block {
   const Site* site = nullptr;
   std::atomic<int64_t> deferred{0};  // Python's token for a collective that has yet to fill it, or 0
   int64_t overwritten = 0;           // Python's token for the CUDA graph whose next run took its memory, or 0
+  Marks marks;
+  std::unique_ptr<Loan> loan;
+  uint64_t recorded = 0;  // a bit for each stream that record_stream has named
+  StreamSlot home = 0;    // the stream that allocated it
   Access write, read;
   DeviceIndex device = 0;
 };

@@ -74,6 +74,9 @@ struct Guard final : compat::GuardInterface {
     drain(device);
     host_waits_for_device(device);
   }
+  void recordDataPtrOnStream(const c10::DataPtr& pointer, const c10::Stream& stream) const override {
+    note_recorded_stream(pointer, stream);
+  }
   void waitStream(const c10::Stream& waiter, const c10::Stream& source) const override {
     stream_waits(slot(waiter), slot(source));
   }

@@ -227,6 +227,9 @@ class Kernel final : public c10::OperatorKernel {
                                      : default_generator(current_device()));
     }
 
+    std::optional<Trace> trace;
+    if (C10_UNLIKELY(any_is_traced(arguments)) && !rule_.resizes) trace.emplace(arguments, written_);
+
     if (has(rule_.substituted_dtypes, dtype))
       op.callBoxedForDispatchKey(kPythonKey, stack);
     else if (!update_ || !update_each(update_, stack))
@@ -245,6 +248,7 @@ class Kernel final : public c10::OperatorKernel {
           return is_argument ? call.original(std::move(result)) : call.adopt(std::move(result));
         });
     }
+    if (trace) trace->finish(op.operator_name().name, c10::ArrayRef(stack).slice(base));
   }
 };
 

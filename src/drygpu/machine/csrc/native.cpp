@@ -71,6 +71,7 @@ static Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   }
   bool with_host = to.is_cpu() || from.is_cpu();
   if (with_host && !non_blocking) debug_sync(stream);
+  if (with_host) review_uploads_of(to.is_cpu() ? to : from);
 
   const Site* site = Call::run({.device = device}, [&](Call& call) {
     Tensor source_alias = call.alias(from, false);
@@ -79,6 +80,9 @@ static Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
     return call.site();
   });
   if (between_gpus) stream_waits(source, stream);
+  trace_copy(to, from);
+  if (from.is_cpu() && non_blocking && from.numel() && is_pinned(from.const_data_ptr()))
+    note_upload(from, stream, site);
 
   // A copy to the host is asynchronous only if the memory is pinned.
   if (to.is_cpu() && non_blocking && to.numel() && is_pinned(to.const_data_ptr()))
@@ -113,8 +117,9 @@ static Tensor& set_empty(Tensor& tensor) {
   return set_storage(tensor, c10::Storage({}, 0, gpu_allocator(), true), 0, none, {});
 }
 
-// Memory is never reused while a stream might still need it, because no stream is ever behind.
-static void record_stream(Tensor&, c10::Stream) {}
+static void record_stream(Tensor& tensor, c10::Stream stream) {
+  note_recorded_stream(tensor.storage().data_ptr(), stream);
+}
 
 // torch's copy-on-write needs a DataPtr whose context is the data itself, and ours has a Block as its context.
 static Tensor lazy_clone(const Tensor& tensor) { return tensor.clone(); }
@@ -129,6 +134,7 @@ static void install_native_kernels() {
       .impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage))
       .impl("set_", TORCH_FN(set_empty))
       .impl("_lazy_clone", TORCH_FN(lazy_clone))
+      .impl("detach", TORCH_FN(detach))
       .impl("record_stream", TORCH_FN(record_stream))
       // The commonest views, without the cost of boxing.
       .impl("view", TORCH_FN(at::cpu::view_symint))

@@ -54,6 +54,7 @@ static void host_waits(const Clock& clock) {
     merge(g_host_clock, clock);
   }
   forget_finished_copies();
+  review_finished_uploads();
 }
 
 void stream_waits(StreamSlot waiter, StreamSlot source) { stream_waits(waiter, end_epoch(source)); }
@@ -102,6 +103,7 @@ static bool races(const Access& earlier, const Access& now) {
 
 void note_access(const Tensor& tensor, Block& block, bool writes, const Site* site) {
   Access now = access_now(tensor, current_stream(block.device), site);
+  if (C10_UNLIKELY(now.stream != block.home || block.loan)) note_stream_use(block, now);
   bool after_write = races(block.write, now);
   if (C10_UNLIKELY(after_write || (writes && races(block.read, now)))) {
     Access earlier = after_write ? block.write : block.read;

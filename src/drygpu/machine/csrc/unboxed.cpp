@@ -45,7 +45,7 @@ class Unboxed {
 
   void see(Kernel::Survey&, size_t, const c10::Scalar&) const {}
   void see(Kernel::Survey& survey, size_t position, const Tensor& tensor) const {
-    survey.doubtful |= !is_dense(tensor);
+    survey.doubtful |= !is_dense(tensor) || is_traced(tensor);
     kernel_.see(survey, position, tensor);
   }
 

@@ -45,6 +45,8 @@ class NcclWork:
             raise dist.DistBackendError(f"Watchdog caught collective operation timeout: ran for {milliseconds} ms")
         if self._blocks or self.call.operation.ended:
             self.call.wait("host")
+        if self._blocks:  # the host has then waited for all that came before the call on its stream
+            torch.cuda.current_stream(self.call.device).query()
         return True
 
     def is_completed(self, original: Callable[[], bool]) -> bool:

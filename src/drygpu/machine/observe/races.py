@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 import sys
 
 from drygpu import usercode
@@ -10,6 +12,8 @@ from drygpu.machine import core
 from drygpu.machine.cuda import streams
 from drygpu.protocol import records
 from drygpu.protocol.site import site_at
+
+_ASKS_FOR_COPY = re.compile(r"non_blocking|\.(to|cuda|copy_)\(")
 
 # A library orders its own streams, or gets by without, as Lightning does around DDP. No line of the user's could.
 _library_streams: set[tuple[int, int]] = set()
@@ -67,7 +71,46 @@ def _early_read(site: int, copy_site: int) -> None:
     )
 
 
+def _reused_early(made: int, home: int, use: int, user: int, reuse: int, device: int) -> None:
+    if (device, home) in _library_streams or (device, user) in _library_streams:
+        return
+    cause = _location(made)
+    related = (_location(use, f"{_stream(user)} uses it here"), _location(reuse, "this tensor can get its memory"))
+    records.write_finding(
+        Finding(
+            "missing-record-stream",
+            "warning",
+            f"A tensor that was allocated on {_stream(home)} is freed while {_stream(user)} may still be using it. "
+            f"The allocator can give its memory to the next tensor of {_stream(home)}, which then overwrites it.",
+            cause=cause,
+            related=tuple(each for each in related if each and (not cause or each.line != cause.line)),
+            fix="Call tensor.record_stream(stream) with the stream that uses the tensor.",
+        )
+    )
+
+
+def _source_overwritten(copy_site: int) -> None:
+    site = site_at(copy_site)
+    assert site is not None
+    text = "".join(linecache.getlines(site.file)[site.line - 1 : site.end_line or site.line])
+    if not _ASKS_FOR_COPY.search(text):
+        return  # a library stages its own tensors, and no line of the user's could wait for them
+    records.write_finding(
+        Finding(
+            "pinned-source-overwritten",
+            "warning",
+            "A pinned tensor is changed before anything has waited for its non-blocking copy to the GPU. The copy "
+            "reads its source when the stream gets there, so the GPU may get the new values, or some of each.",
+            cause=site.location(),
+            fix="Record an event after the copy and call its synchronize() before the buffer is filled again, "
+            "or take a new pinned tensor each time.",
+        )
+    )
+
+
 def install() -> None:
+    core.answers("reused_early")(_reused_early)
+    core.answers("source_overwritten")(_source_overwritten)
     streams.creation_listeners.append(_note_new_stream)
     core.answers("stream_race")(_stream_race)
     core.answers("early_read")(_early_read)
