@@ -11,7 +11,8 @@ ENDS = {
     "error-in-waiting-rank store-key-never-set",
     "failed": "nccl-refusal duplicate-gpu global-rank-as-device unused-parameter",
     "passed": "collective-order load-without-map-location crowded-gpu forward-bypasses-ddp parameter-after-wrap "
-    "collective-not-awaited replicas-diverge sampler-without-set-epoch identical-batches nccl-timeout",
+    "collective-not-awaited replicas-diverge sampler-without-set-epoch identical-batches nccl-timeout "
+    "gather-without-gradient clip-by-local-norm padded-samples-in-metric concurrent-file-write",
 }
 KINDS = {kind: end for end, kinds in ENDS.items() for kind in kinds.split()}
 

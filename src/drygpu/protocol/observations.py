@@ -175,7 +175,7 @@ class TouchedGpu(NamedTuple):
     how: Literal["allocation", "load", "object"]
 
 
-# ---- Training with DDP
+# ---- Training on several ranks
 
 Model = tuple[str, int]  # its group, and how many models that group had wrapped by then
 
@@ -185,10 +185,18 @@ class DdpBuilt(NamedTuple):
     parameters: list[str]  # those that it reduces, in order
 
 
+# How ranks hold a parameter. "tensor parallel" is for one that a plan leaves out, "by hand" for one whose gradient the
+# program itself sums, and "replicas" for the copies that FSDP and DTensor keep.
+Spread = Literal["DDP", "replicas", "tensor parallel", "by hand", "shards"]
+
+
 class Replica(NamedTuple):
+    """Parameters of which these ranks hold copies, or shards."""
+
     key: Model
     members: tuple[int, ...]
     site: CallStack
+    how: Spread = "DDP"
 
 
 class Weights(NamedTuple):
@@ -201,6 +209,9 @@ class Weights(NamedTuple):
     forwards: int  # how many the model has made
     settings: str  # the optimizer's, as text
     optimizer: Site | None  # where it was built
+    rates: tuple[float, ...]
+    writers: Mapping[str, Site]  # what last wrote each weight
+    gradient_writers: Mapping[str, Site]  # only of those that the program wrote after the backward pass
 
     @property
     def key(self) -> Hashable:
@@ -251,6 +262,45 @@ class Gradients(NamedTuple):
     site: CallStack
     loader: CallStack | None
     by_ddp: bool
+
+
+class CutGradient(NamedTuple):
+    """A tensor that needs a gradient went through a collective that has none, and the result reached a loss."""
+
+    key: Hashable  # the same on every rank
+    call: str
+    members: tuple[int, ...]
+    site: CallStack
+    backward: CallStack
+    keeps_own: bool  # the tensor still gets a gradient from this rank's loss
+    loss: int | None  # its checksum
+
+
+class PaddedSum(NamedTuple):
+    """A call during or after a pass in which this rank's last sample is a repeat."""
+
+    sampler: Site
+    loop: CallStack
+    samples: int
+    dealt: int  # to all ranks together
+    own: int  # to this rank
+    call: str  # a collective, or "backward" if the pass trains
+    site: CallStack
+    counts: tuple[int, ...]  # which of `own` and one less are among the numbers that it sends
+
+    @property
+    def key(self) -> Hashable:
+        return self.loop.lines, self.site.lines, self.counts
+
+
+class FileWrite(NamedTuple):
+    path: str
+    collectives: tuple[tuple[tuple[int, ...], int], ...]  # how many the rank had made, by their groups' members
+    site: CallStack
+
+    @property
+    def key(self) -> Hashable:
+        return self.path, self.collectives
 
 
 class SameOrder(NamedTuple):

@@ -1,10 +1,11 @@
-"""What made DDP's replicas differ: the checksums show between which two lines it happened, and to what."""
+"""What made the copies of a weight differ: the checksums show between which two lines it happened, and to what."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from drygpu.diagnose.hangs.divergence import guards
 from drygpu.diagnose.hangs.rank_dependence import dependence, rank_use
@@ -13,11 +14,13 @@ from drygpu.diagnose.source.between import Reached, between
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Location
 from drygpu.protocol.observations import Weights
-from drygpu.protocol.site import CallStack
+from drygpu.protocol.site import CallStack, Site
 
 _OF_WEIGHTS = ("parameters", "named_parameters", "state_dict", "grad", "weight", "bias", "module")
 _WHOLE_MODEL = ("load_state_dict", "reset_parameters", "apply")
 _DRAWS = ("rand", "normal", "uniform", "trunc_normal", "orthogonal", "xavier", "kaiming", "bernoulli", "reset_param")
+
+What = Literal["steps", "gradients", "settings", "weights"]
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Difference:
     why: str
     cause: Location | None
     related: Sequence[Location] = ()
+    what: What = "weights"  # the first thing that differs
 
 
 def explain(flow: Flow, wrap: CallStack, moments: list[list[Weights]], name: str) -> Difference:
@@ -38,32 +42,55 @@ def explain(flow: Flow, wrap: CallStack, moments: list[list[Weights]], name: str
             for each in statements
             for test in _tests(flow, each)
         ]
-        return _judged("The ranks take their optimizer steps after different batches", tests, [])
+        return _judged("steps", "The ranks take their optimizer steps after different batches", tests, [])
     if len({each.gradients.get(name) for each in last} - {None}) > 1:
         reached = between(flow, last[0].backward, last[0].site)
-        lead = "The gradients are changed after DDP has averaged them"
-        return _judged(lead, *_writes(flow, reached, (node for node in reached if _writes_weights(flow, node))))
-    reached = between(flow, last[0].site if last else wrap, step)
+        writers = [each.gradient_writers.get(name) for each in last]
+        lead = "The gradients are changed after they are averaged" if any(writers) else "The gradients differ by rank"
+        return _of_writes(flow, "gradients", lead, reached, writers)
     if len({each.settings for each in last}) > 1:
-        reached = between(flow, moments[-3][0].site if len(moments) > 2 else wrap, last[0].site)
-        built = syntax.header(flow.sources.statement(last[0].optimizer))
-        settings = [each for call in built[:1] for each in operands(call) if "param" not in ast.unparse(each)]
-        reasons, others = _writes(flow, reached, (node for node in reached if _changes_settings(node)))
-        if use := rank_use(flow, *settings):
-            reasons.append((use, f"`{syntax.text(use)}` goes into them"))
-        return _judged("The optimizer's settings differ by rank", reasons, others)
-    lead = "The weights are changed outside the optimizer's step, and DDP copies no weights after the wrap"
-    return _judged(lead, *_writes(flow, reached, (node for node in reached if _writes_weights(flow, node))))
+        return of_settings(flow, wrap, moments[:-1])
+    reached = between(flow, last[0].site if last else wrap, step)
+    lead = "The weights are changed outside the optimizer's step, and nothing copies them between the ranks"
+    known = {*wrap.lines, *(line for each in last for line in each.site.lines)}
+    writers = [site for each in now if (site := each.writers.get(name)) and site.whole_line not in known]
+    found = _of_writes(flow, "weights", lead, reached, writers)
+    return found if found.cause or writers else replace(found, why="")
 
 
-def _judged(lead: str, reasons: Sequence[tuple[ast.AST, str]], others: list[ast.AST]) -> Difference:
+def of_settings(flow: Flow, wrap: CallStack, moments: list[list[Weights]]) -> Difference:
+    """The optimizers' settings differ at the last of these moments."""
+    now = moments[-1][0]
+    reached = between(flow, moments[-2][0].site if len(moments) > 1 else wrap, now.site)
+    built = syntax.header(flow.sources.statement(now.optimizer))
+    settings = [each for call in built[:1] for each in operands(call) if "param" not in ast.unparse(each)]
+    reasons, others = _writes(flow, reached, (node for node in reached if _changes_settings(node)))
+    if use := rank_use(flow, *settings):
+        reasons.append((use, f"`{syntax.text(use)}` goes into them"))
+    return _judged("settings", "The optimizer's settings differ by rank", reasons, others)
+
+
+def _of_writes(flow: Flow, what: What, lead: str, reached: Reached, writers: Iterable[Site | None]) -> Difference:
+    """`writers` were seen to write the tensor last. An earlier write may be the guilty one, so all are judged."""
+    statements = dict.fromkeys(filter(None, map(flow.sources.statement, writers)))
+    seen = [each.value if isinstance(each, ast.Expr) else each for each in statements if each in reached]
+    writes = list(dict.fromkeys([*seen, *(node for node in reached if _writes_weights(flow, node))]))
+    reasons, others = _writes(flow, reached, writes)
+    if len(reasons) > 1:
+        reasons = _writes(flow, reached, seen)[0] or reasons
+    elif not reasons and len(seen) == 1 and len(set(map(syntax.statement_of, writes))) == 1:
+        reasons = [(seen[0], f"`{syntax.text(seen[0])}` writes other numbers on each rank")]
+    return _judged(what, lead, reasons, others)
+
+
+def _judged(what: What, lead: str, reasons: Sequence[tuple[ast.AST, str]], others: list[ast.AST]) -> Difference:
     cause, _ = syntax.sole((node for node, _ in reasons), "")
     if cause:
-        return Difference(f"{lead}: {reasons[0][1]}", cause)
+        return Difference(f"{lead}: {reasons[0][1]}", cause, what=what)
     listed = [syntax.where(node, why) for node, why in reasons] or [
         syntax.where(node, "this runs then") for node in others
     ]
-    return Difference(lead, None, listed[:5])
+    return Difference(lead, None, listed[:5], what)
 
 
 def _writes(flow: Flow, reached: Reached, writes: Iterable[ast.AST]) -> tuple[list[tuple[ast.AST, str]], list[ast.AST]]:

@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from drygpu.diagnose import faults, rank_devices
 from drygpu.diagnose.cluster import Cluster, line_of
 from drygpu.diagnose.hangs import causes, groups, pairing
-from drygpu.diagnose.silent import repeated_data, replicas_diverge, uneven_shards
+from drygpu.diagnose.silent import (
+    concurrent_file_write,
+    gather_without_gradient,
+    padded_samples_in_metric,
+    repeated_data,
+    replicas_diverge,
+    uneven_shards,
+)
 from drygpu.findings import Finding
 
 
@@ -17,10 +24,13 @@ def warnings(cluster: Cluster) -> list[Finding]:
     for check in (
         pairing.warnings,
         replicas_diverge.warnings,
+        gather_without_gradient.warnings,
+        concurrent_file_write.warnings,
         uneven_shards.warnings,
         _buffered,
         groups.warnings,
         repeated_data.warnings,
+        padded_samples_in_metric.warnings,
         rank_devices.warnings,
     ):
         with faults.guard(f"comparing the ranks with {check.__module__}"):

@@ -1,4 +1,4 @@
-"""DDP replicas whose weights drift apart. The drift is measured; the observers' suspects only say why."""
+"""Copies of weights, or learning rates, that drift apart. The drift is measured; suspects only say why."""
 
 from __future__ import annotations
 
@@ -30,14 +30,43 @@ from drygpu.protocol.observations import Replica, Suspect, Weights
 from drygpu.protocol.site import CallStack
 
 _SAME_CHANGES = "After the wrap, change the weights and the gradients in the same way on every rank."
+_SAME_RATES = "Step the scheduler on every rank, and all_reduce any value that it is given."
+_SAME_START = "Use the same seed on every rank while the model is built, or broadcast the weights from one rank."
+_NOTES = {"DDP": "DDP wraps the model here", "by hand": "the gradients are summed here"}
+_SUM_GRADIENTS = (
+    "all_reduce this parameter's gradient over the tensor-parallel group before each step, or give it a place in "
+    "the plan, as SequenceParallel does for a norm."
+)
 
 
 def warnings(cluster: Cluster) -> Iterator[Finding]:
     for first in cluster.ranks.values():
-        for key, members, site in first.noted(Replica).values():
-            ranks = [cluster.ranks[member] for member in members]
-            if members[0] == first.rank and (drifted := _drifted(ranks, key)):
-                yield _finding(cluster, ranks, key, site, drifted)
+        for replica in (each for each in first.noted(Replica).values() if each.members[0] == first.rank):
+            ranks = [cluster.ranks[member] for member in replica.members]
+            if drifted := _drifted(ranks, replica.key):
+                yield _finding(cluster, ranks, replica, drifted)
+            elif moments := _until_rates_part(_moments(ranks, replica.key)):
+                yield _of_rates(cluster, replica, moments)
+
+
+def _until_rates_part(moments: list[list[Weights]]) -> list[list[Weights]]:
+    """Nothing if they agree at the last step. Shards have no copies whose drift would show it."""
+    steps = [moment for moment in moments if moment[0].rates]
+    differ = [len({frozenset(each.rates) for each in moment}) > 1 for moment in steps]
+    return steps[: differ.index(True) + 1] if differ[-2:] == [True, True] else []
+
+
+def _of_rates(cluster: Cluster, replica: Replica, moments: list[list[Weights]]) -> Finding:
+    found = Difference("The optimizer's settings differ by rank", None)
+    with faults.guard("explaining why learning rates differ"):
+        found = first_difference.of_settings(Flow(cluster.sources), replica.site, moments)
+    rates = {each.rates: rank for rank, each in reversed(list(zip(replica.members, moments[-1], strict=True)))}
+    shown = sorted((rank, ", ".join(f"{rate:g}" for rate in dict.fromkeys(each))) for each, rank in rates.items())
+    said = " and ".join(f"{text} on rank {rank}" for rank, text in shown[:2])
+    message = f"{found.why}. The learning rate of one model is {said}."
+    return Finding(
+        "replicas-diverge", "warning", message, found.cause, None, tuple(found.related), _SAME_RATES, replica.members
+    )
 
 
 def _drifted(ranks: list[Standing], key: object) -> list[str]:
@@ -68,16 +97,45 @@ def _suspects(rank: Standing, key: object) -> dict[str, Suspect]:
     return {each.what: each for each in rank.noted(Suspect).values() if each.model == key}
 
 
-def _finding(cluster: Cluster, ranks: list[Standing], key: object, wrap: CallStack, drifted: list[str]) -> Finding:
+def _finding(cluster: Cluster, ranks: list[Standing], replica: Replica, drifted: list[str]) -> Finding:
+    key, _, wrap, how = replica
     suspects = {what: facts for rank in reversed(ranks) for what, facts in _suspects(rank, key).items()}
     kind, fix, found = "replicas-diverge", _SAME_CHANGES, Difference("", None)
     with faults.guard("explaining why replicas drift apart"):
-        kind, found, fix = _reason(Flow(cluster.sources), suspects, wrap, _moments(ranks, key), drifted)
+        flow, moments = Flow(cluster.sources), _moments(ranks, key)
+        if how == "DDP":
+            kind, found, fix = _reason(flow, suspects, wrap, moments, drifted)
+        else:
+            found, fix = _reason_outside_ddp(flow, replica, _until_first(moments, drifted[0]), drifted[0])
     some = drifted[0] + (f" and {len(drifted) - 1} more parameters differ" if len(drifted) > 1 else " differs")
     lead = f"{found.why}." if found.why else "The replicas drift apart:"
-    related = others([found.cause], *found.related, line_of(wrap, "DDP wraps the model here"))
+    note = _NOTES.get(how, "the model is spread over the ranks here")
+    related = others([found.cause], *found.related, line_of(wrap, note))
     members = tuple(rank.rank for rank in ranks)
     return Finding(kind, "warning", f"{lead} {some} between the ranks.", found.cause, None, related, fix, members)
+
+
+def _until_first(moments: list[list[Weights]], name: str) -> list[list[Weights]]:
+    return moments[: 1 + next(place for place, moment in enumerate(moments) if name in _differing(moment))]
+
+
+def _reason_outside_ddp(
+    flow: Flow, replica: Replica, moments: list[list[Weights]], name: str
+) -> tuple[Difference, str]:
+    """Unlike DDP, these broadcast no weights, and tensor parallelism sums no gradient that its plan leaves out."""
+    found = first_difference.explain(flow, replica.site, moments, name)
+    if len(moments) == 1:
+        why = "The ranks start from different weights, and nothing copies them from one rank to the others"
+        written = moments[0][0].writers.get(name) if replica.how == "by hand" else None
+        cause = found.cause or (written.location() if written else line_of(replica.site))
+        return Difference(why, cause, found.related), _SAME_START
+    if replica.how == "tensor parallel" and found.what == "gradients" and not found.cause:
+        why = (
+            "The tensor-parallel plan leaves out a parameter whose gradient is not the same on every rank, as when "
+            "each rank applies it to its own heads, and nothing adds those gradients up"
+        )
+        return Difference(why, line_of(replica.site)), _SUM_GRADIENTS
+    return found, _SAME_RATES if found.what == "settings" else _SAME_CHANGES
 
 
 def _reason(
@@ -103,10 +161,9 @@ def _reason(
     bypass = _bypass(flow, suspects["bypass"].site, suspects["bypass"].classes) if "bypass" in suspects else None
     bypass = bypass or (_unhooked_bypass(flow, moments[-1][0].backward) if "idle" in suspects else None)
     if not bypass:
-        first = next(place for place, moment in enumerate(moments) if drifted[0] in _differing(moment))
-        found = first_difference.explain(flow, wrap, moments[: first + 1], drifted[0])
+        found = first_difference.explain(flow, wrap, _until_first(moments, drifted[0]), drifted[0])
         if "idle" not in suspects or (found.cause and not moments[-1][0].backward.frames):
-            return "replicas-diverge", found, _SAME_CHANGES
+            return "replicas-diverge", found, _SAME_RATES if found.what == "settings" else _SAME_CHANGES
     why = "The forward pass goes to the inner module and not through DDP, so the gradients are never averaged"
     fix = "Call the DDP wrapper itself in training, and keep `.module` for evaluation and saving."
     return "forward-bypasses-ddp", Difference(why, bypass or line_of(wrap)), fix

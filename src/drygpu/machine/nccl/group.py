@@ -213,6 +213,8 @@ class Group:
         pending.collect()
         pending.need([tensor for plan in plans for tensor in (*plan.inputs, *plan.outputs)])
         stack = Stack()
+        if first.peer is None:
+            announcements.planned(first, self.seat.members, stack)
         with pending.on_host():
             parts = [self._part(plan, number, stack) for plan in plans]
         after = pending.holding_stream(device) + ([self._last[lane]] if lane in self._last else [])

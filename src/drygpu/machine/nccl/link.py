@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from drygpu.machine.nccl import threads
+from drygpu.machine.nccl import announcements, threads
 from drygpu.machine.nccl.payloads import Outbox
 from drygpu.machine.nccl.sites import Stack, is_python_thread
 from drygpu.protocol import records, status, wire
@@ -98,6 +98,7 @@ class Link:
             sent = [part.parcel for part in parts if part.call == "send"]
             operation.parcels = [(sent.pop(0) if part.call == "recv" and sent else part.parcel,) for part in parts]
             return operation
+        announcements.posted(parts)
         self._posters.add(threading.get_ident())
         via, error = stack.via, sys.exc_info()[1]
         with self._lock:

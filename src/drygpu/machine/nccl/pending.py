@@ -138,6 +138,13 @@ def need(tensors: Sequence[torch.Tensor]) -> None:
                 each.wait()
 
 
+def settle_awaited(tensor: torch.Tensor) -> None:
+    """Wait as the next kernel on this tensor would, for the calls that the program has ordered it after."""
+    for each in list(_pending):
+        if each.awaited and each.writes(tensor.untyped_storage()._cdata):
+            each.wait()
+
+
 def is_unwritten(tensor: torch.Tensor) -> bool:
     return any(each.writes(tensor.untyped_storage()._cdata) for each in list(_pending))
 

@@ -42,8 +42,9 @@ def install() -> None:
     ):
         part.install()
     if torch.distributed.is_available():
-        from drygpu.machine.observe import rank_devices
+        from drygpu.machine.observe import layouts, rank_devices
 
+        layouts.install()
         rank_devices.install()
 
 

@@ -30,7 +30,7 @@ def see_inputs(model: object, members: tuple[int, ...], inputs: Any) -> None:
         return
     _steps[model] += 1
     tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
-    sums = tuple(fingerprint.of(tensor, whole=True) for tensor in tensors)
+    sums = tuple(fingerprint.of(tensor) for tensor in tensors)
     origin = core.origin(tensors[0]) if tensors and sums[0] is not None else None
     site = Stack().site(values=False)
     link.current().note(seen.Inputs((model, _steps[model]), members, sums, site, _loader_site(), origin))
@@ -46,7 +46,7 @@ def see_collective(call: str, inputs: Sequence[torch.Tensor], members: tuple[int
         gradient = inputs[-1]
         if gradient.is_floating_point() and gradient.any():  # DDP's map of used parameters is neither
             _steps[members] += 1
-            sums, site = (fingerprint.of(gradient, whole=True),), stack.site(values=False)
+            sums, site = (fingerprint.of(gradient),), stack.site(values=False)
             link.current().note(seen.Gradients((members, _steps[members]), members, sums, site, _loader_site(), by_ddp))
 
 

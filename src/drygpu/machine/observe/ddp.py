@@ -12,7 +12,7 @@ import torch
 from drygpu.machine import core
 from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
-from drygpu.machine.observe import fingerprint, history, ungraded
+from drygpu.machine.observe import copies, fingerprint, ungraded
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records
 from drygpu.protocol.site import CallStack
@@ -64,8 +64,7 @@ class Replica:
         self._trap_steps -= self._trap is not None
         if "bypass" in self._suspected or not self._trap_steps:
             self._disarm()
-        # Every one of the first 32 steps, then ever more rarely.
-        if (ddp := self._watched()) is None or step % (1 << max(step.bit_length() - 5, 0) * 2):
+        if (ddp := self._watched()) is None or not copies.is_due(step):
             return
         parameters = self._parameters(ddp)
         held = {id(each) for group in optimizer.param_groups for each in group["params"]}
@@ -104,15 +103,7 @@ class Replica:
         return {name: fingerprint.of(each) for name, each in parameters.items()}
 
     def _report(self, parameters: dict[str, torch.Tensor], moment: Hashable, optimizer: Any = None) -> None:
-        gradients = self._sums({name: each.grad for name, each in parameters.items()})
-        groups, known = getattr(optimizer, "param_groups", ()), history.find(optimizer)
-        settings = repr(
-            [{name: each for name, each in group.items() if isinstance(each, int | float)} for group in groups]
-        )
-        built = next(iter(known.made), None) if known else None
-        weights, site = self._sums(parameters), Stack().site(values=False)
-        facts = (weights, site, gradients, self._backward, self._forwards, settings, built)
-        link.current().note(seen.Weights(self.key, moment, *facts))
+        copies.report(self.key, moment, parameters, optimizer, self._backward, self._forwards)
 
     def _suspect(self, suspect: seen.Suspect) -> None:
         if suspect.what not in self._suspected:

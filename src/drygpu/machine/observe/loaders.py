@@ -14,6 +14,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from drygpu.machine import patch
 from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
+from drygpu.machine.observe import padding
 from drygpu.protocol import observations as seen
 from drygpu.protocol.site import CallStack, Site
 
@@ -77,6 +78,7 @@ def _begin(caller: object, result: None, iterator: Any, loader: Any, *arguments:
     shuffles = sampler is not None and type(sampler).__iter__ is DistributedSampler.__iter__ and sampler.shuffle
     order = (sampler.seed, sampler.epoch) if sampler is not None and shuffles else None
     _passes[iterator] = Pass(Stack().site(values=False), weakref.ref(sampler) if order else None, order)
+    padding.begin(loader, sampler, _passes[iterator].site)
 
 
 def _advance(current: Pass | None, *, ended: bool) -> None:

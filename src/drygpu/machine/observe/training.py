@@ -14,7 +14,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from drygpu.machine import patch
 from drygpu.machine.nccl import announcements, link
-from drygpu.machine.observe import batches, handlers, loaders, optimizers, ungraded
+from drygpu.machine.observe import (
+    batches,
+    clipping,
+    copies,
+    cut_gradients,
+    handlers,
+    layouts,
+    loaders,
+    optimizers,
+    padding,
+    shared_files,
+    ungraded,
+)
 from drygpu.machine.observe.ddp import Replica
 
 _replicas: weakref.WeakKeyDictionary[Any, Replica] = weakref.WeakKeyDictionary()
@@ -25,20 +37,23 @@ def joined() -> None:
     _install()
     for memory in (_replicas, _wrapped):
         memory.clear()
-    batches.forget()
-    loaders.forget()
-    ungraded.forget()
+    for part in (batches, copies, cut_gradients, loaders, padding, shared_files, ungraded):
+        part.forget()
 
 
 @functools.cache
 def _install() -> None:
-    loaders.install()
-    ungraded.install()
+    for part in (clipping, loaders, padding, shared_files, ungraded):
+        part.install()
     announcements.collective.listeners.append(lambda *call: handlers.calling())
-    patch.observe(torch.autograd, "backward", after=_after_backward)
+    patch.observe(torch.autograd, "backward", before=cut_gradients.before_backward, after=_after_backward)
     optimizers.step_listeners.append(_before_step)
     announcements.leaving.listeners.append(_leaving)
     announcements.collective.listeners.append(batches.see_collective)
+    announcements.collective.listeners.append(padding.see_collective)
+    announcements.planned.listeners.append(cut_gradients.see_collective)
+    announcements.planned.listeners.append(layouts.see_collective)
+    announcements.posted.listeners.append(shared_files.see_calls)
     patch.observe(DistributedDataParallel, "_ddp_init_helper", after=_wrapping)
     patch.observe(DistributedDataParallel, "_pre_forward", before=_before_forward)
 
@@ -59,6 +74,8 @@ def _before_forward(caller: FrameType, ddp: Any, /, *inputs: Any, **named: Any) 
 
 
 def _after_backward(caller: FrameType, *arguments: Any, **named: Any) -> None:
+    padding.after_backward(during_pass=loaders.latest is not None)
+    copies.after_backward()
     for replica in list(_replicas.values()):
         if len(replica.members) > 1:
             replica.after_backward()
@@ -67,6 +84,7 @@ def _after_backward(caller: FrameType, *arguments: Any, **named: Any) -> None:
 def _before_step(optimizer: Any) -> None:
     if not torch.compiler.is_compiling() and link.existing():
         loaders.stepped(optimizer)
+        copies.before_step(optimizer)
         for replica in list(_replicas.values()):
             if len(replica.members) > 1:
                 replica.before_step(optimizer)

@@ -1,0 +1,144 @@
+"""Checksums of the weights that several ranks should hold alike, taken before an optimizer's steps."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from drygpu.machine import core
+from drygpu.machine.nccl import link, pending
+from drygpu.machine.nccl.sites import Stack
+from drygpu.machine.observe import fingerprint, history, layouts
+from drygpu.protocol import observations as seen
+from drygpu.protocol.site import CallStack, Site
+
+_WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.")
+_GLIMPSE = 4096  # the elements of a gradient that show whether it was averaged
+
+
+@dataclass
+class Watch:
+    """One optimizer's parameters outside DDP."""
+
+    steps: int = 0
+    places: dict[seen.Model, dict[str, int]] = field(default_factory=dict)  # each one's place in the optimizer
+
+
+_watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
+_models: collections.Counter[str] = collections.Counter()  # in each group: every member counts alike
+_backward = CallStack()
+
+
+def forget() -> None:
+    _watches.clear()
+    _models.clear()
+
+
+def is_due(step: int) -> bool:
+    """Every one of the first 32 steps, then ever more rarely."""
+    return not step % (1 << max(step.bit_length() - 5, 0) * 2)
+
+
+def after_backward() -> None:
+    global _backward
+    if not _watches or any(watch.places for watch in _watches.values()):
+        _backward = Stack().site(values=False)
+
+
+def before_step(optimizer: Any) -> None:
+    is_new = optimizer not in _watches
+    watch = _watches.setdefault(optimizer, Watch())
+    watch.steps += 1
+    if is_new or (watch.places and is_due(watch.steps)):
+        held = [each for group in optimizer.param_groups for each in group["params"]]
+        if is_new:
+            watch.places = _find(held)
+        for model, places in watch.places.items():
+            parameters = {name: held[place] for name, place in places.items() if place < len(held)}
+            report(model, watch.steps, parameters, optimizer, _backward)
+
+
+def report(
+    model: seen.Model,
+    moment: Hashable,
+    parameters: Mapping[str, torch.Tensor],
+    optimizer: Any,
+    backward: CallStack,
+    forwards: int = 0,
+) -> None:
+    groups, known = getattr(optimizer, "param_groups", ()), history.find(optimizer)
+    settings = [{name: each for name, each in group.items() if isinstance(each, int | float)} for group in groups]
+    weights = {name: layouts.local(each) for name, each in parameters.items()}
+    gradients = {name: _gradient(each) for name, each in parameters.items()}
+    changed = _writers(gradients)
+    note = seen.Weights(
+        model,
+        moment,
+        {name: fingerprint.of(each) for name, each in weights.items()},
+        Stack().site(values=False),
+        {name: fingerprint.of(each, None if name in changed else _GLIMPSE) for name, each in gradients.items()},
+        backward,
+        forwards,
+        repr(settings),
+        next(iter(known.made), None) if known else None,
+        tuple(float(each["lr"]) for each in settings if "lr" in each),
+        _writers(weights),
+        changed,
+    )
+    link.current().note(note)
+
+
+def _gradient(parameter: Any) -> torch.Tensor | None:
+    """None for one that the optimizer has yet to sum over the ranks."""
+    gradient = parameter.grad
+    if layouts.is_distributed(gradient) and gradient.placements != getattr(parameter, "placements", None):
+        return None
+    gradient = layouts.local(gradient)
+    if type(gradient) is torch.Tensor and gradient.layout == torch.strided:
+        with contextlib.suppress(dist.DistBackendError):  # a peer crashed, which is reported there
+            pending.settle_awaited(gradient)
+    return gradient
+
+
+def _writers(tensors: Mapping[str, torch.Tensor | None]) -> dict[str, Site]:
+    return {name: site for name, each in tensors.items() if each is not None and (site := core.last_writer(each))}
+
+
+def _find(held: list[torch.Tensor]) -> dict[seen.Model, dict[str, int]]:
+    """Shards have nothing to compare but their learning rates, so they get no parameters."""
+    grouped: dict[tuple[seen.Spread, tuple[int, ...]], tuple[CallStack, dict[str, int]]] = {}
+    places = {id(each): place for place, each in enumerate(held)}
+    names: dict[int, str] = {}
+    for parameter, (how, members, site) in layouts.of(held):
+        _, found = grouped.setdefault((how, members), (site, {}))
+        if how != "shards":
+            names, place = names or _names(), places[id(parameter)]
+            name = names.get(id(parameter), "")
+            found[name if name and name not in found else f"{name} (the optimizer's parameter {place})".strip()] = place
+    models = {}
+    for (how, members), (site, found) in grouped.items():
+        _models[group := f"{how} {members}"] += 1
+        models[group, _models[group]] = found
+        link.current().note(seen.Replica((group, _models[group]), members, site, how))
+    return models
+
+
+def _names() -> dict[int, str]:
+    """Each parameter's name in the outermost module that has it."""
+    modules = history.living(nn.Module)
+    inner = {id(child) for module in modules for child in vars(module).get("_modules", {}).values()}
+    names: dict[int, str] = {}
+    for root in (module for module in modules if id(module) not in inner and "_parameters" in vars(module)):
+        for name, parameter in nn.Module.named_parameters(root):
+            for wrapper in _WRAPPERS:
+                name = name.replace(wrapper, "")
+            names.setdefault(id(parameter), name)
+    return names
