@@ -158,8 +158,8 @@ HEALTHY = {
             def forward(self, x):
                 return all_reduce(super().forward(x))
         torch.manual_seed(rank)
-        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), Experts(4, 4)).to(device)
-        parallelize_module(model, init_device_mesh("cuda", (world,)), {"0": PLAN["up"], "1": PLAN["down"]})
+        model = nn.Sequential(Experts(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)).to(device)
+        parallelize_module(model, init_device_mesh("cuda", (world,)), {"1": PLAN["up"], "2": PLAN["down"]})
         train(model, shared)
     """),
     "hybrid shards from one seed": (SHARDED, """
