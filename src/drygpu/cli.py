@@ -22,6 +22,7 @@ class _Command(NamedTuple):
 
 _COMMANDS = {
     "run": _Command("drygpu.launch.command", "run a program on virtual GPUs and explain what fails"),
+    "fit": _Command("drygpu.launch.fit", "find the largest batch, or other setting, that fits the GPUs' memory"),
     "check": _Command("drygpu.lint.command", "find device bugs in source files without running them", wrong_call=2),
     "demo": _Command("drygpu.demos.command", "watch a bundled bug being caught, then its fix pass"),
     "explain": _Command("drygpu.explain", "describe a kind of finding, with a failing example and the fix"),

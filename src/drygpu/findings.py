@@ -14,6 +14,8 @@ _CATALOGUE = Path(__file__).with_name("kinds")
 Severity = Literal["error", "unsupported", "warning"]  # the gravest first
 Outcome = Literal["hung", "failed", "timed-out", "unsupported", "unchecked", "passed"]  # the gravest first
 NOT_CHECKED = "not-checked"
+Role = Literal["activations", "weights", "gradients", "optimizer", "communication"]  # numbered as in csrc/core.h
+ROLES: tuple[Role, ...] = get_args(Role)
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,65 @@ class NotRun:
 
 
 @dataclass(frozen=True)
+class Holding:
+    """The bytes that one line of the user's allocated. Backward passes have no line."""
+
+    file: str | None
+    line: int | None
+    bytes: int
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """One process's peaks on one GPU, in bytes. `roles` and `lines` split up what was allocated at the peak.
+
+    `timeline` has the highest allocated and reserved bytes in each of up to 512 equal stretches of its allocations.
+    """
+
+    rank: int | None
+    gpu: int
+    capacity: int
+    allowance: int  # for the CUDA context and NCCL's buffers
+    allocated: int
+    reserved: int
+    roles: Mapping[Role, int]
+    lines: tuple[Holding, ...]
+    timeline: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> GpuMemory:
+        lines, timeline = tuple(Holding(**each) for each in data["lines"]), tuple(map(tuple, data["timeline"]))
+        return cls(**{**data, "lines": lines, "timeline": timeline})
+
+
+@dataclass(frozen=True)
+class ShapesOnly:
+    """What a run under --shapes-only left out. `live_ranks` is empty if every rank ran."""
+
+    live_ranks: tuple[int, ...] = ()
+    world_size: int = 0
+    reads: tuple[Location, ...] = ()  # of made-up values
+    branches: tuple[Location, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        places = {name: [each.to_json() for each in getattr(self, name)] for name in ("reads", "branches")}
+        return {"live_ranks": list(self.live_ranks), "world_size": self.world_size, **places}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> ShapesOnly:
+        reads, branches = (tuple(map(Location.from_json, data[name])) for name in ("reads", "branches"))
+        return cls(tuple(data["live_ranks"]), data["world_size"], reads, branches)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The answer of `drygpu fit`. `largest` is None if no value fits."""
+
+    name: str
+    largest: int | None
+
+
+@dataclass(frozen=True)
 class Report:
     """The result of a run or a check, the most important finding first. `notes` say what ran another way.
 
@@ -109,6 +170,9 @@ class Report:
     notes: tuple[str, ...] = ()
     hidden: int = 0
     not_run: tuple[NotRun, ...] = ()
+    memory: tuple[GpuMemory, ...] = ()
+    shapes_only: ShapesOnly | None = None
+    fit: Fit | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -119,13 +183,18 @@ class Report:
             "notes": list(self.notes),
             "hidden": self.hidden,
             "not_run": [function.to_json() for function in self.not_run],
+            "memory": [asdict(gpu) for gpu in self.memory],
+            "shapes_only": self.shapes_only and self.shapes_only.to_json(),
+            **({"fit": asdict(self.fit)} if self.fit else {}),
         }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Report:
         used = Exercised(**{**data["exercised"], "gpus": tuple(data["exercised"]["gpus"])})
         findings = tuple(map(Finding.from_json, data["findings"]))
-        return cls(data["outcome"], findings, used, tuple(data["notes"]), data["hidden"])
+        memory = tuple(map(GpuMemory.from_json, data["memory"]))
+        left_out = data["shapes_only"] and ShapesOnly.from_json(data["shapes_only"])
+        return cls(data["outcome"], findings, used, tuple(data["notes"]), data["hidden"], (), memory, left_out)
 
 
 def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -28,7 +28,9 @@ _TICK = 0.1
 _enabled: _Watcher | None = None
 
 
-def enable(gpus: int = 2, *, memory: str | int | None = None, gpu_model: str = "A100") -> None:
+def enable(
+    gpus: int = 2, *, memory: str | int | None = None, gpu_model: str = "A100", shapes_only: bool = False
+) -> None:
     """Give this process and its children `gpus` virtual GPUs. Call it before anything asks torch about CUDA.
 
     In a notebook a diagnosis appears under the cell that failed, and in a script when it exits.
@@ -39,6 +41,7 @@ def enable(gpus: int = 2, *, memory: str | int | None = None, gpu_model: str = "
         option_values.gpus(gpus),
         option_values.gpu_model(gpu_model),
         None if memory is None else option_values.memory(memory),
+        shapes_only=bool(shapes_only),
     )
     if _enabled:
         if shape != _enabled.shape:

@@ -15,6 +15,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--drygpu", type=option_values.gpus, metavar="N", help="run the tests on N virtual GPUs")
     add("--drygpu-model", type=option_values.gpu_model, metavar="NAME", help="the GPUs' model (default: A100)")
     add("--drygpu-memory", type=option_values.memory, metavar="SIZE", help="each GPU's memory (default: the model's)")
+    add("--drygpu-shapes-only", action="store_true", help="give large tensors a shape and no values")
     add("--drygpu-report", metavar="FILE", help="write the findings of all tests as JSON")
     add("--drygpu-strict", action="store_true", help="fail a test that passes with a finding")
 
@@ -44,5 +45,7 @@ def _start(config: pytest.Config, options: object, *, early: bool) -> None:
         from drygpu.testing import activation
 
         activation.activate(config, options, early=early)
-    elif any(getattr(options, f"drygpu_{name}", None) for name in ("model", "memory", "report", "strict")):
+    elif any(
+        getattr(options, f"drygpu_{name}", None) for name in ("model", "memory", "shapes_only", "report", "strict")
+    ):
         raise pytest.UsageError("the --drygpu-* options need --drygpu N")

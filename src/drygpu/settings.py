@@ -31,10 +31,19 @@ class Settings:
     batches: int | None = None  # the most in one pass over a DataLoader
     steps: int | None = None  # of an optimizer, after which the run ends
     keep_going: bool = False
+    shapes_only: bool = False
+    hollow_above: int = 1 << 20  # with `shapes_only`, a floating tensor of more bytes has no values
+    live_ranks: tuple[int, ...] = ()  # with `shapes_only`, those that run; drygpu chooses if there are none
+    live_nodes: tuple[int, ...] = ()  # those on which the command is started, if not all
+    may_restart: bool = False  # the launcher starts the job again if it needs other live ranks
 
     @property
     def model(self) -> GpuModel:
         return GPU_MODELS[self.gpu_model]
+
+    @property
+    def capacity(self) -> int:
+        return self.memory or self.model.memory
 
     def to_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(asdict(self))}
@@ -47,4 +56,5 @@ class Settings:
 
     @classmethod
     def from_text(cls, text: str) -> Settings:
-        return cls(**json.loads(text))
+        fields = json.loads(text)
+        return cls(**fields | {name: tuple(value) for name, value in fields.items() if isinstance(value, list)})

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from drygpu import idioms
 from drygpu.config import Config
-from drygpu.diagnose import diagnose, faults, merged
+from drygpu.diagnose import diagnose, faults, made_up, merged
 from drygpu.findings import (
     NOT_CHECKED,
     Exercised,
     Finding,
+    GpuMemory,
     Location,
     NotRun,
     Outcome,
@@ -26,12 +27,13 @@ from drygpu.findings import (
     gravest_first,
     not_checked,
 )
-from drygpu.launch import death_findings
+from drygpu.launch import death_findings, host_memory
 from drygpu.launch.deaths import Death, Lives
 from drygpu.machine.start.children import is_running
 from drygpu.protocol import records, status
 from drygpu.protocol.events import Broken, Ended, Expected, Failed, Functions, Note, Signalled, Started, UsedGpu
 from drygpu.protocol.records import Record
+from drygpu.protocol.shapes import NeedsRanks
 from drygpu.settings import Settings
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ _LOST = not_checked(
 _NO_TORCH = "No process imported torch under drygpu."
 _KEEP_GOING = "`drygpu run --keep-going` goes on after such an error, and lists all of them in one run."
 _SHORTENED = "With --batches a loader's len() is shortened too. If the error comes of that, give a larger number."
+_HOST_IS_FULL = r"^MemoryError|DefaultCPUAllocator|std::bad_alloc"
 _RESTARTED = "torchrun restarted the ranks after a failure, which is therefore not reported."
 
 
@@ -84,6 +87,11 @@ class Collector:
         for life in gone:
             life.vanished, life.judged = True, life.judged or (self._lost and life.end is None)
 
+    def needed_ranks(self) -> tuple[int, ...]:
+        """The live ranks with which a process wants the job to be started again, if one does."""
+        self._read()
+        return next((each.event.ranks for each in records.of(NeedsRanks, self._unjudged)), ())
+
     def has_failed(self) -> bool:
         return any(death.matters and not death.excuse for death in self.lives.deaths())
 
@@ -111,7 +119,11 @@ class Collector:
         notes += [*ending.notes, *_changed_files(shown, self._since)]
         self._since = time.time()
         outcome = _outcome(findings, ending.stopped, failed=failed)
-        return Report(outcome, shown, self._exercised(written), tuple(dict.fromkeys(notes)), len(findings) - len(shown))
+        left_out = made_up.summary(written, _relative) if self._settings.shapes_only else None
+        notes += made_up.notes(left_out) if left_out else []
+        used, hidden = self._exercised(written), len(findings) - len(shown)
+        memory = _peaks(_with_short_lines(each.event) for each in records.of(GpuMemory, written))
+        return Report(outcome, shown, used, tuple(dict.fromkeys(notes)), hidden, memory=memory, shapes_only=left_out)
 
     def conclude(self, ending: Ending) -> Report:
         """The report on a whole run."""
@@ -172,6 +184,8 @@ class Collector:
         # The arbiter cannot know that a rank's error was caught or expected.
         of_ranks = self._arbiter.findings() if self._arbiter else []
         found += [each for each in of_ranks if failed or ending.stopped or each.severity != "error"]
+        if failed and not ending.stopped and not _has_error(found):
+            found += made_up.doubts(written)
         explained = any(each.severity != "warning" and each.kind != NOT_CHECKED for each in (*found, *ending.findings))
         if not failed:
             found += self._survived(facts, deaths)
@@ -228,7 +242,23 @@ def whole(parts: Sequence[Report], settings: Settings) -> Report:
     outcomes.append("unchecked" if settings.gpus and not used.gpus else "passed")
     findings = gravest_first(finding for part in parts for finding in part.findings)
     notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
-    return Report(min(outcomes, key=get_args(Outcome).index), findings, used, notes, sum(part.hidden for part in parts))
+    outcome, hidden = min(outcomes, key=get_args(Outcome).index), sum(part.hidden for part in parts)
+    memory = _peaks(gpu for part in parts for gpu in part.memory)
+    left_out = (
+        made_up.joined([part.shapes_only for part in parts if part.shapes_only]) if settings.shapes_only else None
+    )
+    return Report(outcome, findings, used, notes, hidden, memory=memory, shapes_only=left_out)
+
+
+def _peaks(measured: Iterable[GpuMemory]) -> tuple[GpuMemory, ...]:
+    """The highest for each rank and GPU, and of equal ones the latest."""
+    highest = {(each.rank or 0, each.gpu): each for each in sorted(measured, key=lambda each: each.allocated)}
+    return tuple(highest[key] for key in sorted(highest))
+
+
+def _with_short_lines(gpu: GpuMemory) -> GpuMemory:
+    lines = tuple(dataclasses.replace(each, file=each.file and _short(each.file)) for each in gpu.lines)
+    return dataclasses.replace(gpu, lines=lines)
 
 
 def exit_status(report: Report, own: int, *, strict: bool = False) -> int:
@@ -246,6 +276,8 @@ def exit_status(report: Report, own: int, *, strict: bool = False) -> int:
 
 def _advice(report: Report, written: Sequence[Record[Any]], settings: Settings) -> list[str]:
     fatal = [each.event for each in records.of(Failed, written) if each.event.ends]
+    if any(re.search(_HOST_IS_FULL, each.headline) for each in fatal):
+        return [f"This machine's own memory ran out. {host_memory.advice(settings)}"]
     if not _has_error(report.findings):
         return [_SHORTENED] if settings.batches and fatal else []
     repairable = any(re.search(idioms.REPAIRABLE_ERRORS, each.headline) for each in fatal)

@@ -15,7 +15,7 @@ from drygpu.launch import program
 from drygpu.launch.options import add_arguments, parse, settings
 from drygpu.launch.report_file import ReportFile
 from drygpu.protocol import status
-from drygpu.report import json, terminal
+from drygpu.report import html, json, terminal
 from drygpu.settings import SetupError
 
 __all__ = ["add_arguments", "main", "parse"]
@@ -39,30 +39,54 @@ def or_refusal(command: Callable[[argparse.Namespace], int], options: argparse.N
 def _run(options: argparse.Namespace) -> int:
     from drygpu.launch.run import run  # it needs POSIX, and `--help` does not need it
 
-    report_file = None if options.report is None else ReportFile(options.report)
+    files = Files(options)
     command = program.resolve(options.program)
     wanted = config.load(Path.cwd())
-    if report_file:
-        report_file.clear()
+    files.clear()
     result = run(command, settings(options), wanted, tell=tell, timeout=options.timeout)
-    saved = deliver(result.report, report_file)
+    saved = files.deliver(result.report)
     result.pass_on_interrupt()
     return result.exit_status(strict=options.strict) or (0 if saved else status.CANNOT_WORK)
 
 
+class Files:
+    """Those of --report and --html."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        if (
+            options.html is not None
+            and options.report
+            and Path(options.html).resolve() == Path(options.report).resolve()
+        ):
+            raise status.Refusal("--report and --html name the same file. Give each its own.")
+        self._json, self._page = (None if path is None else ReportFile(path) for path in (options.report, options.html))
+        self._command = options.program
+
+    def clear(self) -> None:
+        for file in filter(None, (self._json, self._page)):
+            file.clear()
+
+    def deliver(self, report: Report) -> bool:
+        saved = not self._page or _save(self._page, html.render(report, self._command))
+        return deliver(report, self._json) and saved
+
+
 def deliver(report: Report, file: ReportFile | None, *, summary: bool = True) -> bool:
     """Whether the report was saved. It is shown either way."""
-    saved = True
-    if file:
-        try:
-            file.write(json.render(report))
-        except status.Refusal as error:
-            tell(str(error))
-            saved = False
+    saved = not file or _save(file, json.render(report))
     _say(
         "\n" * bool(report.findings) + terminal.render(report, colour=terminal.use_colour(sys.stderr), summary=summary)
     )
     return saved
+
+
+def _save(file: ReportFile, text: str) -> bool:
+    try:
+        file.write(text)
+    except status.Refusal as error:
+        tell(str(error))
+        return False
+    return True
 
 
 def tell(message: str) -> None:

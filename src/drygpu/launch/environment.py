@@ -57,7 +57,7 @@ def for_nodes(settings: Settings) -> list[dict[str, str]]:
     port = free_port()
     return [
         {**os.environ, **for_children(dataclasses.replace(settings, node=node)), **_rendezvous(node, settings, port)}
-        for node in range(settings.nodes)
+        for node in settings.live_nodes or range(settings.nodes)
     ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ import psutil
 from drygpu.findings import Finding
 from drygpu.launch import background, environment, processes, stack_dumps
 from drygpu.launch.collect import Collector, Ending
+from drygpu.launch.host_memory import HostMemory
 from drygpu.launch.session import Session
 from drygpu.launch.unreached import Unreached
 from drygpu.protocol import records
@@ -22,6 +24,7 @@ from drygpu.settings import Settings, SetupError
 _INTERRUPT = signal.SIGVTALRM  # SIGALRM is pytest-timeout's, and programs use SIGUSR1 and SIGUSR2
 _TICK = 0.1
 _TIME_TO_NOTICE = 1.0
+_TIME_TO_FREE = 10.0  # its memory, before it is interrupted again
 
 
 class Hung(BaseException):
@@ -95,7 +98,13 @@ class Host:
                 os.environ[name] = value
 
     def _watch(self) -> None:
+        host_memory = HostMemory(self.settings, lambda: processes.with_descendants([self._pid]))
         while not self._closed.wait(_TICK):
+            if shortage := host_memory.shortage():
+                records.write(shortage)
+                processes.kill(self._involved, wait_for_janitors=False)
+                _thread.interrupt_main()
+                self._closed.wait(_TIME_TO_FREE)
             with self._lock:
                 self._unreached.look()
             if self.session.arbiter.hung.is_set():

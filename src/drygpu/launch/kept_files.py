@@ -18,11 +18,14 @@ from drygpu.machine.start.children import KEEP_IN, KEEP_NONE_IN
 from drygpu.settings import SetupError
 
 SUFFIX = ".before-drygpu"
+MADE_UP_SUFFIX = ".shapes-only"
 _MOST_NAMED = 5
 
 
 class KeptFiles:
-    def __init__(self) -> None:
+    def __init__(self, *, put_back: bool = False) -> None:
+        """With `put_back`, each old file gets its place again, and what the run wrote there goes beside it."""
+        self._put_back = put_back
         if sys.platform != "linux":
             raise SetupError("--batches and --steps need Linux, where drygpu can keep the files that a run overwrites.")
         library = build.keeper().locate()
@@ -43,25 +46,45 @@ class KeptFiles:
         kept, stranded = [], False
         for index in sorted(self._store.glob("*.path")):
             try:
-                kept += _put_beside(index.with_suffix(""), Path(os.fsdecode(index.read_bytes())))
+                move = _put_back if self._put_back else _put_beside
+                kept += move(index.with_suffix(""), Path(os.fsdecode(index.read_bytes())))
                 index.unlink()
             except OSError:
                 stranded = True
-        notes = [f"The run overwrote or removed {old}. The earlier file is kept as {new}." for old, new in sorted(kept)]
+        notes = sorted(kept)
         if len(notes) > _MOST_NAMED:
-            notes[_MOST_NAMED:] = [f"So are {len(notes) - _MOST_NAMED} more files, each with {SUFFIX} after its name."]
+            named = "" if self._put_back else f", each with {SUFFIX} after its name"
+            notes[_MOST_NAMED:] = [f"So are {len(notes) - _MOST_NAMED} more files{named}."]
         if stranded:
             return (*notes, f"Other earlier files are in {self._store}, each with its name in a .path file.")
         shutil.rmtree(self._store, ignore_errors=True)
         return tuple(notes)
 
 
-def _put_beside(stored: Path, path: Path) -> list[tuple[str, str]]:
+def _put_beside(stored: Path, path: Path) -> list[str]:
     if path.is_file() and filecmp.cmp(stored, path, shallow=False):
         return []
-    names = (Path(f"{path}{SUFFIX}{f'-{number}' if number > 1 else ''}") for number in itertools.count(1))
-    free = next(name for name in names if not os.path.lexists(name))
-    free.parent.mkdir(parents=True, exist_ok=True)
+    free = _free_name(path, SUFFIX)
     shutil.move(stored, free)
-    here = os.path.join(os.getcwd(), "")
-    return [(str(path).removeprefix(here), str(free).removeprefix(here))]
+    return [f"The run overwrote or removed {_short(path)}. The earlier file is kept as {_short(free)}."]
+
+
+def _put_back(stored: Path, path: Path) -> list[str]:
+    if path.is_file() and filecmp.cmp(stored, path, shallow=False):
+        return []
+    free, written = _free_name(path, MADE_UP_SUFFIX), ""
+    if os.path.lexists(path):
+        path.rename(free)
+        written = f" What the run wrote is in {_short(free)}."
+    shutil.move(stored, path)
+    return [f"The run overwrote or removed {_short(path)}, and the earlier file is put back.{written}"]
+
+
+def _free_name(path: Path, suffix: str) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    names = (Path(f"{path}{suffix}{f'-{number}' if number > 1 else ''}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _short(path: Path) -> str:
+    return str(path).removeprefix(os.path.join(os.getcwd(), ""))

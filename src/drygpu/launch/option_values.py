@@ -9,7 +9,9 @@ import re
 from drygpu.gpu_models import GPU_MODELS
 from drygpu.settings import MAX_GPUS, STAND_INS
 
-MAX_NODES = 64
+MAX_NODES = 64  # each is a process or more
+MAX_MIRRORED_NODES = 16384
+_MOST_LIVE_RANKS = 256
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(i?B|i)?|B)?", re.IGNORECASE | re.ASCII)
 
 
@@ -22,7 +24,7 @@ def gpus(value: object) -> int:
 
 
 def nodes(value: object) -> int:
-    return _whole_number(value, 1, MAX_NODES, "nodes")
+    return _whole_number(value, 1, MAX_MIRRORED_NODES, "nodes")
 
 
 def gpu_model(value: object) -> str:
@@ -38,15 +40,39 @@ def stand_in(value: object) -> str:
 
 
 def memory(value: object) -> int:
-    """Bytes. GB is a power of 1000; GiB and a bare G are powers of 1024."""
-    size = 0.0
-    if match := _SIZE.fullmatch(str(value).strip()):
-        number, prefix, suffix = match.groups("")
-        base = 1000 if suffix.upper() == "B" else 1024
-        size = float(number) * base ** " KMGT".index(prefix.upper() or " ")
-    if not 1 << 20 <= size < 1 << 60:
+    if not 1 << 20 <= (size := _bytes(value)) < 1 << 60:
         raise BadValue(f"{value!r} is not a GPU's memory. Give 1MiB or more with its unit, such as 512MiB or 16GiB.")
     return int(size)
+
+
+def hollow_above(value: object) -> int:
+    """A single number always keeps its value, because optimizers count their steps in such."""
+    if not 16 <= (size := _bytes(value)) <= 64 << 20:
+        raise BadValue(f"{value!r} is not a size from 16B to 64MiB.")
+    return int(size)
+
+
+def _bytes(value: object) -> float:
+    """GB is a power of 1000; GiB and a bare G are powers of 1024. What is no size gives 0."""
+    if not (match := _SIZE.fullmatch(str(value).strip())):
+        return 0
+    number, prefix, suffix = match.groups("")
+    base = 1000 if suffix.upper() == "B" else 1024
+    return float(float(number) * base ** " KMGT".index(prefix.upper() or " "))
+
+
+def live_ranks(value: object) -> tuple[int, ...]:
+    ranks: set[int] = set()
+    for part in str(value).split(","):
+        match = re.fullmatch(r"([0-9]{1,7})(?:-([0-9]{1,7}))?", part.strip())
+        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise BadValue(f"{value!r} is not a list of ranks. Give one such as 0,1,63 or 0-3,8.")
+        ranks.update(span[: _MOST_LIVE_RANKS + 1])
+    if 0 not in ranks:
+        raise BadValue(f"{value!r} lacks rank 0, which always runs, because the others meet at its address.")
+    if len(ranks) > _MOST_LIVE_RANKS:
+        raise BadValue(f"{value!r} names more than {_MOST_LIVE_RANKS} ranks, and each is a process.")
+    return tuple(sorted(ranks))
 
 
 def seconds(value: object) -> float:

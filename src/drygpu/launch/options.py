@@ -12,7 +12,7 @@ from drygpu.launch.slurm.request import Request
 from drygpu.protocol.status import Refusal
 from drygpu.settings import MAX_GPUS, STAND_INS, Settings
 
-_SWITCHES = {"--strict", "--keep-going", "--help", "-h"}
+_SWITCHES = {"--strict", "--keep-going", "--shapes-only", "--help", "-h"}
 _EPILOG = """\
 PROGRAM is a .py file, -m and a module, or any command. Every Python process below it gets the GPUs.
 
@@ -21,6 +21,7 @@ examples:
   drygpu run --gpus 4 torchrun --nproc-per-node 4 train.py
   drygpu run --nodes 2 torchrun --nproc-per-node 2 train.py
   drygpu run --batches 2 --keep-going train.py
+  drygpu run --shapes-only --nodes 8 --gpus 8 --gpu-model H100 torchrun --nproc-per-node 8 train.py
   drygpu run sbatch job.sbatch
   drygpu run --gpu-model T4 --memory 2GiB -m package.train
   drygpu run --strict --timeout 600 --report report.json bash train.sh
@@ -61,10 +62,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"let libraries find the stand-in for a package, as if it were installed: {', '.join(STAND_INS)}",
     )
+    add("--shapes-only", action="store_true", help="run the job at its real size: large tensors get no values")
+    add(
+        "--live-ranks",
+        type=option_values.live_ranks,
+        metavar="LIST",
+        help="with --shapes-only, the ranks that run, such as 0-3,63 (default: the first two and the last)",
+    )
+    add(
+        "--hollow-above",
+        type=option_values.hollow_above,
+        metavar="SIZE",
+        help="with --shapes-only, the largest floating tensor that has values (default: 1MiB)",
+    )
     add("--batches", type=option_values.batches, metavar="N", help="end every pass over a DataLoader after N batches")
     add("--steps", type=option_values.steps, metavar="N", help="end the run after N optimizer steps")
     add("--keep-going", action="store_true", help="repair a device error and go on, to list all such bugs in one run")
     add("--report", metavar="FILE", help="write the result as JSON, after a clean run too")
+    add("--html", metavar="FILE", help="write the result as one page, with memory over time")
     add("--strict", action="store_true", help="exit with 1 if the program passes with any finding")
     add(
         "--timeout",
@@ -91,6 +106,11 @@ def settings(options: argparse.Namespace) -> Settings:
     if job is not None:
         gpus, nodes = _agreed("gpus", gpus, _gpus_of(job)), _agreed("nodes", nodes, len(job.tasks_by_node()))
         model = model or _model_of(job)
+    if not options.shapes_only:
+        if options.live_ranks or options.hollow_above:
+            raise Refusal(f"{'--live-ranks' if options.live_ranks else '--hollow-above'} needs --shapes-only.")
+        if (nodes or 0) > option_values.MAX_NODES:
+            raise Refusal(f"more than {option_values.MAX_NODES} nodes need --shapes-only, which runs only a few.")
     return Settings(
         gpus=default.gpus if gpus is None else gpus,
         gpu_model=model or default.gpu_model,
@@ -101,6 +121,9 @@ def settings(options: argparse.Namespace) -> Settings:
         batches=options.batches,
         steps=options.steps,
         keep_going=options.keep_going,
+        shapes_only=options.shapes_only,
+        hollow_above=options.hollow_above or default.hollow_above,
+        live_ranks=options.live_ranks or (),
     )
 
 
@@ -113,9 +136,9 @@ def _agreed(option: str, given: int | None, of_job: int | None) -> int | None:
 
 def _gpus_of(job: Request) -> int | None:
     gpus = job.gpus_on_node()
-    if (gpus or 0) > MAX_GPUS or job.node_count() > option_values.MAX_NODES:
+    if (gpus or 0) > MAX_GPUS or job.node_count() > option_values.MAX_MIRRORED_NODES:
         raise Refusal(
-            f"the SLURM job needs more than {option_values.MAX_NODES} nodes of {MAX_GPUS} GPUs. Ask for fewer."
+            f"the SLURM job needs more than {option_values.MAX_MIRRORED_NODES} nodes of {MAX_GPUS} GPUs. Ask for fewer."
         )
     return gpus
 

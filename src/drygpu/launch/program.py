@@ -43,6 +43,11 @@ def slurm_job(program: Sequence[str]) -> request.Request | None:
     return request.of_job(name, program[1:]) if name in ("sbatch", "srun") else None
 
 
+def is_torchrun(command: Sequence[str]) -> bool:
+    modules = (("-m", "torch.distributed.run"), ("-m", "torch.distributed.launch"))
+    return os.path.basename(command[0]) == "torchrun" or tuple(command[1:3]) in modules
+
+
 def uses_this_python(command: Sequence[str]) -> bool:
     """Whether the command is this environment's Python or one of its scripts, so that the core can be built first."""
     path = shutil.which(command[0]) or command[0]

@@ -1,4 +1,4 @@
-"""The file of `--report`: whole or absent, never an earlier run's, and never in place of another file."""
+"""The file of `--report` or `--html`: whole or absent, never an earlier run's, and never in place of another file."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import tempfile
 
 from drygpu.protocol.status import Refusal
+from drygpu.report import html
 
 _KEYS = {"version", "outcome", "exercised", "findings"}
 _LARGEST = 64 << 20  # a larger file is no report, and is not read
@@ -64,6 +65,7 @@ def _is_replaceable(path: str) -> bool:
     try:
         with open(path, "rb") as file:
             data = file.read(_LARGEST)
-        return not data or (isinstance(held := json.loads(data), dict) and held.keys() >= _KEYS)
+        is_page = data.startswith(html.START.encode())
+        return not data or is_page or (isinstance(held := json.loads(data), dict) and held.keys() >= _KEYS)
     except (OSError, ValueError, RecursionError):
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,8 +15,11 @@ from drygpu.launch.session import Session
 from drygpu.launch.signals import Relay
 from drygpu.launch.supervisor import Supervisor
 from drygpu.machine.start import build
-from drygpu.protocol import records
+from drygpu.protocol import records, shapes
+from drygpu.report.terminal import spans
 from drygpu.settings import Settings
+
+_MOST_RESTARTS = 4  # for more live ranks: once for a pipeline, and once for each root of a broadcast
 
 
 class Result(NamedTuple):
@@ -45,7 +49,23 @@ def run(
     """Run a command that `program.resolve` gave. Only the main thread can call this. `tell` gets news of progress."""
     if program.uses_this_python(command):
         build.prepare()
-    with Relay() as relay, Session(shape) as session:
-        collector = Collector(session.settings, wanted, session.arbiter)
-        ending = Supervisor(session, relay, collector, tell).run(command, timeout)
-        return Result(collector.conclude(ending), ending.status, records.read(session.folder) if keep_events else ())
+    restarts = _MOST_RESTARTS if shape.shapes_only and not shape.live_ranks else 0
+    notes: tuple[str, ...] = ()
+    while True:
+        with Relay() as relay, Session(_with_live_nodes(shape, command, may_restart=restarts > 0)) as session:
+            collector = Collector(session.settings, wanted, session.arbiter)
+            ending = Supervisor(session, relay, collector, tell).run(command, timeout)
+            notes += ending.notes
+            if not (ranks := collector.needed_ranks()):
+                report = collector.conclude(dataclasses.replace(ending, notes=notes))
+                return Result(report, ending.status, records.read(session.folder) if keep_events else ())
+        tell(f"the job needs other ranks than those that run, so it starts again with ranks {spans(ranks)}.")
+        shape, restarts = dataclasses.replace(shape, live_ranks=ranks), restarts - 1
+
+
+def _with_live_nodes(shape: Settings, command: Sequence[str], *, may_restart: bool) -> Settings:
+    """One torchrun can start the live ranks of every node."""
+    if not shape.shapes_only:
+        return shape
+    nodes = (0,) if program.is_torchrun(command) else shapes.live_nodes(shape)
+    return dataclasses.replace(shape, live_nodes=nodes, may_restart=may_restart)

@@ -19,6 +19,7 @@ from drygpu.findings import Finding, not_checked
 from drygpu.launch import environment, processes, stack_dumps
 from drygpu.launch.background import Background
 from drygpu.launch.collect import Collector, Ending
+from drygpu.launch.host_memory import HostMemory
 from drygpu.launch.kept_files import KeptFiles
 from drygpu.launch.progress import Activity, StatusLine
 from drygpu.launch.session import Session
@@ -27,6 +28,7 @@ from drygpu.launch.unreached import Unreached
 from drygpu.protocol import records
 from drygpu.protocol.status import CANNOT_EXECUTE, NOT_FOUND, Refusal
 from drygpu.report.terminal import spans
+from drygpu.settings import Settings
 
 _TICK = 0.1
 _GRACE_FOR_NODES = 10.0  # after one node has failed
@@ -41,11 +43,16 @@ class Supervisor:
         self._nodes: list[subprocess.Popen[bytes]] = []
         self._adopts = _adopt_orphans()
         self._unreached = Unreached(session.folder, self._living)
+        self._host_memory = HostMemory(session.settings, self._living)
         self._activity, self._status_line, self._stalled = Activity(), StatusLine(), False
 
     def run(self, command: Sequence[str], timeout: float | None) -> Ending:
         settings = self._session.settings
-        kept = KeptFiles() if settings.batches or settings.steps else None
+        kept = (
+            KeptFiles(put_back=settings.shapes_only)
+            if settings.batches or settings.steps or _makes_up_files(settings)
+            else None
+        )
         try:
             for variables in environment.for_nodes(settings):
                 self._nodes.append(
@@ -82,6 +89,10 @@ class Supervisor:
                 return Ending(status, "timed-out", (self._timeout_finding(timeout),))
             if self._session.settings.steps and (ending := self._after_the_last_step()):
                 return dataclasses.replace(ending, status=status)
+            if self._session.settings.may_restart and self._collector.needed_ranks():
+                return Ending(status)
+            if shortage := self._host_memory.shortage():
+                return Ending(status, findings=(shortage,))
             self._unreached.look()
             if self._activity.is_due:
                 self._show_progress()
@@ -144,6 +155,10 @@ class Supervisor:
                     child.wait()
                 else:
                     os.waitpid(dead.si_pid, 0)
+
+
+def _makes_up_files(settings: Settings) -> bool:
+    return settings.shapes_only and sys.platform == "linux"  # elsewhere, torch.save and safetensors spare older files
 
 
 def _start(command: Sequence[str], variables: dict[str, str], *, first: bool) -> subprocess.Popen[bytes]:

@@ -22,11 +22,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No tensor carries this key, so the core alone calls what is registered under it.
 PYTHON_KEY = "TESTING_ONLY_GenericWrapper"
-_SiteTotal = ctypes.PYFUNCTYPE(None, c_void_p, c_size_t, c_size_t)
+SiteTotal = ctypes.PYFUNCTYPE(None, c_void_p, c_size_t, c_size_t)
+_Row = ctypes.PYFUNCTYPE(None, ctypes.POINTER(c_int64))
 
 # The result and the arguments of each function in csrc/api.cpp.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "install": (None, c_int, c_size_t, c_size_t),
+    "install": (None, c_int, c_size_t, c_size_t, c_size_t),
     "install_native_kernels": (None,),
     "route": (None, c_char_p, c_char_p, c_void_p),
     "route_recurrent": (None, c_char_p),
@@ -74,7 +75,22 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "defer": (None, c_void_p, c_int64),
     "mark_overwritten": (None, c_void_p, c_int64),
     "origin": (c_void_p, c_void_p),
-    "memory_by_site": (None, c_int, _SiteTotal),
+    "memory_by_site": (None, c_int, SiteTotal),
+    "configure_allocator": (None, c_bool, c_size_t),
+    "set_allowance": (None, c_int, c_size_t),
+    "set_role": (None, c_void_p, c_int, c_bool),
+    "set_role_of_new_blocks": (None, c_int),
+    "peak": (c_size_t, c_int),
+    "held_at_peak": (None, c_int, SiteTotal),
+    "timeline": (None, c_int, _Row),
+    "keep_history": (None, c_size_t, c_bool, c_bool),
+    "traces": (None, c_int, _Row),
+    "extents": (None, c_int, _Row),
+    "gate_on_cpu": (None, c_char_p),
+    "set_computing": (c_bool, c_bool),
+    "values": (c_int, c_void_p),
+    "make_up": (None, c_void_p, c_bool),
+    "write_stand_ins": (None, c_void_p),
 }
 
 native = SimpleNamespace()
@@ -184,8 +200,15 @@ def host_view(tensor: torch.Tensor) -> torch.Tensor:
 def memory_by_site(device: int) -> list[tuple[Site | None, int, int]]:
     """The live bytes and blocks of a GPU by the expression that allocated them, largest first."""
     rows: list[tuple[Site | None, int, int]] = []
-    native.memory_by_site(device, _SiteTotal(lambda site, size, blocks: rows.append((site_at(site), size, blocks))))
+    native.memory_by_site(device, SiteTotal(lambda site, size, blocks: rows.append((site_at(site), size, blocks))))
     return sorted(rows, key=lambda row: -row[1])
+
+
+def rows(function: Callable[..., None], device: int, width: int) -> list[list[int]]:
+    """What a function of the core lists for a GPU, each row as `width` numbers."""
+    listed: list[list[int]] = []
+    function(device, _Row(lambda row: listed.append(row[:width])))
+    return listed
 
 
 def defer(tensor: torch.Tensor, token: int) -> None:

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple, Protocol
 
+from drygpu.protocol.shapes import Values
 from drygpu.protocol.site import CallStack, Site
 
 _HEADER = 4
@@ -60,6 +61,7 @@ class Parcel(NamedTuple):
     offsets: tuple[int, ...] = ()
     data: bytes = b""
     file: str | None = None
+    values: Values = Values.REAL  # a hollow parcel has no bytes
 
 
 class Part(NamedTuple):
@@ -83,6 +85,7 @@ class Join(NamedTuple):
     pid: int
     node: int
     agent: int | None = None  # the pid of torchrun, if it started every rank of the job
+    live: tuple[int, ...] | None = None  # the ranks that run, if the others are mirrored
 
 
 class Define(NamedTuple):
@@ -186,6 +189,9 @@ class Free(NamedTuple):
     """Everyone has read this file."""
 
     file: str
+
+
+NO_LIVE_RANK_SETS_IT = "only a mirrored rank can set the key"  # the reason for an Abort
 
 
 class Abort(NamedTuple):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import IO
 
 from drygpu.findings import NOT_CHECKED, Exercised, Finding, Location, NotRun, Report
+from drygpu.report import memory
 
 _LONGEST_SOURCE_LINE = 200
 _MOST_FUNCTIONS = 8
@@ -26,6 +27,11 @@ _STYLES = {
     "fix": "1;32",
     "margin": "1;34",
     "strong": "1",
+    "weights": "34",
+    "gradients": "33",
+    "optimizer": "32",
+    "activations": "35",
+    "communication": "36",
 }
 _VERDICTS = {"unsupported": "not fully checked", "unchecked": "not fully checked", "timed-out": "timed out"}
 _NOUNS = {"error": "error", "warning": "warning", "unsupported": "unsupported feature"}
@@ -49,6 +55,7 @@ def render(report: Report, *, colour: bool, summary: bool = True, name_of: Calla
     paint = _Painter(colour)
     blocks = [_finding(finding, paint, name_of) for finding in report.findings]
     blocks += _not_run(report.not_run, paint, name_of)
+    blocks.append(memory.render(report, paint, lambda file: plain(name_of(file))))
     closing = [f"{paint('note:', 'strong')} {plain(note)}" for note in report.notes]
     if summary:
         closing.append(last_line(report, colour=colour))
@@ -153,6 +160,10 @@ def last_line(report: Report, *, colour: bool, verdict: bool = True) -> str:
     counts += [f"{counted(report.hidden, 'finding')} hidden by ignore or select"] if report.hidden else []
     tally = f" ({', '.join(counts)})" if counts else ""
     used = exercised(report.exercised) if report.exercised.gpus or nothing_seen else "no memory was put on a GPU"
+    if (left_out := report.shapes_only) and left_out.live_ranks:
+        ran = f"rank{'s' * (len(left_out.live_ranks) > 1)} {spans(left_out.live_ranks)} of {left_out.world_size} ran"
+        used = f"{ran}, and the others were mirrored; {counted(report.exercised.collectives, 'collective')}"
+    used = f"shapes only; {used}" if left_out else used
     if not (verdict or report.hidden):
         return f"drygpu: {used}"
     return f"drygpu: {_Painter(colour)(word or report.outcome, report.outcome)}{tally}: {used}"

@@ -79,6 +79,8 @@ def _stays_guest(outer: Settings, options: Any) -> bool:
         if value not in (None, getattr(outer, name)):
             option = "--" + name.replace("_", "-")
             raise SetupError(f"the run around pytest has other GPUs. Give `drygpu run` {option} {value}.")
+    if options.drygpu_shapes_only and not outer.shapes_only:
+        raise SetupError("the run around pytest computes every value. Give `drygpu run` --shapes-only.")
     return True
 
 
@@ -101,7 +103,8 @@ def _host(config: pytest.Config, options: Any, *, early: bool) -> Host:
 
     with uncaptured():  # a first build shows its progress line
         build.prepare()
-    host = Host(Settings(options.drygpu, options.drygpu_model or Settings().gpu_model, options.drygpu_memory))
+    model = options.drygpu_model or Settings().gpu_model
+    host = Host(Settings(options.drygpu, model, options.drygpu_memory, shapes_only=options.drygpu_shapes_only))
     config.add_cleanup(host.close)
     _set_variable(config, _HOSTED, host.session.folder)
     startup.last_words[:] = [say]

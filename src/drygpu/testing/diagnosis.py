@@ -60,6 +60,8 @@ class Diagnosis:
 
     def last_report(self) -> Report:
         """On what has happened since the last test, and what the tests have left running."""
+        if observers := sys.modules.get(_OBSERVERS):
+            observers.peaks.report()
         unfinished = self._host.unfinished(self._collector) if self._host else ()
         return self._collector.collect(Ending(findings=unfinished), functools.partial(self._expects, None))
 

@@ -31,7 +31,7 @@ def cluster(job: Job, unfinished: Iterable[Operation]) -> Cluster:
     for operation in unfinished:
         oldest.setdefault(operation.rank, operation)
     standings = {}
-    for number in range(job.size):
+    for number in job.live:
         standings[number] = standing = Standing(number, _state(job, number))
         if rank := job.ranks.get(number):
             wait = next(iter(rank.waits.values()), None)

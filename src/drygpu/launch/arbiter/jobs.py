@@ -66,7 +66,7 @@ class Jobs:
             if job.changed and job.size > 1 and not broke_off:
                 healthy.append(export.cluster(job, ()))
             job.changed = False
-        self._keep([job for job in self.jobs if len(job.ranks) < job.size or not _is_over(job)])
+        self._keep([job for job in self.jobs if len(job.ranks) < len(job.live) or not _is_over(job)])
         return hangs, healthy
 
     def _keep(self, jobs: list[Job]) -> None:
@@ -144,7 +144,7 @@ class Jobs:
                 rank.notes.clear()
             job.pairings, job.buffered = {}, {}
         # A job that some ranks have yet to join must still be found by them.
-        self._keep([job for job in self.jobs if len(job.ranks) < job.size and not _is_over(job)])
+        self._keep([job for job in self.jobs if len(job.ranks) < len(job.live) and not _is_over(job)])
         self.verdicts, self.hung = {}, False
 
     def _join(self, process: Process, join: wire.Join, now: float) -> None:
@@ -154,7 +154,7 @@ class Jobs:
         fitting = (job for job in self.jobs if (job.meeting, job.size) == (join.meeting, join.size))
         job = next((job for job in fitting if join.rank not in job.ranks and _admits(job)), None)
         if job is None:
-            self.jobs.append(job := Job(join.meeting, join.size, join.agent))
+            self.jobs.append(job := Job(join.meeting, join.size, join.agent, join.live))
         job.ranks[join.rank] = rank = Rank(join.rank, process.tell, join.node, join.pid)
         self._most_ranks = max(self._most_ranks, len(job.ranks))
         process.pid = join.pid
@@ -170,6 +170,10 @@ class Jobs:
                     job.abort(
                         rank, f"NCCL error: remote process exited (ncclRemoteError): rank {crashed[0]} has failed"
                     )
+            return
+        if len(job.live) < job.size and not Proof(job, now, keys=False).stuck:
+            for wait in (each for each in proof.doomed if each.awaits_key):
+                wait.rank.tell(wire.Abort(wait.post.number, wire.NO_LIVE_RANK_SETS_IT))
             return
         settled = all(rank in proof.stuck or rank.dead or rank.left for rank in ranks)
         if stuck_for >= (_GRACE if settled else _GRACE_FOR_RUNNING):
@@ -191,7 +195,7 @@ class Jobs:
             self.died(process)
         for job in self.jobs:
             job.has_helpers = not job.awaits_key or any(map(_has_helpers, job.ranks.values()))
-            if job.agent and len(job.ranks) < job.size and any(rank.waits for rank in job.ranks.values()):
+            if job.agent and len(job.ranks) < len(job.live) and any(rank.waits for rank in job.ranks.values()):
                 with contextlib.suppress(psutil.Error):
                     job.absent = _absent(job, psutil.Process(job.agent))
 
@@ -203,7 +207,7 @@ def _absent(job: Job, agent: psutil.Process) -> set[int]:
     living = {child.environ().get("RANK") for child in agent.children() if is_running(child.pid)}
     if None in living or not all(rank.dead or str(rank.number) in living for rank in job.ranks.values()):
         return set()
-    return {number for number in range(job.size) if str(number) not in living and number not in job.ranks}
+    return {number for number in job.live if str(number) not in living and number not in job.ranks}
 
 
 def _has_helpers(rank: Rank) -> bool:

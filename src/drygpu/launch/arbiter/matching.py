@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,8 +91,9 @@ class Slot:
 
 
 class Job:
-    def __init__(self, meeting: str, size: int, agent: int | None = None) -> None:
+    def __init__(self, meeting: str, size: int, agent: int | None = None, live: Sequence[int] | None = None) -> None:
         self.meeting, self.size, self.agent = meeting, size, agent
+        self.live = live or range(size)  # the ranks that are processes
         self.ranks: dict[int, Rank] = {}
         self.absent: set[int] = set()  # their processes ended before they joined
         self.open: dict[Operation, None] = {}  # oldest first

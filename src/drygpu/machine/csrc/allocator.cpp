@@ -10,6 +10,8 @@ static Ledger* const g_ledgers = new Ledger[kMaxGpus];
 static std::atomic<bool> g_used[kMaxGpus];
 static std::atomic<Block*> g_blas_workspaces[kMaxGpus * 2];
 static size_t g_blas_workspace_bytes = 0;
+static bool g_stacks_kept = false;
+static constinit thread_local Role t_role = kActivations;  // of the blocks that this thread allocates
 
 template <class Action>
 static auto with_ledger(DeviceIndex device, Action action) {
@@ -21,15 +23,17 @@ static auto with_ledger(DeviceIndex device, Action action) {
   using compat::size_text;
   std::string message = with_ledger(device, [&](Ledger& ledger) {
     ledger.stats.num_ooms++;
-    return c10::str("CUDA out of memory. Tried to allocate ", size_text(Ledger::segment_size(Ledger::rounded(bytes))),
+    return c10::str("CUDA out of memory. Tried to allocate ", size_text(Pool::segment_size(Ledger::rounded(bytes))),
                     ". GPU ", static_cast<int>(device), " has a total capacity of ", size_text(ledger.capacity),
-                    " of which ", size_text(ledger.capacity - ledger.reserved()), " is free. ",
+                    " of which ", size_text(ledger.unused()), " is free. ",
                     ledger.fraction < 1 ? size_text(ledger.allowed()) + " allowed; " : "", "Of the allocated memory ",
                     size_text(ledger.allocated()), " is allocated by PyTorch, and ",
                     size_text(ledger.reserved() - ledger.allocated()),
                     " is reserved by PyTorch but unallocated. If reserved but unallocated memory is large try setting "
                     "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.");
   });
+  t_role = kActivations;  // the error leaves whatever had set it
+  ask("out_of_memory", {device, static_cast<int64_t>(bytes)});
   TORCH_CHECK_WITH(OutOfMemoryError, false, message);
 }
 
@@ -63,13 +67,16 @@ static BlockPointer enter_block(size_t bytes, DeviceIndex device, const Site* si
   block->requested = bytes;
   block->device = device;
   block->site = site;
-  if (!with_ledger(device, [&](Ledger& ledger) { return ledger.add(*block); })) throw_out_of_memory(bytes, device);
+  block->role = t_role;
+  if (C10_UNLIKELY(g_stacks_kept)) block->stack = ask("allocation_stack", {}).toInt();
+  if (!with_ledger(device, [&](Ledger& ledger) { return ledger.add(*block, current_stream(device)); })) throw_out_of_memory(bytes, device);
   return {block.release(), free_block};
 }
 
 static c10::DataPtr back_with(BlockPointer block, c10::DataPtr host) {
   note_allocation(*block);
   block->host = std::move(host);
+  if (Values* values = C10_UNLIKELY(g_hollow_above) ? values_of(block->host) : nullptr) block->values = *values;
   tell_profiler(*block, static_cast<int64_t>(block->size));
   Block* owned = block.release();
   return {owned->host.get(), owned, free_block, Device(kCuda, owned->device)};
@@ -86,15 +93,41 @@ c10::DataPtr relabel(c10::DataPtr host, size_t bytes, DeviceIndex device, const 
 
 Block* block_of(const c10::StorageImpl& storage) { return storage.data_ptr().cast_context<Block>(free_block); }
 
-void resize_storage(c10::StorageImpl& storage, size_t bytes) {
+static c10::Allocator* hollow_gpu_allocator() {
+  struct Allocator final : c10::Allocator {
+    c10::DataPtr allocate(size_t bytes) override {
+      DeviceIndex device = resolve(-1);
+      if (!bytes) return relabel({}, 0, device, nullptr);
+      BlockPointer block = enter_block(bytes, device, here());
+      return back_with(std::move(block), allocate_hollow(bytes, nullptr));
+    }
+    void copy_data(void*, const void*, size_t) const override {}
+  };
+  static auto* allocator = new Allocator;
+  return allocator;
+}
+
+static void resize_storage(c10::StorageImpl& storage, size_t bytes, bool hollow) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   c10::DeviceGuard guard(storage.device());
-  c10::DataPtr fresh = gpu_allocator()->allocate(bytes);
+  c10::Allocator* on_gpu = hollow ? hollow_gpu_allocator() : gpu_allocator();
+  c10::Allocator* on_host = hollow ? hollow_host_allocator() : c10::GetAllocator(c10::kCPU);
+  c10::DataPtr fresh = (storage.device_type() == kCuda ? on_gpu : on_host)->allocate(bytes);
+  Values *old = values_of(storage.data_ptr()), *values = values_of(fresh);
+  if (old && values) *values = std::max(*values, std::min(*old, Values::kMadeUp));
   if (Block* block = block_of(storage); block && block->deferred && bytes)
     ask("deferred_use", {block->deferred.load()});
-  if (bytes && storage.data()) std::memcpy(fresh.get(), storage.data(), std::min(bytes, storage.nbytes()));
+  if (bytes && storage.data() && !hollow) std::memcpy(fresh.get(), storage.data(), std::min(bytes, storage.nbytes()));
   storage.set_data_ptr(std::move(fresh));
   storage.set_nbytes(bytes);
+}
+
+// A storage does not know its dtype. One that had no bytes is mostly a weight that FSDP gathers again.
+static void resize_storage(c10::StorageImpl& storage, size_t bytes) {
+  Values* values = values_of(storage.data_ptr());
+  bool was_empty = !storage.nbytes(), has_values = !was_empty && (!values || *values != Values::kHollow);
+  resize_storage(storage, bytes, !has_values && is_large(at::kFloat, bytes));
+  if (Block* block = was_empty ? block_of(storage) : nullptr) block->role = kWeights;
 }
 
 // The first matrix product on a GPU leaves a cuBLAS workspace allocated, and so does the first in autograd's thread.
@@ -154,7 +187,7 @@ struct GpuAllocator final : compat::AllocatorInterface {
   }
   std::pair<size_t, size_t> getMemoryInfo(DeviceIndex device) override {
     return with_ledger(resolve(device),
-                       [](Ledger& ledger) { return std::pair(ledger.capacity - ledger.reserved(), ledger.capacity); });
+                       [](Ledger& ledger) { return std::pair(ledger.unused(), ledger.capacity); });
   }
 
   static DeviceIndex checked(DeviceIndex device) {

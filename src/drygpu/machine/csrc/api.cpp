@@ -50,8 +50,10 @@ struct DefinitionCounter final : c10::OpRegistrationListener {
 #pragma GCC visibility push(default)
 extern "C" {
 
-void drygpu_install(int gpus, size_t memory, size_t blas_workspace) {
+void drygpu_install(int gpus, size_t memory, size_t blas_workspace, size_t hollow_above) {
   guarded([&] {
+    g_hollow_above = hollow_above;
+    if (hollow_above) install_cpu_factories();
     g_installed_gpus = gpus;
     g_blas_workspace_bytes = blas_workspace;
     for (int device = 0; device < kMaxGpus; device++) g_ledgers[device].capacity = memory;
@@ -253,6 +255,7 @@ const Site* drygpu_origin(c10::TensorImpl* tensor) {
     if (!tensor->has_storage()) return nullptr;
     if (Block* block = block_behind(tensor)) return block->site;
     const c10::DataPtr& pointer = tensor->unsafe_storage().data_ptr();
+    if (Hollow* hollow = pointer.cast_context<Hollow>(free_hollow)) return hollow->site;
     return pointer.get_deleter() == free_pinned && pointer.get() ? header_of(pointer.get()).site : host_site(pointer);
   });
 }
@@ -267,6 +270,85 @@ void drygpu_memory_by_site(int index, void (*add)(const Site*, size_t bytes, siz
       }
     });
     for (auto& [site, total] : totals) add(site, total.first, total.second);
+  });
+}
+
+// ---- The memory report and the allocator's history
+
+void drygpu_configure_allocator(bool expandable_segments, size_t max_split_size) {
+  g_expandable_segments = expandable_segments;
+  g_max_split_size = max_split_size ? max_split_size : SIZE_MAX;
+}
+
+void drygpu_set_role(c10::TensorImpl* tensor, int role, bool if_unknown) {
+  guarded([&] {
+    if (Block* block = block_behind(tensor); block && !(if_unknown && block->role)) block->role = static_cast<Role>(role);
+  });
+}
+void drygpu_set_role_of_new_blocks(int role) { t_role = static_cast<Role>(role); }
+
+size_t drygpu_peak(int index) { return g_ledgers[index].peak; }
+void drygpu_set_allowance(int index, size_t bytes) { g_ledgers[index].allowance = bytes; }
+
+void drygpu_held_at_peak(int index, void (*add)(const Site*, size_t role, size_t bytes)) {
+  std::map<std::pair<const Site*, Role>, size_t> totals;
+  for (auto& held : with_ledger(narrowed(index), [](Ledger& ledger) { return ledger.held_at_peak(); }))
+    totals[{held.site, held.role}] += held.size;
+  for (auto& [key, bytes] : totals) add(key.first, key.second, bytes);
+}
+
+void drygpu_timeline(int index, void (*add)(const int64_t* row)) {
+  for (auto sample : with_ledger(narrowed(index), [](Ledger& ledger) { return ledger.timeline.samples; }))
+    add(std::array{static_cast<int64_t>(sample.allocated), static_cast<int64_t>(sample.reserved)}.data());
+}
+
+void drygpu_keep_history(size_t traces, bool stacks, bool clear) {
+  for (DeviceIndex device = 0; device < kMaxGpus; device++)
+    with_ledger(device, [&](Ledger& ledger) {
+      g_traces_kept = traces;
+      if (clear) ledger.traces.clear();
+    });
+  g_stacks_kept = stacks;
+}
+
+void drygpu_traces(int index, void (*add)(const int64_t* row)) {
+  for (const Trace& each : with_ledger(narrowed(index), [](Ledger& ledger) { return ledger.traces; }))
+    add(std::array{each.action, each.address, each.size, each.stream, each.microseconds, each.stack}.data());
+}
+
+// Each mapped extent, in the order of its segment, with the fields of `_Extent` in cuda/memory_history.py.
+void drygpu_extents(int index, void (*add)(const int64_t* row)) {
+  std::vector<std::array<int64_t, 8>> rows;
+  with_ledger(narrowed(index), [&](Ledger& ledger) {
+    for (const Pool& pool : ledger.pools)
+      for (const Extent* segment : pool.segments)
+        for (const Extent* each = segment; each; each = each->after)
+          if (each->state != Extent::kUnmapped)
+            rows.push_back({!each->before || each->before->state == Extent::kUnmapped, pool.stream % kStreamsPerGpu,
+                            pool.small, each->expandable, static_cast<int64_t>(each->address),
+                            static_cast<int64_t>(each->size),
+                            static_cast<int64_t>(each->block ? each->block->requested : 0),
+                            each->block ? each->block->stack : 0});
+  });
+  for (auto& row : rows) add(row.data());
+}
+
+// ---- Shapes only
+
+void drygpu_gate_on_cpu(const char* name) {
+  guarded([&] { gate_on_cpu(name); });
+}
+bool drygpu_set_computing(bool computes) { return std::exchange(t_computes, computes); }
+int drygpu_values(c10::TensorImpl* tensor) {
+  return guarded([&] { return static_cast<int>(values_in(from_python(tensor))); });
+}
+void drygpu_make_up(c10::TensorImpl* tensor, bool keeps_own) {
+  guarded([&] { make_up(from_python(tensor), keeps_own); });
+}
+// For code that reads a hollow tensor's bytes directly.
+void drygpu_write_stand_ins(c10::TensorImpl* tensor) {
+  guarded([&] {
+    if (from_python(tensor).nbytes() <= kLargestStandIn) write_stand_ins(from_python(tensor), tensor->storage_offset());
   });
 }
 

@@ -22,9 +22,10 @@ static Tensor rewrap(const Tensor& like, c10::Storage storage) {
   return tensor;
 }
 
+static void release_held(void* held) { delete static_cast<c10::Storage*>(held); }
+
 static c10::DataPtr hold(const c10::Storage& storage) {
-  auto release = [](void* held) { delete static_cast<c10::Storage*>(held); };
-  return {const_cast<void*>(storage.data()), new c10::Storage(storage), release, Device(c10::kCPU)};
+  return {const_cast<void*>(storage.data()), new c10::Storage(storage), release_held, Device(c10::kCPU)};
 }
 
 Tensor host_view(const Tensor& tensor) {
@@ -101,6 +102,7 @@ class Call {
   ~Call() {
     t_device = outer_device_;
     t_computing_for = outer_computing_;
+    t_computes = outer_computes_;
     for (Pair& pair : pairs_)
       if (pair.reusable && pair.host.use_count() == 1 && pair.host.storage().use_count() == 1 &&
           spare_aliases().size() < kSpareAliases)
@@ -133,6 +135,17 @@ class Call {
     Tensor host =
         reusable && !spare_aliases().empty() ? reuse_alias(tensor, storage) : new_alias(tensor, storage, shadow);
     return pairs_.emplace_back(Pair{Gpu::borrowed(tensor), std::move(host), &storage, writes, reusable}).host;
+  }
+
+  // For a call that computes nothing, these two stand for `alias` and `adopt`.
+  void touch(const Tensor& tensor, bool writes) {
+    if (tensor.is_cuda()) use(tensor, *tensor.storage().unsafeGetStorageImpl(), writes);
+  }
+
+  Tensor written(Tensor tensor) {
+    if (Block* block = block_of(*tensor.storage().unsafeGetStorageImpl()))
+      block->write = access_now(tensor, current_stream(block->device), site_);
+    return tensor;
   }
 
   // The kernel may have resized what it wrote to.
@@ -194,7 +207,7 @@ class Call {
 
   DeviceIndex device_, outer_device_, outer_computing_;
   const Site* site_;
-  bool recycles_;
+  bool recycles_, outer_computes_;
   c10::SmallVector<Pair, 6> pairs_;
   c10::SmallVector<c10::StorageImpl*, 4> host_arguments_;
   std::vector<Tensor> members_;  // of sparse and nested arguments, which may drop them
@@ -204,7 +217,8 @@ class Call {
         outer_device_(std::exchange(t_device, device_)),
         outer_computing_(std::exchange(t_computing_for, device_)),
         site_(here()),
-        recycles_(!launch.shares) {
+        recycles_(!launch.shares),
+        outer_computes_(std::exchange(t_computes, !launch.keeps_graph)) {
     note_saved_tensor_hooks();
   }
 
@@ -272,12 +286,6 @@ class Call {
     note_access(tensor, *block, writes, site_);
   }
 
-  Tensor written(Tensor tensor) {
-    if (Block* block = block_of(*tensor.storage().unsafeGetStorageImpl()))
-      block->write = access_now(tensor, current_stream(block->device), site_);
-    return tensor;
-  }
-
   void write_back_dense(Pair& pair) {
     const Tensor &gpu = *pair.gpu, &host = pair.host;
     c10::StorageImpl& shadow = *host.storage().unsafeGetStorageImpl();
@@ -313,6 +321,7 @@ Tensor lend_to_host(const Tensor& tensor) {
       c10::DataPtr borrowed(block->host.get(), Device(c10::kCPU));
       block->lent = c10::Storage({}, block->requested, std::exchange(block->host, std::move(borrowed)), nullptr, false);
     }
+    if (Values* values = values_of(block->lent.data_ptr())) *values = block->values;
     return rewrap(tensor, c10::Storage({}, block->requested, hold(block->lent), nullptr, false));
   });
 }
@@ -323,8 +332,9 @@ Tensor take_from_host(const Tensor& tensor, DeviceIndex device) {
   const c10::Storage& storage = tensor.storage();
   bool alone = storage.use_count() == 1 && storage.resizable() && storage.nbytes() == tensor.nbytes() &&
                tensor.is_non_overlapping_and_dense();
-  return Call::run({.device = device, .shares = true},
-                   [&](Call& call) { return call.adopt(alone ? tensor : tensor.clone()); });
+  c10::impl::ExcludeDispatchKeyGuard below(kAboveBackend);
+  Tensor own = alone ? tensor : tensor.clone();
+  return Call::run({.device = device, .shares = true}, [&](Call& call) { return call.adopt(own); });
 }
 
 }  // namespace drygpu

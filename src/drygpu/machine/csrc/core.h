@@ -115,12 +115,21 @@ void review_finished_uploads();
 
 struct Extent;
 
+// Under --shapes-only, what a storage holds. Made-up values are stand-ins, or were computed from some.
+enum class Values : uint8_t { kReal, kMadeUp, kHollow };
+
+// What a block is for, by the numbers of `ROLES` in protocol/memory.py.
+using Role = uint8_t;
+constexpr Role kActivations = 0, kWeights = 1;
+
 // GPU memory: host memory, and what is known about it.
 struct Block {
   c10::DataPtr host;
   c10::Storage lent;  // owns the memory instead, once a CPU tensor may outlive the block
   size_t requested = 0, size = 0;
-  Extent* extent = nullptr;  // its place in the large pool
+  Extent* extent = nullptr;  // its place in the pool
+  uint64_t number = 0;  // in the order of allocation
+  int64_t stack = 0;  // Python's token for the stack that allocated it, while history is recorded
   Block *previous = nullptr, *next = nullptr;
   const Site* site = nullptr;
   std::atomic<int64_t> deferred{0};  // Python's token for a collective that has yet to fill it, or 0
@@ -131,12 +140,13 @@ struct Block {
   StreamSlot home = 0;    // the stream that allocated it
   Access write, read;
   DeviceIndex device = 0;
+  Values values = Values::kReal;
+  Role role = kActivations;
 };
 
 compat::AllocatorInterface* gpu_allocator();
 c10::DataPtr relabel(c10::DataPtr host, size_t bytes, DeviceIndex device, const Site* site);
 Block* block_of(const c10::StorageImpl& storage);  // null for empty and borrowed memory
-void resize_storage(c10::StorageImpl& storage, size_t bytes);
 void refuse_if_hopeless(size_t bytes, DeviceIndex device);
 void reserve_blas_workspace(DeviceIndex device);
 Device device_of_pointer(const void* pointer);
@@ -146,6 +156,11 @@ Device device_of_pointer(const void* pointer);
 c10::DataPtr allocate_host(size_t bytes, const Site* site);
 const Site* host_site(const c10::DataPtr& pointer);
 extern constinit thread_local DeviceIndex t_computing_for;  // the GPU whose kernel this thread is running, or -1
+extern constinit thread_local bool t_computes;  // it is inside a kernel, where no tensor is hollow
+
+// ---- values.cpp
+
+Values* values_of(const c10::DataPtr& pointer);
 
 // ---- pinned.cpp
 

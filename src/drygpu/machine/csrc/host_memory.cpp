@@ -7,11 +7,17 @@
 namespace drygpu {
 
 constinit thread_local DeviceIndex t_computing_for = -1;
+constinit thread_local bool t_computes = false;
+
+// How --shapes-only stops a kernel. It is no std::exception, which some kernels catch to try another way.
+struct AllocationTooLarge {};
+static constinit thread_local size_t t_largest_allocation = SIZE_MAX;
 
 struct HostHeader {
   const Site* site;
   void* allocation;
   bool small, profiled;
+  Values values;
 };
 
 static HostHeader& header_of(void* data) { return static_cast<HostHeader*>(data)[-1]; }
@@ -31,7 +37,7 @@ c10::DataPtr allocate_host(size_t bytes, const Site* site) {
   if (!allocation) throw std::bad_alloc();
   auto address = reinterpret_cast<uintptr_t>(allocation) + sizeof(HostHeader);
   void* data = reinterpret_cast<void*>((address + kAlignment - 1) & ~(kAlignment - 1));
-  header_of(data) = {site, allocation, small, false};
+  header_of(data) = {site, allocation, small, false, Values::kReal};
   return {data, data, free_host, Device(c10::kCPU)};
 }
 
@@ -41,6 +47,7 @@ const Site* host_site(const c10::DataPtr& pointer) {
 
 struct HostAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
+    if (C10_UNLIKELY(t_computes && bytes > t_largest_allocation)) throw AllocationTooLarge();
     if (t_computing_for >= 0) {  // a result, which gets its line when it is adopted, or a temporary
       refuse_if_hopeless(bytes, t_computing_for);
       return allocate_host(bytes, nullptr);

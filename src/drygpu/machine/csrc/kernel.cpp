@@ -5,41 +5,6 @@
 
 namespace drygpu {
 
-// Calls `visit` on each defined tensor in an argument or result.
-template <class Visit>
-static void each_tensor(const IValue& value, Visit&& visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const IValue& item : value.toListRef())
-      if (item.isTensor() && item.toTensor().defined()) visit(item.toTensor());
-  }
-}
-
-// `value` with each defined tensor converted.
-template <class Convert>
-static IValue map_tensors(const IValue& value, Convert&& convert) {
-  if (value.isTensor()) return value.toTensor().defined() ? IValue(convert(value.toTensor())) : value;
-  if (!value.isList() || std::ranges::none_of(value.toListRef(), &IValue::isTensor)) return value;
-  c10::impl::GenericList list(value.toList().elementType());
-  list.reserve(value.toListRef().size());
-  for (const IValue& item : value.toListRef())
-    list.push_back(item.isTensor() && item.toTensor().defined() ? IValue(convert(item.toTensor())) : item);
-  return list;
-}
-
-// The same for a result, which hands its tensors over: one that nothing else holds is relabelled in place.
-template <class Convert>
-static void replace_tensors(IValue& value, Convert&& convert) {
-  if (value.isTensor() && value.toTensor().defined())
-    value.toTensor() = convert(std::move(value.toTensor()));
-  else if (value.isList())
-    value = map_tensors(value, convert);
-}
-
-static bool has(uint64_t mask, size_t bit) { return bit < 64 && (mask >> bit & 1); }
-static bool has(uint64_t dtypes, c10::ScalarType dtype) { return has(dtypes, static_cast<size_t>(dtype)); }
-
 // Computes a half-precision call in float32: CUDA accumulates so too, and most CPUs are slow at half or lack it.
 class Widening {
  public:
@@ -76,15 +41,15 @@ class Kernel final : public c10::OperatorKernel {
       : rule_(rule),
         host_key_(host_key),
         count_(op.schema().arguments().size()),
-        update_(update_of(op.operator_name())) {
+        update_(update_of(op.operator_name())),
+        gate_(g_hollow_above ? std::make_unique<ShapeGate>(op) : nullptr) {
     auto listed = [](const char* names, const std::string& name) {
       return names && std::strstr(names, ("," + name + ",").c_str());
     };
     for (size_t i = 0; i < std::min<size_t>(count_, 64); i++) {
       const c10::Argument& argument = op.schema().arguments()[i];
       uint64_t bit = uint64_t{1} << i;
-      if (argument.alias_info() && (argument.alias_info()->isWrite() || writes_items(*argument.alias_info())))
-        written_ |= bit;
+      if (is_written(argument)) written_ |= bit;
       if (listed(rule.cpu_scalars, argument.name())) cpu_scalars_ |= bit;
       if (listed(rule.cpu_arguments, argument.name())) cpu_arguments_ |= bit;
       if (auto optional = argument.type()->cast<c10::OptionalType>();
@@ -116,17 +81,22 @@ class Kernel final : public c10::OperatorKernel {
     try {
       Survey survey = look_over(arguments);
       device = survey.device;
-      if (C10_UNLIKELY(is_doubtful(survey))) {
-        device = judge(op, arguments, device);
-        if (rule_.foreach) {
-          std::ranges::copy(arguments, stack->begin() + base);
-          return op.redispatchBoxed(c10::DispatchKeySet(host_key_), stack);
-        }
+      bool doubtful = is_doubtful(survey);
+      if (C10_UNLIKELY(doubtful)) device = judge(op, arguments, device);
+      if (C10_UNLIKELY(rule_.foreach && (doubtful || gate_))) {  // position by position
+        std::ranges::copy(arguments, stack->begin() + base);
+        return op.redispatchBoxed(c10::DispatchKeySet(host_key_), stack);
       }
       if (C10_UNLIKELY(rule_.missing)) ask("missing", {name(op), c10::toString(host_key_)});
       if (rule_.synchronizes) synchronize(op, arguments, device);
-      Call::run({.device = device, .blas = rule_.blas, .shares = has(rule_.substituted_dtypes, survey.dtype)},
-                [&](Call& call) { compute(call, op, arguments, *stack, survey.dtype); });
+      std::optional<Temporaries> temporaries;
+      if (C10_UNLIKELY(rule_.temporaries)) temporaries.emplace(op, arguments, device);
+      Launch launch{.device = device, .blas = rule_.blas, .shares = has(rule_.substituted_dtypes, survey.dtype)};
+      if (C10_UNLIKELY(gate_))
+        pass_gate(launch, op, arguments, *stack, survey.dtype);
+      else
+        Call::run(launch, [&](Call& call) { compute(call, op, arguments, *stack, survey.dtype); });
+      if (temporaries) temporaries->take_after_results();
       // No key above the backend counts the writes of an in-place foreach operator.
       if (rule_.foreach && has(written_, 0) && !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::ADInplaceOrView))
         each_tensor(arguments[0], [](const Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });
@@ -164,12 +134,10 @@ class Kernel final : public c10::OperatorKernel {
   DispatchKey host_key_;
   size_t count_;
   Update update_;
+  std::unique_ptr<ShapeGate> gate_;  // only under --shapes-only
   uint64_t written_ = 0, cpu_scalars_ = 0, cpu_arguments_ = 0;
   int generator_ = -1;
 
-  static bool writes_items(const c10::AliasInfo& info) {
-    return std::ranges::any_of(info.containedTypes(), &c10::AliasInfo::isWrite);
-  }
   static IValue name(const c10::OperatorHandle& op) { return c10::toString(op.operator_name()); }
 
   Survey look_over(c10::ArrayRef<IValue> arguments) const {
@@ -203,6 +171,18 @@ class Kernel final : public c10::OperatorKernel {
       debug_sync(stream);
     }
     host_waits(stream);
+  }
+
+  void pass_gate(Launch launch, const c10::OperatorHandle& op, Arguments arguments, c10::Stack& stack,
+                 c10::ScalarType dtype) const {
+    auto real = [&] {
+      c10::Stack results(count_);
+      Call::run(launch, [&](Call& call) { compute(call, op, arguments, results, dtype); });
+      return results;
+    };
+    torch::jit::drop(stack, count_);
+    for (IValue& result : (*gate_)({arguments, real, launch, launch.shares, rule_.cpu_results}))
+      stack.push_back(std::move(result));
   }
 
   // The top of the stack has an empty place for each argument, and gets the results.

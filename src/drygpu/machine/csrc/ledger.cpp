@@ -1,93 +1,159 @@
-// One GPU's memory as CUDA's caching allocator would count it. Only sizes are kept here; the bytes are the host's.
-// The large pool is replayed block by block. The small pool is taken to be free of fragmentation.
-#include <set>
+// One GPU's memory as CUDA's caching allocator would count it, with what it held at its peak and over time.
+#include <chrono>
+#include <deque>
 
 #include "core.h"
 
 namespace drygpu {
 
-constexpr size_t kMiB = 1 << 20;
+// One line of the allocator's history. cuda/memory_history.py has the same fields and actions.
+struct Trace {
+  enum Action : int64_t { kAlloc, kFree, kSegmentAlloc, kSegmentFree, kSegmentMap, kSegmentUnmap, kOutOfMemory };
+  int64_t action, address, size, stream, microseconds, stack;
+};
 
-// A piece of a large segment.
-struct Extent {
-  size_t size;
-  uint64_t address;
-  bool used = false;
-  Extent *before = nullptr, *after = nullptr;
+static size_t g_traces_kept = 0;
+
+// The highest use in each stretch of allocations. When it is full, the stretches double in length.
+class Timeline {
+ public:
+  struct Sample {
+    size_t allocated = 0, reserved = 0;
+    void raise(Sample to) { *this = {std::max(allocated, to.allocated), std::max(reserved, to.reserved)}; }
+  };
+  std::vector<Sample> samples;
+
+  void add(Sample now) {
+    if (!left_) {
+      if (samples.size() == kMostSamples) halve();
+      samples.emplace_back();
+      left_ = stretch_;
+    }
+    left_--;
+    samples.back().raise(now);
+  }
+
+ private:
+  static constexpr size_t kMostSamples = 512;  // about one for each pixel of a chart
+  size_t stretch_ = 1, left_ = 0;
+
+  void halve() {
+    for (size_t i = 0; i < kMostSamples / 2; i++) {
+      samples[i] = samples[2 * i];
+      samples[i].raise(samples[2 * i + 1]);
+    }
+    samples.resize(kMostSamples / 2);
+    stretch_ *= 2;
+  }
 };
 
 class Ledger {
  public:
   c10::CachingDeviceAllocator::DeviceStats stats;
   size_t capacity = 0;
+  size_t allowance = 0;  // what CUDA and NCCL take, past the allocator
   double fraction = 1;
   Block* blocks = nullptr;
+  std::deque<Pool> pools;
+  std::deque<Trace> traces;
+  Timeline timeline;
+  size_t peak = 0;  // unlike the statistics' peak, the program cannot reset it
 
   size_t reserved() const { return stats.reserved_bytes[kAll].current; }
   size_t allocated() const { return stats.allocated_bytes[kAll].current; }
+  size_t unused() const { return capacity - std::min(capacity, reserved() + allowance); }
   size_t allowed() const { return static_cast<size_t>(static_cast<double>(capacity) * fraction); }
 
   static size_t rounded(size_t bytes) { return round_up(bytes, 512); }
-  static size_t segment_size(size_t size) {
-    return size <= kMiB ? 2 * kMiB : size < 10 * kMiB ? 20 * kMiB : round_up(size, 2 * kMiB);
-  }
 
   // False when it does not fit.
-  bool add(Block& block) {
-    block.size = rounded(block.requested);
-    if (block.size > kMiB) {
-      if (!(block.extent = take_extent(block.size))) return false;
-      block.size = block.extent->size;
-    } else if (stats.allocated_bytes[kSmall].current + static_cast<int64_t>(block.size) >
-                   stats.reserved_bytes[kSmall].current &&
-               !reserve(kSmall, 2 * kMiB)) {
-      return false;
+  bool add(Block& block, StreamSlot stream) {
+    size_t size = rounded(block.requested);
+    Pool& pool = pool_of(stream, Pool::is_small(size));
+    Extent* extent = pool.best_fit(size);
+    if (!extent && !(extent = grow(pool, size, block.stack))) {
+      stats.num_alloc_retries++;
+      empty_cache();
+      if (!(extent = grow(pool, size, block.stack))) {
+        trace(Trace::kOutOfMemory, 0, block.requested, pool, block.stack);
+        return false;
+      }
     }
-    for (size_t pool : {kAll, block.extent ? kLarge : kSmall}) {
-      stats.allocation[pool].increase(1);
-      stats.allocated_bytes[pool].increase(block.size);
-      stats.requested_bytes[pool].increase(block.requested);
+    pool.take(extent, size);
+    extent->block = &block;
+    block.extent = extent;
+    block.size = extent->size;
+    for (size_t row : {kAll, row_of(pool)}) {
+      stats.allocation[row].increase(1);
+      stats.allocated_bytes[row].increase(block.size);
+      stats.requested_bytes[row].increase(block.requested);
     }
     if ((block.next = blocks)) blocks->previous = &block;
     blocks = &block;
+    block.number = ++entered_;
+    if (allocated() > peak) {
+      peak = allocated();
+      entered_at_peak_ = entered_;
+      freed_since_peak_.clear();
+    }
+    timeline.add({allocated(), reserved()});
+    trace(Trace::kAlloc, extent->address, block.requested, pool, block.stack);
     return true;
   }
 
   void remove(Block& block) {
     (block.previous ? block.previous->next : blocks) = block.next;
     if (block.next) block.next->previous = block.previous;
-    for (size_t pool : {kAll, block.extent ? kLarge : kSmall}) {
-      stats.allocation[pool].decrease(1);
-      stats.allocated_bytes[pool].decrease(block.size);
-      stats.requested_bytes[pool].decrease(block.requested);
+    Pool& pool = *block.extent->pool;
+    for (size_t row : {kAll, row_of(pool)}) {
+      stats.allocation[row].decrease(1);
+      stats.allocated_bytes[row].decrease(block.size);
+      stats.requested_bytes[row].decrease(block.requested);
     }
-    if (block.extent) give_back(block.extent);
+    if (block.number <= entered_at_peak_) freed_since_peak_.push_back({block.site, block.role, block.size});
+    trace(Trace::kFree, block.extent->address, block.requested, pool, block.stack);
+    pool.put(block.extent, Extent::kFree);
   }
 
   void empty_cache() {
-    std::erase_if(spare_, [this](Extent* extent) {
-      if (extent->before || extent->after) return false;
-      release(kLarge, extent->size);
-      delete extent;
-      return true;
-    });
-    while (stats.reserved_bytes[kSmall].current - stats.allocated_bytes[kSmall].current >=
-           static_cast<int64_t>(2 * kMiB))
-      release(kSmall, 2 * kMiB);
+    for (Pool& pool : pools)
+      pool.release_free([&](uint64_t address, size_t size, bool whole) {
+        for (size_t row : {kAll, row_of(pool)}) {
+          stats.segment[row].decrease(whole);
+          stats.reserved_bytes[row].decrease(size);
+        }
+        stats.num_device_free++;
+        trace(whole ? Trace::kSegmentFree : Trace::kSegmentUnmap, address, size, pool, 0);
+      });
+  }
+
+  struct Holding {
+    const Site* site;
+    Role role;
+    size_t size;
+  };
+
+  // Each block has the role that it was last given, which is often learnt only after the peak.
+  std::vector<Holding> held_at_peak() const {
+    std::vector<Holding> held = freed_since_peak_;
+    for (const Block* block = blocks; block; block = block->next)
+      if (block->number <= entered_at_peak_) held.push_back({block->site, block->role, block->size});
+    return held;
   }
 
   c10::CachingDeviceAllocator::DeviceStats snapshot() const {
     auto copy = stats;
     copy.active = stats.allocation;
     copy.active_bytes = stats.allocated_bytes;
-    copy.max_split_size = -1;
-    for (const Extent* extent : spare_) {
-      if (!extent->before && !extent->after) continue;
-      for (size_t pool : {kAll, kLarge}) {
-        copy.inactive_split[pool].increase(1);
-        copy.inactive_split_bytes[pool].increase(extent->size);
+    copy.max_split_size = static_cast<int64_t>(g_max_split_size);
+    for (const Pool& pool : pools)
+      for (const Extent* extent : pool.free_extents()) {
+        if (extent->expandable || (!extent->before && !extent->after)) continue;
+        for (size_t row : {kAll, row_of(pool)}) {
+          copy.inactive_split[row].increase(1);
+          copy.inactive_split_bytes[row].increase(extent->size);
+        }
       }
-    }
     return copy;
   }
 
@@ -101,77 +167,49 @@ class Ledger {
  private:
   static constexpr size_t kAll = 0, kSmall = 1, kLarge = 2;
 
-  struct Smaller {
-    bool operator()(const Extent* a, const Extent* b) const {
-      return std::tie(a->size, a->address) < std::tie(b->size, b->address);
-    }
-  };
-  std::set<Extent*, Smaller> spare_;
-  uint64_t next_address_ = 0;
+  uint64_t next_address_ = uint64_t{1} << 40;  // not 0, which torch's viewer takes for no address
+  uint64_t entered_ = 0, entered_at_peak_ = 0;
+  std::vector<Holding> freed_since_peak_;
+  std::array<std::array<Pool*, 2>, kStreamsPerGpu> pool_by_stream_{};
 
-  static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+  static size_t row_of(const Pool& pool) { return pool.small ? kSmall : kLarge; }
 
-  bool reserve(size_t own_pool, size_t bytes) {
-    if (reserved() + bytes > allowed()) {
-      stats.num_alloc_retries++;
-      empty_cache();
-      if (reserved() + bytes > allowed()) return false;
-    }
-    for (size_t pool : {kAll, own_pool}) {
-      stats.segment[pool].increase(1);
-      stats.reserved_bytes[pool].increase(bytes);
+  Pool& pool_of(StreamSlot stream, bool small) {
+    Pool*& pool = pool_by_stream_[stream % kStreamsPerGpu][small];
+    return pool ? *pool : *(pool = &pools.emplace_back(stream, small));
+  }
+
+  Extent* add_segment(Pool& pool, size_t size, bool expandable) {
+    uint64_t address = round_up(next_address_, pool.page_size());
+    next_address_ = address + size;
+    return pool.add_segment(address, size, expandable);
+  }
+
+  // A free extent of at least `size` in memory that is reserved for it now, or null if the GPU has too little.
+  Extent* grow(Pool& pool, size_t size, int64_t stack) {
+    if (size > capacity) return nullptr;
+    bool expands = g_expandable_segments;
+    if (expands && !pool.room_to_grow(size).first)  // torch sets aside addresses for 9/8 of the GPU
+      add_segment(pool, round_up(capacity + capacity / 8, pool.page_size()), true);
+    auto [place, bytes] = expands ? pool.room_to_grow(size) : std::pair<Extent*, size_t>(nullptr, Pool::segment_size(size));
+    if (bytes > unused() || reserved() + bytes > allowed()) return nullptr;
+    for (size_t row : {kAll, row_of(pool)}) {
+      stats.segment[row].increase(!expands);
+      stats.reserved_bytes[row].increase(bytes);
     }
     stats.num_device_alloc++;
-    return true;
-  }
-
-  void release(size_t own_pool, size_t bytes) {
-    for (size_t pool : {kAll, own_pool}) {
-      stats.segment[pool].decrease(1);
-      stats.reserved_bytes[pool].decrease(bytes);
-    }
-    stats.num_device_free++;
-  }
-
-  Extent* take_extent(size_t size) {
-    Extent wanted{size, 0};
-    Extent* extent;
-    if (auto best = spare_.lower_bound(&wanted); best != spare_.end()) {
-      extent = spare_.extract(best).value();
-    } else {
-      if (!reserve(kLarge, segment_size(size))) return nullptr;
-      extent = new Extent{segment_size(size), next_address_};
-      next_address_ += extent->size;
-    }
-    if (extent->size - size > kMiB) {
-      auto* rest = new Extent{extent->size - size, extent->address + size, false, extent, extent->after};
-      if (rest->after) rest->after->before = rest;
-      extent->after = rest;
-      extent->size = size;
-      spare_.insert(rest);
-    }
-    extent->used = true;
+    uint64_t first_page = !expands ? 0 : (place->state == Extent::kUnmapped ? place : place->after)->address;
+    Extent* extent = expands ? pool.map_pages(place, size) : add_segment(pool, bytes, false);
+    trace(expands ? Trace::kSegmentMap : Trace::kSegmentAlloc, expands ? first_page : extent->address, bytes, pool, stack);
     return extent;
   }
 
-  void give_back(Extent* extent) {
-    extent->used = false;
-    if (extent->after && !extent->after->used) {
-      spare_.erase(extent->after);
-      swallow_next(extent);
-    }
-    if (extent->before && !extent->before->used) {
-      extent = extent->before;
-      spare_.erase(extent);
-      swallow_next(extent);
-    }
-    spare_.insert(extent);
-  }
-
-  static void swallow_next(Extent* extent) {
-    std::unique_ptr<Extent> next(extent->after);
-    extent->size += next->size;
-    if ((extent->after = next->after)) extent->after->before = extent;
+  void trace(Trace::Action action, uint64_t address, size_t size, const Pool& pool, int64_t stack) {
+    if (C10_LIKELY(!g_traces_kept)) return;
+    auto now = std::chrono::system_clock::now().time_since_epoch();
+    traces.push_back({action, static_cast<int64_t>(address), static_cast<int64_t>(size), pool.stream % kStreamsPerGpu,
+                      std::chrono::duration_cast<std::chrono::microseconds>(now).count(), stack});
+    while (traces.size() > g_traces_kept) traces.pop_front();
   }
 };
 

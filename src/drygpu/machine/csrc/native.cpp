@@ -17,11 +17,22 @@ static Device target(std::optional<Device> device, std::optional<bool> pinned) {
   return {kCuda, resolve(device ? device->index() : -1)};
 }
 
+static bool is_large_tensor(c10::SymIntArrayRef size, std::optional<c10::ScalarType> dtype) {
+  if (C10_LIKELY(!g_hollow_above)) return false;
+  size_t bytes = c10::elementSize(c10::dtype_or_default(dtype));
+  for (int64_t length : C10_AS_INTARRAYREF_SLOW(size)) bytes *= length;
+  return is_large(c10::dtype_or_default(dtype), bytes);
+}
+
+static c10::Allocator* allocator_for(c10::SymIntArrayRef size, std::optional<c10::ScalarType> dtype) {
+  return is_large_tensor(size, dtype) ? hollow_gpu_allocator() : gpu_allocator();
+}
+
 // Deterministic mode fills new memory, and the CPU's `empty` knows with what.
 static Tensor filled_if_asked(Tensor tensor) {
   const auto& context = at::globalContext();
   if (C10_UNLIKELY(context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory() &&
-                   tensor.numel())) {
+                   tensor.numel() && !is_hollow(tensor))) {
     Tensor fill =
         at::cpu::empty({static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize())}, tensor.scalar_type());
     std::memcpy(tensor.storage().mutable_data(), fill.const_data_ptr(), fill.nbytes());
@@ -32,7 +43,7 @@ static Tensor filled_if_asked(Tensor tensor) {
 static Tensor empty(c10::SymIntArrayRef size, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
                     std::optional<Device> device, std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
   c10::DeviceGuard guard(target(device, pinned));
-  return filled_if_asked(at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(size), gpu_allocator(), kCudaKeys,
+  return filled_if_asked(at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(size), allocator_for(size, dtype), kCudaKeys,
                                                    c10::dtype_or_default(dtype), format));
 }
 
@@ -40,7 +51,7 @@ static Tensor empty_strided(c10::SymIntArrayRef size, c10::SymIntArrayRef stride
                             std::optional<c10::Layout>, std::optional<Device> device, std::optional<bool> pinned) {
   c10::DeviceGuard guard(target(device, pinned));
   return filled_if_asked(at::detail::empty_strided_generic(C10_AS_INTARRAYREF_SLOW(size),
-                                                           C10_AS_INTARRAYREF_SLOW(stride), gpu_allocator(), kCudaKeys,
+                                                           C10_AS_INTARRAYREF_SLOW(stride), allocator_for(size, dtype), kCudaKeys,
                                                            c10::dtype_or_default(dtype)));
 }
 
@@ -76,7 +87,8 @@ static Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   const Site* site = Call::run({.device = device}, [&](Call& call) {
     Tensor source_alias = call.alias(from, false);
     if (between_gpus) stream_waits(stream, source);
-    call.alias(to, true).copy_(source_alias);
+    const Tensor& target_alias = call.alias(to, true);
+    if (!copy_without_values(to, from)) target_alias.copy_(source_alias);
     return call.site();
   });
   if (between_gpus) stream_waits(source, stream);

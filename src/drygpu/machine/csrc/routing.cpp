@@ -6,10 +6,11 @@
 
 namespace drygpu {
 
-struct QuietWarnings final : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-  c10::WarningUtils::WarningHandlerGuard guard{this};  // torch warns when a kernel is replaced
-};
+static std::optional<c10::OperatorHandle> find_operator(const std::string& name) {
+  size_t dot = name.find('.');
+  return c10::Dispatcher::singleton().findSchema(
+      {name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)});
+}
 
 static torch::Library& library(const std::string& space, DispatchKey key) {
   static auto& libraries = *new std::map<std::pair<std::string, DispatchKey>, torch::Library>;
@@ -18,11 +19,9 @@ static torch::Library& library(const std::string& space, DispatchKey key) {
 
 // `layout` is the prefix that a dispatch key has before "CUDA" and "CPU".
 static void route(const std::string& name, const std::string& layout, const Rule& rule) {
-  size_t dot = name.find('.');
-  auto op = c10::Dispatcher::singleton().findSchema(
-      {name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)});
+  auto op = find_operator(name);
   if (!op) return;
-  QuietWarnings quiet;
+  QuietWarnings quiet;  // torch warns when a kernel is replaced
   auto boxed = std::make_unique<Kernel>(*op, c10::parseDispatchKey(layout + "CPU"), rule);
   auto unboxed = layout.empty() ? unboxed_kernel(*op, rule, boxed) : std::nullopt;
   library(name.substr(0, name.find(':')), c10::parseDispatchKey(layout + "CUDA"))

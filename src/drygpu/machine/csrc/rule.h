@@ -9,5 +9,5 @@ struct Rule {
   const char* cpu_arguments;
   uint64_t judged_dtypes, widened_dtypes, substituted_dtypes;
   uint32_t cpu_results, wide_results;
-  bool missing, direct, foreach, same_dtype, nondeterministic, resizes, blas, synchronizes;
+  bool missing, direct, foreach, same_dtype, nondeterministic, resizes, blas, synchronizes, temporaries;
 };

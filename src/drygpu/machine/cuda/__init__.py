@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from drygpu.machine.cuda import (
+    allocator_settings,
+    allowance,
     comm,
     compiled,
     devices,
     graphs,
     memory,
+    memory_history,
     pools,
     profiler,
     sharing,
@@ -22,7 +25,7 @@ from drygpu.settings import Settings
 def install(settings: Settings) -> None:
     compiled.install()
     devices.install(settings)
-    for part in (streams, storage, tensor_types, comm, graphs, pools, profiler):
+    for part in (streams, storage, tensor_types, comm, graphs, pools, profiler, memory_history, allocator_settings):
         part.install()
-    for configured in (memory, toolkit, sharing):
+    for configured in (allowance, memory, toolkit, sharing):
         configured.install(settings)

@@ -40,12 +40,6 @@ def _raw_delete(pointer: int) -> None:
         raise RuntimeError(f"invalid device pointer: {pointer:#x}")
 
 
-def _snapshot(*args: Any) -> dict[str, Any]:
-    records.write_note("Memory snapshots and allocation history are empty; the memory statistics are kept.")
-    traces: list[list[Any]] = [[] for _ in range(core.device_count())]
-    return {"segments": [], "device_traces": traces, "allocator_settings": {}, "external_annotations": []}
-
-
 def _host_statistics() -> dict[str, Any]:
     records.write_note("Statistics of pinned host memory are empty.")
     return {}
@@ -71,9 +65,9 @@ def free_and_total(settings: Settings, index: int) -> tuple[int, int]:
     So unless `--memory` says otherwise, a GPU looks as if another tenant held the part that the host could not supply.
     A quarter of the host leaves room for two GPUs and for the processes themselves.
     """
-    free, total = core.native.free_memory(index), settings.memory or settings.model.memory
+    free, total = core.native.free_memory(index), settings.capacity
     offered = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-    if settings.memory or offered >= total:
+    if settings.memory or settings.shapes_only or offered >= total:
         return free, total
     records.write_note(
         f"mem_get_info offered at most {offered / GIB:.1f} GiB of each GPU, "
@@ -96,11 +90,6 @@ def install(settings: Settings) -> None:
         _cuda_getAllocatorBackend=lambda: "native",
         _cuda_cudaCachingAllocator_raw_alloc=_raw_alloc,
         _cuda_cudaCachingAllocator_raw_delete=_raw_delete,
-        _cuda_memorySnapshot=_snapshot,
-        _cuda_record_memory_history=nothing,
-        _cuda_record_memory_history_legacy=nothing,
-        _cuda_attach_out_of_memory_observer=nothing,
-        _cuda_isHistoryEnabled=lambda: False,
         _cuda_hostMemoryStats=_host_statistics,
         _cuda_resetPeakHostMemoryStats=nothing,
         _cuda_resetAccumulatedHostMemoryStats=nothing,

@@ -6,14 +6,21 @@ from typing import Any
 
 import torch
 
-from drygpu.machine import core, patch
+from drygpu.machine import core, patch, values
 
 _base = torch._C.StorageBase
 
 
 def _new(cls: type, *args: Any, **options: Any) -> Any:
     device = options.get("device")
-    if device is None or torch.device(device).type != "cuda":
+    if (
+        values.shapes_only
+        and list(map(type, args)) == [int]
+        and str(device or "cpu") == "cpu"
+        and options.keys() <= {"device"}
+    ):
+        device = "cpu"  # only the memory of a tensor can be marked as hollow, as a copy may have to be
+    elif device is None or torch.device(device).type != "cuda":
         return _base.__new__(cls, *args, **options)
     content = args[0] if args else 0
     with torch.utils._python_dispatch._disable_current_modes():

@@ -9,9 +9,10 @@ def install(settings: Settings) -> None:
     import torch.distributed
 
     if torch.distributed.is_available():
-        from drygpu.machine.nccl import backend, link, loopback, stores
+        from drygpu.machine.nccl import backend, link, loopback, mirror, stores
 
         link.configure(settings)
         loopback.install()
         stores.install()
+        mirror.install(settings)
         backend.install()

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from drygpu import usercode
 from drygpu.findings import Finding
-from drygpu.machine import core
+from drygpu.machine import core, values
 from drygpu.machine.nccl import layouts, payloads, refusals
 from drygpu.machine.nccl.reductions import Reduction
 from drygpu.protocol import records
+from drygpu.protocol.shapes import Values
 from drygpu.protocol.wire import Parcel, Signature
 
 Parcels = Sequence[Parcel]  # one for each seat
@@ -47,6 +48,25 @@ class Plan:
     def host_inputs(self) -> list[Tensor]:
         views = map(core.host_view if self.staged else layouts.memory, self.inputs)
         return [self.reduction.scaled(view) if self.reduction else view for view in views]
+
+    def filling(self, *, mirrored: bool) -> Callable[[Parcels], None]:
+        """`deliver`, for parcels that may have no values. It keeps the outputs alive, but not the inputs."""
+        outputs, deliver = self.outputs, self.deliver
+
+        def fill(sources: Parcels) -> None:
+            held = max(source.values for source in sources)
+            if Values.HOLLOW in (held, values.of(*outputs)):
+                return values.make_up(*outputs)
+            try:
+                deliver(sources)
+            except EOFError:
+                if not mirrored:
+                    raise
+                values.make_up(*outputs)  # a mirrored rank would have sent more than its model did
+            if held or mirrored:
+                values.make_up(*outputs, keep=True)
+
+        return fill if values.shapes_only else deliver
 
 
 def all_reduce(seat: Seat, tensors: Sequence[Tensor], reduction: Reduction, *, coalesced: bool = False) -> Plan:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from drygpu.machine import patch, unsupported
-from drygpu.machine.nccl import gloo, link, membership, operators, pending, standin, work
+from drygpu.machine.nccl import gloo, link, membership, mirror, operators, pending, standin, work
 from drygpu.machine.nccl.collectives import Seat
 from drygpu.machine.nccl.group import Group
 from drygpu.machine.nccl.sites import Stack
@@ -42,6 +42,9 @@ def install() -> None:
     _replace("_enable_collectives_timing", lambda plain, group: None)
     patch.wrap(c10d, "_create_process_group_wrapper", _unless_nccl)
     patch.wrap(torch.nn.parallel.DistributedDataParallel, "_register_builtin_comm_hook", _compressing_in_python)
+    if link.settings.shapes_only:
+        for module in (c10d, dist):
+            patch.wrap(module, "monitored_barrier", _plain_if_mirrored)
     if hasattr(c10d, "shrink_group"):
         patch.wrap(c10d, "_create_shrunk_process_group", _adopting_shrunk_group)
 
@@ -113,6 +116,15 @@ def _follow_leaving(name: str) -> None:
         method(self)
 
     patch.replace(dist.ProcessGroup, **{name: replacement})
+
+
+def _plain_if_mirrored(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def monitored_barrier(group: Any = None, *arguments: Any, **named: Any) -> Any:
+        on_gloo = mirror.live and dist.get_backend(group) == "gloo"
+        return dist.barrier(group) if on_gloo else original(group, *arguments, **named)
+
+    return monitored_barrier
 
 
 def _unless_nccl(wrap_for_debugging: Callable[..., Any]) -> Callable[..., Any]:

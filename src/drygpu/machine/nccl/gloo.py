@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from drygpu.machine import core
-from drygpu.machine.nccl import announcements, link, pending, work
-from drygpu.machine.nccl.collectives import Seat
+from drygpu.machine.nccl import announcements, group, link, mirror, pending, work
+from drygpu.machine.nccl.collectives import Plan, Seat
 from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol import wire
 
@@ -124,6 +124,32 @@ class GlooGroup:
     def close(self, *, wait: bool) -> None:
         for call in pending.of(self):
             call.settle(abandon=True)
+
+
+class MirroredGroup(GlooGroup):
+    """gloo cannot work without every rank, so the calls go the way of NCCL's, and the host waits for each."""
+
+    def submit(self, plan: Plan, tag: int) -> Any:
+        pending.need((*plan.inputs, *plan.outputs))
+        with pending.on_host():
+            parcel = link.current().outbox.pack(plan.host_inputs())
+        channel, seat = group.channel_of(plan, self.name, self.seat, tag)
+        part = wire.Part(channel._replace(gloo=True), seat, plan.call, plan.signature, parcel)
+        fill = group.filling(self.seat, plan, [plan], [part])
+        operation = link.current().post([mirror.narrowed(part)], Stack())
+        call = pending.Pending(
+            operation, plan.outputs, lambda: fill((operation.parcels or [()])[0]), group=self, device=0, awaited=True
+        )
+        if plan.peer is None:  # a CPU tensor cannot be deferred, and torch's C++ does not call the Work's Python
+            call.wait("host")
+        return work.finished(list(plan.outputs), _HostWork(call))
+
+
+class _HostWork(group.NcclWork):
+    def wait(self, original: Callable[..., bool], timeout: timedelta | None) -> bool:
+        if self.call is not None:
+            self.call.wait("host")
+        return True
 
 
 def _boxed_work(result: Sequence[Any] | Any) -> Any:

@@ -12,13 +12,15 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from drygpu.machine import core
-from drygpu.machine.nccl import announcements, link, pending, refusals, variables, work
-from drygpu.machine.nccl.collectives import Plan, Seat
+from drygpu.machine import core, roles
+from drygpu.machine.cuda import allowance
+from drygpu.machine.nccl import announcements, link, mirror, pending, refusals, variables, work
+from drygpu.machine.nccl.collectives import Parcels, Plan, Seat
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.rules.dtypes import name_of
 from drygpu.protocol import wire
 from drygpu.protocol.observations import Communicator, GpuChoice
+from drygpu.protocol.shapes import Values
 
 _ZERO = wire.Parcel((0, 4), bytes(4))  # what a barrier reduces
 _DUPLICATE = (
@@ -169,6 +171,7 @@ class Group:
             channel = wire.Channel(self.name, self.seat.members, "connect")
             self._meet(channel, self.seat.number, device, call, subject)
             self._communicators[device] = len(self._communicators)
+            allowance.count_communicators(device, 1)
         return self._communicators[device]
 
     def _connect_pair(self, peer: int, device: int, plan: Plan) -> None:
@@ -183,7 +186,7 @@ class Group:
         link.current().note(Communicator(self.name, choice))
         word = json.dumps([link.settings.node, core.physical_index(device), choice.current]).encode()
         on_gpu: dict[tuple[int, int], dict[int, int]] = {}  # its ranks, and the current device of each
-        for rank, said in zip(channel.members, meet(channel, seat, call, word, subject), strict=True):
+        for rank, said in zip(mirror.among(channel.members), meet(channel, seat, call, word, subject), strict=True):
             node, gpu, current = json.loads(said)
             on_gpu.setdefault((node, gpu), {})[rank] = current
         for (_, gpu), ranks in on_gpu.items():
@@ -211,18 +214,21 @@ class Group:
             lane, number = ("pair", first.peer), None
         self._used_devices.add(device)
         pending.collect()
-        pending.need([tensor for plan in plans for tensor in (*plan.inputs, *plan.outputs)])
+        tensors = [tensor for plan in plans for tensor in (*plan.inputs, *plan.outputs)]
+        pending.need(tensors)
+        roles.give("communication", tensors, if_unknown=True)
         stack = Stack()
         if first.peer is None:
             announcements.planned(first, self.seat.members, stack)
         with pending.on_host():
             parts = [self._part(plan, number, stack) for plan in plans]
+        fillings = [filling(self.seat, plan, plans, parts) for plan in plans]
         after = pending.holding_stream(device) + ([self._last[lane]] if lane in self._last else [])
-        self._last[lane] = operation = link.current().post(parts, stack, after)
+        self._last[lane] = operation = link.current().post(list(map(mirror.narrowed, parts)), stack, after)
 
         def deliver() -> None:
-            for plan, sources in zip(plans, operation.parcels or (), strict=True):
-                plan.deliver(sources)
+            for fill, sources in zip(fillings, operation.parcels or (), strict=True):
+                fill(sources)
 
         outputs = [output for plan in plans for output in plan.outputs]
         awaited, named = not stack.from_python, (first.call, stack.lines[0].location() if stack.user else None)
@@ -236,20 +242,18 @@ class Group:
 
     def _part(self, plan: Plan, communicator: int | None, stack: Stack) -> wire.Part:
         """`communicator` is None for the one that a pair of ranks makes for its single sends and receives."""
-        members, me = self.seat
         inputs = plan.host_inputs()
         parcel = _ZERO if plan.call == "barrier" else link.current().outbox.pack(inputs)
         if plan.peer is None:
-            channel, seat = wire.Channel(self.name, members, "collective", communicator or 0), me
-            announcements.collective(plan.call, inputs, members, stack)
-        else:
-            seat = int(plan.call == "recv")
-            ends = (members[plan.peer], members[me]) if seat else (members[me], members[plan.peer])
-            channel = wire.Channel(self.name, ends, "transfer", 0 if communicator is None else 1 + communicator)
+            announcements.collective(plan.call, inputs, mirror.among(self.seat.members), stack)
+        number = 0 if communicator is None else communicator + (plan.peer is not None)
+        channel, seat = channel_of(plan, self.name, self.seat, number)
         return wire.Part(channel, seat, plan.call, plan.signature, parcel, core.origin(plan.subject))
 
     def close(self, *, wait: bool) -> None:
         """Shutting a communicator down waits for what was enqueued on it. Aborting it does not."""
+        for device in () if self.closed else self._communicators:
+            allowance.count_communicators(device, -1)
         self.closed = True
         for call in pending.of(self):
             if wait or call.ready():
@@ -262,9 +266,50 @@ class Group:
 def meet(
     channel: wire.Channel, seat: int, call: str, word: bytes = b"", subject: torch.Tensor | None = None
 ) -> list[bytes]:
-    """Block until every member is here, and return the word that each brought."""
+    """Block until every member is here, and return the word that each live one brought."""
     origin = None if subject is None else core.origin(subject)
     part = wire.Part(channel, seat, call, wire.Signature("connect"), wire.Parcel(data=word), origin)
-    operation = link.current().post([part], Stack())
+    operation = link.current().post([mirror.narrowed(part)], Stack())
     link.current().wait(operation, "host")
     return [parcel.data for parcel in (operation.parcels or [()])[0]]
+
+
+def channel_of(plan: Plan, group: str, seat: Seat, number: int) -> tuple[wire.Channel, int]:
+    """Where a call pairs up, and this rank's seat there."""
+    members, me = seat
+    if plan.peer is None:
+        return wire.Channel(group, members, "collective", number), me
+    receives = plan.call == "recv"
+    ends = (members[plan.peer], members[me]) if receives else (members[me], members[plan.peer])
+    return wire.Channel(group, ends, "transfer", number), int(receives)
+
+
+def filling(seat: Seat, plan: Plan, batch: Sequence[Plan], parts: Sequence[wire.Part]) -> Callable[[Parcels], None]:
+    """What writes a call's outputs, given the parcels of the live ranks."""
+    members, me = seat
+    source = plan.signature.root if plan.call in ("broadcast", "scatter") else None
+    if plan.peer is not None and mirror.is_mirrored(members[plan.peer]):
+        twin = _shifted(plan, batch)
+        if twin is None:
+            mirror.need_peer(members, me, plan.peer)
+        fill, echo = plan.filling(mirrored=True), parts[twin].parcel
+        return lambda sources: fill([echo])
+    if source is not None and mirror.is_mirrored(source):
+        if not plan.subject.is_floating_point():  # such as sizes, token ids or a pickled object
+            mirror.need(source, f"a {plan.call} of whole numbers from rank {source}")
+        fill = plan.filling(mirrored=True)
+        return lambda sources: fill([wire.Parcel(values=Values.HOLLOW)])
+    if plan.peer is not None or mirror.live is None:
+        return plan.filling(mirrored=False)
+    fill = plan.filling(mirrored=source is None and len(mirror.among(members)) < len(members))
+    return lambda sources: fill(mirror.widened(members, sources))
+
+
+def _shifted(plan: Plan, batch: Sequence[Plan]) -> int | None:
+    """In a ring every rank sends one way and receives as much from the other. This finds the other half of that."""
+    halves = (
+        position
+        for position, other in enumerate(batch)
+        if other.call != plan.call and other.peer != plan.peer and other.signature == plan.signature
+    )
+    return next(halves, None)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from drygpu.machine import unsupported
-from drygpu.machine.nccl import announcements, gloo, group, link
+from drygpu.machine.nccl import announcements, gloo, group, link, mirror
 from drygpu.machine.nccl.collectives import Seat
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.start import lifetime
@@ -38,10 +38,11 @@ def join(store: Any, rank: int, size: int) -> None:
         _open.clear()
     _world, _pid, _exit_code = Seat(tuple(range(size)), rank), os.getpid(), None
     _made.clear()
+    mirror.join(rank, size)
     records.set_rank(rank)
     started_all = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     agent = os.getppid() if started_all and os.environ.get("RANK") == str(rank) else None
-    link.current().send(wire.Join(_meeting(store), rank, size, _pid, link.settings.node, agent))
+    link.current().send(wire.Join(_meeting(store), rank, size, _pid, link.settings.node, agent, mirror.live))
     link.init_line = next(iter(Stack().lines), None)
     announcements.joined()
 
@@ -73,7 +74,7 @@ def register(process_group: Any, name: str, seat: Seat, backends: dict[str, str]
         bound = process_group.bound_device_id
         nccl = group.Group(name, seat, bound.index if bound is not None and bound.type == "cuda" else None)
     if "gloo" in backends.values():
-        on_gloo = gloo.GlooGroup(name, seat, timeout)
+        on_gloo = (gloo.GlooGroup if mirror.live is None else gloo.MirroredGroup)(name, seat, timeout)
         if "cpu" not in backends:  # its GPU tensors reach gloo as host tensors
             backend = process_group._get_backend(torch.device("cuda"))
             process_group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from drygpu.machine import core, unsupported
 from drygpu.machine.nccl import collectives, membership, profiling, refusals
 from drygpu.machine.nccl.collectives import Plan, Seat
+from drygpu.machine.nccl.gloo import MirroredGroup
 from drygpu.machine.nccl.reductions import Reduction
 from drygpu.protocol import records
 
@@ -122,6 +123,8 @@ class _Operator:
                 if not isinstance(error, RuntimeError | Warning) and not hasattr(error, "drygpu_rule"):
                     records.write_fault(f"running {self._call} on NCCL")
                 raise
+        if isinstance(gloo, MirroredGroup):
+            return self._on_mirrored_gloo(gloo, arguments)
         if gloo:
             on_host = torch._C.DispatchKeySet(_ON_HOST[key])
             return gloo.run(self._call, arguments, lambda host: self._overload.redispatch(on_host, *host.values()))
@@ -132,6 +135,15 @@ class _Operator:
                 tensor = next(leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor))
                 refusals.mark(error, "cpu", self._call, tensor)
             raise
+
+    def _on_mirrored_gloo(self, group: MirroredGroup, arguments: dict[str, Any]) -> Any:
+        if self._plan is None:
+            unsupported.refuse(f"gloo's {self._call} among mirrored ranks", "Run every rank, with --live-ranks.")
+        given = [value for name, value in arguments.items() if name != "process_group"]
+        with refusals.waived():
+            plan = self._plan(group.seat, *given)
+        boxed = group.submit(plan, arguments.get("tag", 0)).boxed()
+        return (given[0], boxed) if self._returns_outputs else boxed
 
     def _on_nccl(self, group: Any, arguments: dict[str, Any]) -> Any:
         if self._name in _MISSING:

@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from drygpu.machine import unsupported
+from drygpu.machine import unsupported, values
+from drygpu.protocol.shapes import Values
 from drygpu.protocol.wire import Parcel
 
 _LARGEST_INLINE = 8 << 10  # bytes; the arbiter copies an inline parcel once for each member
@@ -30,6 +31,10 @@ class Outbox:
         self._numbers = itertools.count()
 
     def pack(self, tensors: Sequence[torch.Tensor]) -> Parcel:
+        held = values.of(*tensors)
+        return Parcel(values=held) if held == Values.HOLLOW else self._pack(tensors)._replace(values=held)
+
+    def _pack(self, tensors: Sequence[torch.Tensor]) -> Parcel:
         tensors = [tensor.contiguous() for tensor in tensors]
         offsets = (0, *itertools.accumulate(tensor.nbytes for tensor in tensors))
         if offsets[-1] <= _LARGEST_INLINE or self._folder is None:

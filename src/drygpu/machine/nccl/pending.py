@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from drygpu.findings import Finding, Location
-from drygpu.machine import core
+from drygpu.machine import core, values
 from drygpu.machine.nccl import link
 from drygpu.protocol import records, wire
 from drygpu.usercode import user_line
@@ -114,7 +114,7 @@ class Pending:
 @contextlib.contextmanager
 def on_host() -> Iterator[None]:
     """drygpu's own arithmetic is not the program's: no mode, autograd or autocast may see it."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(), values.computed():
         yield
 
 

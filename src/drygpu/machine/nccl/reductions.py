@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from drygpu.protocol.wire import Parcel
 
 _CHUNK = 1 << 17  # elements: stays in the cache, and keeps the scratch memory small
 _COMBINE = {"PRODUCT": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum}
+_COMBINE |= {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}  # only gloo takes these
 
 
 class Reduction(NamedTuple):
@@ -48,9 +50,11 @@ class Reduction(NamedTuple):
         # Narrow floats are summed in float32: the CPU has no float8 arithmetic, and AVG must not overflow on the way.
         total = chunk.float() if chunk.is_floating_point() and chunk.element_size() < 4 else chunk
         combine = _COMBINE.get(self.name, torch.add)
-        for source in sources[1:]:
+        for source, copies in itertools.groupby(sources[1:]):  # mirrored ranks bring the same
             payloads.unpack(source, scratch, index, skip)
-            combine(total, scratch.to(total.dtype), out=total)
+            operand = scratch.to(total.dtype)
+            for _ in copies:
+                combine(total, operand, out=total)
         if self.name == "AVG":
             total.div_(len(sources), rounding_mode=None if total.is_floating_point() else "trunc")
         if total is not chunk:

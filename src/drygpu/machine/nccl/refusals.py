@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from drygpu.machine import compat, core
+from drygpu.machine import compat, core, values
 from drygpu.machine.nccl.layouts import in_memory_order, is_contiguous
 from drygpu.machine.nccl.reductions import Reduction
 from drygpu.machine.rules.dtypes import name_of
@@ -20,6 +22,23 @@ _CARRIED = {"bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "f
 _CARRIED |= {"complex32", "complex64", "complex128"}
 _CARRIED |= {"float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}
 _NEVER_REDUCED = ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
+
+
+_waiver = threading.local()
+
+
+@contextlib.contextmanager
+def waived() -> Iterator[None]:
+    """For a call on gloo, which has no rule on devices, dtypes and reductions."""
+    _waiver.holds = True
+    try:
+        yield
+    finally:
+        _waiver.holds = False
+
+
+def _applies() -> bool:
+    return not getattr(_waiver, "holds", False)
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -42,7 +61,7 @@ def refuse(error: Exception, rule: str, call: str, tensor: Tensor | None = None,
 
 
 def check(call: str, tensors: Sequence[Tensor], layout: Literal["contiguous", "dense", "any"] = "contiguous") -> None:
-    for tensor in tensors:
+    for tensor in tensors if _applies() else ():
         if tensor.is_sparse and call == "all_reduce":
             text = "NCCL does not support all_reduce with sparse tensors. Please use dense tensors instead."
             refuse(RuntimeError(text), "sparse", call, tensor)
@@ -65,7 +84,7 @@ def check(call: str, tensors: Sequence[Tensor], layout: Literal["contiguous", "d
 def check_on_gpu(call: str, tensors: Sequence[Tensor]) -> None:
     """For the tensors from which torch takes the call's device, before any check of its own."""
     for tensor in tensors:
-        if tensor.is_cpu:
+        if tensor.is_cpu and _applies():
             refuse(RuntimeError("CUDAGuardImpl initialized with non-CUDA DeviceType: cpu"), "cpu", call, tensor)
 
 
@@ -81,6 +100,8 @@ def check_alike(call: str, tensors: Sequence[Tensor]) -> None:
 
 def check_reduction(call: str, reduction: Reduction, tensor: Tensor) -> None:
     name, factor = reduction
+    if not _applies():
+        return
     if name in ("BAND", "BOR", "BXOR"):
         refuse(ValueError(f"Cannot use ReduceOp.{name} with NCCL"), "bitwise", call, tensor, reduction=name)
     if name == "AVG" and tensor.dtype == torch.bool:
@@ -141,7 +162,7 @@ def check_list(call: str, tensors: Sequence[Tensor], own: Tensor, members: int, 
 def check_shapes(call: str, tensors: Sequence[Tensor], own: Tensor) -> None:
     """gather and scatter compare whole shapes, where the other calls count elements."""
     for position, tensor in enumerate(tensors):
-        if tensor.is_cpu:
+        if tensor.is_cpu and _applies():
             text = f"ProcessGroupNCCL::{call}: invalid tensor type at index {position} (expected {own.device}, got cpu)"
             refuse(ValueError(text), "cpu", call, tensor)
         if tensor.shape != own.shape:
@@ -157,7 +178,7 @@ def _refuse_size(call: str, position: int, own: Tensor, tensor: Tensor) -> NoRet
 def check_for_nan(call: str, tensors: Sequence[Tensor]) -> None:
     """With TORCH_NCCL_NAN_CHECK, a kernel looks at each input and asserts."""
     for tensor in tensors:
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() and values.real(tensor) is not None:
             try:
                 torch._assert_async(~tensor.detach().float().isnan().any())
             except RuntimeError as error:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from drygpu.machine import patch
-from drygpu.machine.nccl import announcements, link
+from drygpu.machine import patch, unsupported
+from drygpu.machine.nccl import announcements, link, mirror
 from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol import wire
 
@@ -82,11 +82,12 @@ def _await(store: Any, place: str, call: str, keys: list[str], timeout: timedelt
     else:
         return
     connection, rank = link.current(), dist.get_rank()
-    channel = wire.Channel(place, tuple(range(dist.get_world_size())), "key", rank)
-    if connection.socket is None or len(channel.members) == 1:
+    channel = wire.Channel(place, mirror.among(tuple(range(dist.get_world_size()))), "key", rank)
+    if connection.socket is None or dist.get_world_size() == 1:
         return
     missing = tuple(key for key in keys if not store.check([key]))
-    operation = connection.post([wire.Part(channel, rank, call, wire.Signature(call, keys=missing))], Stack())
+    seat = channel.members.index(rank)
+    operation = connection.post([wire.Part(channel, seat, call, wire.Signature(call, keys=missing))], Stack())
     try:
         with connection.blocked(operation, "host") as announcement:
             while not connection.wait_at_most(operation, _LONG_NAP):
@@ -99,3 +100,6 @@ def _await(store: Any, place: str, call: str, keys: list[str], timeout: timedelt
                 connection.send(wire.Unset(operation.number, looked_at))
     finally:
         connection.send(wire.Withdraw(operation.number))
+    if operation.error == wire.NO_LIVE_RANK_SETS_IT:
+        fix = "Name the rank that sets it in --live-ranks."
+        unsupported.refuse(f"a wait for the key {missing[0]!r} of a store, which no live rank sets", fix)

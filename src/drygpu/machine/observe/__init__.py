@@ -17,16 +17,18 @@ from drygpu.machine.observe import (
     operators,
     optimizers,
     overflows,
+    peaks,
     progress,
     races,
     switches,
 )
 from drygpu.machine.observe.endings import record_failure
+from drygpu.settings import Settings
 
 __all__ = ["forget", "install", "record_failure"]
 
 
-def install() -> None:
+def install(settings: Settings) -> None:
     for part in (
         switches,
         races,
@@ -41,6 +43,7 @@ def install() -> None:
         progress,
     ):
         part.install()
+    peaks.install(settings)
     if torch.distributed.is_available():
         from drygpu.machine.observe import layouts, rank_devices
 

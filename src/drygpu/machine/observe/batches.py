@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from drygpu.machine import core
+from drygpu.machine import core, values
 from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.observe import fingerprint, loaders
@@ -44,7 +44,9 @@ def see_collective(call: str, inputs: Sequence[torch.Tensor], members: tuple[int
     by_ddp = by_ddp and not stack.passes_through("/torch/distributed/")
     if by_ddp or (call == "reduce_scatter" and stack.passes_through("/torch/distributed/fsdp/")):
         gradient = inputs[-1]
-        if gradient.is_floating_point() and gradient.any():  # DDP's map of used parameters is neither
+        if (
+            gradient.is_floating_point() and values.real(gradient) is not None and gradient.any()
+        ):  # DDP's map of used parameters is neither
             _steps[members] += 1
             sums, site = (fingerprint.of(gradient),), stack.site(values=False)
             link.current().note(seen.Gradients((members, _steps[members]), members, sums, site, _loader_site(), by_ddp))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from drygpu.machine import patch
-from drygpu.machine.observe import data_parallel, endings, history, lost_parameters, switches, wrappers
+from drygpu.machine.observe import data_parallel, endings, history, lost_parameters, peaks, switches, wrappers
 from drygpu.protocol.snapshot import Move
 from drygpu.usercode import variables_of
 
@@ -70,6 +70,7 @@ def _hooking(table: str, caller: FrameType, module: nn.Module, *arguments: Any, 
 
 
 def _moved(caller: FrameType, result: Any, module: nn.Module, *arguments: Any, **keywords: Any) -> None:
+    peaks.see_weights(module)
     verb = caller.f_code.co_name
     if verb == "_apply":  # a child, or a subclass passing the call on
         outer = caller

@@ -74,7 +74,7 @@ def _stepping(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
         return
     _steps_to_watch[id(optimizer)] -= 1
     lost_parameters.review()
-    idle = all(parameter.grad is None for parameter in _parameters(optimizer))
+    idle = all(parameter.grad is None for parameter in parameters_of(optimizer))
     if not (_replaced or idle):
         return
     stepped = _ids(optimizer)
@@ -89,13 +89,13 @@ def _stepping(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
             del _replaced[key, name]
             records.write(seen.StaleOptimizer(next(iter(built), None), type(module).__name__, site, name))
             return
-    if idle and built and not _has_closure(arguments):
+    if idle and built and not has_closure(arguments):
         _review_idle(optimizer, built, optimized)
 
 
 def _review_idle(optimizer: Optimizer, built: list[Site], optimized: set[int]) -> None:
     """No parameter of this optimizer has a gradient. Is a newer copy of its model being trained in their place?"""
-    shapes = [parameter.shape for parameter in _parameters(optimizer) if parameter.requires_grad]
+    shapes = [parameter.shape for parameter in parameters_of(optimizer) if parameter.requires_grad]
     for module in history.living(nn.Module, after=optimizer):
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if [parameter.shape for parameter in trained] == shapes and _any_neglected(trained, optimized):
@@ -104,7 +104,7 @@ def _review_idle(optimizer: Optimizer, built: list[Site], optimized: set[int]) -
             return
 
 
-def _has_closure(arguments: tuple[Any, ...]) -> bool:
+def has_closure(arguments: tuple[Any, ...]) -> bool:
     positional, keywords = arguments
     return any(given is not None for given in (*positional[1:], keywords.get("closure")))
 
@@ -115,9 +115,9 @@ def _any_neglected(parameters: list[torch.Tensor], optimized: set[int]) -> bool:
     )
 
 
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.__dict__.get("param_groups", ()) for parameter in group["params"]]
 
 
 def _ids(optimizer: Optimizer) -> set[int]:
-    return set(map(id, _parameters(optimizer)))
+    return set(map(id, parameters_of(optimizer)))

@@ -6,7 +6,7 @@ import contextlib
 
 import torch
 
-from drygpu.machine import core
+from drygpu.machine import core, values
 from drygpu.protocol.site import Site
 from drygpu.protocol.snapshot import Thing
 
@@ -32,9 +32,9 @@ def describe(tensor: torch.Tensor) -> Thing:
 def extremes(tensor: torch.Tensor) -> tuple[float, float] | None:
     """The lowest and the highest value, leaving out the label that losses ignore."""
     with torch._C.DisableTorchFunction(), contextlib.suppress(*_REFUSALS):
-        values = core.host_view(tensor) if tensor.is_cuda else tensor.detach()
-        counted = values if values.is_floating_point() else values[values != -100]
-        return counted.min().item(), counted.max().item()
+        if (known := values.real(tensor)) is not None:
+            counted = known if known.is_floating_point() else known[known != -100]
+            return counted.min().item(), counted.max().item()
     return None
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from drygpu.machine import patch
-from drygpu.machine.nccl import announcements, link
+from drygpu.machine.nccl import announcements, link, mirror
 from drygpu.machine.observe import (
     batches,
     clipping,
@@ -62,7 +62,7 @@ def _wrapping(caller: FrameType, result: None, ddp: Any, *arguments: Any, **name
     group = ddp.process_group
     if link.existing() and group in dist.distributed_c10d._world.pg_group_ranks:
         _wrapped[group.group_name] += 1
-        members = tuple(dist.get_process_group_ranks(group))
+        members = mirror.among(tuple(dist.get_process_group_ranks(group)))
         _replicas[ddp] = Replica(ddp, (group.group_name, _wrapped[group.group_name]), members)
 
 

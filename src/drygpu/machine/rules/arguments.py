@@ -105,7 +105,7 @@ def check(call: Call) -> Refusal | None:
 def refuse_for_host_memory() -> None:
     unsupported.refuse(
         "a tensor that fits on the GPU but not in this machine's memory",
-        "Use a smaller model or batch for this run, or a machine with more RAM.",
+        "Add --shapes-only, with which large tensors take no memory.",
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from drygpu.machine.rules.call import Call
+from drygpu.machine.rules.call import Call, family
 
 _INDEX = r"index -?\d+ is out of bounds|index out of range|INDICES element is out of DATA bounds"
 _INDEXING = """index _index_put_impl index_select index_add index_copy index_fill index_reduce gather scatter
@@ -32,6 +32,14 @@ _VALUE_CHECKS = {
 
 
 def is_device_assert(call: Call, message: str) -> bool:
-    pattern = _VALUE_CHECKS.get(call.family)
     # An empty dimension is seen on the host.
-    return bool(pattern and re.search(pattern, message)) and not message.endswith("with size 0")
+    return is_about_values(call.op, message) and not message.endswith("with size 0")
+
+
+def is_about_indices(op: str) -> bool:
+    return family(op) in _INDEXING or family(op).startswith(("nll_loss", "_embedding_bag"))
+
+
+def is_about_values(op: str, message: str) -> bool:
+    pattern = _VALUE_CHECKS.get(family(op))
+    return bool(pattern and re.search(pattern, message))

@@ -30,6 +30,7 @@ class Rule(ctypes.Structure):
         ("resizes", ctypes.c_bool),  # it accepts a tensor whose storage is too small
         ("blas", ctypes.c_bool),  # it allocates cuBLAS's workspace
         ("synchronizes", ctypes.c_bool),  # the host waits for the stream
+        ("temporaries", ctypes.c_bool),  # CUDA's kernel may take memory besides its results
     )
 
 

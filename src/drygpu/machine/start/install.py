@@ -49,6 +49,7 @@ def install(settings: Settings) -> None:
         nccl,
         observe,
         routing,
+        shapes,
         shortcuts,
     )
     from drygpu.machine.libraries import extensions
@@ -61,7 +62,8 @@ def install(settings: Settings) -> None:
     records.start(settings)
     lifetime.watch()
     compat.install()
-    core.native.install(settings.gpus, settings.memory or settings.model.memory, settings.model.blas_workspace)
+    hollow_above = settings.hollow_above if settings.shapes_only else 0
+    core.native.install(settings.gpus, settings.capacity, settings.model.blas_workspace, hollow_above)
     with warnings.catch_warnings(), torch._C.DisableTorchFunction():
         warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced
         core.connect()
@@ -70,10 +72,11 @@ def install(settings: Settings) -> None:
         kernels.install()
         extensions.install()
         cuda.install(settings)
+        shapes.install(settings)
     backward.install()
     libraries.install()
     nccl.install(settings)
-    observe.install()
+    observe.install(settings)
     shortcuts.install(settings)
 
 

@@ -1,0 +1,128 @@
+"""Under --shapes-only few ranks run. Calls pair up among those, and each other rank brings what the nearest one did."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from drygpu.machine import patch, unsupported
+from drygpu.protocol import records, shapes, wire
+from drygpu.settings import Settings
+
+_settings = Settings()
+live: tuple[int, ...] | None = None  # None while every rank of the job runs
+
+
+def install(settings: Settings) -> None:
+    global _settings
+    _settings = settings
+    if settings.shapes_only:
+        patch.wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", _for_live_ranks)
+        patch.wrap(sys.modules["torch.distributed.distributed_c10d"], "_store_based_barrier", _unless_mirrored)
+        patch.when_imported("torch.distributed.checkpoint.default_planner", _accept_missing_shards)
+
+
+def join(rank: int, size: int) -> None:
+    """A mirrored rank that some other launcher than torchrun has started ends here."""
+    global live
+    some_may_not_run = _settings.shapes_only and (_settings.live_ranks or _settings.nodes > 1)
+    chosen = shapes.live_ranks(_settings, size, _settings.nodes) if some_may_not_run else range(size)
+    live = tuple(chosen) if len(chosen) < size else None
+    if rank not in chosen:
+        sys.stdout.flush()
+        os._exit(0)
+    os.environ.update({"TORCH_GLOO_LAZY_INIT": "1"} if live else {})  # or gloo would wait for every rank
+    if live and records.is_new("mirrored", live, size):
+        records.write(shapes.Mirrored(live, size))
+
+
+def is_mirrored(rank: int) -> bool:
+    return live is not None and rank not in live
+
+
+def among(members: tuple[int, ...]) -> tuple[int, ...]:
+    """Those that run."""
+    return members if live is None else tuple(members[seat] for seat in _live_seats(members, live))
+
+
+@functools.lru_cache(maxsize=1024)
+def _live_seats(members: tuple[int, ...], running: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(seat for seat, member in enumerate(members) if member in running)
+
+
+@functools.lru_cache(maxsize=1024)
+def _models(members: tuple[int, ...], running: tuple[int, ...]) -> tuple[int, ...]:
+    """For each seat, the position of the nearest live one. Rank 0 has duties of its own, so it comes last."""
+    seats = _live_seats(members, running)
+
+    def remoteness(seat: int, position: int) -> tuple[bool, int]:
+        return seats[position] != seat and not members[seats[position]], abs(seats[position] - seat)
+
+    return tuple(min(range(len(seats)), key=functools.partial(remoteness, seat)) for seat in range(len(members)))
+
+
+def narrowed(part: wire.Part) -> wire.Part:
+    """The call as the arbiter sees it, among the live members alone."""
+    members, signature = part.channel.members, part.signature
+    if live is None or len(seats := _live_seats(members, live)) == len(members):
+        return part
+    if signature.expects:
+        counts, expects = (tuple(sizes[seat] for seat in seats) for sizes in (signature.counts, signature.expects))
+        signature = signature._replace(counts=counts, expects=expects)
+    channel = part.channel._replace(members=among(members))
+    return part._replace(channel=channel, seat=seats.index(part.seat), signature=signature)
+
+
+def widened(members: tuple[int, ...], parcels: Sequence[wire.Parcel]) -> Sequence[wire.Parcel]:
+    """A parcel for every member, from those of the live ones."""
+    if live is None or len(parcels) in (0, len(members)):
+        return parcels
+    return [parcels[position] for position in _models(members, live)]
+
+
+def need(rank: int, what: str, instead: tuple[int, ...] = ()) -> NoReturn:
+    """Mirroring cannot answer without this rank. If drygpu chose the live ones, it starts the job again."""
+    together = tuple(sorted({*(live or ()), rank}))
+    wanted = instead or together
+    if _settings.may_restart and len(wanted) <= shapes.MOST_CHOSEN_RANKS:
+        sys.stdout.flush()
+        records.write(shapes.NeedsRanks(wanted))
+        threading.Event().wait()
+    unsupported.refuse(f"{what}, which does not run", f"Run it too: --live-ranks {','.join(map(str, together))}")
+
+
+def need_peer(members: tuple[int, ...], seat: int, peer: int) -> NoReturn:
+    """Sends and receives link the stages of a pipeline, which lie evenly apart. One rank of each must run."""
+    stages = members[:: abs(peer - seat)][: shapes.MOST_CHOSEN_RANKS]
+    first_pipeline = tuple(sorted(stage - min(stages) for stage in stages))  # which stands for the others
+    is_live = set(first_pipeline) <= set(live or ())
+    need(members[peer], f"a transfer to or from rank {members[peer]}", () if is_live else first_pipeline)
+
+
+def _for_live_ranks(create: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(create)
+    def _create_c10d_store(hostname: str, port: int, rank: int, world_size: int, *rest: Any, **named: Any) -> Any:
+        join(rank, world_size)
+        return create(hostname, port, rank, len(live) if live else world_size, *rest, **named)
+
+    return _create_c10d_store
+
+
+def _unless_mirrored(barrier: Callable[..., None]) -> Callable[..., None]:
+    return functools.wraps(barrier)(lambda *given, **named: None if live else barrier(*given, **named))
+
+
+def _accept_missing_shards(module: Any) -> None:
+    """A distributed checkpoint is checked for gaps, and the mirrored ranks' shards are such."""
+
+    def lenient(validate: Callable[..., Any]) -> Callable[..., Any]:
+        def _validate_global_plan(*given: Any) -> Any:
+            return validate([], module.Metadata({})) if live else validate(*given)
+
+        return _validate_global_plan
+
+    patch.wrap(module, "_validate_global_plan", lenient)

@@ -1,0 +1,52 @@
+"""The places where the host gets a made-up value. They are recorded, for the report."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from drygpu import usercode
+from drygpu.machine import core, patch, values
+from drygpu.protocol import records
+from drygpu.protocol.shapes import MadeUpRead, Values
+from drygpu.protocol.site import site_at
+
+
+def install() -> None:
+    for name in ("numpy", "tolist"):  # they read a tensor's memory without an operator
+        patch.wrap(torch.Tensor, name, _with_stand_ins)
+
+
+@core.answers("made_up_read")
+def _read_by_operator(address: int, as_condition: bool) -> None:
+    site = site_at(address)
+    _record(MadeUpRead(site and (site.file, site.line), as_condition))
+
+
+def _record(read: MadeUpRead) -> None:
+    if records.is_new(read):
+        records.write(read)
+
+
+def _with_stand_ins(read: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(read)
+    def reading(tensor: torch.Tensor, *arguments: Any, **named: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return read(tensor, *arguments, **named)
+        if tensor.is_cuda and type(tensor) is torch.Tensor and read.__name__ == "tolist":
+            tensor = tensor.detach().cpu()  # a collective may have yet to say what it brings
+        if held := values.of(tensor):
+            line = usercode.user_line()
+            _record(MadeUpRead((line.file, line.line) if line else None, False))
+        if held == Values.HOLLOW:
+            core.native.write_stand_ins(tensor._cdata)
+        try:
+            return read(tensor, *arguments, **named)
+        except BaseException as error:
+            error.__traceback__ = None  # torch's own method has no frame
+            raise
+
+    return reading
