@@ -69,7 +69,8 @@ static BlockPointer enter_block(size_t bytes, DeviceIndex device, const Site* si
   block->site = site;
   block->role = t_role;
   if (C10_UNLIKELY(g_stacks_kept)) block->stack = ask("allocation_stack", {}).toInt();
-  if (!with_ledger(device, [&](Ledger& ledger) { return ledger.add(*block, current_stream(device)); })) throw_out_of_memory(bytes, device);
+  if (!with_ledger(device, [&](Ledger& ledger) { return ledger.add(*block, current_stream(device)); }))
+    throw_out_of_memory(bytes, device);
   return {block.release(), free_block};
 }
 
@@ -186,8 +187,7 @@ struct GpuAllocator final : compat::AllocatorInterface {
     with_ledger(checked(device), [](Ledger& ledger) { ledger.each_stat([](auto& stat) { stat.reset_peak(); }); });
   }
   std::pair<size_t, size_t> getMemoryInfo(DeviceIndex device) override {
-    return with_ledger(resolve(device),
-                       [](Ledger& ledger) { return std::pair(ledger.unused(), ledger.capacity); });
+    return with_ledger(resolve(device), [](Ledger& ledger) { return std::pair(ledger.unused(), ledger.capacity); });
   }
 
   static DeviceIndex checked(DeviceIndex device) {

@@ -282,7 +282,8 @@ void drygpu_configure_allocator(bool expandable_segments, size_t max_split_size)
 
 void drygpu_set_role(c10::TensorImpl* tensor, int role, bool if_unknown) {
   guarded([&] {
-    if (Block* block = block_behind(tensor); block && !(if_unknown && block->role)) block->role = static_cast<Role>(role);
+    if (Block* block = block_behind(tensor); block && !(if_unknown && block->role))
+      block->role = static_cast<Role>(role);
   });
 }
 void drygpu_set_role_of_new_blocks(int role) { t_role = static_cast<Role>(role); }
@@ -312,7 +313,7 @@ void drygpu_keep_history(size_t traces, bool stacks, bool clear) {
 }
 
 void drygpu_traces(int index, void (*add)(const int64_t* row)) {
-  for (const Trace& each : with_ledger(narrowed(index), [](Ledger& ledger) { return ledger.traces; }))
+  for (const HistoryEntry& each : with_ledger(narrowed(index), [](Ledger& ledger) { return ledger.traces; }))
     add(std::array{each.action, each.address, each.size, each.stream, each.microseconds, each.stack}.data());
 }
 
@@ -324,11 +325,10 @@ void drygpu_extents(int index, void (*add)(const int64_t* row)) {
       for (const Extent* segment : pool.segments)
         for (const Extent* each = segment; each; each = each->after)
           if (each->state != Extent::kUnmapped)
-            rows.push_back({!each->before || each->before->state == Extent::kUnmapped, pool.stream % kStreamsPerGpu,
-                            pool.small, each->expandable, static_cast<int64_t>(each->address),
-                            static_cast<int64_t>(each->size),
-                            static_cast<int64_t>(each->block ? each->block->requested : 0),
-                            each->block ? each->block->stack : 0});
+            rows.push_back(
+                {!each->before || each->before->state == Extent::kUnmapped, pool.stream % kStreamsPerGpu, pool.small,
+                 each->expandable, static_cast<int64_t>(each->address), static_cast<int64_t>(each->size),
+                 static_cast<int64_t>(each->block ? each->block->requested : 0), each->block ? each->block->stack : 0});
   });
   for (auto& row : rows) add(row.data());
 }

@@ -6,10 +6,14 @@
 
 namespace drygpu {
 
-// Every warning that rests on values asks this first.
+// Every warning that rests on values asks this first. Under --shapes-only no floating tensor has values that count,
+// because the mark of made-up ones is lost in numpy and between processes.
 static bool has_values(const Tensor& tensor) {
-  return tensor.has_storage() && !tensor.is_nested() && !tensor.unsafeGetTensorImpl()->is_python_dispatch() &&
-         tensor.unsafeGetTensorImpl()->unsafe_storage().data();
+  if (!tensor.has_storage() || tensor.is_nested() || tensor.unsafeGetTensorImpl()->is_python_dispatch()) return false;
+  const c10::DataPtr& pointer = tensor.unsafeGetTensorImpl()->unsafe_storage().data_ptr();
+  if (C10_LIKELY(!g_hollow_above)) return pointer.get();
+  Values* values = values_of(pointer);
+  return pointer.get() && !is_floating(tensor.scalar_type()) && (!values || *values == Values::kReal);
 }
 
 // Tells apart bytes that differ by accident, at the speed of memory: its four lanes do not wait for one another.

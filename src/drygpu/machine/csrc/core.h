@@ -118,7 +118,7 @@ struct Extent;
 // Under --shapes-only, what a storage holds. Made-up values are stand-ins, or were computed from some.
 enum class Values : uint8_t { kReal, kMadeUp, kHollow };
 
-// What a block is for, by the numbers of `ROLES` in protocol/memory.py.
+// What a block is for, by the numbers of `ROLES` in findings.py.
 using Role = uint8_t;
 constexpr Role kActivations = 0, kWeights = 1;
 
@@ -128,8 +128,8 @@ struct Block {
   c10::Storage lent;  // owns the memory instead, once a CPU tensor may outlive the block
   size_t requested = 0, size = 0;
   Extent* extent = nullptr;  // its place in the pool
-  uint64_t number = 0;  // in the order of allocation
-  int64_t stack = 0;  // Python's token for the stack that allocated it, while history is recorded
+  uint64_t number = 0;       // in the order of allocation
+  int64_t stack = 0;         // Python's token for the stack that allocated it, while history is recorded
   Block *previous = nullptr, *next = nullptr;
   const Site* site = nullptr;
   std::atomic<int64_t> deferred{0};  // Python's token for a collective that has yet to fill it, or 0
@@ -156,7 +156,7 @@ Device device_of_pointer(const void* pointer);
 c10::DataPtr allocate_host(size_t bytes, const Site* site);
 const Site* host_site(const c10::DataPtr& pointer);
 extern constinit thread_local DeviceIndex t_computing_for;  // the GPU whose kernel this thread is running, or -1
-extern constinit thread_local bool t_computes;  // it is inside a kernel, where no tensor is hollow
+extern constinit thread_local bool t_computes;              // it is inside a kernel, where no tensor is hollow
 
 // ---- values.cpp
 

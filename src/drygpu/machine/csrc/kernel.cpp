@@ -180,9 +180,12 @@ class Kernel final : public c10::OperatorKernel {
       Call::run(launch, [&](Call& call) { compute(call, op, arguments, results, dtype); });
       return results;
     };
+    std::optional<Trace> trace;
+    if (g_any_marked && !rule_.resizes) trace.emplace(arguments, written_);
+    c10::Stack results = (*gate_)({arguments, real, launch, launch.shares, rule_.cpu_results});
+    if (trace) trace->finish(op.operator_name().name, results);
     torch::jit::drop(stack, count_);
-    for (IValue& result : (*gate_)({arguments, real, launch, launch.shares, rule_.cpu_results}))
-      stack.push_back(std::move(result));
+    std::ranges::move(results, std::back_inserter(stack));
   }
 
   // The top of the stack has an empty place for each argument, and gets the results.

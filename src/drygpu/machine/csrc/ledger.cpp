@@ -7,7 +7,7 @@
 namespace drygpu {
 
 // One line of the allocator's history. cuda/memory_history.py has the same fields and actions.
-struct Trace {
+struct HistoryEntry {
   enum Action : int64_t { kAlloc, kFree, kSegmentAlloc, kSegmentFree, kSegmentMap, kSegmentUnmap, kOutOfMemory };
   int64_t action, address, size, stream, microseconds, stack;
 };
@@ -55,7 +55,7 @@ class Ledger {
   double fraction = 1;
   Block* blocks = nullptr;
   std::deque<Pool> pools;
-  std::deque<Trace> traces;
+  std::deque<HistoryEntry> traces;
   Timeline timeline;
   size_t peak = 0;  // unlike the statistics' peak, the program cannot reset it
 
@@ -75,7 +75,7 @@ class Ledger {
       stats.num_alloc_retries++;
       empty_cache();
       if (!(extent = grow(pool, size, block.stack))) {
-        trace(Trace::kOutOfMemory, 0, block.requested, pool, block.stack);
+        trace(HistoryEntry::kOutOfMemory, 0, block.requested, pool, block.stack);
         return false;
       }
     }
@@ -97,7 +97,7 @@ class Ledger {
       freed_since_peak_.clear();
     }
     timeline.add({allocated(), reserved()});
-    trace(Trace::kAlloc, extent->address, block.requested, pool, block.stack);
+    trace(HistoryEntry::kAlloc, extent->address, block.requested, pool, block.stack);
     return true;
   }
 
@@ -111,7 +111,7 @@ class Ledger {
       stats.requested_bytes[row].decrease(block.requested);
     }
     if (block.number <= entered_at_peak_) freed_since_peak_.push_back({block.site, block.role, block.size});
-    trace(Trace::kFree, block.extent->address, block.requested, pool, block.stack);
+    trace(HistoryEntry::kFree, block.extent->address, block.requested, pool, block.stack);
     pool.put(block.extent, Extent::kFree);
   }
 
@@ -123,7 +123,7 @@ class Ledger {
           stats.reserved_bytes[row].decrease(size);
         }
         stats.num_device_free++;
-        trace(whole ? Trace::kSegmentFree : Trace::kSegmentUnmap, address, size, pool, 0);
+        trace(whole ? HistoryEntry::kSegmentFree : HistoryEntry::kSegmentUnmap, address, size, pool, 0);
       });
   }
 
@@ -191,7 +191,8 @@ class Ledger {
     bool expands = g_expandable_segments;
     if (expands && !pool.room_to_grow(size).first)  // torch sets aside addresses for 9/8 of the GPU
       add_segment(pool, round_up(capacity + capacity / 8, pool.page_size()), true);
-    auto [place, bytes] = expands ? pool.room_to_grow(size) : std::pair<Extent*, size_t>(nullptr, Pool::segment_size(size));
+    auto [place, bytes] =
+        expands ? pool.room_to_grow(size) : std::pair<Extent*, size_t>(nullptr, Pool::segment_size(size));
     if (bytes > unused() || reserved() + bytes > allowed()) return nullptr;
     for (size_t row : {kAll, row_of(pool)}) {
       stats.segment[row].increase(!expands);
@@ -200,11 +201,12 @@ class Ledger {
     stats.num_device_alloc++;
     uint64_t first_page = !expands ? 0 : (place->state == Extent::kUnmapped ? place : place->after)->address;
     Extent* extent = expands ? pool.map_pages(place, size) : add_segment(pool, bytes, false);
-    trace(expands ? Trace::kSegmentMap : Trace::kSegmentAlloc, expands ? first_page : extent->address, bytes, pool, stack);
+    trace(expands ? HistoryEntry::kSegmentMap : HistoryEntry::kSegmentAlloc, expands ? first_page : extent->address,
+          bytes, pool, stack);
     return extent;
   }
 
-  void trace(Trace::Action action, uint64_t address, size_t size, const Pool& pool, int64_t stack) {
+  void trace(HistoryEntry::Action action, uint64_t address, size_t size, const Pool& pool, int64_t stack) {
     if (C10_LIKELY(!g_traces_kept)) return;
     auto now = std::chrono::system_clock::now().time_since_epoch();
     traces.push_back({action, static_cast<int64_t>(address), static_cast<int64_t>(size), pool.stream % kStreamsPerGpu,

@@ -51,8 +51,8 @@ static Tensor empty_strided(c10::SymIntArrayRef size, c10::SymIntArrayRef stride
                             std::optional<c10::Layout>, std::optional<Device> device, std::optional<bool> pinned) {
   c10::DeviceGuard guard(target(device, pinned));
   return filled_if_asked(at::detail::empty_strided_generic(C10_AS_INTARRAYREF_SLOW(size),
-                                                           C10_AS_INTARRAYREF_SLOW(stride), allocator_for(size, dtype), kCudaKeys,
-                                                           c10::dtype_or_default(dtype)));
+                                                           C10_AS_INTARRAYREF_SLOW(stride), allocator_for(size, dtype),
+                                                           kCudaKeys, c10::dtype_or_default(dtype)));
 }
 
 static Tensor zero_tensor(c10::SymIntArrayRef size, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,

@@ -152,7 +152,8 @@ struct Pool {
     if (unused_.empty()) unused_.push_back(new Extent{});
     Extent* rest = unused_.back();
     unused_.pop_back();
-    *rest = {extent->size - size, extent->address + size, this, extent->state, extent->expandable, extent, extent->after};
+    *rest = {extent->size - size, extent->address + size, this, extent->state, extent->expandable, extent,
+             extent->after};
     if (rest->after) rest->after->before = rest;
     extent->after = rest;
     extent->size = size;

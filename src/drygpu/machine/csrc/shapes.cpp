@@ -298,16 +298,22 @@ class ShapeGate {
 
   size_t argument_behind(const c10::Argument& result) const {
     const auto& arguments = op_.schema().arguments();
-    return std::ranges::find_if(arguments, [&](const c10::Argument& argument) {
-             return argument.alias_info() && argument.alias_info()->beforeSets() == result.alias_info()->beforeSets();
-           }) - arguments.begin();
+    return std::ranges::find_if(arguments,
+                                [&](const c10::Argument& argument) {
+                                  return argument.alias_info() &&
+                                         argument.alias_info()->beforeSets() == result.alias_info()->beforeSets();
+                                }) -
+           arguments.begin();
   }
 
   Tensor like(const Tensor& meta, bool on_gpu) {
     bool hollow = is_large(meta.scalar_type(), meta.nbytes(), true);
     c10::Allocator* on_host = hollow ? hollow_host_allocator() : c10::GetAllocator(c10::kCPU);
     Tensor tensor = at::detail::empty_strided_generic(
-        meta.sizes(), meta.strides(), !on_gpu ? on_host : hollow ? hollow_gpu_allocator() : gpu_allocator(),
+        meta.sizes(), meta.strides(),
+        !on_gpu  ? on_host
+        : hollow ? hollow_gpu_allocator()
+                 : gpu_allocator(),
         c10::DispatchKeySet(on_gpu ? DispatchKey::CUDA : DispatchKey::CPU), meta.scalar_type());
     if (!hollow) {
       write_stand_ins(tensor, 0, !is(kCounts));

@@ -85,8 +85,8 @@ static std::string signature_of(const c10::FunctionSchema& schema) {
 // Takes `boxed` if the operator has a short cut. Only for aten does the schema settle the C++ signature.
 static std::optional<torch::CppFunction> unboxed_kernel(const c10::OperatorHandle& op, const Rule& rule,
                                                         std::unique_ptr<Kernel>& boxed) {
-  if (rule.missing || rule.direct || rule.resizes || rule.synchronizes || rule.cpu_results || rule.temporaries || g_hollow_above ||
-      !op.operator_name().name.starts_with("aten::"))
+  if (rule.missing || rule.direct || rule.resizes || rule.synchronizes || rule.cpu_results || rule.temporaries ||
+      g_hollow_above || !op.operator_name().name.starts_with("aten::"))
     return std::nullopt;
   using T = const Tensor&;
   using W = Tensor&;

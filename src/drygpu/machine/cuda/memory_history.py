@@ -12,7 +12,7 @@ from drygpu import usercode
 from drygpu.machine import core, patch
 from drygpu.machine.cuda import allocator_settings
 
-# By the numbers of `Trace::Action` in csrc/ledger.cpp. No stream is ever behind, so a free completes at once.
+# By the numbers of `HistoryEntry::Action` in csrc/ledger.cpp. No stream is ever behind, so a free completes at once.
 _ACTIONS = (
     ("alloc",),
     ("free_requested", "free_completed"),
