@@ -32,7 +32,7 @@ class Settings:
     steps: int | None = None  # of an optimizer, after which the run ends
     keep_going: bool = False
     shapes_only: bool = False
-    hollow_above: int = 1 << 20  # with `shapes_only`, a floating tensor of more bytes has no values
+    hollow_above: int = 256 << 10  # with `shapes_only`, a floating tensor of more bytes has no values
     live_ranks: tuple[int, ...] = ()  # with `shapes_only`, those that run; drygpu chooses if there are none
     live_nodes: tuple[int, ...] = ()  # those on which the command is started, if not all
     may_restart: bool = False  # the launcher starts the job again if it needs other live ranks

@@ -33,7 +33,7 @@ def test_help_lists_every_command_and_each_has_its_own(call):
     assert status == 0
     assert "examples:" in text
     commands = re.findall(r"^  (\w+)  +\w", text.partition("commands:")[2], re.MULTILINE)
-    assert commands == ["run", "check", "demo", "explain", "doctor"]
+    assert commands == ["run", "fit", "check", "demo", "explain", "doctor"]
     for command in commands:
         status, text, _ = call(command, "--help")
         assert (status, text.split()[:3]) == (0, ["usage:", "drygpu", command])
@@ -44,14 +44,22 @@ def test_help_lists_every_command_and_each_has_its_own(call):
     [
         ([], 125, "usage"),
         (["train.py"], 125, "Did you mean `drygpu run train.py`?"),
-        (["fly"], 125, "Choose from run, check"),
+        (["fly"], 125, "Choose from run, "),
         (["check", "--format", "xml", "."], 2, "xml"),
         (["run"], 125, "name the program"),
         (["run", "--gpus"], 125, "expected one argument"),
         (["run", "--gpu", "2", "true"], 125, "unrecognized arguments: --gpu"),
         (["run", "--gpus", "65", "true"], 125, "from 0 to 64"),
         (["run", "--gpus=-1", "true"], 125, "from 0 to 64"),
-        (["run", "--nodes", "0", "true"], 125, "from 1 to 64"),
+        (["run", "--nodes", "0", "true"], 125, "from 1 to 16384"),
+        (["run", "--nodes", "65", "true"], 125, "need --shapes-only"),
+        (["run", "--live-ranks", "0,1", "true"], 125, "--live-ranks needs --shapes-only"),
+        (["run", "--shapes-only", "--live-ranks", "1,2", "true"], 125, "lacks rank 0"),
+        (["run", "--shapes-only", "--live-ranks", "0,3-1", "true"], 125, "not a list of ranks"),
+        (["run", "--shapes-only", "--hollow-above", "1", "true"], 125, "from 16B to 64MiB"),
+        (["run", "--html", "same", "--report", "same", "true"], 125, "name the same file"),
+        (["fit", "--vary", "batch=8:1", "true"], 125, "the lowest first"),
+        (["fit", "--vary", "batch=1:8", "true", "{size}"], 125, "has no {batch}"),
         (["run", "--memory", "16", "true"], 125, "such as 512MiB"),
         (["run", "--gpu-model", "Z9", "true"], 125, "Choose from T4"),
         (["run", "--timeout", "nan", "true"], 125, "seconds above 0"),

@@ -73,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--hollow-above",
         type=option_values.hollow_above,
         metavar="SIZE",
-        help="with --shapes-only, the largest floating tensor that has values (default: 1MiB)",
+        help="with --shapes-only, the largest floating tensor that has values (default: 256KiB)",
     )
     add("--batches", type=option_values.batches, metavar="N", help="end every pass over a DataLoader after N batches")
     add("--steps", type=option_values.steps, metavar="N", help="end the run after N optimizer steps")

@@ -7,7 +7,7 @@ import ctypes
 import torch
 
 from drygpu.machine import core, kernels
-from drygpu.machine.rules import arguments, determinism, devices, dtypes, judge, schema, waits
+from drygpu.machine.rules import arguments, determinism, devices, dtypes, judge, schema, temporaries, waits
 from drygpu.machine.rules.call import family
 from drygpu.machine.rules.rule import EVERY_DTYPE, Rule, mask, names
 
@@ -51,6 +51,7 @@ def _rule(name: str, entry: schema.Entry, layout: str) -> Rule:
     rule.foreach = group.startswith("_foreach_")
     rule.resizes = group == "resize"
     rule.blas = group in dtypes.MATRIX_PRODUCTS
+    rule.temporaries = temporaries.are_known(name)
     rule.nondeterministic = group in determinism.NONDETERMINISTIC
     rule.judged_dtypes = EVERY_DTYPE if arguments.is_checked(name) else mask(dtypes.judged(group))
     rule.substituted_dtypes = kernels.dtype_mask(name)

@@ -89,14 +89,12 @@ class Kernel final : public c10::OperatorKernel {
       }
       if (C10_UNLIKELY(rule_.missing)) ask("missing", {name(op), c10::toString(host_key_)});
       if (rule_.synchronizes) synchronize(op, arguments, device);
-      std::optional<Temporaries> temporaries;
-      if (C10_UNLIKELY(rule_.temporaries)) temporaries.emplace(op, arguments, device);
       Launch launch{.device = device, .blas = rule_.blas, .shares = has(rule_.substituted_dtypes, survey.dtype)};
       if (C10_UNLIKELY(gate_))
         pass_gate(launch, op, arguments, *stack, survey.dtype);
       else
         Call::run(launch, [&](Call& call) { compute(call, op, arguments, *stack, survey.dtype); });
-      if (temporaries) temporaries->take_after_results();
+      if (rule_.temporaries) temporaries_.count(op, arguments, device);
       // No key above the backend counts the writes of an in-place foreach operator.
       if (rule_.foreach && has(written_, 0) && !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::ADInplaceOrView))
         each_tensor(arguments[0], [](const Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });
@@ -135,6 +133,7 @@ class Kernel final : public c10::OperatorKernel {
   size_t count_;
   Update update_;
   std::unique_ptr<ShapeGate> gate_;  // only under --shapes-only
+  Temporaries temporaries_;
   uint64_t written_ = 0, cpu_scalars_ = 0, cpu_arguments_ = 0;
   int generator_ = -1;
 

@@ -8,24 +8,8 @@
 
 namespace drygpu {
 
-using Arguments = c10::ArrayRef<IValue>;
-
 // The most that is filled with stand-ins for one call: a fraction of a second, and little beside a rank's own memory.
 constexpr size_t kLargestStandIn = 256 * kMiB;
-
-// Python sees these in place of the arguments, which would otherwise get Python objects for the rest of their lives.
-static c10::Stack meta_arguments(Arguments arguments) {
-  c10::Stack stack;
-  for (const IValue& argument : arguments)
-    stack.push_back(argument.isDevice()      ? IValue(Device(c10::kMeta))
-                    : argument.isGenerator() ? IValue()
-                                             : map_tensors(argument, [](const Tensor& tensor) -> Tensor {
-                                                 if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
-                                                 return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(),
-                                                                                       tensor.scalar_type());
-                                               }));
-  return stack;
-}
 
 class ShapeGate {
  public:
@@ -119,34 +103,10 @@ class ShapeGate {
     return inputs;
   }
 
-  // Appends all that the shapes of the results can depend on.
-  void describe(const IValue& value, std::string& key) const {
-    auto add = [&](auto plain) { key.append(reinterpret_cast<const char*>(&plain), sizeof plain); };
-    add(value.isTensor() ? 't' : value.isInt() ? 'i' : value.isDouble() ? 'd' : value.isNone() ? 'n' : '?');
-    if (value.isTensor() && value.toTensor().defined()) {
-      const Tensor& tensor = value.toTensor();
-      add(tensor.scalar_type());
-      add(tensor.unsafeGetTensorImpl()->is_wrapped_number() ? int64_t{-1} : tensor.dim());
-      std::ranges::for_each(tensor.sizes(), add);
-      std::ranges::for_each(tensor.strides(), add);
-    } else if (value.isList()) {
-      add(value.toListRef().size());
-      for (const IValue& item : value.toListRef()) describe(item, key);
-    } else if (value.isInt()) {
-      add(value.toInt());
-    } else if (value.isBool()) {
-      add(value.toBool());
-    } else if (value.isDouble() && (makes_tensors_ || resizes_)) {
-      add(value.toDouble());
-    } else if (value.isString()) {
-      key += value.toStringRef();
-    }
-  }
-
   std::shared_ptr<const Plan> plan_for(const Request& request, const Inputs& inputs) {
     std::string key{static_cast<char>(inputs.values == Values::kHollow),
                     static_cast<char>(c10::get_default_dtype_as_scalartype())};
-    for (const IValue& argument : request.arguments) describe(argument, key);
+    for (const IValue& argument : request.arguments) describe(argument, key, makes_tensors_ || resizes_);
     {
       std::lock_guard lock(fork_safe_mutex<ShapeGate>());
       if (auto found = plans_.find(key); found != plans_.end()) return found->second;

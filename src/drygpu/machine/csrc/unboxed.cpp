@@ -18,6 +18,7 @@ class Unboxed {
       : op_(op.typed<Signature>()),
         special_dtypes_(rule.widened_dtypes | rule.substituted_dtypes),
         blas_(rule.blas),
+        temporaries_(rule.temporaries),
         kernel_(*boxed),
         boxed_(c10::BoxedKernel::makeFromFunctor(std::move(boxed))) {}
 
@@ -39,13 +40,13 @@ class Unboxed {
  private:
   c10::TypedOperatorHandle<Signature> op_;
   uint64_t special_dtypes_;
-  bool blas_;
+  bool blas_, temporaries_;
   const Kernel& kernel_;  // which `boxed_` owns
   c10::BoxedKernel boxed_;
 
   void see(Kernel::Survey&, size_t, const c10::Scalar&) const {}
   void see(Kernel::Survey& survey, size_t position, const Tensor& tensor) const {
-    survey.doubtful |= !is_dense(tensor) || is_traced(tensor);
+    survey.doubtful |= !is_dense(tensor) || is_traced(tensor) || (temporaries_ && tensor.nbytes() > kMiB);
     kernel_.see(survey, position, tensor);
   }
 
@@ -85,8 +86,8 @@ static std::string signature_of(const c10::FunctionSchema& schema) {
 // Takes `boxed` if the operator has a short cut. Only for aten does the schema settle the C++ signature.
 static std::optional<torch::CppFunction> unboxed_kernel(const c10::OperatorHandle& op, const Rule& rule,
                                                         std::unique_ptr<Kernel>& boxed) {
-  if (rule.missing || rule.direct || rule.resizes || rule.synchronizes || rule.cpu_results || rule.temporaries ||
-      g_hollow_above || !op.operator_name().name.starts_with("aten::"))
+  if (rule.missing || rule.direct || rule.resizes || rule.synchronizes || rule.cpu_results || g_hollow_above ||
+      !op.operator_name().name.starts_with("aten::"))
     return std::nullopt;
   using T = const Tensor&;
   using W = Tensor&;

@@ -68,9 +68,6 @@ CPU_ONLY: dict[str, tuple[frozenset[torch.dtype], str]] = {
     "_embedding_bag_forward_only": (WHOLE | COMPLEX, "embedding_bag_cuda"),
 }
 
-# These first copy their whole input to the result's dtype, which for a mask is eight times as wide.
-COPIED_WIDER = dict.fromkeys(("sum", "prod"), WHOLE - {torch.int64})
-
 MATRIX_PRODUCTS = ("mm", "addmm", "_addmm_activation", "addbmm", "bmm", "baddbmm", "addmv", "dot", "vdot")
 CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
 _NORMS = ("native_layer_norm", "native_group_norm")
@@ -109,8 +106,6 @@ def not_implemented(kernel: str, dtype: torch.dtype | None) -> Refusal:
 
 def judged(family: str) -> frozenset[torch.dtype]:
     """The dtypes with which Python judges this operator."""
-    if family in COPIED_WIDER:
-        return COPIED_WIDER[family]
     if family.startswith("_fft_"):
         return HALF | COMPLEX_HALF
     if family in CONVOLUTIONS:
@@ -165,7 +160,7 @@ def check(call: Call) -> Refusal | None:
     """CUDA's refusal of this call's dtypes, if it has one."""
     if call.family in SAME_DTYPE and (mixed := _mix(call)):
         return mixed
-    if call.dtype not in judged(call.family) or call.family in COPIED_WIDER:
+    if call.dtype not in judged(call.family):
         return None
     if call.family.startswith("_fft_"):
         return _fft(call)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from drygpu.machine import core, unsupported
-from drygpu.machine.rules import arguments, asserts, determinism, devices, dtypes, limits, temporaries, waits
+from drygpu.machine.rules import arguments, asserts, determinism, devices, dtypes, limits, waits
 from drygpu.machine.rules.call import Call, Refusal, refusal
 from drygpu.protocol import records
 
@@ -39,7 +39,6 @@ def _judge(op: str, values: Sequence[Any]) -> Refusal | int | None:
     except RuntimeError as error:
         _announce(call, str(error), getattr(error, "drygpu_rule", None))
         raise
-    temporaries.allocate(call)
     if op in cpu_only:
         records.write_note(f"{op} has no CUDA kernel in this build of its package. It ran as if it had one.")
     if isinstance(call["device"], torch.device):
