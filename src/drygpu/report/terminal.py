@@ -160,10 +160,10 @@ def last_line(report: Report, *, colour: bool, verdict: bool = True) -> str:
     counts += [f"{counted(report.hidden, 'finding')} hidden by ignore or select"] if report.hidden else []
     tally = f" ({', '.join(counts)})" if counts else ""
     used = exercised(report.exercised) if report.exercised.gpus or nothing_seen else "no memory was put on a GPU"
-    if (left_out := report.shapes_only) and left_out.live_ranks:
-        ran = f"rank{'s' * (len(left_out.live_ranks) > 1)} {spans(left_out.live_ranks)} of {left_out.world_size} ran"
-        used = f"{ran}, and the others were mirrored; {counted(report.exercised.collectives, 'collective')}"
-    used = f"shapes only; {used}" if left_out else used
+    if left_out := report.shapes_only:
+        used += "; shapes only"
+        if live := left_out.live_ranks:
+            used += f"; rank{'s' * (len(live) > 1)} {spans(live)} of {left_out.world_size} ran"
     if not (verdict or report.hidden):
         return f"drygpu: {used}"
     return f"drygpu: {_Painter(colour)(word or report.outcome, report.outcome)}{tally}: {used}"

@@ -41,7 +41,10 @@ _SUM_GRADIENTS = (
 
 def warnings(cluster: Cluster) -> Iterator[Finding]:
     for first in cluster.ranks.values():
-        for replica in (each for each in first.noted(Replica).values() if each.members[0] == first.rank):
+        for noted in first.noted(Replica).values():
+            replica = noted._replace(members=tuple(each for each in noted.members if each in cluster.ranks))  # live
+            if replica.members[0] != first.rank:
+                continue
             ranks = [cluster.ranks[member] for member in replica.members]
             if drifted := _drifted(ranks, replica.key):
                 yield _finding(cluster, ranks, replica, drifted)
