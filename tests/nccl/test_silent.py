@@ -105,7 +105,7 @@ BUGS = {
             if rank == 0:  # cause
                 scheduler.step()
     """),
-    "a gather that keeps the rank's own part": (CUT, GATHER, "train(lambda x: with_own(x).var(0).sum())"),
+    "a gather that keeps the rank's own part": (CUT, GATHER, "train(lambda x: (with_own(x) / 0.5).var(0).sum())"),
     "local queries against gathered keys": (CUT, GATHER, "train(lambda x: (x @ torch.cat(gather(x * x)).T).mean())"),
     "a flat gather": (CUT, GATHER, """
         def loss_of(features):

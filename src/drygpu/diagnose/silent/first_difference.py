@@ -104,10 +104,10 @@ def _writes(flow: Flow, reached: Reached, writes: Iterable[ast.AST]) -> tuple[li
         given = [write.value] if isinstance(write, ast.Assign | ast.AugAssign) else [*getattr(write, "args", ())]
         if test := next((test for call in calls for test in _tests(flow, call)), None):
             reasons.append((test, f"{shown} runs only where `{syntax.text(test.test)}` lets it"))
-        elif _draws(flow, write, given):
-            reasons.append((write, f"{shown} draws random numbers"))
         elif syntax.called(write) == "step" and given and dependence(flow, given[0]) == "data":
             reasons.append((write, f"{shown} is given a value of each rank's own"))
+        elif _draws(flow, write, given):
+            reasons.append((write, f"{shown} rests on random numbers"))
         elif rank_use(flow, *(each for each in given if not _is_weight(flow, each))):
             reasons.append((write, f"{shown} depends on the rank"))
         else:

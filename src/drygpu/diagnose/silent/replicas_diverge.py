@@ -110,7 +110,8 @@ def _finding(cluster: Cluster, ranks: list[Standing], replica: Replica, drifted:
             kind, found, fix = _reason(flow, suspects, wrap, moments, drifted)
         else:
             found, fix = _reason_outside_ddp(flow, replica, _until_first(moments, drifted[0]), drifted[0])
-    some = drifted[0] + (f" and {len(drifted) - 1} more parameters differ" if len(drifted) > 1 else " differs")
+    more = drifted[1] if len(drifted) == 2 else f"{len(drifted) - 1} more parameters"
+    some = drifted[0] + (f" and {more} differ" if len(drifted) > 1 else " differs")
     lead = f"{found.why}." if found.why else "The replicas drift apart:"
     note = _NOTES.get(how, "the model is spread over the ranks here")
     related = others([found.cause], *found.related, line_of(wrap, note))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -91,8 +92,9 @@ def _review(loss: torch.Tensor, cut: Cut) -> None:
         return  # the result was made a leaf, so the program sends its gradient back itself
     if any(isinstance(user, torch.autograd.function.BackwardCFunction) for node in own for user in users[node]):
         return  # a custom Function has the tensor, and may do that too
-    if own and any(_factor(node) == size for node in users):
-        return
+    scales = [node for node in users if _is_of_one_number(node)] + [user for node in own for user in users[node]]
+    if own and any(_kind(node) == "Mul" and _factor(node) == size for node in scales):
+        return  # the loss or the tensor is multiplied by the number of ranks, which undoes DDP's average
     if cut.call == "all_reduce":
         if not any(_identity(node) == cut.sources[0] for node in own):
             return  # it works in place, so the result was detached
@@ -140,6 +142,12 @@ def _identity(node: Node) -> NodeId:
 
 def _kind(node: Node) -> str:
     return node.name().rpartition("::")[2].partition("Backward")[0]
+
+
+def _is_of_one_number(node: Node) -> bool:
+    return _kind(node) == "Mul" and all(
+        not each.is_nested_tensor and math.prod(each.shape) == 1 for each in node._input_metadata
+    )
 
 
 def _factor(node: Node) -> float | None:
