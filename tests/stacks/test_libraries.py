@@ -48,6 +48,27 @@ def test_deepspeed(program):
     program("deepspeed_zero", ranks=2, status=125)
 
 
+@needs("megatron")
+@pytest.mark.parametrize("split", ["pipeline", "tensor"])
+def test_megatron(program, split):
+    program("megatron_gpt", ranks=2, env={"SPLIT": split})
+
+
+@needs("torchtitan")
+def test_torchtitan(program):
+    program("torchtitan_debug_model", ranks=2)
+
+
+@needs("liger_kernel", "triton")
+def test_liger(program):
+    assert any("Triton's interpreter" in note for note in program("liger").report["notes"])
+
+
+@needs("trl", "triton")
+def test_trl(program):
+    assert any("Triton's interpreter" in note for note in program("trl_loss", "--gpus", "1").report["notes"])
+
+
 @needs("torchvision")
 def test_torchvision(program):
     program("vision")
