@@ -84,6 +84,11 @@ for share in shares:
     graph.replay()
 check(model)
 
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # as FSDP2 reduces, if it is given a divide factor
+    dist.all_reduce(total := torch.full((2,), rank + 1.0, device="cuda"), dist._make_nccl_premul_sum(0.5))
+graph.replay()
+assert total.tolist() == [1.5, 1.5]
+
 dist.barrier()
 print("finished", flush=True)
 

@@ -115,6 +115,10 @@ class Recorder(TorchDispatchMode):
         for tensor in written:
             self._keep_old(tensor.untyped_storage())
         draw = self._draw(op, args, kwargs, gpu)
+        if op.namespace == "c10d":
+            from drygpu.machine.nccl import reductions  # not earlier: a wheel may lack torch.distributed
+
+            op = reductions.as_captured(op, args)
 
         result = op(*args, **kwargs)
 

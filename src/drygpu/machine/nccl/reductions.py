@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from drygpu.protocol.wire import Parcel
 _CHUNK = 1 << 17  # elements: stays in the cache, and keeps the scratch memory small
 _COMBINE = {"PRODUCT": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum}
 _COMBINE |= {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}  # only gloo takes these
+_captured: ContextVar[Reduction | None] = ContextVar("captured", default=None)
 
 
 class Reduction(NamedTuple):
@@ -25,6 +27,8 @@ class Reduction(NamedTuple):
 
     @classmethod
     def of(cls, boxed: Any) -> Reduction:
+        if captured := _captured.get():
+            return captured
         name = dist.ReduceOp.RedOpType(boxed.op()).name
         return cls(name, _unboxed(boxed).__getstate__()[1] if name == "PREMUL_SUM" else None)
 
@@ -59,6 +63,21 @@ class Reduction(NamedTuple):
             total.div_(len(sources), rounding_mode=None if total.is_floating_point() else "trunc")
         if total is not chunk:
             chunk.copy_(total)
+
+
+def as_captured(op: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
+    """A collective for a CUDA graph. It keeps its reduction, whose factor may be known only to the present caller."""
+    boxed = [each for each in arguments if isinstance(each, torch.ScriptObject) and each._type().name() == "ReduceOp"]
+    reduction = Reduction.of(boxed[0]) if boxed else None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        token = _captured.set(reduction)
+        try:
+            return op(*args, **kwargs)
+        finally:
+            _captured.reset(token)
+
+    return call
 
 
 def _unboxed(boxed: Any) -> Any:
