@@ -295,6 +295,9 @@ def test_the_sum_of_a_mask_needs_room_for_a_copy_in_int64():
     with pytest.raises(torch.OutOfMemoryError):
         mask.sum()
     assert mask[:5].sum().item() == 5
+    with pytest.raises(torch.OutOfMemoryError):
+        mask.sum(dtype=torch.int32)
+    assert mask[:5].sum(0, dtype=torch.uint8).item() == 5
 
 
 def test_a_rule_that_fails_is_reported_and_the_call_goes_on(monkeypatch):

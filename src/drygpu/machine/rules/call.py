@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,12 @@ def family(name: str) -> str:
     return base.removesuffix("_")
 
 
+@functools.cache
+def _dtype_of(number: int) -> torch.dtype:
+    """The dispatcher passes a dtype as its number."""
+    return torch.ops.aten.empty.memory_format([0], dtype=number, device="meta").dtype
+
+
 class Call:
     def __init__(self, op: str, values: Sequence[Any]) -> None:
         self.op = op
@@ -41,7 +48,8 @@ class Call:
         self.arguments: dict[str, Any] = {}
         self.operands: list[Operand] = []
         for argument, value in zip(schema.schema_of(op).arguments, values, strict=True):
-            self.arguments[argument.name] = value
+            is_dtype = type(value) is int and argument.name.endswith("dtype")
+            self.arguments[argument.name] = _dtype_of(value) if is_dtype else value
             written = bool(argument.alias_info and argument.alias_info.is_write)
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, torch.Tensor):
