@@ -89,7 +89,7 @@ class Recorder(TorchDispatchMode):
 
     @core.untraced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass such as DTensor comes back with its plain parts
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
