@@ -45,13 +45,13 @@ def test_bitsandbytes(program):
 
 @needs("deepspeed")
 def test_deepspeed(program):
-    program("deepspeed_zero", ranks=2, status=125)
+    program("deepspeed_zero", ranks=2, status=125, env={"CUDA_HOME": "/no/toolkit"})
 
 
 @needs("megatron")
-@pytest.mark.parametrize("split", ["pipeline", "tensor"])
-def test_megatron(program, split):
-    program("megatron_gpt", ranks=2, env={"SPLIT": split})
+@pytest.mark.parametrize("split, flags", [("pipeline", []), ("tensor", ["--with", "apex", "--with", "flash_attn"])])
+def test_megatron(program, split, flags):
+    program("megatron_gpt", *flags, ranks=2, env={"SPLIT": split})
 
 
 @needs("torchtitan")

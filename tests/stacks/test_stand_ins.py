@@ -23,7 +23,8 @@ def test_with_shows_a_stand_in_to_libraries_but_never_hides_a_module_of_that_nam
 
 
 def test_apex(program):
-    program("apex_training", ranks=2)
+    findings = program("apex_training", ranks=2, status=1).findings
+    assert any("apex.fp16_utils.FP16_Optimizer" in each["message"] for each in findings)
 
 
 def test_nvidia_smi_and_nvml(program):
@@ -32,7 +33,7 @@ def test_nvidia_smi_and_nvml(program):
 
 def test_missing_gpu_software_is_unsupported_by_name(program):
     messages = [each["message"] for each in program("missing_software", status=1).findings]
-    for name in ("flash_attn.ops", "FusedNovoGrad", "half_function_typo", "nvdiffrast", "mamba_ssm", "libcudart.so.7"):
+    for name in ("flash_attn.ops", "PrecisionLamb", "half_function_typo", "nvdiffrast", "mamba_ssm", "libcudart.so.7"):
         assert sum(name in message for message in messages) == 1, messages
 
 

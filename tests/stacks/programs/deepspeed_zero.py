@@ -9,6 +9,7 @@ import pytest
 import torch
 from deepspeed.ops.lamb import FusedLamb
 from deepspeed.ops.lion import FusedLion
+from deepspeed.ops.op_builder import QuantizerBuilder
 from torch import nn
 from torch.testing import assert_close
 
@@ -25,12 +26,13 @@ for batch in inputs:
     reference.step()
 
 SMALL_BUCKETS = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000, "stage3_prefetch_bucket_size": 1000}
-for stage in (1, 2, 3):
+OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": True}}
+for zero in {"stage": 1}, {"stage": 2}, {"stage": 2, **OFFLOAD}, {"stage": 3, **OFFLOAD}, {"stage": 3}:
     config = {
         "train_micro_batch_size_per_gpu": 4,
         "gradient_clipping": 0.0,
         "optimizer": {"type": "AdamW", "params": {"lr": 0.01, "weight_decay": 0.1}},
-        "zero_optimization": {"stage": stage, **SMALL_BUCKETS},
+        "zero_optimization": zero | SMALL_BUCKETS,
     }
     model = copy.deepcopy(first)
     engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
@@ -45,8 +47,19 @@ weight = nn.Parameter(torch.ones(2, device="cuda"))
 weight.grad = torch.tensor([3.0, -2.0], device="cuda")
 FusedLion([weight], lr=0.1, weight_decay=0.5).step()
 assert weight.tolist() == pytest.approx([0.85, 1.05])
-with pytest.raises(RuntimeError, match="DeepSpeed's CUDA operator fused_lamb"):
-    FusedLamb([weight])  # finding: unsupported
+before = weight.detach().clone()
+direction = weight.grad.sign() * 0.1 / 0.001**0.5 + 0.5 * before  # the moments are not corrected here
+FusedLamb([weight], lr=0.1, weight_decay=0.5, bias_correction=False).step()
+assert_close(weight.detach(), before - 0.1 * direction * before.norm() / direction.norm())
+with pytest.raises(RuntimeError, match="DeepSpeed's CUDA operator quantizer"):
+    QuantizerBuilder().load()  # finding: unsupported
+
+layer, gradients = nn.Sequential(nn.Linear(8, 8), nn.Dropout()).cuda(), []
+for call in (deepspeed.checkpointing.checkpoint, nn.Module.__call__):
+    torch.manual_seed(1)
+    call(layer, x := inputs[0, 0].cuda().requires_grad_()).sum().backward()
+    gradients.append(x.grad)
+assert_close(*gradients)
 
 if importlib.util.find_spec("transformers"):
     from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments

@@ -89,11 +89,13 @@ weights = (q[0, :, 0].float() @ k[0, :, 0].float().T / 4).softmax(-1) * (got[0, 
 assert 0.1 < (got == 0).float().mean() < 0.4 and not torch.equal(got, flash_attn_func(q, k, v, dropout_p=0.25))
 agree(got, (weights @ v[0, :, 0].float()).half().view_as(got), q, k, v)
 
-long = randn(1, 1024, 1, 16)
+# The real backward pass adds the queries' gradient up in float32, and has the keys' and values' for each query head.
+q, k, v = randn(1, 512, 4, 32), randn(1, 512, 1, 32), randn(1, 512, 1, 32)
 torch.cuda.reset_peak_memory_stats()
 before = torch.cuda.memory_allocated()
-flash_attn_func(long, long, long).sum().backward()
-assert torch.cuda.max_memory_allocated() - before < 8 * long.nbytes
+flash_attn_func(q, k, v).backward(q.detach())
+results, scratch, for_rows = 2 * q.nbytes + 2 * k.nbytes, 4 * q.nbytes, 2 * 4 * 512 * 4
+assert torch.cuda.max_memory_allocated() - before == pytest.approx(results + scratch + for_rows, rel=0.01)
 
 
 def turned(x, start):
@@ -134,6 +136,7 @@ for message, call in {
     "at most 256": lambda: flash_attn_func(*[randn(1, 1, 1, 264)] * 3),
     "cu_seqlens_k must have dtype int32": lambda: flash_attn_varlen_func(*[tokens] * 3, whole, whole.long(), 200, 200),
     "max_seqlen_q is 100": lambda: flash_attn_varlen_func(*[tokens] * 3, whole, whole, 100, 200),
+    "max_seqlen_k is 100": lambda: flash_attn_varlen_func(*[tokens] * 3, whole, whole, 200, 100).sum().backward(),
     "cu_seqlens must rise": lambda: flash_attn_varlen_func(*[tokens] * 3, whole * 2, whole, 400, 200),
     "divisible by 256": lambda: flash_attn_with_kvcache(x, x, x, block_table=int32([[0]])),
     "has room for 4 tokens": lambda: flash_attn_with_kvcache(x, x, x, x, x, cache_seqlens=1),

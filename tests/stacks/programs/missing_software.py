@@ -24,7 +24,7 @@ def lacks_a_module():
 
 @dies
 def lacks_a_class():
-    from apex.optimizers import FusedNovoGrad  # noqa: F401 # finding: unsupported
+    from apex.optimizers import FusedMixedPrecisionLamb  # noqa: F401 # finding: unsupported
 
 
 @dies

@@ -46,3 +46,11 @@ def misplaced(error: Exception, kernel: str, operands: Mapping[str, Any]) -> Exc
         with records.guard(f"describing the operands of {kernel}"), torch.no_grad():
             listener(core.OperatorError(kernel, str(error), tensors, "device"))
     return error
+
+
+def require_gpu(kernel: str, complaint: str, operands: Mapping[str, torch.Tensor | None]) -> None:
+    """Refuse a CPU tensor in the package's own words, where `{}` stands for the tensor's name."""
+    for name, tensor in operands.items():
+        if tensor is not None and not tensor.is_cuda:
+            error = RuntimeError(f"{complaint.format(name)}: it is on {tensor.device}, but expected a GPU")
+            raise misplaced(error, kernel, operands)

@@ -39,6 +39,8 @@ _PACKAGES = {
         {
             "apex": None,
             "apex.amp": "apex.amp",
+            "apex.fp16_utils": "apex.utilities",
+            "apex.multi_tensor_apply": "apex.utilities",
             "apex.normalization": "apex.normalization",
             "apex.normalization.fused_layer_norm": "apex.normalization",
             "apex.optimizers": "apex.optimizers",

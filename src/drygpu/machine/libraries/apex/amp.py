@@ -3,17 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["disable_casts", "initialize", "load_state_dict", "master_params", "scale_loss", "state_dict"]
+__all__ = [
+    "disable_casts",
+    "float_function",
+    "half_function",
+    "initialize",
+    "load_state_dict",
+    "master_params",
+    "promote_function",
+    "register_float_function",
+    "register_half_function",
+    "register_promote_function",
+    "scale_loss",
+    "state_dict",
+]
 
 # The model's dtype, whether operators cast, whether batch norm stays float32, master weights, and the loss scale.
 _LEVELS = {
@@ -52,6 +66,7 @@ class _Stash:
 
 
 _scalers: list[_Scaler] | None = None  # None until `initialize`, and empty if amp is disabled
+_casts = False  # whether operators cast their arguments, as in O1
 
 
 def initialize(
@@ -70,7 +85,7 @@ def initialize(
     min_loss_scale: float | None = None,
     max_loss_scale: float = 2.0**24,
 ) -> Any:
-    global _scalers
+    global _scalers, _casts
     result, _scalers = models if optimizers is None else (models, optimizers), []
     if not enabled:
         return result
@@ -91,7 +106,7 @@ def initialize(
         _prepare(optimizer, wants_masters)
     first = min(_FIRST_SCALE, max_loss_scale) if scale == "dynamic" else float(scale)
     _scalers = [_Scaler(scale == "dynamic", first, min_loss_scale or 0, max_loss_scale) for _ in range(num_losses)]
-    if casts:  # apex casts everywhere from here on, in the loss too
+    if _casts := casts:  # apex casts everywhere from here on, in the loss too
         torch.set_autocast_cache_enabled(False)
         torch.set_autocast_dtype("cuda", torch.float16)
         torch.set_autocast_enabled("cuda", True)
@@ -229,6 +244,35 @@ def scale_loss(
 
 def disable_casts() -> Any:
     return torch.autocast("cuda", enabled=False)
+
+
+def _casting(function: Callable[..., Any], dtype: torch.dtype | None) -> Callable[..., Any]:
+    """In O1 its floating arguments on a GPU get this dtype, or without one the widest among theirs."""
+
+    @functools.wraps(function)
+    def cast_and_call(*args: Any, **kwargs: Any) -> Any:
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.is_cuda]
+        dtypes = [each.dtype for each in tensors if each.is_floating_point()]
+        if _casts and dtypes and torch.is_autocast_enabled("cuda"):
+            chosen = dtype or functools.reduce(torch.promote_types, dtypes)
+            args, kwargs = tree_map_only(Tensor, lambda x: _cast(x, chosen) if x.is_cuda else x, (args, kwargs))
+        return function(*args, **kwargs)
+
+    return cast_and_call
+
+
+def _register(module: Any, name: str, dtype: torch.dtype | None) -> None:
+    if not hasattr(module, name):
+        raise ValueError(f"No function named {name} in module {module}.")
+    setattr(module, name, _casting(getattr(module, name), dtype))
+
+
+half_function = functools.partial(_casting, dtype=torch.float16)
+float_function = functools.partial(_casting, dtype=torch.float32)
+promote_function = functools.partial(_casting, dtype=None)
+register_half_function = functools.partial(_register, dtype=torch.float16)
+register_float_function = functools.partial(_register, dtype=torch.float32)
+register_promote_function = functools.partial(_register, dtype=None)
 
 
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:

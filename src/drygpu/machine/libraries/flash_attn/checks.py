@@ -20,10 +20,7 @@ def has_shape(name: str, tensor: Tensor | None, **sizes: int) -> None:
 
 
 def on_gpu(**tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and not tensor.is_cuda:
-            error = RuntimeError(f"{name} must be on CUDA: it is on {tensor.device}, but expected a GPU")
-            raise gpu_operators.misplaced(error, "flash_attn", tensors)
+    gpu_operators.require_gpu("flash_attn", "{} must be on CUDA", tensors)
 
 
 def indices(sequences: int, **tensors: Tensor | None) -> None:
@@ -31,6 +28,7 @@ def indices(sequences: int, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None:
             require(tensor.dtype == torch.int32, f"{name} must have dtype int32")
+            require(tensor.is_contiguous(), f"{name} must be contiguous")
             has_shape(name, tensor, batch_size=sequences)
 
 
@@ -47,6 +45,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, sequences: int, slopes: Tensor | 
     require(p < 1, "dropout_p must be less than 1")
     if slopes is not None:
         require(slopes.dtype == torch.float32, "ALiBi slopes must have dtype fp32")
+        require(slopes.stride(-1) == 1, "ALiBi slopes tensor must have contiguous last dimension")
         fits = slopes.shape in ((heads,), (sequences, heads))
         require(fits, "alibi_slopes must have shape (num_heads) or (batch_size, num_heads)")
 
@@ -64,6 +63,7 @@ def packed(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def paged(q: Tensor, k: Tensor, v: Tensor, table: Tensor, sequences: int) -> None:
     require(table.dtype == torch.int32, "block_table must have dtype torch.int32")
+    require(table.stride(-1) == 1, "block_table must have contiguous last dimension")
     require(k.shape[1] % 256 == 0, "Paged KV cache block size must be divisible by 256")
     has_shape("block_table", table, batch_size=sequences, max_num_blocks_per_seq=table.shape[-1])
     sizes = {"num_blocks": len(k), "page_block_size": k.shape[1], "num_heads_k": k.shape[-2], "head_size": q.shape[-1]}

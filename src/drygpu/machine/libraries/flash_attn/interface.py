@@ -38,7 +38,8 @@ def flash_attn_func(
     checks.attention(q, k, v, len(q), alibi_slopes, dropout_p, softcap)
     checks.dense(q, k, v, len(q))
     scoring = _scoring(q, k.shape[1], alibi_slopes, dropout_p, softmax_scale, causal, window_size, softcap)
-    return _results(kernels.forward(q, k, v, None, None, None, q.shape[1], *scoring), dropout_p, return_attn_probs)
+    results = kernels.forward(q, k, v, None, None, None, q.shape[1], k.shape[1], deterministic, *scoring)
+    return _results(results, dropout_p, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -73,7 +74,8 @@ def flash_attn_varlen_func(
     else:
         checks.paged(q, k, v, block_table, sequences)
     scoring = _scoring(q, max_seqlen_k, alibi_slopes, dropout_p, softmax_scale, causal, window_size, softcap)
-    results = kernels.forward(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, int(max_seqlen_q), *scoring)
+    packing = cu_seqlens_q, cu_seqlens_k, block_table, int(max_seqlen_q), int(max_seqlen_k)
+    results = kernels.forward(q, k, v, *packing, deterministic, *scoring)
     return _results(results, dropout_p, return_attn_probs)
 
 

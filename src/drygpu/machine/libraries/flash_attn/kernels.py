@@ -15,9 +15,9 @@ from drygpu.machine.kernels.registry import dropped, keep_mask, next_seed
 from drygpu.machine.libraries import gpu_operators
 
 _ROWS_AT_ONCE = 512  # so that the host's memory grows with a sequence's length, and not with its square
-_LARGEST_BLOCK = 128  # the real kernel covers `max_seqlen_q`, rounded up to at most this many rows
+_LARGEST_BLOCK = 128  # the real kernels cover `max_seqlen_q` or `max_seqlen_k`, rounded up to at most this many rows
 _SCORING = "Tensor? slopes, float p, float scale, int left, int right, float softcap"
-_PACKING = "Tensor? q_starts, Tensor? k_starts, Tensor? block_table, SymInt longest"
+_PACKING = "Tensor? q_starts, Tensor? k_starts, Tensor? block_table, SymInt longest_q, SymInt longest_k"
 
 
 @dataclass
@@ -75,14 +75,25 @@ def _spans(tensor: Tensor, starts: Tensor | None) -> list[Any]:
     return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
 
+def _rounded(size: int, step: int = _LARGEST_BLOCK) -> int:
+    return (size + step - 1) // step * step
+
+
+def _check_covered(sequence: Tensor, name: str, longest: int, result: str) -> None:
+    if len(sequence) > _rounded(longest):
+        raise RuntimeError(
+            f"{name} is {longest}, but a sequence has {len(sequence)} tokens. "
+            f"On a GPU, the end of {result} would be left uninitialized."
+        )
+
+
 def _empty_results(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     sums = q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], dtype=torch.float32)
     return torch.empty_like(q), sums, q.new_empty(2, dtype=torch.int64)
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, q_starts: Any, k_starts: Any, pages: Any, longest: int, *options: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, q_starts: Any, k_starts: Any, *rest: Any) -> tuple[Tensor, ...]:
+    pages, longest, _, _, *options = rest
     scoring, (out, log_sums, state) = _Scoring(*options), _empty_results(q)
     seed = next_seed() if scoring.p else 0
     out.zero_(), log_sums.fill_(math.inf), state.fill_(seed)
@@ -92,11 +103,7 @@ def _forward(
         places = (_paged(k, row, 0, length) for row, length in zip(pages, k_starts.diff().tolist(), strict=True))
         keys = ((k[place], v[place]) for place in places)
     for sequence, (span, pair) in enumerate(zip(_spans(q, q_starts), keys, strict=True)):
-        if len(q[span]) > math.ceil(longest / _LARGEST_BLOCK) * _LARGEST_BLOCK:
-            raise RuntimeError(
-                f"max_seqlen_q is {longest}, but a sequence has {len(q[span])} tokens. "
-                "On a GPU, the end of its output would be left uninitialized."
-            )
+        _check_covered(q[span], "max_seqlen_q", longest, "its output")
         sums = log_sums[span] if q_starts is None else log_sums[:, span]
         scoring.attend(q[span], *pair, out[span], sums, sequence, seed)
     return out, log_sums, state
@@ -106,11 +113,11 @@ def _empty_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) 
     return tuple(map(torch.empty_like, (q, k, v)))
 
 
-def _backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Tensor, q_starts: Any, k_starts: Any, *options: Any
-) -> tuple[Tensor, ...]:
+def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    q_starts, k_starts, longest, *options = rest
     scoring, results = _Scoring(*options), tuple(each.zero_() for each in _empty_gradients(grad, q, k, v))
     for sequence, (q_span, k_span) in enumerate(zip(_spans(q, q_starts), _spans(k, k_starts), strict=True)):
+        _check_covered(k[k_span], "max_seqlen_k", longest, "the gradients of its keys and values")
         query, key, value, incoming = _by_head(q[q_span], k[k_span], v[k_span], grad[q_span])
         grad_q, grad_k, grad_v = map(torch.zeros_like, (query, key, value))
         for rows, scores, derivative, drop in scoring.blocks(query, key, sequence, int(state[0])):
@@ -166,14 +173,14 @@ def _with_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tupl
 
 
 forward = gpu_operators.define(
-    f"flash_attn(Tensor q, Tensor k, Tensor v, {_PACKING}, {_SCORING}) -> (Tensor, Tensor, Tensor)",
+    f"flash_attn(Tensor q, Tensor k, Tensor v, {_PACKING}, bool deterministic, {_SCORING}) -> (Tensor, Tensor, Tensor)",
     _forward,
     _empty_results,
     is_random=True,
 )
 backward = gpu_operators.define(
     "flash_attn_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor state, Tensor? q_starts, Tensor? k_starts, "
-    f"{_SCORING}) -> (Tensor, Tensor, Tensor)",
+    f"SymInt longest_k, {_SCORING}) -> (Tensor, Tensor, Tensor)",
     _backward,
     _empty_gradients,
 )
@@ -187,11 +194,25 @@ with_cache = gpu_operators.define(
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    q, k, v, q_starts, k_starts, pages, _, *ctx.options = inputs
+    q, k, v, q_starts, k_starts, pages, _, ctx.longest_k, ctx.is_deterministic, *ctx.options = inputs
     ctx.is_paged = pages is not None
     ctx.save_for_backward(q, k, v, q_starts, k_starts, *output)  # the real one keeps the results too
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
+
+
+def _scratch(q: Tensor, k: Tensor, q_starts: Tensor | None, is_deterministic: bool) -> list[Tensor]:
+    """What the real backward pass allocates beside its results."""
+    heads, features = q.shape[-2:]
+    sequences = len(q) if q_starts is None else len(q_starts) - 1
+    rows = sequences * _rounded(q.shape[1]) if q_starts is None else len(q) + sequences * _LARGEST_BLOCK
+    copies = 1
+    if is_deterministic:  # each multiprocessor adds into a copy of its own
+        copies = math.ceil(torch.cuda.get_device_properties(q.device).multi_processor_count / (sequences * heads))
+    row_sums = q.new_empty(rows, heads, dtype=torch.float32)
+    wide_grad_q = row_sums.new_empty(copies, rows, heads, _rounded(features, 32 if features <= 128 else 64))
+    ungrouped = [k.new_empty(*k.shape[:-2], heads, features) for _ in "kv" if k.shape[-2] != heads]
+    return [row_sums, wide_grad_q, *ungrouped]
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, *unused: Any) -> tuple[Tensor | None, ...]:
@@ -200,7 +221,10 @@ def _differentiate(ctx: Any, grad: Tensor | None, *unused: Any) -> tuple[Tensor 
     q, k, v, q_starts, k_starts, out, _, state = ctx.saved_tensors
     with torch.no_grad():
         grad = torch.zeros_like(out) if grad is None else grad
-        return *backward(grad, q, k, v, state, q_starts, k_starts, *ctx.options), *[None] * (4 + len(ctx.options))
+        scratch = _scratch(q, k, q_starts, ctx.is_deterministic)
+        gradients = backward(grad, q, k, v, state, q_starts, k_starts, ctx.longest_k, *ctx.options)
+        del scratch
+    return *gradients, *[None] * (6 + len(ctx.options))
 
 
 torch.library.register_autograd(forward, _differentiate, setup_context=_save)
