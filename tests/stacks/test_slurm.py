@@ -100,6 +100,22 @@ def test_the_script_runs_once_and_its_steps_run_on_the_nodes(submit):
     assert done.lines("status") == ["1", "3"]
 
 
+def test_a_login_shell_keeps_the_commands_and_knows_its_limits(submit, tmp_path, plain_environment):
+    plain_environment["HOME"] = str(tmp_path)
+    (tmp_path / ".bash_profile").write_text("PATH=/usr/bin:/bin")
+    (tmp_path / "login.sbatch").write_text(
+        """#!/bin/bash -l
+#SBATCH -N2 --gres=gpu:2 --mem=2G --time=1-2:03
+set -eu
+echo job $(nvidia-smi -L | wc -l) $SLURM_MEM_PER_NODE $((SLURM_JOB_END_TIME - SLURM_JOB_START_TIME))
+srun -n4 --gpus-per-task=1 --gpu-bind=closest sh -c 'echo task $(hostname) $SLURM_GTIDS $CUDA_VISIBLE_DEVICES'
+"""
+    )
+    done = submit("", "sbatch", "login.sbatch")
+    assert done.lines("job") == [f"2 2048 {26 * 3600 + 180}"], done.stderr
+    assert done.lines("task") == ["127.0.0.1 0,1 0", "127.0.0.1 0,1 1", "127.0.0.2 2,3 0", "127.0.0.2 2,3 1"]
+
+
 def test_srun_may_be_the_whole_job(submit):
     assert submit("", "srun", "-N2", "sh", "-c", "echo node $SLURM_NODEID").lines("node") == ["0", "1"]
 

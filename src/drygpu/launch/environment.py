@@ -16,6 +16,7 @@ LOOPBACK = "127.0.0.1"
 _MACHINE = Path(__file__).parents[1] / "machine"
 _SITE = str(_MACHINE / "site")
 _GPU_COMMANDS = _MACHINE / "bin" / "gpu"
+_NODE_COMMANDS = _MACHINE / "bin" / "slurm-node"
 SLURM_COMMANDS = _MACHINE / "bin" / "slurm"
 
 
@@ -27,6 +28,8 @@ def for_children(settings: Settings) -> dict[str, str]:
     if settings.is_slurm_job or shutil.which("sbatch") or shutil.which("srun"):
         folders.append(SLURM_COMMANDS)
         variables |= _away_from_slurm(settings)
+    if settings.is_slurm_job:
+        folders.append(_NODE_COMMANDS)
     return variables | {"PATH": _first_on("PATH", list(map(str, folders)), os.defpath), "DRYGPU_PYTHON": sys.executable}
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from drygpu.findings import Finding
 from drygpu.launch import environment
@@ -58,6 +61,7 @@ def _job(name: str, words: Sequence[str], settings: Settings) -> int:
     if name == "srun":
         job.nodelist = job.exclude = None  # these name the real cluster's nodes
         return steps.run(job, settings)
+    _keep_path_in_login_shell(job.command, settings)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the script would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -66,6 +70,16 @@ def _job(name: str, words: Sequence[str], settings: Settings) -> int:
         os.execv(job.command[0], job.command)
     except OSError as error:
         raise Refusal(f"sbatch: error: {error.filename or job.command[0]}: {error.strerror}", 1) from error
+
+
+def _keep_path_in_login_shell(command: Sequence[str], settings: Settings) -> None:
+    """With `#!/bin/bash -l`, the system's profile may replace PATH. bash reads BASH_ENV after it."""
+    if Path(command[0]).name == "bash" and re.fullmatch(r"--login|-[a-zA-Z]*l[a-zA-Z]*", command[1]):
+        own = os.environ.get("BASH_ENV")
+        then = f'BASH_ENV={shlex.quote(own)}; [ ! -f "$BASH_ENV" ] || . "$BASH_ENV"' if own else "unset BASH_ENV"
+        file = Path(str(settings.folder), "restore-path.sh")
+        file.write_bytes(os.fsencode(f'PATH={shlex.quote(os.environ["PATH"])}:"$PATH"\n{then}\n'))
+        os.environ["BASH_ENV"] = str(file)
 
 
 def _step(words: Sequence[str], settings: Settings) -> int:

@@ -121,9 +121,10 @@ def _task_variables(step: Request, nodes: Sequence[int], settings: Settings) -> 
     ranks = itertools.count()
     for position, (node, tasks) in enumerate(zip(nodes, step.tasks_by_node(), strict=True)):
         devices = environment.for_children(dataclasses.replace(settings, node=node))
+        ranks_here = list(itertools.islice(ranks, tasks))
         for local_rank in range(tasks):
             gpus = _visible_gpus(step, local_rank, settings)
-            yield devices | variables.for_task(next(ranks), local_rank, position, node, gpus)
+            yield devices | variables.for_task(ranks_here, local_rank, position, node, gpus)
 
 
 def _visible_gpus(step: Request, local_rank: int, settings: Settings) -> range:
@@ -137,7 +138,7 @@ def _visible_gpus(step: Request, local_rank: int, settings: Settings) -> range:
     if kind == "single" and value.isdecimal() and int(value):
         first = local_rank // int(value) % count
         return range(first, first + 1)
-    if kind not in ("", "per_task"):
+    if kind not in ("", "per_task") and not (kind == "closest" and step.gpus_per_task):
         raise NotEmulated(f"--gpu-bind={step.gpu_bind}, which depends on the cluster's hardware")
     each = gpu_count(value or step.gpus_per_task)
     return range(count)[local_rank * each :][:each] if each else range(count)

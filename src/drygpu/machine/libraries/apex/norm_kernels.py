@@ -41,7 +41,7 @@ def _empty_gradients(grad: Tensor, kept: Tensor, inverse_spread: Tensor, weights
 
 def _compute_gradients(grad: Tensor, kept: Tensor, inverse_spread: Tensor, weights: list[Tensor], *options: Any) -> Any:
     eps, centred, kept_output = options
-    grad, x, scale = _wide(grad), _wide(kept), _wide(weights[0]).flatten() if weights else 1
+    grad, x, scale = _wide(grad), _wide(kept), _wide(weights[0]).flatten() if weights else grad.new_ones(())
     if not kept_output:
         x = _centred(x, centred) * inverse_spread
     elif weights:  # the output is divided by a weight that is kept away from zero, as in apex
