@@ -23,6 +23,7 @@ class _Command(NamedTuple):
 _COMMANDS = {
     "run": _Command("drygpu.launch.command", "run a program on virtual GPUs and explain what fails"),
     "fit": _Command("drygpu.launch.fit", "find the largest batch, or other setting, that fits the GPUs' memory"),
+    "compare": _Command("drygpu.launch.compare.command", "show that several GPUs train the same model as one"),
     "check": _Command("drygpu.lint.command", "find device bugs in source files without running them", wrong_call=2),
     "demo": _Command("drygpu.demos.command", "watch a bundled bug being caught, then its fix pass"),
     "explain": _Command("drygpu.explain", "describe a kind of finding, with a failing example and the fix"),
@@ -33,6 +34,7 @@ examples:
   drygpu demo
   drygpu run train.py --epochs 1
   drygpu run --gpus 4 torchrun --nproc-per-node 4 train.py
+  drygpu compare torchrun --nproc-per-node {gpus} train.py
   drygpu check src/
   drygpu explain unregistered-module
   pytest --drygpu 2

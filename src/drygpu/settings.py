@@ -36,6 +36,7 @@ class Settings:
     live_ranks: tuple[int, ...] = ()  # with `shapes_only`, those that run; drygpu chooses if there are none
     live_nodes: tuple[int, ...] = ()  # those on which the command is started, if not all
     may_restart: bool = False  # the launcher starts the job again if it needs other live ranks
+    trace: str | None = None  # under `drygpu compare`, the folder in which this run's training is written down
 
     @property
     def model(self) -> GpuModel:

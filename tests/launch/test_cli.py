@@ -33,7 +33,7 @@ def test_help_lists_every_command_and_each_has_its_own(call):
     assert status == 0
     assert "examples:" in text
     commands = re.findall(r"^  (\w+)  +\w", text.partition("commands:")[2], re.MULTILINE)
-    assert commands == ["run", "fit", "check", "demo", "explain", "doctor"]
+    assert commands == ["run", "fit", "compare", "check", "demo", "explain", "doctor"]
     for command in commands:
         status, text, _ = call(command, "--help")
         assert (status, text.split()[:3]) == (0, ["usage:", "drygpu", command])

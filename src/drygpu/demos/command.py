@@ -16,6 +16,7 @@ from drygpu.protocol import status
 
 _HERE = Path(__file__).parent
 DEFAULT = "ensemble"
+_COMPARED = "silent"  # its bug raises nothing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,13 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     bug, fixed = (_HERE / options.name / name for name in ("bug.py", "fixed.py"))
     _say(f"{_story(options.name)}\nThe program is {bug}")
-    exit_status, findings = _run(bug)
+    verb = "compare" if options.name == _COMPARED else "run"
+    exit_status, findings = _run(verb, bug)
     if exit_status >= status.CANNOT_WORK or not findings:
         _say("\nThe demo did not go as planned. `drygpu doctor` may say why.")
         return exit_status if exit_status > status.CANNOT_WORK else status.CANNOT_WORK
     changes = list(difflib.unified_diff(bug.read_text().splitlines(), fixed.read_text().splitlines(), n=1, lineterm=""))
     _say("\nThe fix:\n" + "\n".join(f"    {line}".rstrip() for line in changes[3:]))
-    exit_status, findings = _run(fixed)
+    exit_status, findings = _run(verb, fixed)
     return exit_status or (status.CANNOT_WORK if findings else 0)
 
 
@@ -41,13 +43,13 @@ def _story(name: str) -> str:
     return ast.get_docstring(ast.parse((_HERE / name / "bug.py").read_text())) or ""
 
 
-def _run(program: Path) -> tuple[int, list[object]]:
+def _run(verb: str, program: Path) -> tuple[int, list[object]]:
     """A copy, in a folder of its own: the user's ignores do not apply, and nothing is written beside their files."""
-    _say("\n$ drygpu run train.py")
+    _say(f"\n$ drygpu {verb} train.py")
     with tempfile.TemporaryDirectory() as folder:
         shutil.copyfile(program, Path(folder, "train.py"))
         report = Path(folder, "report.json")
-        command = [sys.executable, "-m", "drygpu", "run", "--report", str(report), "train.py"]
+        command = [sys.executable, "-m", "drygpu", verb, "--report", str(report), "train.py"]
         exit_status = subprocess.run(command, cwd=folder).returncode
         findings = json.loads(report.read_text())["findings"] if report.exists() else []
     return exit_status if exit_status >= 0 else 128 - exit_status, findings

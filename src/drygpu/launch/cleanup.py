@@ -20,6 +20,8 @@ _CLEAN_UP = (
     "import sys; sys.path.insert(0, sys.argv[1]); from drygpu.launch.cleanup import clean_up; clean_up(sys.argv[2])"
 )
 
+waiting: list[subprocess.Popen[bytes]] = []  # they are the launcher's children, and no part of the program
+
 
 class Cleanup:
     def __init__(self, folder: str) -> None:
@@ -33,12 +35,14 @@ class Cleanup:
             env={name: value for name, value in os.environ.items() if name != VARIABLE},
             start_new_session=True,
         )
+        waiting.append(self.process)
         if self.process.stdin:  # a fork that kept the pipe open would hide the launcher's death
             os.register_at_fork(after_in_child=self.process.stdin.close)
 
     def dismiss(self) -> None:
         with contextlib.suppress(OSError):
             self.process.communicate(b"\n")
+        waiting.remove(self.process)
 
 
 def clean_up(folder: str) -> None:

@@ -113,7 +113,7 @@ class Collector:
             found += [*ending.findings, *[_LOST] * self._lost]
         self._lost = False
         findings = gravest_first(found)
-        shown = tuple(map(_with_short_paths, self._wanted.keep(findings)))
+        shown = tuple(map(with_short_paths, self._wanted.keep(findings)))
         notes = [each.event.text for each in records.of(Note, written)]
         notes += [_RESTARTED for death in deaths if death.excuse == "restarted"]
         notes += [*ending.notes, *_changed_files(shown, self._since)]
@@ -150,7 +150,7 @@ class Collector:
         from drygpu.launch import untried
 
         return tuple(
-            NotRun(_short(each.file), each.line, each.function, tuple(map(_with_short_paths, each.unconfirmed)))
+            NotRun(_short(each.file), each.line, each.function, tuple(map(with_short_paths, each.unconfirmed)))
             for each in untried.not_run([each.event for each in reports], scripts, self._wanted)
         )
 
@@ -321,7 +321,7 @@ def _changed_files(findings: Iterable[Finding], since: float) -> list[str]:
     return notes
 
 
-def _with_short_paths(finding: Finding) -> Finding:
+def with_short_paths(finding: Finding) -> Finding:
     cause, crash = (place and _relative(place) for place in (finding.cause, finding.crash))
     return dataclasses.replace(finding, cause=cause, crash=crash, related=tuple(map(_relative, finding.related)))
 

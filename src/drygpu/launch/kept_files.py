@@ -46,8 +46,7 @@ class KeptFiles:
         kept, stranded = [], False
         for index in sorted(self._store.glob("*.path")):
             try:
-                move = _put_back if self._put_back else _put_beside
-                kept += move(index.with_suffix(""), Path(os.fsdecode(index.read_bytes())))
+                kept += self._restore(index.with_suffix(""), Path(os.fsdecode(index.read_bytes())))
                 index.unlink()
             except OSError:
                 stranded = True
@@ -59,6 +58,9 @@ class KeptFiles:
             return (*notes, f"Other earlier files are in {self._store}, each with its name in a .path file.")
         shutil.rmtree(self._store, ignore_errors=True)
         return tuple(notes)
+
+    def _restore(self, stored: Path, path: Path) -> list[str]:
+        return (_put_back if self._put_back else _put_beside)(stored, path)
 
 
 def _put_beside(stored: Path, path: Path) -> list[str]:

@@ -11,6 +11,7 @@ from drygpu.config import Config
 from drygpu.findings import Report
 from drygpu.launch import program
 from drygpu.launch.collect import Collector, exit_status
+from drygpu.launch.kept_files import KeptFiles
 from drygpu.launch.session import Session
 from drygpu.launch.signals import Relay
 from drygpu.launch.supervisor import Supervisor
@@ -45,6 +46,7 @@ def run(
     tell: Callable[[str], None],
     timeout: float | None = None,
     keep_events: bool = False,
+    keeper: Callable[[], KeptFiles] | None = None,
 ) -> Result:
     """Run a command that `program.resolve` gave. Only the main thread can call this. `tell` gets news of progress."""
     if program.uses_this_python(command):
@@ -54,7 +56,7 @@ def run(
     while True:
         with Relay() as relay, Session(_with_live_nodes(shape, command, may_restart=restarts > 0)) as session:
             collector = Collector(session.settings, wanted, session.arbiter)
-            ending = Supervisor(session, relay, collector, tell).run(command, timeout)
+            ending = Supervisor(session, relay, collector, tell).run(command, timeout, keeper)
             notes += ending.notes
             if not (ranks := collector.needed_ranks()):
                 report = collector.conclude(dataclasses.replace(ending, notes=notes))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
+import functools
 import math
 import os
 import re
@@ -16,7 +17,7 @@ from collections.abc import Callable, Sequence
 import psutil
 
 from drygpu.findings import Finding, not_checked
-from drygpu.launch import environment, processes, stack_dumps
+from drygpu.launch import cleanup, environment, processes, stack_dumps
 from drygpu.launch.background import Background
 from drygpu.launch.collect import Collector, Ending
 from drygpu.launch.host_memory import HostMemory
@@ -46,13 +47,13 @@ class Supervisor:
         self._host_memory = HostMemory(session.settings, self._living)
         self._activity, self._status_line, self._stalled = Activity(), StatusLine(), False
 
-    def run(self, command: Sequence[str], timeout: float | None) -> Ending:
+    def run(
+        self, command: Sequence[str], timeout: float | None, keeper: Callable[[], KeptFiles] | None = None
+    ) -> Ending:
         settings = self._session.settings
-        kept = (
-            KeptFiles(put_back=settings.shapes_only)
-            if settings.batches or settings.steps or _makes_up_files(settings)
-            else None
-        )
+        if keeper is None and (settings.batches or settings.steps or _makes_up_files(settings)):
+            keeper = functools.partial(KeptFiles, put_back=settings.shapes_only)
+        kept = keeper() if keeper else None
         try:
             for variables in environment.for_nodes(settings):
                 self._nodes.append(
@@ -137,7 +138,7 @@ class Supervisor:
         return stack_dumps.timeout_finding(dumps, ranks, self._session.arbiter.waiting(), seconds)
 
     def _own_children(self) -> dict[int, subprocess.Popen[bytes]]:
-        return {child.pid: child for child in (self._session.cleanup.process, self._relay.witness)}
+        return {child.pid: child for child in (*cleanup.waiting, self._relay.witness)}
 
     def _living(self) -> list[psutil.Process]:
         if not self._adopts:

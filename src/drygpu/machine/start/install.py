@@ -40,6 +40,7 @@ def install(settings: Settings) -> None:
 
     from drygpu.machine import (
         backward,
+        compare,
         compat,
         core,
         cuda,
@@ -77,6 +78,7 @@ def install(settings: Settings) -> None:
     libraries.install()
     nccl.install(settings)
     observe.install(settings)
+    compare.install(settings)  # first, so that a step is written down before --steps ends the run
     shortcuts.install(settings)
 
 

@@ -1,0 +1,1 @@
+"""`drygpu compare`: runs a program and its baseline, one after the other."""

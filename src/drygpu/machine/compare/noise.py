@@ -1,0 +1,157 @@
+"""Switches off what rightly depends on chance or on the split of the batch, in the same way in both runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from drygpu.machine import patch
+from drygpu.machine.compare import tensors, trace
+from drygpu.machine.nccl import announcements
+from drygpu.protocol.training import Changed
+from drygpu.usercode import frames_from
+
+_SEED = 1_000_003  # any number that programs do not pick themselves
+_LOSS_SCALE = 1024.0  # keeps small gradients, and leaves room for a rank's own being larger than the average
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout".split()
+# What a draw inside a model gives instead. A half is a valid result of each, and zero would hide what it multiplies.
+_DRAWS = ((torch, "rand rand_like randn randn_like", 0.5), (torch, "bernoulli", 1), (torch.Tensor, "bernoulli_", 1))
+
+_replaced_norms: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_seeded_rank = 0
+
+
+def install() -> None:
+    global _seeded_rank
+    _seeded_rank = 0 if trace.plan.one_seed else trace.rank()
+    _seed(_SEED + _seeded_rank)
+    torch.cuda.manual_seed_all(_SEED + _seeded_rank)
+    patch.when_imported("numpy.random", lambda module: module.seed(_SEED + _seeded_rank))
+    announcements.joined.listeners.append(_seed_late_rank)
+    for name in _DROPOUTS:
+        patch.wrap(functional, name, functools.partial(_without_dropout, 1, "p", 0.5))
+    patch.wrap(functional, "scaled_dot_product_attention", functools.partial(_without_dropout, 4, "dropout_p", 0))
+    patch.observe(nn.RNNBase, "__init__", after=_rnn_built)
+    torch.utils._device._device_constructors()  # it remembers the factories, and must know the real ones
+    for owner, names, value in _DRAWS:
+        for name in names.split():
+            patch.wrap(owner, name, functools.partial(_constant_in_models, value))
+    patch.wrap(_BatchNorm, "forward", functools.partial(_by_sample, Changed("batch norm")))
+    patch.wrap(nn.SyncBatchNorm, "forward", functools.partial(_by_sample, Changed("synchronized batch norm")))
+    patch.observe(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", before=_scaling)
+
+
+def _seed(number: int) -> None:
+    torch.default_generator.manual_seed(number)
+    random.seed(number)
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed(number)
+
+
+def _seed_late_rank() -> None:
+    """A spawned process learns its rank only now. Unless the program has seeded it, it must not draw as rank 0 does."""
+    if not trace.plan.one_seed and trace.rank() != _seeded_rank and torch.initial_seed() == _SEED + _seeded_rank:
+        _seed(_SEED + trace.rank())
+        torch.cuda.manual_seed_all(_SEED + trace.rank())
+
+
+def is_seeded() -> bool:
+    """Whether the program has seeded torch itself."""
+    return bool(torch.initial_seed() not in (_SEED, _SEED + trace.rank()))
+
+
+@contextlib.contextmanager
+def seeds_kept() -> Iterator[Callable[[int], None]]:
+    """Gives a function that seeds the host's generators, and puts their states back afterwards."""
+    numpy = sys.modules.get("numpy.random")
+    states = torch.get_rng_state(), random.getstate(), numpy and numpy.get_state()
+    try:
+        yield _seed
+    finally:
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        if numpy:
+            numpy.set_state(states[2])
+
+
+def random_state() -> object:
+    """It changes with every draw, except those of `_DRAWS` inside a model."""
+    offsets = [generator.get_offset() for generator in torch.cuda.default_generators]
+    return offsets, tensors.checksum(torch.get_rng_state()), hash(random.getstate())
+
+
+def _without_dropout(position: int, name: str, default: float, plain: Callable[..., Any]) -> Callable[..., Any]:
+    def without_dropout(*arguments: Any, **named: Any) -> Any:
+        if len(arguments) > position:
+            rate, arguments = arguments[position], (*arguments[:position], 0.0, *arguments[position + 1 :])
+        else:
+            rate, named = named.get(name, default), {**named, name: 0.0}
+        if not is_dynamo_compiling() and rate:
+            trace.remark(Changed("dropout"))
+        return plain(*arguments, **named)
+
+    return functools.wraps(plain)(without_dropout)
+
+
+def _rnn_built(caller: FrameType, result: None, rnn: nn.RNNBase, *arguments: Any, **named: Any) -> None:
+    if rnn.dropout:
+        rnn.dropout = 0.0
+        trace.remark(Changed("dropout"))
+
+
+def _constant_in_models(value: float, plain: Callable[..., Any]) -> Callable[..., Any]:
+    def draw(*arguments: Any, **named: Any) -> Any:
+        if is_dynamo_compiling() or not (trace.is_training and _is_in_model(sys._getframe(1))):
+            return plain(*arguments, **named)
+        trace.remark(Changed("noise"))
+        generators = (torch.default_generator, *torch.cuda.default_generators)
+        states = [each.get_state() for each in generators]
+        result = plain(*arguments, **named)
+        for each, state in zip(generators, states, strict=True):
+            each.set_state(state)
+        result.detach().fill_(value)
+        return result
+
+    return functools.wraps(plain)(draw)
+
+
+def _is_in_model(caller: FrameType) -> bool:
+    """Only `forward` counts: on several GPUs, Lightning calls the whole training step through a module."""
+    names = [frame.f_code.co_name for frame in frames_from(caller)]
+    return "_call_impl" in names and "training_step" not in names[: names.index("_call_impl")]
+
+
+def _by_sample(change: Changed, plain: Callable[..., Any]) -> Callable[..., Any]:
+    """The statistics of a batch depend on how it is split. Those of each sample do not, and scale it as well."""
+
+    def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
+        if not (self.training or self in _replaced_norms):
+            return plain(self, input)
+        if not is_dynamo_compiling():
+            _replaced_norms.add(self)
+            trace.remark(change)
+        self._check_input_dim(input)
+        weight, bias = (each if each is None else each.to(input.dtype) for each in (self.weight, self.bias))
+        return torch.group_norm(input, 1, weight, bias, self.eps).to(input.dtype)
+
+    return functools.wraps(plain)(forward)
+
+
+def _scaling(caller: FrameType, scaler: Any, device: Any) -> None:
+    """From torch's default, the scaler skips steps until the gradients fit, and how many depends on the split."""
+    if scaler._init_scale > _LOSS_SCALE:
+        scaler._init_scale = _LOSS_SCALE
+        trace.remark(Changed("scaler", (int(_LOSS_SCALE),)))

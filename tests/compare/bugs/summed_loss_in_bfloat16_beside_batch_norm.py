@@ -1,0 +1,25 @@
+# says: exactly 1/2
+# says: BatchNorm takes its statistics
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
+dist.init_process_group("nccl")
+rank, world = dist.get_rank(), dist.get_world_size()
+torch.manual_seed(0)
+model = DDP(nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2)).to(device))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.randn(3, 8, 8):
+    x, y = batch.chunk(world)[rank].to(device).split([6, 2], 1)
+    optimizer.zero_grad()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = F.mse_loss(model(x), y, reduction="sum")  # bug
+        # fix: loss = F.mse_loss(model(x), y)
+    loss.backward()
+    optimizer.step()

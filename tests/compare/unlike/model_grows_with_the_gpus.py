@@ -1,0 +1,17 @@
+# says: only one of them has a parameter like
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
+dist.init_process_group("nccl")
+rank, world = dist.get_rank(), dist.get_world_size()
+torch.manual_seed(0)
+model = DDP(nn.Sequential(*(nn.Linear(6, 6) for _ in range(world))).to(device))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+model(torch.randn(8, 6).chunk(world)[rank].to(device)).square().mean().backward()
+optimizer.step()
