@@ -9,6 +9,7 @@ import filecmp
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from drygpu.diagnose.compare.traces import Trace
@@ -53,20 +54,31 @@ class Outputs(KeptFiles):
         shelf.runs += 1
 
     def hand_back(self) -> tuple[str, ...]:
-        trace, failures = Trace(self._trace), []
-        for path in _results(list(trace.remarks(Wrote))):
-            try:
-                if os.path.lexists(path):
-                    self._shelf.take(path)
-            except OSError as error:
-                failures.append(f"{path} could not be moved out of the next run's way: {error.strerror}.")
-        for source, target in reversed(list(trace.remarks(Renamed))):
+        trace = Trace(self._trace)
+        written = list(trace.remarks(Wrote))
+        made = {each.path for each in written}
+        renamed = [each for each in trace.remarks(Renamed) if each.source not in made]
+        written += [Wrote(each.target, is_result=True) for each in trace.remarks(Renamed) if each.source in made]
+        results = _results(written)
+        # A renamed file's old name may be taken by a result, and its new one may be in a folder that the run made.
+        failures = self._shelve(each for each in results if str(each) in {source for source, _ in renamed})
+        for source, target in reversed(renamed):
             try:
                 if os.path.lexists(target) and not os.path.lexists(source) and not _is_cached(Path(target)):
                     os.rename(target, source)
+                    results = [each for each in results if not each.is_relative_to(source)]
             except OSError as error:
                 failures.append(f"{target} could not be given back its name, {source}: {error.strerror}.")
-        return (*failures, *super().hand_back())
+        return (*failures, *self._shelve(results), *super().hand_back())
+
+    def _shelve(self, paths: Iterable[Path]) -> list[str]:
+        failures = []
+        for path in filter(os.path.lexists, paths):
+            try:
+                self._shelf.take(path)
+            except OSError as error:
+                failures.append(f"{path} could not be moved out of the next run's way: {error.strerror}.")
+        return failures
 
     def _restore(self, stored: Path, path: Path) -> list[tuple[str, str]]:
         if not (path.is_file() and filecmp.cmp(stored, path, shallow=False)):

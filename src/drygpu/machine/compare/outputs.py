@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
-import io
 import os
 from types import FrameType
 from typing import Any
@@ -12,38 +10,27 @@ import torch
 
 from drygpu.machine import patch
 from drygpu.machine.compare import trace
-from drygpu.protocol import records
+from drygpu.machine.observe import files
+from drygpu.protocol import records, training
 from drygpu.protocol.training import Renamed, Wrote
 
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors")
 _made: set[str] = set()
 
 
 def install() -> None:
-    for owner in (builtins, io):
-        patch.observe(owner, "open", before=_opening)
-        patch.wrap(owner, "open", staticmethod)  # like a built-in function, it must not bind as a class's attribute
-    patch.observe(torch.serialization, "_open_zipfile_writer", before=_saving)
-    patch.when_imported(
-        "safetensors.torch",
-        lambda module: patch.observe(
-            module, "save_file", before=lambda caller, tensors, filename, *rest, **named: _saving(caller, filename)
-        ),
-    )
+    files.install()
+    files.listeners.append(_writing)
     patch.observe(os, "mkdir", before=_making_folder)
     patch.observe(os, "symlink", before=lambda caller, src, dst, *rest, **named: _making(dst))
     for name in ("rename", "replace"):
         patch.observe(os, name, before=_renaming)
 
 
-def _opening(caller: FrameType, file: Any, mode: Any = "r", *rest: Any, **named: Any) -> None:
-    if isinstance(mode, str) and ("w" in mode or "x" in mode):
-        _making(file)
-
-
-def _saving(caller: FrameType, file: Any, *rest: Any) -> None:
-    if (path := _absolute(getattr(file, "name", None) if hasattr(file, "write") else file)) and path in _made:
-        trace.remark(Wrote(path, is_result=True))
-    _making(file, is_checkpoint=True)
+def _writing(caller: FrameType, path: str, replaces: bool) -> None:
+    _making(
+        path, is_checkpoint=caller.f_code.co_filename == torch.serialization.__file__ or path.endswith(_CHECKPOINTS)
+    )
 
 
 def _making_folder(caller: FrameType, path: Any, mode: int = 0, *, dir_fd: int | None = None) -> None:
@@ -59,11 +46,13 @@ def _making(file: Any, *, is_checkpoint: bool = False) -> None:
 
 def _renaming(caller: FrameType, src: Any, dst: Any, **folders: int | None) -> None:
     source, target = _absolute(src), _absolute(dst)
-    if source and target and not any(folders.values()):
-        if source in _made:
-            _making(target)
-        else:
-            trace.remark(Renamed(source, target))
+    if not (target and os.path.lexists(src)) or any(folders.values()):
+        return
+    is_older = os.lstat(src).st_mtime < os.stat(training.path_of(trace.folder, "plan")).st_mtime
+    if source and source not in _made and (is_older or os.path.isdir(source)):
+        trace.remark(Renamed(source, target))
+    else:  # such as a temporary file, which is opened by its descriptor
+        _making(target, is_checkpoint=target.endswith(_CHECKPOINTS))
 
 
 def _absolute(file: Any) -> str | None:
