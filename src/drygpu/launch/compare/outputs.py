@@ -56,9 +56,13 @@ class Outputs(KeptFiles):
     def hand_back(self) -> tuple[str, ...]:
         trace = Trace(self._trace)
         written = list(trace.remarks(Wrote))
-        made = {each.path for each in written}
-        renamed = [each for each in trace.remarks(Renamed) if each.source not in made]
-        written += [Wrote(each.target, is_result=True) for each in trace.remarks(Renamed) if each.source in made]
+        folders = {each.path for each in written if not os.path.isfile(each.path)}  # one rank makes, another renames
+        renamed = []
+        for each in trace.remarks(Renamed):
+            if each.source in folders and os.path.isdir(each.target) and not os.path.lexists(each.source):
+                written.append(Wrote(each.target, is_result=True))
+            else:
+                renamed.append(each)
         results = _results(written)
         # A renamed file's old name may be taken by a result, and its new one may be in a folder that the run made.
         failures = self._shelve(each for each in results if str(each) in {source for source, _ in renamed})
@@ -80,7 +84,7 @@ class Outputs(KeptFiles):
                 failures.append(f"{path} could not be moved out of the next run's way: {error.strerror}.")
         return failures
 
-    def _restore(self, stored: Path, path: Path) -> list[tuple[str, str]]:
+    def _restore(self, stored: Path, path: Path) -> list[str]:
         if not (path.is_file() and filecmp.cmp(stored, path, shallow=False)):
             if os.path.lexists(path):
                 self._shelf.take(path)
