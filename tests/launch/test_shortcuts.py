@@ -122,6 +122,19 @@ def test_one_run_lists_five_bugs_and_keeps_the_old_checkpoint(here):
     assert "`drygpu run --keep-going`" in done.stderr
 
 
+def test_a_repair_between_two_gpus_causes_no_further_finding(here):
+    source = """
+        import torch
+        lower, upper = torch.nn.Linear(2, 2).to("cuda:0"), torch.nn.Linear(2, 2).to("cuda:1")
+        mask = torch.ones(2, device="cuda:0")
+        hidden = mask * upper(lower(mask).to("cuda:1"))
+        lower(upper(hidden)).add_(mask)
+    """
+    done = run(here, source, "--keep-going")
+    assert sorted(each["crash"]["line"] for each in here.report()["findings"]) == [4, 5], done.stderr
+    assert "`hidden`" not in done.stderr
+
+
 def test_uneven_shards_are_told_from_the_true_lengths(here):
     done = run(here, RANKS, "--batches", "2")
     assert (done.returncode, done.stdout.count("step"), done.stdout.count("drawn")) == (0, 4, 2), done.stderr

@@ -106,13 +106,22 @@ def _repairs(tensors: list[torch.Tensor], written: list[torch.Tensor]) -> Iterat
     """The tensors to move and where to, the likeliest first: all to one GPU, then one or all to the host."""
     free = [tensor for tensor in tensors if not any(tensor is each for each in written)]
     on_gpu, host = [tensor for tensor in free if tensor.is_cuda], torch.device("cpu")
-    gpus = sorted({tensor.device for tensor in on_gpu}, key=lambda gpu: gpu.index != torch.cuda.current_device())
+    gpus = dict.fromkeys(tensor.device for tensor in sorted(on_gpu, key=_belongs, reverse=True))
     for device in [written[0].device] if written else gpus:
         if strays := [tensor for tensor in free if tensor.device != device]:
             yield strays, device
     yield from (([tensor], host) for tensor in reversed(on_gpu[-4:]))
     if len(on_gpu) > 1:
         yield on_gpu, host
+
+
+def _belongs(tensor: torch.Tensor) -> tuple[bool, bool, int]:
+    """Higher for a tensor that is likelier to be on its intended GPU. Moving that one would cause errors further on.
+
+    GPU 0 is where tensors land by default, and a split model passes its values on to later GPUs and their weights.
+    """
+    index = tensor.device.index
+    return 0 < index == torch.cuda.current_device(), isinstance(tensor, torch.nn.Parameter), index
 
 
 def _moved(strays: list[torch.Tensor], device: Any, tensor: torch.Tensor) -> torch.Tensor:
