@@ -26,6 +26,7 @@ _GROWTH = 1.01  # a peak that creeps up is not recorded again at every step
 _capacity = 0
 _owner = 0  # a forked child inherits the ledger, and has no GPU
 _recorded: dict[int, int] = {}  # the peak of each GPU in use, when it was last recorded
+_at_last_step: dict[int, int] = {}
 
 
 def install(settings: Settings) -> None:
@@ -67,8 +68,8 @@ def _registering(caller: FrameType, module: nn.Module, name: str, parameter: Any
         roles.give("weights", [parameter])
 
 
-def _has_grown() -> bool:
-    return any(core.native.peak(device) > known * _GROWTH for device, known in list(_recorded.items()))
+def _peaks() -> dict[int, int]:
+    return {device: core.native.peak(device) for device in list(_recorded)}
 
 
 def _see_gradients(parameters: Any) -> None:
@@ -81,7 +82,7 @@ def _see_state(optimizer: Optimizer) -> None:
 
 
 def _before_step(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
-    if _has_grown():
+    if _peaks() != _at_last_step:
         parameters = optimizers.parameters_of(optimizer)
         roles.give("weights", parameters)
         _see_gradients(parameters)
@@ -92,10 +93,12 @@ def _before_step(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> No
 
 def _after_step(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
     roles.give_to_new_blocks("activations")
-    if _has_grown():
+    if (peaks := _peaks()) != _at_last_step:
+        _at_last_step.update(peaks)
         _see_gradients(optimizers.parameters_of(optimizer))
         _see_state(optimizer)
-        _record()
+        if any(peak > _recorded[device] * _GROWTH for device, peak in peaks.items()):
+            _record()
 
 
 def _record() -> None:

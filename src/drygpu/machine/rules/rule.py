@@ -46,3 +46,9 @@ def _bit(dtype: torch.dtype) -> int:
 
 def mask(dtypes: Iterable[torch.dtype]) -> int:
     return sum(map(_bit, set(dtypes)))
+
+
+@functools.cache
+def dtype_numbered(number: int) -> torch.dtype:
+    """The core passes an operator's dtype argument as its number."""
+    return torch.ops.aten.empty((), dtype=number, device="meta").dtype

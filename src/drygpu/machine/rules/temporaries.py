@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from drygpu.machine import core
+from drygpu.machine.rules import rule
 from drygpu.machine.rules.call import Call, family
 from drygpu.protocol import records
 
@@ -49,7 +50,8 @@ def _converted(call: Call) -> Sizes:
     """The input is converted whole before it is summed, except from half precision to float32."""
     source, out = call["self"], call["out"]
     whole = not (source.is_floating_point() or source.is_complex())
-    dtype = call["dtype"] or (out.dtype if out is not None else torch.int64 if whole else source.dtype)
+    usual = out.dtype if out is not None else torch.int64 if whole else source.dtype
+    dtype = usual if call["dtype"] is None else rule.dtype_numbered(call["dtype"])
     as_it_goes = source.dtype in _HALVES and dtype == torch.float32 and call.family in ("sum", "mean", "prod")
     return [] if dtype == source.dtype or as_it_goes else [source.numel() * dtype.itemsize]
 

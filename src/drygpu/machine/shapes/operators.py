@@ -76,7 +76,8 @@ def _traits(op: str) -> int:
 
 
 def _has_meta_kernel(op: str) -> bool:
-    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op, "Meta")
+    keys = ("Meta", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd")
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(op, key) for key in keys)
 
 
 @core.answers("shapes")
