@@ -33,7 +33,7 @@ def test_a_process_that_never_imports_torch_loads_almost_nothing(here):
     listing = "import sys; print(*sys.modules)"
     plain = set(here.call(sys.executable, "-c", listing).stdout.split())
     under = set(here.drygpu("run", sys.executable, "-c", listing).stdout.split())
-    assert under - plain - {"sitecustomize"} - {"__future__", "_posixsubprocess"} == {
+    assert under - plain - {"sitecustomize"} - {"__future__", "_posixsubprocess", "atexit"} == {
         "drygpu",
         *(f"drygpu.machine{rest}" for rest in ("", ".bootstrap", ".start", ".start.children")),
     }

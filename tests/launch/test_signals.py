@@ -68,6 +68,11 @@ def test_an_ignored_signal_stays_ignored(here):
     assert here.call("sh", "-c", script, sys.executable).stdout == "survived\n"
 
 
+def test_a_program_on_a_gpu_still_dies_of_control_c(here):
+    here.write("train.py", "import torch\ndef unused(): pass\ntorch.ones(1).cuda()\nraise KeyboardInterrupt")
+    assert here.drygpu("run", "train.py").returncode == -signal.SIGINT
+
+
 def test_pdb_and_control_c_on_a_terminal(here):
     here.write("train.py", DEBUGGED)
     environment = here.environment | {"TERM": "xterm"}

@@ -66,7 +66,8 @@ def _stage(name: str) -> None:
 
 def _review_error_before_torch() -> None:
     error = getattr(sys, "last_value", None)  # where Python leaves an uncaught exception
-    if error is not None and "torch" not in sys.modules and not hasattr(sys, "ps1"):
+    # Not after Ctrl-C: an import may call `eval`, which makes Python forget to die of the signal.
+    if isinstance(error, Exception) and "torch" not in sys.modules and not hasattr(sys, "ps1"):
         from drygpu.machine.libraries import before_torch
 
         before_torch.review_last_error(error, _settings)

@@ -41,6 +41,8 @@ def install() -> None:
         _monitored = True
     elif monitoring:
         return
+    else:
+        _entry_test()  # not at exit, where its `exec` would make Python forget to die of Ctrl-C
     for frame in frames_from(sys._getframe()):  # those that are importing torch
         _mark(frame.f_code)
     # torch.compile and TorchScript run a translation of a function, and never the function itself.
