@@ -47,12 +47,16 @@ def record(part: Part, on: str, only: str) -> Verdicts:
         return json.loads(out.read_text())
 
 
+def ask_oracle(part: Part, only: str) -> Verdicts:
+    return {name: got for name, got in record(part, "oracle", only).items() if got not in (UNKNOWN, CRASH)}
+
+
 def update(part: Part) -> None:
     """Keep the outcomes that two runs on the oracle agree on. Calls named "group|variant" share a line."""
-    first, second = (record(part, "oracle", "") for _ in range(2))
+    first, second = (ask_oracle(part, "") for _ in range(2))
     groups: dict[str, Verdicts] = collections.defaultdict(dict)
     for name, verdict in first.items():
-        if verdict not in (UNKNOWN, CRASH) and outcome(verdict) == outcome(second.get(name, MISSING)):
+        if outcome(verdict) == outcome(second.get(name, MISSING)):
             group, _, variant = name.partition("|")
             groups[group][variant] = outcome(verdict)
     lines = (json.dumps({group: row}, separators=(",", ":"))[1:-1] for group, row in groups.items())
@@ -65,10 +69,10 @@ def truth(part: Part) -> Verdicts:
     return {f"{group}|{name}".rstrip("|"): verdict for group, row in groups.items() for name, verdict in row.items()}
 
 
-def compare(part: Part, on: str, only: str) -> bool:
+def compare(part: Part, on: str, only: str, *, live: bool) -> bool:
     """Print the disagreements and the figures. True if known.toml has a reason for each disagreement."""
     got = record(part, on, only)
-    wanted = truth(part) if part.has_truth else dict.fromkeys(got, "ok")
+    wanted = dict.fromkeys(got, "ok") if not part.has_truth else ask_oracle(part, only) if live else truth(part)
     known, unexplained = expectations.read("known.toml").get(part.suite, {}), 0
     figures: dict[str, list[bool]] = collections.defaultdict(list)
     for name in (name for name in wanted if re.search(only, name)):
@@ -102,6 +106,7 @@ def main() -> int:
     )
     parser.add_argument("--on", choices=("drygpu", "gpu", "oracle"), help="what runs the calls")
     parser.add_argument("--only", default="", metavar="REGEX", help="the calls whose names match")
+    parser.add_argument("--live", action="store_true", help="ask this torch's oracle, in place of conformance/truth")
     parser.add_argument("--update", action="store_true", help="record conformance/truth anew, on the oracle")
     options = parser.parse_args()
     if unknown := set(options.suites) - {*SUITES, *(part.name for part in PARTS)}:
@@ -120,7 +125,7 @@ def main() -> int:
     ]
     if not options.on and for_gpu and has_real_gpu():
         runs += [(part, "gpu") for part in for_gpu]
-    disagreeing = [part for part, on in runs if not compare(part, on, options.only)]
+    disagreeing = [part for part, on in runs if not compare(part, on, options.only, live=options.live)]
     return 1 if disagreeing else 0
 
 

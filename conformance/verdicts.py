@@ -50,7 +50,8 @@ def same_outcome(figure: str) -> Callable[[str, str, str], Iterator[Score]]:
 
 def in_workers(calls: Mapping[str, Callable[[], str]], *, alone: bool = False) -> Verdicts:
     """What each call returns. With `alone`, each has a process of its own. The caller must not have used CUDA."""
-    todo, verdicts = list(calls.values()), []
+    todo = list(calls.values())
+    verdicts: list[str] = []
     while len(verdicts) < len(todo):
         batch = todo[len(verdicts) :][: 1 if alone else None]
         reader, writer = os.pipe()

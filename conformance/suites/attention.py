@@ -39,7 +39,8 @@ scores = same_outcome("kernel and outcome")
 
 
 def _problems() -> dict[str, dict[str, Any]]:
-    chance, problems = random.Random(0), {}
+    chance = random.Random(0)
+    problems: dict[str, dict[str, Any]] = {}
     while len(problems) < _PROBLEMS:
         unusual = {
             name: chance.choice(_CHOICES[name][1:]) for name in chance.sample(list(_CHOICES), chance.randint(1, 4))

@@ -40,7 +40,7 @@ def _suite() -> Any:
     return distributed_test
 
 
-def _verdict(case: type, name: str) -> str:
+def _verdict(case: Any, name: str) -> str:
     suite, forks = _suite(), multiprocessing.get_context("fork")
     suite.initialize_temp_directories()
     suite.Barrier.init()

@@ -80,8 +80,15 @@ def _compare(op: Any, sample: Any, device: str) -> None:
         assert got == wanted, f"{got} where the CPU gives {wanted}"
 
 
+def _runs_on_cpu(op: Any, sample: Any) -> bool:
+    def run() -> None:
+        _results(op, sample, "cpu")
+
+    return verdict_of(run) == "ok"
+
+
 def _verdict(op: Any, samples: list[Any], device: str) -> str:
-    runs_on_cpu = [each for each in samples if verdict_of(lambda each=each: _results(op, each, "cpu") and "") == "ok"]
+    runs_on_cpu = [each for each in samples if _runs_on_cpu(op, each)]
     verdicts = (verdict_of(functools.partial(_compare, op, sample, device)) for sample in runs_on_cpu)
     return next(filter(is_refusal, verdicts), "ok" if runs_on_cpu else UNKNOWN)
 
