@@ -14,6 +14,7 @@ import torch
 
 from conformance.suites import expectations
 from conformance.verdicts import ON_ORACLE, UNKNOWN, Verdicts, count_gpus, in_workers, same_outcome
+from drygpu.machine import compat
 
 _USES_SECOND_GPU = re.compile(
     r"\bg1\b|cuda:1|DataParallel|comm\.|device_count|(device|cuda|stream|\w+_(allocated|state))\(1\)"
@@ -38,6 +39,10 @@ def _verdict(probe: dict[str, Any]) -> str:
     names |= {name: functools.partial(_random, device) for name, device in devices.items()}
     if ON_ORACLE and probe.get("needs_gpu"):
         return UNKNOWN
+    if not compat.since(tuple(map(int, probe.get("since", "0.0").split(".")))):
+        if "earlier" not in probe:
+            return UNKNOWN
+        probe = probe | probe["earlier"]
     # The oracle computes no values. It runs the `assert` statements' calls, and their outcome is not looked at.
     code = ast.fix_missing_locations(_Unasserted().visit(ast.parse(probe["code"]))) if ON_ORACLE else probe["code"]
     return expectations.check(lambda: exec(compile(code, probe["id"], "exec"), names), probe)

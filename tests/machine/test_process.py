@@ -95,7 +95,10 @@ def test_a_torch_that_was_built_with_mps(tmp_path, plain_environment):
 def test_fork_rule(run):
     result = run(
         """
-        import os, torch
+        import importlib.util, os, torch
+
+        if importlib.util.find_spec("triton"):  # any optimizer imports it, and that is no use of CUDA
+            import triton
 
         def in_child():
             if not os.fork():

@@ -20,6 +20,9 @@ from drygpu.settings import SetupError
 OLDEST, NEWEST_TESTED = (2, 6), (2, 16)
 
 # What the supported releases do differently, and the first that does it.
+ADDCMUL_TAKES_A_CPU_SCALAR = (2, 7)
+MISSING_DTYPE_IS_NOT_IMPLEMENTED = (2, 8)  # and no plain RuntimeError
+CUBLAS_NEEDS_NO_WORKSPACE_SETTING = (2, 10)  # to be deterministic
 ATTENTION_FUSES_THREE_DIMENSIONS = (2, 14)
 PREMUL_SUM_WANTS_A_BFLOAT16_FACTOR = (2, 14)
 CONVOLUTION_CHECKS_DEVICES_FIRST = (2, 16)
@@ -109,7 +112,7 @@ def find_torch() -> Torch:
     return torch
 
 
-def since(release: tuple[int, int]) -> bool:
+def since(release: tuple[int, ...]) -> bool:
     return find_torch().release >= release
 
 

@@ -171,7 +171,13 @@ def answers(question: str) -> Callable[[Function], Function]:
 
 
 def device_count() -> int:
+    """As the driver counts: CUDA_VISIBLE_DEVICES is read for the last time, and later forks are denied CUDA."""
     return native.device_count(True)
+
+
+def peek_device_count() -> int:
+    """For drygpu's own questions, which must have neither of those effects."""
+    return native.device_count(torch.cuda.is_initialized())
 
 
 def physical_index(index: int) -> int:

@@ -52,7 +52,7 @@ def _rule(name: str, entry: schema.Entry, layout: str) -> Rule:
     rule.resizes = group == "resize"
     rule.blas = group in dtypes.MATRIX_PRODUCTS
     rule.temporaries = temporaries.are_known(name)
-    rule.nondeterministic = group in determinism.NONDETERMINISTIC
+    rule.nondeterministic = group in determinism.JUDGED
     rule.judged_dtypes = EVERY_DTYPE if arguments.is_checked(name) else mask(dtypes.judged(group))
     rule.substituted_dtypes = kernels.dtype_mask(name)
     rule.widened_dtypes = mask(dtypes.WIDENED.get(group, ())) & ~rule.substituted_dtypes

@@ -65,7 +65,7 @@ REFUSED = {
     "cpu generator": (lambda: gpu(2).normal_(generator=torch.Generator()), RuntimeError, "Expected a 'cuda' device"),
     "gpu generator": (lambda: cpu(2).normal_(generator=torch.Generator("cuda")), RuntimeError, "Expected a 'cpu'"),
     "foreach scalar": (lambda: torch._foreach_mul([gpu(2)], other()), RuntimeError, "scalar tensor expected"),
-    "integer matmul": (lambda: gpu(2, 2, dtype=LONG).mm(gpu(2, 2, dtype=LONG)), NotImplementedError, "addmm_cuda"),
+    "integer matmul": (lambda: gpu(2, 2, dtype=LONG).mm(gpu(2, 2, dtype=LONG)), RuntimeError, "addmm_cuda"),
     "half times float": (lambda: gpu(2, 2, dtype=HALF) @ gpu(2, 2), RuntimeError, "c10::Half != float"),
     "half layer norm": (lambda: nn.LayerNorm(2).cuda()(gpu(2, dtype=HALF)), RuntimeError, "Half but found Float"),
     "half fft size": (lambda: torch.fft.rfft(gpu(6, dtype=HALF)), RuntimeError, "powers of two"),
@@ -153,6 +153,13 @@ def test_deterministic_mode():
     torch.use_deterministic_algorithms(True, warn_only=True)
     with pytest.warns(UserWarning, match="deterministic implementation"):
         image.median(2)
+
+
+def test_deterministic_products_run_with_a_workspace_setting(monkeypatch):
+    """Before torch 2.10 they raise without it, which a probe of conformance/ checks."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    torch.use_deterministic_algorithms(True)
+    assert (gpu(2, 3) @ gpu(3, 4)).shape == (2, 4)
 
 
 BAD_VALUES = {

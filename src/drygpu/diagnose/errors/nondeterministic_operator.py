@@ -23,6 +23,10 @@ _SPELLINGS = {
 
 
 def explain(failure: Failure) -> Finding | None:
+    if "not deterministic because it uses CuBLAS" in failure.headline:
+        message = "Deterministic mode is on, and before torch 2.10 a matrix product then needs CUBLAS_WORKSPACE_CONFIG."
+        fix = "Set CUBLAS_WORKSPACE_CONFIG=:4096:8 in the environment before the program first uses a GPU."
+        return failure.finding("nondeterministic-operator", message, None, fix)
     if not (match := _WORDS.match(failure.headline)):
         return None
     forward = "backward" not in match[1]

@@ -74,7 +74,7 @@ def record_failure(exception: BaseException, ends: Ends = "step") -> None:
         if _is_own_bug(exception):
             records.write(Broken(f"an error in drygpu's own code stopped the program: {_headline(exception)}"))
         else:
-            if core.device_count():
+            if core.peek_device_count():
                 with records.guard("looking for missing GPU software behind an error"):
                     missing.review(exception)
             _write(exception, ends)

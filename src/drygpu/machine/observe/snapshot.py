@@ -56,7 +56,7 @@ def take(exception: BaseException) -> Snapshot:
     taken = Snapshot(errors, heap.objects, names, modules, texts, visible=os.environ.get("CUDA_VISIBLE_DEVICES"))
     taken.switches = dict(switches.lines)
     with contextlib.suppress(RuntimeError):  # CUDA cannot be used, as after a fork
-        taken.gpus = core.device_count()
+        taken.gpus = core.peek_device_count()
         taken.device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         for device in range(taken.gpus if out_of_memory else 0):
             for site, size, blocks in core.memory_by_site(device):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable
 
 import torch
 
+from drygpu.machine import compat
 from drygpu.machine.rules.call import Call, Refusal, refusal
 
 # The name in the message, by operator.
@@ -56,16 +58,45 @@ _ONLY_IF: dict[str, Callable[[Call], bool]] = {
     "scatter_reduce": lambda call: call["reduce"] == "prod",
 }
 
+# A product with a bias may go to cuBLASLt, which needs no setting, so `addmm` is not here.
+_ON_CUBLAS = ("mm", "bmm", "addmv", "baddbmm", "addbmm")
+_WORKSPACE_SETTINGS = (":4096:8", ":16:8")
+
+JUDGED = {*NONDETERMINISTIC, *(() if compat.since(compat.CUBLAS_NEEDS_NO_WORKSPACE_SETTING) else _ON_CUBLAS)}
+
 
 def check(call: Call) -> Refusal | None:
-    name = NONDETERMINISTIC.get(call.family)
-    if name is None or not torch.are_deterministic_algorithms_enabled() or not _ONLY_IF.get(call.family, bool)(call):
+    if call.family not in JUDGED or not torch.are_deterministic_algorithms_enabled():
         return None
-    message = f"{name} does not have a deterministic implementation, but you set 'torch.use_deterministic_algorithms"
+    message = _without_workspace(call) if call.family in _ON_CUBLAS else _without_kernel(call)
+    if message and torch.is_deterministic_algorithms_warn_only_enabled():
+        warnings.warn(message, stacklevel=1)
+        return None
+    return refusal(message) if message else None
+
+
+def _without_kernel(call: Call) -> str | None:
+    if not _ONLY_IF.get(call.family, bool)(call):
+        return None
+    start = f"{NONDETERMINISTIC[call.family]} does not have a deterministic implementation, but you set "
     if torch.is_deterministic_algorithms_warn_only_enabled():
-        warnings.warn(f"{message}(True, warn_only=True)'.", stacklevel=1)
+        return f"{start}'torch.use_deterministic_algorithms(True, warn_only=True)'."
+    return (
+        f"{start}'torch.use_deterministic_algorithms(True)'. You can turn off determinism just for this operation, or "
+        "you can use the 'warn_only=True' option, if that's acceptable for your application."
+    )
+
+
+def _without_workspace(call: Call) -> str | None:
+    inputs = [operand.tensor for operand in call.operands if not operand.is_out]
+    if not all(tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() for tensor in inputs):
         return None
-    return refusal(
-        f"{message}(True)'. You can turn off determinism just for this operation, or you can use the "
-        "'warn_only=True' option, if that's acceptable for your application."
+    if os.environ.get("CUBLAS_WORKSPACE_CONFIG") in _WORKSPACE_SETTINGS:
+        return None
+    return (
+        "Deterministic behavior was enabled with either `torch.use_deterministic_algorithms(True)` or "
+        "`at::Context::setDeterministicAlgorithms(true)`, but this operation is not deterministic because it uses "
+        "CuBLAS and you have CUDA >= 10.2. To enable deterministic behavior in this case, you must set an environment "
+        "variable before running your PyTorch application: CUBLAS_WORKSPACE_CONFIG=:4096:8 or "
+        "CUBLAS_WORKSPACE_CONFIG=:16:8."
     )

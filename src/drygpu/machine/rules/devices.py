@@ -28,7 +28,7 @@ _BINARY = """add sub rsub mul div floor_divide remainder fmod pow eq ne lt le gt
 CPU_SCALARS = {
     **dict.fromkeys(_BINARY, "self other exponent values"),
     **dict.fromkeys((f"special_{name}" for name in _POLYNOMIALS), "x n"),
-    "addcmul": "tensor2",
+    "addcmul": "tensor2" if compat.since(compat.ADDCMUL_TAKES_A_CPU_SCALAR) else "",
     "lerp": "weight",
     "where": "condition self other",
     "fill": "value",
@@ -143,6 +143,8 @@ def _goes_to_mkldnn(image: torch.Tensor, weight: torch.Tensor, groups: int) -> b
 
 
 def _addcmul(call: Call) -> Refusal | None:
+    if not CPU_SCALARS["addcmul"]:
+        return iterator_check(call.operands, [])
     for name, advice in (("self", ""), ("tensor1", _SWAP_TERMS)):
         if call[name].is_cpu and call[name].dim() == 0:
             return refusal(

@@ -7,6 +7,7 @@ import traceback
 
 import torch
 
+from drygpu.machine import compat
 from drygpu.machine.rules.call import Call, Refusal, refusal
 
 INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
@@ -95,13 +96,15 @@ WIDENED_SPARSE = dict.fromkeys(("sparse_sampled_addmm", "addmm", "addmv", "mm"),
 # The results of those that stay in float32.
 WIDE_RESULTS = {"native_layer_norm": (1, 2)}
 
+_NO_KERNEL = "NotImplementedError" if compat.since(compat.MISSING_DTYPE_IS_NOT_IMPLEMENTED) else "RuntimeError"
+
 
 def name_of(dtype: torch.dtype | None) -> str:
     return _NAMES.get(dtype, str(dtype).removeprefix("torch.").capitalize())
 
 
 def not_implemented(kernel: str, dtype: torch.dtype | None) -> Refusal:
-    return refusal(f"\"{kernel}\" not implemented for '{name_of(dtype)}'", "NotImplementedError")
+    return refusal(f"\"{kernel}\" not implemented for '{name_of(dtype)}'", _NO_KERNEL)
 
 
 def judged(family: str) -> frozenset[torch.dtype]:
@@ -194,5 +197,5 @@ def reword(call: Call, message: str) -> Refusal | None:
             return refusal(f"result type Float can't be cast to the desired output type {name_of(call.dtype)}")
         return not_implemented("sampled_addmm_out_sparse_csr", call.dtype)
     if re.fullmatch(r"\"\w*cpu\w*\" not implemented for '\w+'", message):
-        return refusal(message.replace("cpu", "cuda"), "NotImplementedError")
+        return refusal(message.replace("cpu", "cuda"), _NO_KERNEL)
     return None

@@ -96,7 +96,7 @@ def _take_back_interpreted_functions(triton: Any, interpreted: type) -> None:
 
 
 def _patch_triton(triton: Any) -> None:
-    if not hasattr(triton, "JITFunction") or not core.device_count():
+    if not hasattr(triton, "JITFunction") or not core.peek_device_count():
         return  # a program's own module of that name, or a machine on which Triton behaves as it does without drygpu
     patch.when_imported("triton.runtime.interpreter", _refuse_uncorrected_launches)
     release = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
@@ -114,7 +114,7 @@ def _patch_triton(triton: Any) -> None:
 
 def _ignore_interpret_variable(knobs: Any) -> None:
     """With TRITON_INTERPRET=1, kernels would go past the corrections in this package and compute wrong numbers."""
-    if core.device_count():
+    if core.peek_device_count():
         patch.add(type(knobs.runtime), interpret=False)  # the setting cannot be read from its class
 
 
