@@ -151,6 +151,7 @@ def test_advice_that_is_code_mends_the_line(run_all, outcomes, tmp_path):
     for bug, script in scripts.items():
         # A program may have a second such bug, which the first one hid.
         further = {each.message for each in after[script].findings} - {findings[bug].message}
+        further = further or [each for each in findings[bug].related if "needs the same change" in each.note]
         if after[script].status and not further:
             useless[bug.name] = (findings[bug].fix, after[script].output.splitlines()[-1])
     assert not useless, "\n".join(map(str, useless.items()))

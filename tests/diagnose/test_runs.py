@@ -63,3 +63,16 @@ def test_the_programs_own_excepthook_and_an_edit_do_not_mislead(run):
     (finding,) = result.findings
     assert result.stdout == "failed\n"
     assert (finding["kind"], finding["cause"]["line"]) == ("input-not-moved", 5)
+
+
+def test_of_two_methods_that_may_have_run_neither_is_the_cause(run_all, tmp_path):
+    script = tmp_path / "tables.py"
+    script.write_text(
+        "import torch\n"
+        "class Flat:\n    def table(self): return torch.ones(3)\n"
+        "class Rising:\n    def table(self): return torch.arange(3.0)\n"
+        "Flat().table()\n"
+        "for kind in [Rising]: torch.ones(3).cuda() + kind().table().softmax(0)\n"
+    )
+    (finding,) = run_all([script])[script].findings
+    assert (finding.cause, {place.line for place in finding.related}) == (None, {3, 5})

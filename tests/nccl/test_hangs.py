@@ -364,6 +364,106 @@ HANGS = {
             update(loss, optimizer)
         dist.barrier()
     """),
+    "a layer dropped under the FSDP wrapper": (SOME, 2, """
+        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+        HELPERS
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList(FSDP(nn.Linear(3, 3).to(device)) for _ in range(3))
+                self.head = nn.Linear(3, 1)
+            def forward(self, x):
+                for i, layer in enumerate(self.layers):
+                    if torch.tensor(rank * i).item() != 1:  # cause
+                        x = layer(x)
+                return self.head(x)
+        model = FSDP(Net().to(device))
+        model(batch()).sum().backward()
+        dist.barrier()
+    """),
+    "the last sharded layer dropped": (SOME, 2, """
+        from torch.distributed.fsdp import fully_shard
+        HELPERS
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(3))
+            def forward(self, x):
+                for i, layer in enumerate(self.layers):
+                    if torch.tensor(rank * i).item() == 2:  # cause
+                        continue
+                    x = layer(x)
+                return x
+        model = Net().to(device)
+        for layer in (*model.layers, model):
+            fully_shard(layer)
+        model(batch()).sum().backward()
+        dist.barrier()
+    """),
+    "a sharded tower without its input": (SOME, 2, """
+        from torch.distributed.fsdp import fully_shard
+        HELPERS
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.vision = nn.Linear(3, 3)
+                self.text = nn.Linear(3, 5)
+            def forward(self, x, image=None):
+                if image is not None:  # cause
+                    x = x + self.vision(image)
+                return self.text(x)
+        model = Net().to(device)
+        fully_shard(model.vision); fully_shard(model.text); fully_shard(model)
+        for i in range(2):
+            model(batch(), batch() if (i, rank) != (1, 1) else None).sum().backward()
+        dist.barrier()
+    """),
+    "a sharded model evaluated on one rank": (SOME, 2, """
+        from torch.distributed.fsdp import fully_shard
+        HELPERS
+        model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 5)).to(device)
+        for layer in (*model, model):
+            fully_shard(layer)
+        for i in range(2):
+            model(batch()).sum().backward()
+            if rank == 0:  # cause
+                with torch.no_grad():
+                    model(batch())
+        dist.barrier()
+    """),
+    "experts picked by index": (MISMATCH, 2, """
+        from torch.distributed.fsdp import fully_shard
+        HELPERS
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.experts = nn.ModuleList(nn.Linear(3, 3) for _ in range(3))
+            def forward(self, x, choice):
+                for index in choice.unique().tolist():
+                    expert = self.experts[index]  # cause
+                    x = expert(x)
+                return x
+        model = fully_shard(Net().to(device))
+        loss = model(batch(), torch.tensor([0, 1, 2 - rank])).sum()
+        loss.backward()
+        dist.barrier()
+    """),
+    "a key that passes through helpers": ("store-key-never-set", 2, """
+        class Mailbox:
+            def __init__(self):
+                self.store = dist.distributed_c10d._get_default_store()
+            def post(self, key, value):
+                self.store.set(key, value)
+            def take(self, key):
+                return self.store.get(key)
+        box = Mailbox()
+        for epoch in range(2):
+            if rank == 0 and epoch % 2 == 0:  # cause
+                box.post(f"best{epoch}", "1")
+            if rank:
+                box.take(f"best{epoch}")
+        dist.barrier()
+    """),
 }  # fmt: skip
 
 EXPERTS = """

@@ -91,6 +91,51 @@ ERRORS = {
         for step in range(4):
             update(model(batch(), step < 2 or rank == 0).sum(), optimizer)
     """),
+    "a head picked by its key": ("unused-parameter", "Expected to have finished reduction", """
+        HELPERS
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = nn.Linear(3, 3)
+                self.heads = nn.ModuleDict({"a": nn.Linear(3, 1), "b": nn.Linear(3, 1)})
+            def forward(self, x, task):
+                return self.heads[task](self.body(x))  # cause
+        model, optimizer = trainer(Net())
+        for i in range(3):
+            update(model(batch(), "ab"[rank]).sum(), optimizer)
+    """),
+    "layers that an option leaves unused": ("unused-parameter", "Expected to have finished reduction", """
+        HELPERS
+        class Mlp(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.inner = nn.Linear(3, 3)
+            def forward(self, x):
+                return self.inner(x)
+        class Net(nn.Module):
+            def __init__(self, refine=False):
+                super().__init__()
+                self.body, self.refine = nn.Linear(3, 3), refine
+                self.refiners = nn.ModuleList([Mlp(), Mlp()])  # cause
+            def forward(self, x):
+                for layer in self.refiners if self.refine else ():
+                    x = layer(x)
+                return self.body(x)
+        model, optimizer = trainer(Net())
+        for i in range(2):
+            update(model(batch()).sum(), optimizer)
+    """),
+    "gathered objects on their senders' GPUs": ("input-not-moved", "same device", """
+        HELPERS
+        import pickle
+        def collect(items):
+            parts = [None] * world
+            dist.all_gather_object(parts, pickle.dumps(items))
+            return [item for part in parts for item in pickle.loads(part)]
+        scores = collect([ones()])  # cause
+        if rank == 0:
+            torch.stack(scores)
+    """),
     "a copy of a meter on the CPU": (REFUSAL, "No backend type", """
         class Meter:
             def __init__(self):

@@ -20,8 +20,11 @@ class Skip:
     related: Sequence[Location] = ()
 
 
-def explain(flow: Flow, path: Sequence[tuple[str, Site]]) -> Skip:
-    """`path` has the attributes that lead to the layer, outermost first, each with the line that set it."""
+def explain(flow: Flow, path: Sequence[tuple[str, Site]], *, used_elsewhere: bool = False) -> Skip:
+    """`path` has the attributes that lead to the layer, outermost first, each with the line that set it.
+
+    If another rank has used the layer, the line that made it is not to blame.
+    """
     for attribute, line in reversed(path):
         statement = flow.sources.statement(line)
         nodes = ast.walk(statement) if statement else ()
@@ -29,12 +32,15 @@ def explain(flow: Flow, path: Sequence[tuple[str, Site]]) -> Skip:
         if store is None:
             continue  # a library's layer set it, on the way from this line
         made = syntax.where(store, "the layer is made here")
-        branches = [_branch_around(use) for use in _uses(flow, store)]
-        if not branches or None in branches:
-            return Skip(syntax.where(store), "")
-        cause, listed = syntax.sole(filter(None, branches), "this can skip the layer")
-        why = f"Its use depends on `{syntax.text(branches[0].test)}`." if cause and branches[0] else ""
-        return Skip(cause, why, (*listed, made))
+        is_item = attribute != path[-1][0]
+        found = [_branch_around(use) or (_index(use) if is_item else None) for use in _uses(flow, store)]
+        tests = [test for test in found if test]
+        cause, listed = syntax.sole(tests, "this can skip the layer")
+        why = f"Its use depends on `{syntax.text(tests[0])}`." if cause else ""
+        if used_elsewhere or (tests and all(found) and not all(map(_is_a_setting, tests))):
+            return Skip(cause, why, (*listed, made))
+        related = [syntax.where(test, "this can skip the layer") for test in tests]
+        return Skip(syntax.where(store), why if all(found) else "", related)
     return Skip(None, "")
 
 
@@ -56,8 +62,20 @@ def _uses(flow: Flow, store: ast.Attribute) -> Iterator[ast.AST]:
             yield node
 
 
-def _branch_around(use: ast.AST) -> ast.If | ast.IfExp | None:
+def _index(use: ast.AST) -> ast.expr | None:
+    """`task` in `self.heads[task]`, which picks one item and leaves the others out."""
+    above = syntax.parent(use)
+    return above.slice if isinstance(above, ast.Subscript) and syntax.literal(above.slice) is None else None
+
+
+def _is_a_setting(test: ast.AST) -> bool:
+    """A test that reads only the module's own options comes out the same at every step, so the layer is never used."""
+    names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
+    return names == {"self"} and not any(isinstance(node, ast.Call) for node in ast.walk(test))
+
+
+def _branch_around(use: ast.AST) -> ast.expr | None:
     """The test that is nearest before a use, of those that can keep the program from it."""
     around = [above for above in syntax.enclosing(use) if isinstance(above, ast.If | ast.IfExp)]
     around += [guard for guard, _ in guards(syntax.statement_of(use)) if isinstance(guard, ast.If)]
-    return max(around, key=syntax.start, default=None)
+    return max((each.test for each in around), key=syntax.start, default=None)

@@ -12,11 +12,12 @@ from typing import Any
 from drygpu import usercode
 from drygpu.machine import core
 from drygpu.machine.start import build
-from drygpu.protocol.site import NativeSite
+from drygpu.protocol.site import NativeSite, Site, site_at
 from drygpu.settings import SetupError
 
 _interned: dict[tuple[str, CodeType, int], NativeSite] = {}
 _reader: Any = None  # kept alive for the core
+_library: ctypes.PyDLL | None = None
 
 
 def _read_frames() -> int | None:
@@ -37,10 +38,19 @@ def _read_frames() -> int | None:
 
 
 def _native_reader() -> Any:
-    library = ctypes.PyDLL(str(build.frames().locate()))
+    global _library
+    library = _library = ctypes.PyDLL(str(build.frames().locate()))
+    library.drygpu_seen_site.argtypes, library.drygpu_seen_site.restype = [ctypes.c_size_t], ctypes.c_void_p
     for text, is_users in usercode.RULES:
         library.drygpu_add_file_rule(text.encode("utf-8", "surrogatepass"), is_users)
     return library.drygpu_read_frames
+
+
+def allocating_lines() -> set[Site]:
+    """The user's lines that have allocated a tensor in this process."""
+    native = itertools.takewhile(bool, map(_library.drygpu_seen_site, itertools.count())) if _library else ()
+    sites = map(site_at, (*native, *map(ctypes.addressof, list(_interned.values()))))
+    return {site.whole_line for site in sites if site}
 
 
 def install() -> None:

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping
 from typing import Literal, NamedTuple
 
 from drygpu.protocol.events import Failed
+from drygpu.protocol.layers import LayerPath
 from drygpu.protocol.site import CallStack, Site
 from drygpu.protocol.snapshot import Switch
 
@@ -238,8 +239,17 @@ class Ungraded(NamedTuple):
 
     key: Hashable
     wrapper: Literal["DDP", "FSDP"]
-    # For each name, the attributes that lead to it and the line that set each.
-    parameters: Mapping[str, tuple[tuple[str, Site], ...]]
+    parameters: Mapping[str, LayerPath]  # for each, the way to the largest part around it that got no gradient
+
+
+class UnitRan(NamedTuple):
+    """The forward pass of an FSDP unit began. Ranks must run their units in one order."""
+
+    key: int  # a place in a ring, which holds the latest few
+    number: int  # of all the passes that this rank has begun
+    name: str
+    position: int  # among the modules of the model; 0 for the model itself
+    path: LayerPath
 
 
 class Inputs(NamedTuple):

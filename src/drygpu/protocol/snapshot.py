@@ -130,4 +130,5 @@ class Snapshot:
     device: int | None = None  # the thread's current GPU
     visible: str | None = None  # CUDA_VISIBLE_DEVICES
     switches: dict[Switch, list[Site]] = field(default_factory=dict)  # the user's lines that set each, the latest last
+    allocating: list[Site] = field(default_factory=list)  # the user's lines that have ever made a tensor
     memory: list[Held] = field(default_factory=list)  # after running out of it

@@ -10,7 +10,7 @@ import re
 from drygpu.diagnose import misplaced
 from drygpu.diagnose.failure import Failure, Value, located
 from drygpu.diagnose.misplaced import advice, family
-from drygpu.diagnose.misplaced.verdict import DEFECT, NEUTRAL, OMISSION, Verdict
+from drygpu.diagnose.misplaced.verdict import CHOICE, DEFECT, NEUTRAL, OMISSION, Verdict
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Finding
@@ -54,7 +54,7 @@ def explain(failure: Failure) -> Finding | None:
                 if tensor
                 else misplaced.explain_unseen(failure, device, other)
             )
-            if verdict and verdict.cause:
+            if verdict and (verdict.cause or any(verdict.related)):
                 accounts.append((_blame(failure, verdict, tensor, device, other, home), verdict, tensor, device, other))
     accounts = [account for account in accounts if account[0] > 0]  # the others are of tensors that are in place
     kept = [tensor for _, verdict, tensor, *_ in accounts if verdict.deliberate and tensor]
@@ -68,8 +68,13 @@ def explain(failure: Failure) -> Finding | None:
         return failure.finding("device-mismatch", f"Tensors on different devices meet: {failure.headline}", None, fix)
     _, verdict, tensor, device, other = max(accounts, key=lambda account: account[0])
     partner = max((each for each in candidates if each.device == other), key=lambda each: len(each.shape), default=None)
-    if verdict.weight <= NEUTRAL and tensor and partner and family.registrar(_kept_alias(failure, partner)):
-        verdict = _at_the_layer(failure, verdict, tensor)
+    is_in_place = verdict.weight <= (CHOICE if _has_weights(failure, device) else NEUTRAL)
+    if is_in_place and tensor and partner and family.registrar(_kept_alias(failure, partner)):
+        verdict = _at_the_layer(failure, verdict, tensor, partner)
+    alike = [each.cause for _, each, _, there, _ in accounts if there == device and each.kind == verdict.kind]
+    if verdict.kind == "factory-without-device":  # such as the two halves of an LSTM's state
+        others = (place and dataclasses.replace(place, note="this needs the same change") for place in alike)
+        verdict = dataclasses.replace(verdict, related=(*verdict.related, *others))
     if verdict.deliberate and tensor:
         verdict = _at_the_meeting(failure, verdict, tensor, partner, other)
     subject = verdict.subject or (misplaced.name_of(failure, tensor) if tensor else None)
@@ -86,10 +91,19 @@ def _kept_alias(failure: Failure, tensor: Value) -> Value:
     return next((alias for alias in family.aliases(failure, tensor) if family.registrar(alias)), tensor)
 
 
-def _at_the_layer(failure: Failure, verdict: Verdict, tensor: Value) -> Verdict:
+def _has_weights(failure: Failure, device: str) -> bool:
+    """If a GPU has weights too, a tensor that was sent there may be meant for them."""
+    return device != "cpu" and any(device in family.devices(failure.objects[each]) for each in failure.snapshot.modules)
+
+
+def _at_the_layer(failure: Failure, verdict: Verdict, tensor: Value, weight: Value) -> Verdict:
     """An activation that enters a layer on the next GPU lacks a move at the call, wherever it was computed."""
-    why = "The model is split over GPUs, and this call does not move the layer's input."
-    related = (located(tensor.origin, "the input is computed here"),)
+    why = "The layers are on different GPUs, and this call does not move the layer's input."
+    placed = misplaced.explain(failure, weight, tensor.device)
+    moved = (
+        placed and placed.cause and dataclasses.replace(placed.cause, note=f"the layer is put on {weight.device} here")
+    )
+    related = (located(tensor.origin, "the input is made here"), moved, *(placed.related if placed else ()))
     return Verdict(
         verdict.kind, failure.crash, why, "Move the input to the layer's device in this call.", NEUTRAL, None, related
     )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from drygpu.diagnose.errors.device_mismatch import is_mismatch
 from drygpu.diagnose.failure import Failure, located
-from drygpu.diagnose.misplaced import family
+from drygpu.diagnose.misplaced import family, placed
+from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 
 
@@ -22,6 +23,11 @@ def explain(failure: Failure) -> Finding | None:
     move = located(moved[1].site, "the model is moved here") if moved else None
     loaded, built = optimizer.history.loaded, optimizer.made
     situation = f"{optimizer.type}'s state is on {left[0].device} but its parameters are on {parameters[0].device}."
+    if placed.is_copy_from_a_gpu(Flow(failure), left[0]) and not loaded:
+        why = "The state was offloaded, and is not brought back before this step."
+        fix = "Move the state back to its parameters' device before each `step()`."
+        related = [located(left[0].origin, "it is moved to the CPU here")]
+        return failure.finding("device-mismatch", f"{situation} {why}", failure.crash, fix, related)
     if loaded:
         why = "`load_state_dict` put the state where the parameters were at the time, and they moved later."
         cause, fix = located(loaded), "Move the model first, then load the optimizer's state."

@@ -10,6 +10,7 @@ from drygpu.diagnose.failure import Failure, Value, located
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 from drygpu.protocol import observations as seen
+from drygpu.protocol.layers import unused_parts
 from drygpu.protocol.site import Site
 
 
@@ -29,7 +30,8 @@ def unused_parameter(failure: Failure) -> Finding | None:
     fix += (
         "." if wrapper and wrapper.scalar("find_unused_parameters") else ", or pass find_unused_parameters=True to DDP."
     )
-    skip = skipped_layer.explain(Flow(failure), list(_path(model, names[0])) if names else [])
+    parts = unused_parts(names, set(wrap.parameters if wrap else ()) - set(names))
+    skip = skipped_layer.explain(Flow(failure), list(_path(model, parts[names[0]])) if names else [])
     wrapped = located(wrapper.made if wrapper else None, "DDP wraps the model here")
     cause = skip.cause or (None if skip.related else wrapped)
     return failure.finding("unused-parameter", f"{message} {skip.why}".strip(), cause, fix, [*skip.related, wrapped])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from drygpu.diagnose import faults, rank_devices, skipped_layer
 from drygpu.diagnose.cluster import Call, Cluster, Knot, line_of, named, others, sentence
 from drygpu.diagnose.failure import located
-from drygpu.diagnose.hangs import groups, handled_error, pairing, store_key_never_set, table
+from drygpu.diagnose.hangs import groups, handled_error, pairing, skipped_unit, store_key_never_set, table
 from drygpu.diagnose.hangs.divergence import SOME_RANKS, Parting, choose, fork, partings
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import called, enclosing, header, text, where
@@ -43,6 +43,7 @@ def explain(cluster: Cluster, knot: Knot, *, certain: bool) -> Finding:
         _group_names,
         _batched_and_single,
         _communicators,
+        _skipped_unit,
         _skipped,
         _sizes,
         _ring,
@@ -164,6 +165,19 @@ def _communicators(cluster: Cluster, knot: Knot) -> Reason | None:
     return None
 
 
+def _skipped_unit(cluster: Cluster, knot: Knot) -> Reason | None:
+    """FSDP gathers a unit's weights when the unit runs, so a rank that skips one is a collective short."""
+    if not (found := skipped_unit.first([cluster.ranks[member] for member in knot.calls[0].part.channel.members])):
+        return None
+    rank, unit = found
+    skip = skipped_layer.explain(Flow(cluster.sources), unit.path, used_elsewhere=True)
+    message = f"Rank {rank} skipped `{unit.name}`, whose weights FSDP gathers from every rank when it runs."
+    message = " ".join(filter(None, (message, skip.why, _scene(cluster, knot))))
+    fix = "Run the layer on every rank, on an empty batch if need be, or let all ranks skip the same layers."
+    parted = None if skip.cause else _parted(cluster, knot)  # the unit may be called from outside its model
+    return Reason(SOME_RANKS, message, parted.cause if parted else skip.cause, fix, tuple(skip.related))
+
+
 def _skipped(cluster: Cluster, knot: Knot) -> Reason | None:
     """A rank that skipped a layer reduces fewer gradients than the others, or under DDP none."""
     if not any(call.site.via.endswith("backward") for call in knot.calls):
@@ -175,7 +189,7 @@ def _skipped(cluster: Cluster, knot: Knot) -> Reason | None:
             names = [name for name in parameters if not all(note and name in note.parameters for note in notes)]
             if not names:
                 continue
-            skip = skipped_layer.explain(Flow(cluster.sources), parameters[names[0]])
+            skip = skipped_layer.explain(Flow(cluster.sources), parameters[names[0]], used_elsewhere=True)
             message = f"`{names[0].rpartition('.')[0] or names[0]}` got no gradient on rank {rank.rank}, so {wrapper} "
             message += "there reduces fewer gradients than on another rank."
             fix = "Run the layer on every rank, on an empty batch if need be, or add zero times its output to the loss."

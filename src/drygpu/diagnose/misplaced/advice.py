@@ -56,13 +56,15 @@ def _spellings(flow: Flow, node: ast.AST, wanted: str, current: str) -> Iterator
     names = [getattr(each, "arg", None) or getattr(each, "id", None) for each in syntax.within(scope)]
     names += flow.failure.globals.get(syntax.file_of(node), {})
     uses = [syntax.variable_at(node, name) for name in dict.fromkeys(names) if name]
-    held = {use.id: value for use in uses if _is_defined(use) and (value := _value(flow, use))}
+    held = {use.id: value for use in uses if _is_defined(flow, use) and (value := _value(flow, use))}
     tensors = [name for name, each in held.items() if each.is_tensor and each.device == wanted]
     like = [f"{name}.device" for name in tensors if not held[name].parameter]
     meant = (wanted, "cuda") if wanted == current else (wanted,)
     chosen = [name for name, each in held.items() if each.value in meant and not family.replica_device(flow.failure)]
     if (own := held.get("self")) is None or not own.is_module or getattr(scope, "name", "") == "__init__":
-        yield from (*chosen, *like)
+        models = [name for name, each in held.items() if each.is_module and name != "self"]
+        models = [name for name in models if _first_parameter_is_on(held[name], wanted)]
+        yield from (*chosen, *like, *(f"next({name}.parameters()).device" for name in models))
         return
     weights = (name for name, each in own.state() if each.device == wanted)
     yield from (
@@ -73,14 +75,31 @@ def _spellings(flow: Flow, node: ast.AST, wanted: str, current: str) -> Iterator
     yield from (*like, *chosen)
 
 
-def _is_defined(use: ast.Name) -> bool:
+def _first_parameter_is_on(module: Value, device: str) -> bool:
+    return family.devices(module) == {device} and any(tensor.parameter for _, tensor in module.state())
+
+
+def _is_defined(flow: Flow, use: ast.Name) -> bool:
     scope = syntax.scope_of(use)
     if bindings.parameter(scope, use.id) or bindings.reaching(use)[1]:
         return True
-    return not isinstance(scope, ast.Module) and not bindings.all_in(scope, use.id)
+    if isinstance(scope, ast.Module) or bindings.all_in(scope, use.id):
+        return False
+    # A global must be set before the file's own statements first lead to this function.
+    tree = flow.sources.tree(syntax.file_of(use))
+    first = min((each.position for each in bindings.all_in(tree, use.id)), default=(0, 0)) if tree else (0, 0)
+    functions = [scope]
+    for function in functions:
+        for call in flow.callers(function):
+            if (caller := syntax.scope_of(call)) is tree and syntax.start(call) < first:
+                return False
+            functions += [caller] if caller not in functions and not isinstance(caller, ast.Module) else []
+    return True
 
 
 def _value(flow: Flow, use: ast.Name) -> Value | None:
     """A function that has returned is known by what it was passed."""
     found, passed = flow.definitions(use)
-    return flow.value(use) or (flow.value(passed[0]) if len(passed) == 1 and not found else None)
+    given = [] if found else [flow.value(each) for each in passed]
+    all_alike = len({each and (each.sort, each.device, each.value) for each in given}) == 1
+    return flow.value(use) or (given[0] if all_alike else None)

@@ -10,6 +10,7 @@ from drygpu.diagnose.misplaced.verdict import CHOICE, DOUBTFUL, LIKELY, OMISSION
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, returned
 from drygpu.findings import Location
+from drygpu.idioms import OBJECT_COLLECTIVES
 
 
 def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
@@ -76,6 +77,20 @@ def loaded(load: ast.Call, device: str) -> Verdict:
     return Verdict("checkpoint-device", syntax.where(load), why, fix, SUSPECT)
 
 
+def unpickled(flow: Flow, call: ast.AST) -> Verdict | None:
+    """A helper that unpickles serves any object, so the cause is the running line that asked it for this one."""
+    is_pickle = syntax.imported(getattr(call, "func", None)) in ("pickle.load", "pickle.loads")
+    if not is_pickle and syntax.called(call) not in OBJECT_COLLECTIVES:
+        return None
+    calls = (node for node in flow.upstream(flow.crash) if isinstance(node, ast.Call) and flow.callees(node))
+    asking = (node for node in calls if flow.running(syntax.scope_of(node)) and call in flow.upstream(node))
+    cause = call if flow.running(syntax.scope_of(call)) else next(asking, call)
+    why = "A pickled tensor arrives on the GPU that its sender had it on."
+    fix = "Move the tensors to the CPU before they are sent, or move what arrives here to one device."
+    related = (syntax.where(call, "it is unpickled here"),)
+    return Verdict("input-not-moved", syntax.where(cause), why, fix, LIKELY, related=related)
+
+
 def on_purpose(flow: Flow, call: ast.Call, argument: ast.expr | None, destination: str | None, device: str) -> Verdict:
     cause, shown, fix = syntax.where(call), _shown(call), redirected(call, argument)
     related = (setting(flow, argument, device),)
@@ -120,9 +135,20 @@ def setting(flow: Flow, argument: ast.AST | None, device: str) -> Location | Non
     return place and Location(place.file, place.line, "the device is chosen here")
 
 
+def is_copy_from_a_gpu(flow: Flow, tensor: Value) -> bool:
+    """Whether a move made this CPU tensor. A move from the CPU to the CPU makes nothing, unless it casts."""
+    made = flow.sources.at(tensor.origin)
+    if tensor.on_gpu or not isinstance(made, ast.Call) or not spellings.is_move(made, flow):
+        return False
+    return len(made.args) <= 1 and syntax.called(made) in ("to", "cpu") and not syntax.keyword(made, "dtype")
+
+
 def _is_stored(flow: Flow, move: ast.Call, argument: ast.expr | None) -> bool:
     """Whether a GPU tensor is moved to the CPU to be kept there, in an attribute or a container. That is offloading."""
-    if syntax.called(move) != "cpu" and syntax.literal(argument) != "cpu":
+    copies = (each for each in flow.failure.objects if each.is_tensor and each.origin)
+    copies = (each for each in copies if each.origin and each.origin.location() == syntax.where(move))
+    is_spelt_out = syntax.called(move) == "cpu" or syntax.literal(argument) == "cpu"
+    if not is_spelt_out and not any(is_copy_from_a_gpu(flow, each) for each in copies):
         return False
     statement = syntax.statement_of(move)
     targets = getattr(statement, "targets", ())

@@ -23,6 +23,11 @@ def is_factory(node: ast.AST) -> bool:
     return meaning.startswith("torch.") and (name in FACTORIES or name in _BORROWING or bool(_TYPED.fullmatch(name)))
 
 
+def always_allocates(node: ast.AST) -> bool:
+    """A factory that never hands on the memory that it is given."""
+    return is_factory(node) and syntax.called(node) in FACTORIES - {"as_tensor", "asarray", "sparse_coo_tensor"}
+
+
 def takes_device(factory: ast.AST) -> bool:
     return syntax.called(factory) in FACTORIES
 

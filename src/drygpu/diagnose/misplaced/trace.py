@@ -74,6 +74,8 @@ class Trace:
         node = self.flow.sources.at(tensor.origin)
         if node is not None and (verdict := missed.after(self.flow, node, self.device)):
             return verdict
+        if node is not None and tensor.on_gpu and (verdict := placed.unpickled(self.flow, node)):
+            return verdict
         if node is not None and (verdict := self._expression(node)):
             direct = verdict.cause == syntax.where(node) or spellings.is_move(node, self.flow)
             if direct or not self.nearby or verdict.weight >= OMISSION:
@@ -152,6 +154,8 @@ class Trace:
             return verdict
         if not drawn or known is None or self._is_dataset_on_gpu_but_for_this(value):
             return None
+        if placed.is_copy_from_a_gpu(self.flow, known):
+            return None  # no batch, but something that the program has put aside
         why = f"It comes from `{syntax.text(value)}` on the CPU, and nothing moves it."
         batch = self.flow.value(binding.target, even_if_rebound=True)
         fix = f"Move each batch as it arrives: `{advice.moving(ast.unparse(binding.target), batch)}`."
@@ -199,7 +203,7 @@ class Trace:
         ):
             return registered.explain(self.flow, state[0]) or self._first(results)
         if results:
-            return self._first(results)
+            return self._of_callees(results)
         if argument is not None and spellings.is_none(argument, self.flow):
             return missed.to_none(node, argument)
         if argument is not None or spellings.is_move(node, self.flow) or spellings.is_factory(node):
@@ -208,15 +212,35 @@ class Trace:
             return self._first(operands(node)[: 2 if syntax.called(node).endswith("_like") else 1])
         return self._first(operands(node))
 
+    def _of_callees(self, results: list[ast.expr]) -> Verdict | None:
+        """Where a call may run one of several functions, and each has a guilty line, none of them is named."""
+        functions = dict.fromkeys(map(syntax.scope_of, results))
+        found = (self._first(each for each in results if syntax.scope_of(each) is function) for function in functions)
+        verdicts = [verdict for verdict in found if verdict]
+        cause, listed = syntax.sole((verdict.cause for verdict in verdicts if verdict.cause), "it may come from here")
+        if cause or not listed:
+            return next(iter(verdicts), None)
+        why, fix = "Several lines may have put it there.", f"Put it on `{advice.DEVICE}` on each of these lines."
+        return Verdict("device-mismatch", None, why, fix, verdicts[0].weight, related=tuple(listed))
+
     def _own_weight(self, node: ast.AST) -> Value | None:
         """A weight of the module whose method holds a node, if all of its weights are on this device."""
         own = self.flow.value(syntax.variable_at(node, "self"))
         is_here = own is not None and own.is_module and family.devices(own) == {self.device}
         return next(tensor for _, tensor in own.state()) if own and is_here else None
 
+    def _never_ran(self, call: ast.Call) -> bool:
+        """Whether this factory has made no tensor in the process, though tensors of its file have their lines."""
+        if not spellings.always_allocates(call) or not (self._stray and self._stray.origin):
+            return False  # compiled and scripted code allocates without lines
+        lines = {site.line for site in self.flow.failure.snapshot.allocating if site.file == syntax.file_of(call)}
+        return bool(lines) and lines.isdisjoint(range(call.lineno, syntax.end(call)[0] + 1))
+
     def _placement(self, node: ast.Call, argument: ast.expr | None) -> Verdict | None:
         destination = spellings.destination(node, self.flow)
         if not spellings.may_be(destination, self.device):
+            return None
+        if self._never_ran(node):
             return None
         if argument is None and spellings.is_factory(node) and destination != "cuda":
             return placed.by_default(self.flow, node, self.device)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from drygpu.diagnose.failure import Failure, Frame, Value
 from drygpu.diagnose.source import bindings, syntax
 from drygpu.diagnose.source.bindings import Binding
+from drygpu.idioms import MOVES
 
 _MAX_STEPS = 1500  # bounds the time spent in a large project, where everything leads to everything
 _LAUNCHERS = ("spawn", "start_processes", "Process")
@@ -185,6 +186,9 @@ class Flow:
     def callees(self, call: ast.Call) -> list[ast.FunctionDef]:
         """The user's functions that a call may run."""
         name, target, holder = syntax.called(call), self.value(call.func), self.value(syntax.receiver(call))
+        if holder is None and name in MOVES:  # in `batch = batch.to(device)`, the result is of the same class
+            result = self.value(syntax.receiver(call), even_if_rebound=True)
+            holder = result if result and result.sort == "object" and result.users else None
         if target and target.sort in ("module", "object") and target.type != "type":
             name, holder = "forward" if target.is_module else "__call__", target
         elif (

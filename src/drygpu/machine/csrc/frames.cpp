@@ -46,6 +46,7 @@ PyCodeObject* code_of(Frame* frame) { return frame->f_code; }
 
 std::mutex g_mutex;
 auto& g_rules = *new std::vector<std::pair<std::string, bool>>;
+auto& g_seen = *new std::vector<const Site*>;
 
 struct File {
   std::string characters;  // as the str object stores them
@@ -87,7 +88,9 @@ const Site* intern_site(const File* file, PyCodeObject* code, int at) {
 #endif
   if (site.line <= 0) site.line = code->co_firstlineno;
   std::lock_guard lock(g_mutex);
-  return &sites.try_emplace({file, site.line, site.column, site.end_line, site.end_column}, site).first->second;
+  auto [entry, is_new] = sites.try_emplace({file, site.line, site.column, site.end_line, site.end_column}, site);
+  if (is_new) g_seen.push_back(&entry->second);
+  return &entry->second;
 }
 
 // No reference can be taken without the GIL, so an address may come back as another object. The caches
@@ -129,6 +132,12 @@ extern "C" {
 void drygpu_add_file_rule(const char* text, bool is_users) {
   if (g_rules.empty()) pthread_atfork([] { g_mutex.lock(); }, [] { g_mutex.unlock(); }, [] { g_mutex.unlock(); });
   g_rules.emplace_back(text, is_users);
+}
+
+// The sites that have been read so far, by number. Null after the last.
+const Site* drygpu_seen_site(size_t number) {
+  std::lock_guard lock(g_mutex);
+  return number < g_seen.size() ? g_seen[number] : nullptr;
 }
 
 const Site* drygpu_read_frames() {

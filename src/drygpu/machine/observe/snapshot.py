@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from drygpu.machine import core
+from drygpu.machine.frames import allocating_lines
 from drygpu.machine.observe import history, operators, sources, switches
 from drygpu.machine.observe.heap import Heap
 from drygpu.protocol.site import Site
@@ -54,7 +55,7 @@ def take(exception: BaseException) -> Snapshot:
         heap.weigh_graphs()
     texts = sources.texts([*spaces, *_files_in(heap)], [frame.f_code for frame in running])
     taken = Snapshot(errors, heap.objects, names, modules, texts, visible=os.environ.get("CUDA_VISIBLE_DEVICES"))
-    taken.switches = dict(switches.lines)
+    taken.switches, taken.allocating = dict(switches.lines), sorted(allocating_lines())
     with contextlib.suppress(RuntimeError):  # CUDA cannot be used, as after a fork
         taken.gpus = core.peek_device_count()
         taken.device = torch.cuda.current_device() if torch.cuda.is_initialized() else None

@@ -1,7 +1,9 @@
-"""The parameters that a backward pass leaves without a gradient. If the ranks differ in those, they hang."""
+"""The layers that a rank skips, under DDP or FSDP. If the ranks differ in those, they hang."""
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Hashable, Iterator, Mapping
 from types import FrameType
 from typing import Any, Literal
@@ -11,16 +13,29 @@ from torch import nn
 from drygpu.machine import patch
 from drygpu.machine.nccl import link
 from drygpu.machine.observe import history
-from drygpu.protocol.observations import Ungraded
+from drygpu.protocol.layers import LayerPath, unused_parts
+from drygpu.protocol.observations import Ungraded, UnitRan
 from drygpu.protocol.site import Site
 
+_UNITS_KEPT = 1024  # more than one step of a large model runs; ranks that part hang within the step
+
 _reported: dict[Hashable, list[str]] = {}
+_units: dict[int, tuple[weakref.ref[nn.Module], str, int, LayerPath]] = {}  # by id: name, position and path
+_passes = itertools.count()
 
 
 def install() -> None:
     def watch(module: Any) -> None:
         patch.observe(module.FSDPParamGroup, "post_backward", before=_reducing)
 
+    def watch_units(module: Any) -> None:
+        patch.observe(module.FSDPState, "_pre_forward", before=_gathering)
+
+    def watch_wrapper(module: Any) -> None:
+        patch.observe(module.FullyShardedDataParallel, "forward", before=_running)
+
+    patch.when_imported("torch.distributed.fsdp._fully_shard._fsdp_state", watch_units)
+    patch.when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", watch_wrapper)
     patch.when_imported("torch.distributed.fsdp._fully_shard._fsdp_param_group", watch)
 
 
@@ -35,7 +50,24 @@ def report(
     names = [name for name, has_gradient in graded.items() if not has_gradient]
     if any(graded.values()) and names != _reported.get(key, []) and (connection := link.existing()):
         _reported[key] = names
-        connection.note(Ungraded(key, wrapper, {prefix + name: tuple(_path(model, name)) for name in names}))
+        used = [name for name, has_gradient in graded.items() if has_gradient]
+        paths = {prefix + name: tuple(_path(model, part)) for name, part in unused_parts(names, used).items()}
+        connection.note(Ungraded(key, wrapper, paths))
+
+
+def _gathering(caller: FrameType, state: Any, unit: nn.Module, *unused: Any) -> None:
+    _running(caller, unit)
+
+
+def _running(caller: FrameType, unit: nn.Module, /, *arguments: Any, **keywords: Any) -> None:
+    if (connection := link.existing()) is None:
+        return
+    if id(unit) not in _units or _units[id(unit)][0]() is not unit:  # the outermost unit runs first
+        for position, (name, module) in enumerate(unit.named_modules()):
+            shown = name.replace("_fsdp_wrapped_module.", "")
+            _units[id(module)] = (weakref.ref(module), shown, position, tuple(_path(unit, name)))
+    number = next(_passes)
+    connection.note(UnitRan(number % _UNITS_KEPT, number, *_units[id(unit)][1:]))
 
 
 def _path(module: nn.Module | None, name: str) -> Iterator[tuple[str, Site]]:
