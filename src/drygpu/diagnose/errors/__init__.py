@@ -27,6 +27,7 @@ from drygpu.diagnose.errors import (
     parameter_lost,
     replica_parameters,
     replica_state_lost,
+    replica_uses_original,
     rnn_backward_in_eval,
     ungatherable_output,
     unsupported,
@@ -73,5 +74,6 @@ CAUSES: list[Callable[[Failure], Finding | None]] = [
     dtype_not_on_cuda.explain,
     wrong_split.explain,
     ungatherable_output.explain,
+    replica_uses_original.explain,
     replica_state_lost.explain,
 ]

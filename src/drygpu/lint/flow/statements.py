@@ -10,7 +10,7 @@ from drygpu.idioms import MOVES
 from drygpu.lint.flow import containers, control, modules
 from drygpu.lint.flow.definitions import Class, External, Function, Import, Scope
 from drygpu.lint.flow.events import Assignment, Call
-from drygpu.lint.flow.expressions import combine
+from drygpu.lint.flow.expressions import combine, condition
 from drygpu.lint.flow.interpreter import Exit, Interpreter
 from drygpu.lint.flow.names import bind, refine, set_attribute
 from drygpu.lint.flow.placed import CPU, SURE, Module, Object, Origin, Part, Tensor
@@ -185,7 +185,10 @@ def _declaration(it: Interpreter, node: ast.Global | ast.Nonlocal) -> None:
 
 
 def _assertion(it: Interpreter, node: ast.Assert) -> None:
-    it.evaluate(node.test)
+    # What fails an assertion here was set by code that is not followed, such as a hook.
+    for name in ast.walk(node.test) if condition(it, node.test)[1] is False else ():
+        if isinstance(name, ast.Name | ast.Attribute) and it.evaluate(name) is NONE:
+            refine(it, name, UNKNOWN)
 
 
 def _deletion(it: Interpreter, node: ast.Delete) -> None:

@@ -192,12 +192,17 @@ class _FileWalker:
                 it.budget = max(it.budget, SHALLOW_BUDGET)
                 it.attempt(lambda: self._method(it, instance, method))  # noqa: B023
 
+    def _serves_a_constructor(self, method: Function) -> bool:
+        """Whether the file calls this method in constructors alone, which run before the model is moved."""
+        calls = self.source.whole.cached(_calling_functions).get(method.name)
+        return calls == {"__init__"} and not _STEP.match(method.name)
+
     def _method(self, it: Walk, instance: Object, method: Function) -> None:
         if "staticmethod" in method.decorators or "classmethod" in method.decorators:
             self._enter(it, method, [])
         elif not isinstance(instance, Module):
             self._enter(it, method.bound(instance), [])
-        elif _BEFORE_THE_MOVE.search(method.name) or not it.alone:
+        elif _BEFORE_THE_MOVE.search(method.name) or not it.alone or self._serves_a_constructor(method):
             modules.relocate(it, instance, None, None)
             self._enter(it, method.bound(instance), [])
         else:
@@ -207,6 +212,16 @@ class _FileWalker:
             it.calling = [instance] if is_step else []
             self._enter(it, method.bound(instance), list(_inputs(method)) if is_step else [])
             it.calling = []
+
+
+def _calling_functions(file: Site) -> dict[str, set[str]]:
+    """For each method that a file calls, the names of the functions that call it."""
+    found: dict[str, set[str]] = {}
+    for function in (node for node in ast.walk(file.node) if isinstance(node, ast.FunctionDef)):
+        for call in ast.walk(function):
+            if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+                found.setdefault(call.func.attr, set()).add(function.name)
+    return found
 
 
 def _inputs(method: Function) -> Iterator[Value]:

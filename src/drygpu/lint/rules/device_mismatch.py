@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from drygpu.lint.flow.events import Mismatch
-from drygpu.lint.flow.placed import CPU, Tensor
+from drygpu.lint.flow.events import Mismatch, Placement
+from drygpu.lint.flow.placed import CPU, Module, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
+from drygpu.lint.source import Site
 
 
 class DeviceMismatch(Rule):
@@ -24,6 +25,13 @@ class DeviceMismatch(Rule):
             hits = guess == torch.zeros(3).cuda()
             """
         ),
+        Faulty(
+            """
+            labels = torch.zeros(3, 1).long().to("cuda:1")
+            rows = torch.zeros(3, 4, device="cuda")  # <-
+            rows.scatter_(1, labels, 1.0)
+            """
+        ),
         Clean(
             """
             torch.cuda.set_device(1)
@@ -32,6 +40,12 @@ class DeviceMismatch(Rule):
         ),
     )
 
+    _bare: frozenset[Site | None] = frozenset()  # the places that say "cuda" and name no GPU
+
+    def on_placement(self, placement: Placement) -> None:
+        if placement.bare and not isinstance(placement.subject, Module):
+            self._bare |= {placement.site}
+
     def on_mismatch(self, mismatch: Mismatch) -> None:
         stray, origin = mismatch.stray, mismatch.origin
         if not (isinstance(stray, Tensor) and origin) or origin.holder:
@@ -39,6 +53,10 @@ class DeviceMismatch(Rule):
         if stray.device == CPU and origin.how in ("factory", "loader", "weight"):
             return
         if origin.how in ("load", "none"):
+            return
+        if (placed := mismatch.other.placed_at) in self._bare and origin.site not in self._bare and stray.on_gpu:
+            message = f"{placed.brief} is on the current GPU, {mismatch.other.device}, but meets {stray.device}."
+            self.report(placed, message, "Put it on the device of the tensor that it meets.", crash=mismatch.site)
             return
         cause = origin.site if stray.device == CPU else stray.site or origin.site
         self.report(
