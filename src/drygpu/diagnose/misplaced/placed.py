@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.diagnose.failure import Value
+from drygpu.diagnose.failure import Value, located
 from drygpu.diagnose.misplaced import advice, family, spellings
 from drygpu.diagnose.misplaced.verdict import CHOICE, DOUBTFUL, LIKELY, OMISSION, SUSPECT, Verdict
 from drygpu.diagnose.source import syntax
@@ -137,16 +137,16 @@ def setting(flow: Flow, argument: ast.AST | None, device: str) -> Location | Non
 
 def is_copy_from_a_gpu(flow: Flow, tensor: Value) -> bool:
     """Whether a move made this CPU tensor. A move from the CPU to the CPU makes nothing, unless it casts."""
-    made = flow.sources.at(tensor.origin)
-    if tensor.on_gpu or not isinstance(made, ast.Call) or not spellings.is_move(made, flow):
-        return False
-    return len(made.args) <= 1 and syntax.called(made) in ("to", "cpu") and not syntax.keyword(made, "dtype")
+    return not tensor.on_gpu and any(
+        syntax.called(made) in ("to", "cpu") and len(made.args) <= 1 and not syntax.keyword(made, "dtype")
+        for made in flow.sources.candidates(tensor.origin)
+        if isinstance(made, ast.Call) and spellings.is_move(made, flow)
+    )
 
 
 def _is_stored(flow: Flow, move: ast.Call, argument: ast.expr | None) -> bool:
     """Whether a GPU tensor is moved to the CPU to be kept there, in an attribute or a container. That is offloading."""
-    copies = (each for each in flow.failure.objects if each.is_tensor and each.origin)
-    copies = (each for each in copies if each.origin and each.origin.location() == syntax.where(move))
+    copies = (each for each in flow.failure.objects if each.is_tensor and located(each.origin) == syntax.where(move))
     is_spelt_out = syntax.called(move) == "cpu" or syntax.literal(argument) == "cpu"
     if not is_spelt_out and not any(is_copy_from_a_gpu(flow, each) for each in copies):
         return False

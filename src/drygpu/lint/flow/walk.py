@@ -194,8 +194,9 @@ class _FileWalker:
 
     def _serves_a_constructor(self, method: Function) -> bool:
         """Whether the file calls this method in constructors alone, which run before the model is moved."""
-        calls = self.source.whole.cached(_calling_functions).get(method.name)
-        return calls == {"__init__"} and not _STEP.match(method.name)
+        if _STEP.match(method.name) or f".{method.name}(" not in self.source.text:
+            return False
+        return self.source.whole.cached(_calling_functions).get(method.name) == {"__init__"}
 
     def _method(self, it: Walk, instance: Object, method: Function) -> None:
         if "staticmethod" in method.decorators or "classmethod" in method.decorators:
