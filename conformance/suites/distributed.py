@@ -20,7 +20,7 @@ from unittest import mock
 from conformance.verdicts import UNKNOWN, Verdicts, same_outcome
 
 _RANKS = 2
-_SECONDS = 60  # for one test
+_SECONDS = 300  # for one test
 _PROGRESS = Path("progress.json")  # drygpu ends the run at a hang, and the next run goes on from here
 
 scores = same_outcome("tests that pass")

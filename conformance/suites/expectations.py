@@ -27,5 +27,7 @@ def check(code: Callable[[], object], expectation: Mapping[str, Any]) -> str:
         classes = [kind.__name__ for kind in type(error).__mro__]
         if wanted in classes and re.search(expectation["regex"], str(error)):
             return "ok"
-        return f"{classes[0]}: {' '.join(str(error).split())[:160]}" + (f", where {wanted} was expected" if wanted else "")
+        return f"{classes[0]}: {' '.join(str(error).split())[:160]}" + (
+            f", where {wanted} was expected" if wanted else ""
+        )
     return f"no error, where {wanted} was expected" if wanted else "ok"
