@@ -1,5 +1,7 @@
 """Packages that only a GPU machine can build, and when a program gets drygpu's stand-in for them."""
 
+import sys
+
 import pytest
 
 
@@ -51,3 +53,8 @@ def test_an_import_that_fails_before_torch(run, source, flags, outcome, fix):
     result = run(source, *flags)
     found = [(each["cause"]["line"], fix in each["fix"]) for each in result.findings if each["kind"] == "unsupported"]
     assert (result.report["outcome"], found) == (outcome, [(1, True)] if fix else []), result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the host's peak memory in Linux's unit")
+def test_at_the_real_size(program):
+    program("real_size", "--shapes-only", "--memory", "80GiB")

@@ -151,6 +151,21 @@ else:
 
 
 @triton.jit
+def through_table(table, target):
+    tl.store(target, tl.load(tl.load(table).to(tl.pointer_type(tl.float32))))
+
+
+through_table[(1,)](torch.tensor([b.data_ptr()], device="cuda"), tile)
+assert tile[0, 0] == b[0]
+wide = torch.ones(1024, device="cuda")
+copy[(1,)](torch.full((8,), 2.0, device="cuda"), wide, 1024)
+assert wide.sum() == 16  # what lies past the source reads as 0
+copy[(1,)](wide, tile, 128)  # within the 512 bytes that a GPU would give it
+with pytest.raises(RuntimeError, match=r"__main__\.copy writes outside"):
+    copy[(1,)](wide, tile, 256)
+
+
+@triton.jit
 def assembly(target):
     x = tl.load(target)
     tl.store(target, tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1))

@@ -16,10 +16,11 @@ import triton.language as tl  # type: ignore
 from triton._C.libtriton import ir  # type: ignore
 from triton.runtime import interpreter  # type: ignore
 
-from drygpu.machine import unsupported
+from drygpu.machine import unsupported, values
 from drygpu.machine.libraries import gpu_operators
-from drygpu.machine.libraries.triton import language, numerics
+from drygpu.machine.libraries.triton import bounds, language, numerics
 from drygpu.protocol import records
+from drygpu.protocol.shapes import Values
 
 _NOTE = "Triton kernels ran in Triton's interpreter: their limits on shared memory and registers were not checked."
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)  # CUDA's limits
@@ -30,6 +31,7 @@ _launches: dict[int, Callable[[Sequence[torch.Tensor]], None]] = {}
 _numbers = itertools.count()
 
 numerics.install()
+bounds.install()
 _launch = gpu_operators.define(
     "triton_launch(int number, Tensor[] read, Tensor(a!)[] written) -> ()",
     lambda number, read, written: _launches[number]([*read, *written]),
@@ -39,6 +41,7 @@ _launch = gpu_operators.define(
 
 class Kernel:
     function = packed_metadata = None
+    _writes: list[bool] | None = None
 
     def __init__(self, source: Any, target: Any, options: dict[str, Any] | None) -> None:
         if not isinstance(source, triton.compiler.ASTSource) or source.fn.is_gluon():
@@ -51,9 +54,13 @@ class Kernel:
         ir.load_dialects(context)
         backend.load_dialects(context)
         with _lock:  # this raises the kernel's CompilationError, if it has one
-            source.make_ir(
+            module = source.make_ir(
                 target, parsed, backend.get_codegen_implementation(parsed), backend.get_module_map(), context
             )
+        if values.shapes_only:
+            from drygpu.machine.libraries.triton import writes  # only now: it loads much of torch.compile
+
+            self._writes = writes.of(module)
 
     def __getattr__(self, name: str) -> Any:
         if name in _ONLY_IN_GPU_CODE:
@@ -70,7 +77,7 @@ class Kernel:
         """The kernel's arguments come after the stream, three kinds of metadata and two hooks."""
         self._start((x, y, z), rest[6:])
 
-    def _start(self, grid: Sequence[int], values: Sequence[Any]) -> None:
+    def _start(self, grid: Sequence[int], arguments: Sequence[Any]) -> None:
         if not all(grid):
             return
         if not all(0 < size <= largest for size, largest in zip(grid, _LARGEST_GRID, strict=True)):
@@ -81,7 +88,7 @@ class Kernel:
             _maker(
                 parameter.name, None if parameter.is_constexpr else self.src.signature[parameter.name], value, tensors
             )
-            for parameter, value in zip(self.src.fn.params, values, strict=True)
+            for parameter, value in zip(self.src.fn.params, arguments, strict=True)
         ]
         self._check_devices(tensors)
         # An operator has one device. Pinned memory and a peer's are reached by their addresses.
@@ -89,10 +96,14 @@ class Kernel:
         own = {index: tensor for index, (_, tensor) in enumerate(tensors) if tensor.device == device}
         positions, addresses = list(own), [tensor.data_ptr() for _, tensor in tensors]
 
+        extents = [(each.storage_offset() * each.itemsize, each.untyped_storage().nbytes()) for _, each in tensors]
+        pointers = sum(str(kind).count("*") + str(kind).count("tensordesc") for kind in self.src.signature.values())
+
         def launch(given: Sequence[torch.Tensor]) -> None:
             for position, tensor in zip(positions, given, strict=True):
                 addresses[position] = tensor.data_ptr()  # a graph's replay may bring other memory
-            self._interpret(grid, makers, addresses)
+            spans = [(at - offset, at - offset + size) for at, (offset, size) in zip(addresses, extents, strict=True)]
+            self._interpret(grid, makers, addresses, spans if pointers == len(tensors) else None)
 
         # What a kernel writes is not known beforehand. A graph must be able to undo it, so there all counts as written.
         is_captured = device is not None and torch.cuda.is_current_stream_capturing()
@@ -103,6 +114,18 @@ class Kernel:
         finally:
             if not is_captured:
                 del _launches[number]
+        if values.shapes_only:
+            self._make_up_results([tensor for _, tensor in tensors])
+
+    def _make_up_results(self, tensors: list[torch.Tensor]) -> None:
+        """The kernel did not run if a tensor was hollow. Otherwise it ran, perhaps on made-up numbers."""
+        if (given := values.of(*tensors)) == Values.REAL:
+            return
+        is_known = self._writes is not None and len(self._writes) == len(tensors)
+        for position, tensor in enumerate(tensors):
+            if not is_known or (self._writes and self._writes[position]):
+                may_be_input = not is_known and not tensor.is_floating_point()
+                values.make_up(tensor, keep=given == Values.MADE_UP or may_be_input)
 
     def _check_devices(self, tensors: list[tuple[str, torch.Tensor]]) -> None:
         if os.environ.get("TRITON_INTERPRET") == "1":
@@ -113,15 +136,24 @@ class Kernel:
                 error = ValueError(f"Pointer argument cannot be accessed from Triton (cpu tensor?): {where}")
                 raise gpu_operators.misplaced(error, self._full_name, dict(tensors))
 
-    def _interpret(self, grid: Sequence[int], makers: list[Callable[[list[int]], Any]], addresses: list[int]) -> None:
+    def _interpret(
+        self,
+        grid: Sequence[int],
+        makers: list[Callable[[list[int]], Any]],
+        addresses: list[int],
+        spans: list[bounds.Span] | None,
+    ) -> None:
         builder = interpreter.interpreter_builder
         try:
             with _lock, language.interpreted(), np.errstate(all="ignore"):
                 arguments = [make(addresses) for make in makers]
+                bounds.confine(self._full_name, spans)
                 builder.set_grid_dim(*grid)
                 for z, y, x in itertools.product(*map(range, reversed(grid))):
                     builder.set_grid_idx(x, y, z)
                     self.src.fn(*arguments)
+        except bounds.WriteOutside as error:
+            raise RuntimeError(*error.args) from None
         except Exception as error:  # the front end has accepted the kernel, so the interpreter is what falls short
             unsupported.refuse(f"the Triton kernel {self._full_name}, on which its interpreter raised {error!r}")
 
