@@ -40,6 +40,7 @@ assert takes(0, lambda: flash_attn_with_kvcache(new, k, v, new, new, cache_seqle
 with pytest.raises(RuntimeError, match="only support fp16 and bf16"):
     flash_attn_func(q.float(), k, v)
 
+del out
 x = empty(65536, 8192)
 for norm, kept in (FusedLayerNorm(8192), 2), (FusedRMSNorm(8192, memory_efficient=True), 1):
     before = torch.cuda.memory_allocated()
@@ -56,9 +57,12 @@ takes(2, FusedLAMB([weight]).step)
 if importlib.util.find_spec("bitsandbytes"):
     import bitsandbytes as bnb
 
-    takes(0.5, bnb.optim.AdamW8bit([weight]).step)
-    takes(0, bnb.optim.PagedAdamW8bit([weight]).step)
-    takes(0, bnb.optim.PagedAdamW32bit([nn.Parameter(weight.detach()), weight]).step)
+    weights = [empty(4096, 4096) for _ in range(48)]  # whole numbers of this size would ordinarily be real
+    for each in weights:
+        each.grad = torch.empty_like(each)
+    takes(1.52, bnb.optim.AdamW8bit(weights).step)
+    takes(0, bnb.optim.PagedAdamW8bit(weights).step)
+    takes(0, bnb.optim.PagedAdamW32bit(weights).step)
     for make, size in (
         (lambda: bnb.nn.LinearNF4(8192, 32768, compute_dtype=torch.bfloat16), 0.129),
         (lambda: bnb.nn.Linear8bitLt(8192, 32768, has_fp16_weights=False, threshold=6.0), 0.25),

@@ -112,7 +112,7 @@ class ShapeGate {
       if (auto found = plans_.find(key); found != plans_.end()) return found->second;
     }
     auto plan = std::make_shared<const Plan>(make_plan(request, inputs));
-    if (plan->large && !writes_ && !request.substituted) let_kernel_check(request);
+    if (plan->large && !writes_ && can_stop(request)) let_kernel_check(request);
     decltype(plans_) dropped;  // outside the lock, because freeing a tensor may take the GIL
     std::lock_guard lock(fork_safe_mutex<ShapeGate>());
     if (plans_.size() >= kMostPlans) plans_.swap(dropped);
@@ -133,7 +133,7 @@ class ShapeGate {
         return plan;
       }
       if (lacks_kernel || inputs.hollow_bytes <= kLargestStandIn) return {};
-      if (!request.substituted && !let_kernel_check(request)) return {};
+      if (can_stop(request) && !let_kernel_check(request)) return {};
       throw;
     }
     auto weigh = [&](const Tensor& result) {
@@ -164,6 +164,9 @@ class ShapeGate {
     else
       op_.redispatchBoxed(c10::DispatchKeySet(DispatchKey::Meta), &stack);
   }
+
+  // AllocationTooLarge must not unwind through Python's interpreter, and another package's kernel may be Python code.
+  bool can_stop(const Request& request) const { return !request.substituted && name_.starts_with("aten::"); }
 
   // Meta kernels check less than real ones, and word their errors differently. A real kernel checks its arguments
   // before it allocates its result, so it is run that far. True if it was stopped there.
@@ -209,7 +212,7 @@ class ShapeGate {
       fill_hollow(request.arguments);
       auto tidy = c10::make_scope_exit([&] { empty_hollow(request.arguments); });
       try {
-        results = run_within(request, request.substituted ? SIZE_MAX : 4 * kLargestStandIn);
+        results = run_within(request, can_stop(request) ? 4 * kLargestStandIn : SIZE_MAX);
       } catch (const c10::Error& error) {
         if (!ask("rests_on_values", {name_, error.what_without_backtrace(), inputs.real_integers}).toBool()) throw;
       }
