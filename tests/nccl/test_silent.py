@@ -135,6 +135,13 @@ BUGS = {
         dist.all_reduce(total)
         mean = total[0] / len(data)
     """),
+    "scores that are gathered whole": (PADDED, EVALUATION, """
+        scores = []
+        for x in loader:
+            scores.append(x.to(device).sum(1))
+        dist.all_gather(parts := [ones(11) for _ in range(world)], torch.cat(scores))
+        print(torch.cat(parts).mean())
+    """),
     "results as JSON": (FILE, "", """
         import json
         with open("results.json", "w") as file:  # cause
@@ -237,6 +244,14 @@ HEALTHY = {
         dist.all_gather(parts := [ones(11) for _ in range(world)], torch.cat(scores))
         dist.all_reduce(ones())
         mean = torch.stack(parts, 1).flatten()[: len(data)].mean()
+    """),
+    "padding that is merged by id": (EVALUATION, """
+        scores = {}
+        for x in loader:
+            scores.update(dict.fromkeys(x.sum(1).tolist(), 1))
+        dist.all_gather_object(parts := [None] * world, scores)
+        for part in parts:
+            scores.update(part)
     """),
     "padding in training": (EVALUATION, """
         model, optimizer = trainer()

@@ -58,8 +58,23 @@ def behind_a_harmless_one():
     large.float().mean().backward()
 
 
+@torch.no_grad()
+def evaluation():
+    logits = weight(200) @ weight(200)  # cause
+    functional.cross_entropy(logits, torch.arange(4, device="cuda"))
+
+
 @pytest.mark.parametrize(
-    "program", [product_under_autocast, in_place, conversion, lost_epsilon, rounded_probability, behind_a_harmless_one]
+    "program",
+    [
+        evaluation,
+        product_under_autocast,
+        in_place,
+        conversion,
+        lost_epsilon,
+        rounded_probability,
+        behind_a_harmless_one,
+    ],
 )
 def test_the_first_operator_is_named(program, findings):
     program()
@@ -94,6 +109,7 @@ HEALTHY = {
     "a part that is not used": lambda: (weight(300).triu(3) * 300)[1:].sum(),
     "bfloat16": lambda: (weight(300, torch.bfloat16) * 300).mean(),
     "a scale that will be lowered": lambda: weight(2).mean() * 65536.0,
+    "a batch without labels": lambda: functional.cross_entropy(weight(), torch.full((4,), -100, device="cuda")),
     "an inf that was asked for": lambda: weight().masked_fill(weight() > 0, torch.inf).sum(),
     "an inf in the data": lambda: (torch.full((4, 4), torch.inf).cuda().half().mul_(2) * weight()).sum(),
     "float32's own NaN": lambda: functional.relu(weight(-300) * 300).float().sub(1).sqrt().sum(),

@@ -1,4 +1,4 @@
-"""An evaluation whose sums include the samples that a DistributedSampler repeats."""
+"""An evaluation whose results include the samples that a DistributedSampler repeats."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Cluster, line_of, others
 from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.between import between
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 from drygpu.protocol.observations import PaddedSum
+from drygpu.protocol.site import CallStack
 
 _SUMS = ("all_reduce", "reduce")
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.In, ast.NotIn)
+_SELECTING = ("unique", "set", "dict", "narrow", "split", "index", "scatter", "masked", "take", "pop", "update", "save")
 _FIX = (
     "Give each rank its samples without padding, as in sampler=range(rank, len(dataset), world_size), evaluate the "
     "model without its DDP wrapper, and reduce once after the loop."
@@ -28,31 +31,50 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
             if total := _sum_with_repeats(cluster, calls):
                 repeats = total.dealt - total.samples
                 message = (
-                    f"The DistributedSampler pads {total.samples} samples to {total.dealt}, and the evaluation adds "
-                    f"up all of them. So {repeats} of the samples count{'s' * (repeats == 1)} twice, and the metric "
+                    f"The DistributedSampler pads {total.samples} samples to {total.dealt}, and the evaluation "
+                    f"uses all of them. So {repeats} of the samples count{'s' * (repeats == 1)} twice, and the metric "
                     "changes with the number of GPUs."
                 )
                 cause = total.sampler.location()
                 related = others(
-                    [cause], line_of(total.loop, "the loop"), line_of(total.site, "the ranks' sums are added here")
+                    [cause], line_of(total.loop, "the loop"), line_of(total.site, "the ranks' results are joined here")
                 )
                 yield Finding("padded-samples-in-metric", "warning", message, cause, None, related, _FIX, (rank.rank,))
 
 
 def _sum_with_repeats(cluster: Cluster, calls: list[PaddedSum]) -> PaddedSum | None:
-    """The count that a rank sends shows it. Without one, the loop must have no way to leave a sample out."""
+    """The count that a rank sends shows it. Without one, the program must have no way to leave a sample out."""
     sums = [each for each in calls if each.call in _SUMS]
     loop = cluster.sources.statement(calls[0].loop.innermost)
-    if not sums or not isinstance(loop, ast.For) or any(each.call == "backward" for each in calls):
+    if not isinstance(loop, ast.For) or any(each.call == "backward" for each in calls):
         return None
     if counted := next((each for each in sums if each.own in each.counts), None):
         return counted
-    if any(each.counts or each.call.endswith("gather") for each in calls):
-        return None  # it sent its true count, or it may take the repeats out of what it gathers
+    flow = Flow(cluster.sources)
+    if any(each.own - 1 in each.counts for each in calls) or _can_leave_out(flow, loop):
+        return None
     depth = len(calls[0].loop.frames) - 1
-    caller = calls[0].loop.frames[depth]
-    here = [each for each in sums if any(frame.function == caller.function for frame in each.site.frames[depth:][:1])]
-    return None if _can_leave_out(Flow(cluster.sources), loop) else next(iter(here), None)
+    function = calls[0].loop.frames[depth].function
+    here = [each for each in calls if any(frame.function == function for frame in each.site.frames[depth:][:1])]
+    gathers = [each for each in calls if each.call not in _SUMS]
+    if gathers and (any(each.site.via for each in gathers) or _can_take_out(flow, calls[0].loop)):
+        return None
+    return next(iter(here), None)
+
+
+def _can_take_out(flow: Flow, loop: CallStack) -> bool:
+    """Whether anything from the loop on could drop the repeats from what was gathered."""
+    return any(
+        isinstance(node, (ast.Slice, ast.Dict, ast.DictComp, ast.SetComp, ast.Delete, ast.Yield, *_ORDERS))
+        or (isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant))
+        or syntax.called(node).startswith(_SELECTING)
+        or (isinstance(node, ast.Call) and syntax.is_library(node.func) and _package(node.func) != "torch")
+        for node in between(flow, loop, CallStack())
+    )
+
+
+def _package(function: ast.AST) -> str:
+    return syntax.imported(function).partition(".")[0]
 
 
 def _only_logs(statement: ast.stmt) -> bool:

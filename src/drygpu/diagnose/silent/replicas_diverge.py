@@ -54,7 +54,7 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
 
 def _until_rates_part(moments: list[list[Weights]]) -> list[list[Weights]]:
     """Nothing if they agree at the last step. Shards have no copies whose drift would show it."""
-    steps = [moment for moment in moments if moment[0].rates]
+    steps = [moment for moment in moments if moment[0].rates and len({len(each.rates) for each in moment}) == 1]
     differ = [len({frozenset(each.rates) for each in moment}) > 1 for moment in steps]
     return steps[: differ.index(True) + 1] if differ[-2:] == [True, True] else []
 

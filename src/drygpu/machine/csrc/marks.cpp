@@ -105,10 +105,12 @@ class Trace {
     examine_what_was_read();
     if (all_finite_ && is_half(output) &&
         !overflow_) {  // an inf that the program asked for, as in a mask, gets no mark
-      overflow_ = ask("overflow", {name, output.dtype() == at::kHalf, output.numel()}).toInt();
+      IValue number = output.numel() == 1 ? IValue(host_view(output).item<double>()) : IValue();
+      overflow_ = ask("overflow", {name, output.dtype() == at::kHalf, number}).toInt();
       g_any_marked = true;
     }
     marks->overflow = overflow_;
+    if (overflow_ && output.numel() == 1) ask("overflow_in_number", {name, overflow_});
   }
 };
 

@@ -64,6 +64,10 @@ class Stack:
     def passes_through(self, path: str) -> bool:
         return any(path in frame.f_code.co_filename for frame in self._frames)
 
+    def is_inside(self, path: str) -> bool:
+        """Whether the user's innermost line has led there."""
+        return any(path in frame.f_code.co_filename for frame in self._below)
+
     def site(self, *, values: bool = True) -> CallStack:
         frames = (
             Caller(site, frame.f_code.co_name, _values(frame) if values else {})

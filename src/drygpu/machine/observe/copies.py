@@ -21,6 +21,7 @@ from drygpu.protocol import observations as seen
 from drygpu.protocol.site import CallStack, Site
 
 _WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.")
+_LARGE = 4 << 20
 _GLIMPSE = 4096  # the elements of a gradient that show whether it was averaged
 
 
@@ -42,9 +43,9 @@ def forget() -> None:
     _models.clear()
 
 
-def is_due(step: int) -> bool:
-    """Every one of the first 32 steps, then ever more rarely."""
-    return not step % (1 << max(step.bit_length() - 5, 0) * 2)
+def is_due(step: int, size: int = 0) -> bool:
+    """Each of the first 32 steps, then ever more rarely. Weights of many bytes skip every other one after the sixth."""
+    return not step % max(1 << max(step.bit_length() - 5, 0) * 2, 1 + (step > 6 and size > _LARGE))
 
 
 def after_backward() -> None:

@@ -27,6 +27,7 @@ class Replica:
         parameters = self._parameters(ddp)
         self._known = weakref.WeakValueDictionary({id(each): each for each in parameters.values()})
         self._reduced = {id(each) for each in parameters.values() if each.requires_grad}
+        self._size = sum(each.numel() * each.element_size() for each in parameters.values() if each.requires_grad)
         self._forwards = 0  # those whose gradients DDP will reduce
         # For each optimizer: its steps, and the count of forward passes at the last of them.
         self._steps: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
@@ -64,7 +65,7 @@ class Replica:
         self._trap_steps -= self._trap is not None
         if "bypass" in self._suspected or not self._trap_steps:
             self._disarm()
-        if (ddp := self._watched()) is None or not copies.is_due(step):
+        if (ddp := self._watched()) is None or not copies.is_due(step, self._size):
             return
         parameters = self._parameters(ddp)
         held = {id(each) for group in optimizer.param_groups for each in group["params"]}

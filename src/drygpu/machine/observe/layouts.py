@@ -13,6 +13,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from drygpu.machine import core, patch
+from drygpu.machine.nccl import mirror
 from drygpu.machine.nccl.collectives import Plan
 from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol.observations import Spread
@@ -29,7 +30,8 @@ class Layout(NamedTuple):
 
 _wrappers: weakref.WeakKeyDictionary[Any, CallStack] = weakref.WeakKeyDictionary()  # FullyShardedDataParallel
 _parallelized: weakref.WeakKeyDictionary[nn.Module, Layout] = weakref.WeakKeyDictionary()
-_summed: dict[StorageWeakRef, Layout] = {}  # what the program's own all_reduce calls had lately
+# What the program's own all_reduce calls had lately: the elements of each storage.
+_summed: dict[StorageWeakRef, tuple[range, Layout]] = {}
 _stages: weakref.WeakSet[Any] = weakref.WeakSet()  # of pipelines that span ranks
 
 
@@ -77,12 +79,16 @@ def see_collective(plan: Plan, members: tuple[int, ...], stack: Stack) -> None:
     if plan.call == "all_reduce" and plan.signature.reduction in ("SUM", "AVG") and not stack.via:
         if len(_summed) == _SUMS_KEPT:
             del _summed[next(iter(_summed))]
-        _summed[StorageWeakRef(plan.subject.untyped_storage())] = Layout("by hand", members, stack.site(values=False))
+        start, layout = (
+            plan.subject.storage_offset(),
+            Layout("by hand", mirror.among(members), stack.site(values=False)),
+        )
+        _summed[StorageWeakRef(plan.subject.untyped_storage())] = range(start, start + plan.subject.numel()), layout
 
 
 def _ranks(group: Any) -> tuple[int, ...]:
     known = dist.distributed_c10d._world.pg_group_ranks
-    return tuple(known[group]) if group in known else ()
+    return mirror.among(tuple(known[group])) if group in known else ()
 
 
 def _flattened() -> Iterator[tuple[Any, list[torch.Tensor]]]:
@@ -114,9 +120,15 @@ def of(parameters: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, Layout]]:
             # DDP turns shards into plain tensors, and keeps what they were in `_st_info`.
             if layout and len(spanned.intersection(layout.members)) < 2 and not hasattr(parameter, "_st_info"):
                 found.append(layout)
-            if not found and type(gradient := parameter.grad) is torch.Tensor and gradient.layout == torch.strided:
-                found += filter(None, [_summed.get(StorageWeakRef(gradient.untyped_storage()))])
+            found = found or list(_of_gradient(parameter.grad))
         yield from ((parameter, layout) for layout in found if len(layout.members) > 1)
+
+
+def _of_gradient(gradient: torch.Tensor | None) -> Iterator[Layout]:
+    if type(gradient) is torch.Tensor and gradient.layout == torch.strided:
+        summed = _summed.get(StorageWeakRef(gradient.untyped_storage()))
+        if summed and gradient.storage_offset() in summed[0]:
+            yield summed[1]
 
 
 def _of_wrapper(wrapper: Any) -> Iterator[Layout]:

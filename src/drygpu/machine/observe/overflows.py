@@ -5,6 +5,8 @@ An overflow that a mask or a softmax absorbs never gets there, nor does one in a
 
 from __future__ import annotations
 
+import math
+import re
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol import records
 
 _SCALING = ("mul", "mul_")
+_LOSS = re.compile(r"(_loss(2d)?(_forward)?|_cross_entropy)$")
 
 
 class Overflow(NamedTuple):
@@ -39,13 +42,17 @@ _tokens: dict[Overflow, int] = {}  # numbered from 1, in the order of the keys
 
 def install() -> None:
     core.answers("overflow")(_overflowed)
+    core.answers("overflow_in_number")(_in_number)
     patch.observe(torch.autograd, "backward", before=_before_backward)
 
 
-def _overflowed(name: str, is_float16: bool, count: int) -> int:
+def _overflowed(name: str, is_float16: bool, number: float | None) -> int:
+    """The token for the result's mark, or 0. `number` is the result, if it has only one element."""
     operator = name.removeprefix("aten::")
-    if count == 1 and operator in _SCALING:
+    if number is not None and operator in _SCALING:
         return 0  # a loss times its scale, which whoever scales it will lower
+    if number is not None and math.isnan(number) and not operator.startswith("div"):
+        return 0  # the mean of no samples, which is NaN in any precision
     with records.guard("noting an overflow"):
         stack = Stack()
         phase = "optimizer's step" if stack.passes_through("/torch/optim/") else "forward pass"
@@ -54,6 +61,13 @@ def _overflowed(name: str, is_float16: bool, count: int) -> int:
         overflow = Overflow(operator, "float16" if is_float16 else "bfloat16", lines, phase)
         return _tokens.setdefault(overflow, len(_tokens) + 1)
     return 0
+
+
+def _in_number(name: str, token: int) -> None:
+    """An evaluation has no backward pass, so its loss is known by the operator."""
+    if _LOSS.search(name) and not torch.is_grad_enabled():
+        with records.guard("reporting an overflow"):
+            _warn(list(_tokens)[token - 1])
 
 
 def _before_backward(caller: FrameType, tensors: Any, *arguments: Any, **named: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from drygpu.machine import patch
+from drygpu.machine import patch, values
 from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol.observations import PaddedSum
@@ -61,8 +61,8 @@ def forget() -> None:
 def see_collective(call: str, inputs: Sequence[torch.Tensor], members: tuple[int, ...], stack: Stack) -> None:
     if _latest is None or call not in ("all_reduce", "reduce", "all_gather", "gather") or not stack.from_python:
         return
-    few = [each for each in inputs if each.numel() <= _FEW and not each.is_complex() and not each.is_sparse]
-    numbers = [number for each in few for number in each.flatten().tolist()]
+    few = (values.real(each) for each in inputs if each.numel() <= _FEW)
+    numbers = [number for each in few if each is not None for number in each.flatten().tolist()]
     counts = tuple(count for count in (_latest.own - 1, _latest.own) if count in numbers)
     link.current().note(PaddedSum(*_latest, call, stack.site(values=False), counts))
 

@@ -20,7 +20,16 @@ from drygpu.protocol.site import Site
 
 _WRITES = 16  # that are noted from each place
 # What the user's line calls. Whatever else a library writes, such as a cache, is that library's to look after.
-_WRITERS = re.compile(r"^$|save|dump|write|export|\bto_|\bopen$")
+_WRITERS = re.compile(r"^$|save|dump|write|export|copy|\bto_|\bopen$")
+# These ask to be called on every rank.
+_KNOW_OF_RANKS = (
+    "/accelerate/",
+    "lightning/",
+    "/deepspeed/",
+    "/megatron/",
+    "/transformers/trainer",
+    "/torch/distributed/",
+)
 
 _collectives: collections.Counter[tuple[int, ...]] = collections.Counter()  # by the group's members
 _transfers = 0  # sends less receives, since the last collective
@@ -67,6 +76,7 @@ def _writing(caller: FrameType, path: str, replaces: bool) -> None:
     if not replaces or (connection := link.existing()) is None or _transfers or _holds_lock():
         return
     stack = Stack()
-    if stack.user and _WRITERS.search(stack.via) and _writes[stack.lines] < _WRITES:
+    is_asked_for = stack.user and _WRITERS.search(stack.via) and not any(map(stack.is_inside, _KNOW_OF_RANKS))
+    if is_asked_for and _writes[stack.lines] < _WRITES:
         _writes[stack.lines] += 1
         connection.note(FileWrite(path, tuple(_collectives.items()), stack.site(values=False)))
