@@ -1,4 +1,4 @@
-"""The ledger against figures that the allocator of torch's CUDA build gave for the same calls."""
+"""The ledger. But for expandable segments, which need a driver, these tests pass on the oracle too."""
 
 import pytest
 import torch

@@ -17,6 +17,7 @@ from pathlib import Path
 from drygpu.launch import environment
 from drygpu.launch.slurm import hosts, variables
 from drygpu.launch.slurm.request import NotEmulated, Request, gpu_count
+from drygpu.protocol import shapes
 from drygpu.protocol.status import Refusal
 from drygpu.settings import Settings
 
@@ -118,11 +119,17 @@ def _folder(settings: Settings) -> Path:
 
 
 def _task_variables(step: Request, nodes: Sequence[int], settings: Settings) -> Iterator[dict[str, str]]:
-    ranks = itertools.count()
+    ranks, count = itertools.count(), sum(step.tasks_by_node())
+    live: Sequence[int] = range(count)
+    if settings.shapes_only and count > len(nodes):  # each task is a rank
+        live = shapes.live_ranks(settings, count, len(nodes))
+        settings = dataclasses.replace(settings, live_ranks=live)
+    elif settings.shapes_only and count == settings.nodes:
+        live = settings.live_nodes
     for position, (node, tasks) in enumerate(zip(nodes, step.tasks_by_node(), strict=True)):
         devices = environment.for_children(dataclasses.replace(settings, node=node))
         ranks_here = list(itertools.islice(ranks, tasks))
-        for local_rank in range(tasks):
+        for local_rank in (place for place, rank in enumerate(ranks_here) if rank in live):
             gpus = _visible_gpus(step, local_rank, settings)
             yield devices | variables.for_task(ranks_here, local_rank, position, node, gpus)
 

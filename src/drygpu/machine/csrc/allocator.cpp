@@ -53,6 +53,7 @@ static void tell_profiler(const Block& block, int64_t change) {
 static void free_block(void* context) {
   std::unique_ptr<Block> block(static_cast<Block*>(context));
   if (!block) return;
+  if (C10_UNLIKELY(block->large_and_real)) g_large_real_bytes -= block->requested;
   if (C10_UNLIKELY(block->loan)) note_free(*block);
   with_ledger(block->device, [&](Ledger& ledger) { ledger.remove(*block); });
   tell_profiler(*block, -static_cast<int64_t>(block->size));
@@ -78,6 +79,8 @@ static c10::DataPtr back_with(BlockPointer block, c10::DataPtr host) {
   note_allocation(*block);
   block->host = std::move(host);
   if (Values* values = C10_UNLIKELY(g_hollow_above) ? values_of(block->host) : nullptr) block->values = *values;
+  block->large_and_real = g_hollow_above && block->requested > kMiB && block->values != Values::kHollow;
+  if (C10_UNLIKELY(block->large_and_real)) g_large_real_bytes += block->requested;
   tell_profiler(*block, static_cast<int64_t>(block->size));
   Block* owned = block.release();
   return {owned->host.get(), owned, free_block, Device(kCuda, owned->device)};

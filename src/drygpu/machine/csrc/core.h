@@ -142,6 +142,7 @@ struct Block {
   DeviceIndex device = 0;
   Values values = Values::kReal;
   Role role = kActivations;
+  bool large_and_real = false;  // when it was allocated
 };
 
 compat::AllocatorInterface* gpu_allocator();

@@ -19,6 +19,14 @@ static bool is_large(c10::ScalarType dtype, size_t bytes, bool from_hollow = fal
   return g_hollow_above && bytes > (is_floating(dtype) ? g_hollow_above : for_integers);
 }
 
+// Quantized weights are integers too, and many. Once the GPUs hold this much in narrow ones, further ones are hollow.
+constexpr size_t kMostRealWeights = 512 * kMiB;
+static std::atomic<size_t> g_large_real_bytes{0};  // in blocks of more than 1 MiB
+
+static bool is_one_weight_too_many(c10::ScalarType dtype, size_t bytes) {
+  return bytes > kMiB && g_large_real_bytes > kMostRealWeights && dtype != at::kLong && dtype != at::kBool;
+}
+
 struct Hollow {
   void* data;
   size_t bytes;

@@ -21,7 +21,7 @@ static bool is_large_tensor(c10::SymIntArrayRef size, std::optional<c10::ScalarT
   if (C10_LIKELY(!g_hollow_above)) return false;
   size_t bytes = c10::elementSize(c10::dtype_or_default(dtype));
   for (int64_t length : C10_AS_INTARRAYREF_SLOW(size)) bytes *= length;
-  return is_large(c10::dtype_or_default(dtype), bytes);
+  return is_large(c10::dtype_or_default(dtype), bytes) || is_one_weight_too_many(c10::dtype_or_default(dtype), bytes);
 }
 
 static c10::Allocator* allocator_for(c10::SymIntArrayRef size, std::optional<c10::ScalarType> dtype) {

@@ -40,9 +40,11 @@ class ShapeGate {
     if (inputs.values == Values::kReal && !makes_tensors_ && !resizes_) return request.compute();
     if (!makes_tensors_ && !writes_) return read(request, inputs);
     bool hollow = inputs.values == Values::kHollow;
+    if (hollow && (!inputs.dense || is(kRewritten)))
+      if (IValue result = ask(inputs.dense ? "rewrite" : "with_sparse", {name_, list(request.arguments)});
+          !result.isNone())
+        return {result};
     if (!inputs.dense) return with_stand_ins(request, inputs, nullptr);
-    if (hollow && is(kRewritten))
-      if (IValue result = ask("rewrite", {name_, list(request.arguments)}); !result.isNone()) return {result};
 
     std::shared_ptr<const Plan> plan = plan_for(request, inputs);
     if (!plan->known) return with_stand_ins(request, inputs, nullptr);

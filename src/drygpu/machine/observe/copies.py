@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from drygpu.machine.nccl import link, pending
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.observe import fingerprint, history, layouts
 from drygpu.protocol import observations as seen
+from drygpu.protocol import records
 from drygpu.protocol.site import CallStack, Site
 
 _WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.")
@@ -74,7 +75,9 @@ def report(
     optimizer: Any,
     backward: CallStack,
     forwards: int = 0,
+    apart: Collection[str] = (),
 ) -> None:
+    """`apart` names the weights that are known to differ between the ranks, though their values are not."""
     groups, known = getattr(optimizer, "param_groups", ()), history.find(optimizer)
     settings = [{name: each for name, each in group.items() if isinstance(each, int | float)} for group in groups]
     weights = {name: layouts.local(each) for name, each in parameters.items()}
@@ -83,7 +86,7 @@ def report(
     note = seen.Weights(
         model,
         moment,
-        {name: fingerprint.of(each) for name, each in weights.items()},
+        {name: records.rank() if name in apart else fingerprint.of(each) for name, each in weights.items()},
         Stack().site(values=False),
         {name: fingerprint.of(each, None if name in changed else _GLIMPSE) for name, each in gradients.items()},
         backward,

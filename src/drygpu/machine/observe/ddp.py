@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
-from drygpu.machine import core
+from drygpu.machine import core, values
 from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.observe import copies, fingerprint, ungraded
@@ -35,6 +35,8 @@ class Replica:
         self._unsynced: CallStack | None = None
         self._backward = CallStack()
         self._suspected: set[str] = set()
+        self._unreduced: set[str] = set()  # the parameters that were stepped with a gradient that DDP left alone
+        self._shares_by_hand = False
         self._trap: Any = None
         self._trap_steps = _TRAP_STEPS
         site = Stack().site(values=False)
@@ -76,6 +78,12 @@ class Replica:
         self._look_for_causes(ddp, with_gradient, reduced=self._forwards > forwards)
         self._report(parameters, (type(optimizer).__name__, next(iter(trained)), step), optimizer)
 
+    def see_call_by_hand(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Without values, any call of the program's own that could carry a weight or a gradient may keep them equal."""
+        if not self._shares_by_hand and (ddp := self._ddp()) is not None:
+            least = min((each.numel() for each in self._parameters(ddp).values()), default=0)
+            self._shares_by_hand = any(each.is_floating_point() and each.numel() >= least for each in tensors)
+
     def leaving(self) -> None:
         """A rank may load or average weights for itself at the end, so those count only if there is a suspect."""
         self._disarm()
@@ -104,7 +112,8 @@ class Replica:
         return {name: fingerprint.of(each) for name, each in parameters.items()}
 
     def _report(self, parameters: dict[str, torch.Tensor], moment: Hashable, optimizer: Any = None) -> None:
-        copies.report(self.key, moment, parameters, optimizer, self._backward, self._forwards)
+        apart = self._unreduced if values.shapes_only and not self._shares_by_hand else ()
+        copies.report(self.key, moment, parameters, optimizer, self._backward, self._forwards, apart)
 
     def _suspect(self, suspect: seen.Suspect) -> None:
         if suspect.what not in self._suspected:
@@ -113,6 +122,8 @@ class Replica:
 
     def _look_for_causes(self, ddp: Any, with_gradient: dict[str, torch.Tensor], *, reduced: bool) -> None:
         for name, parameter in with_gradient.items():
+            if not reduced or self._known.get(id(parameter)) is not parameter or id(parameter) not in self._reduced:
+                self._unreduced.add(name)
             if self._known.get(id(parameter)) is not parameter:
                 origin = core.origin(parameter) if type(parameter) is torch.nn.Parameter else None
                 self._suspect(seen.Suspect(self.key, "added", name, origin))

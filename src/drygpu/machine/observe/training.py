@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from drygpu.machine import patch
+from drygpu.machine import patch, values
 from drygpu.machine.nccl import announcements, link, mirror
+from drygpu.machine.nccl.collectives import Plan
+from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.observe import (
     batches,
     clipping,
@@ -53,6 +55,8 @@ def _install() -> None:
     announcements.collective.listeners.append(padding.see_collective)
     announcements.planned.listeners.append(cut_gradients.see_collective)
     announcements.planned.listeners.append(layouts.see_collective)
+    if values.shapes_only:
+        announcements.planned.listeners.append(_planned)
     announcements.posted.listeners.append(shared_files.see_calls)
     patch.observe(DistributedDataParallel, "_ddp_init_helper", after=_wrapping)
     patch.observe(DistributedDataParallel, "_pre_forward", before=_before_forward)
@@ -71,6 +75,12 @@ def _before_forward(caller: FrameType, ddp: Any, /, *inputs: Any, **named: Any) 
         replica.forward(ddp)
         if ddp.training and len(replica.members) > 1:
             batches.see_inputs(replica.key, replica.members, (inputs, named))
+
+
+def _planned(plan: Plan, members: tuple[int, ...], stack: Stack) -> None:
+    if stack.from_python and not stack.passes_through("/torch/nn/"):
+        for replica in list(_replicas.values()):
+            replica.see_call_by_hand((*plan.inputs, *plan.outputs))
 
 
 def _after_backward(caller: FrameType, *arguments: Any, **named: Any) -> None:

@@ -18,12 +18,12 @@ from drygpu.machine.rules.call import Call, Refusal, family, refusal
 class Trait(enum.IntFlag):
     """As `Trait` in csrc/shapes.cpp."""
 
-    CHOOSES = 1  # it returns indices beside its values, so it runs on stand-ins where that is cheap
+    CHOOSES = 1  # it returns indices or counts beside floating numbers, so it runs on stand-ins where that is cheap
     COUNTS = 2  # of a hollow tensor it gives 0 or False, so that `isnan().any()` finds nothing
     FINDS_INFINITIES = 4  # it never looks at made-up values
     INDEXES = 8  # real indices are checked even when nothing is computed
     REWRITTEN = 16  # its shape depends on a real mask, and it is called again with indices
-    OWN_SHAPES = 32  # it has no meta kernel, and its substitute is run on meta tensors
+    OWN_SHAPES = 32  # it has no meta kernel, so its substitute is run on meta tensors, or a table says it
 
 
 # The argument that holds the indices, the one that they point into, and the dimension or the argument that names it.
@@ -38,8 +38,16 @@ _INDICES: dict[str, tuple[str, str, int | str]] = {
 }
 _ADVANCED_INDEXING = ("index", "_index_put_impl")
 
+# Operators that lack a meta kernel, and the argument whose shape their result has.
+_SHAPED_LIKE = {
+    **dict.fromkeys(("_logcumsumexp", "_masked_softmax", "_sample_dirichlet", "_standard_gamma_grad"), "self"),
+    **dict.fromkeys(("multi_margin_loss_backward", "multilabel_margin_loss_backward"), "self"),
+    "_ctc_loss_backward": "log_probs",
+    "_masked_softmax_backward": "output",
+}
+
 _FAMILIES = {
-    Trait.CHOOSES: ("topk", "sort", "kthvalue", "mode", "max", "min", "median", "nanmedian"),
+    Trait.CHOOSES: ("topk", "sort", "kthvalue", "mode", "max", "min", "median", "nanmedian", "histc"),
     Trait.COUNTS: ("any", "count_nonzero", "sum"),
     Trait.FINDS_INFINITIES: ("_amp_foreach_non_finite_check_and_unscale",),
     Trait.INDEXES: (*_INDICES, *_ADVANCED_INDEXING),
@@ -57,6 +65,7 @@ _ABOUT_VALUES = re.compile(
 
 
 def install() -> None:
+    torch.backends.mha.set_fastpath_enabled(False)  # it makes nested tensors, which cannot be hollow
     for name, entry in schema.table().items():
         if (entry.has("CPU") or name in _COMPOSITES_THAT_COMPUTE) and family(name) not in _READ_NO_VALUES:
             core.native.gate_on_cpu(f"aten::{name}".encode())
@@ -70,7 +79,7 @@ def _traits(op: str) -> int:
         return 0
     if name in ("index.Tensor", "masked_select"):
         traits |= Trait.REWRITTEN
-    if name in SUBSTITUTES and not _has_meta_kernel(op):
+    if (name in SUBSTITUTES or family(op) in _SHAPED_LIKE) and not _has_meta_kernel(op):
         traits |= Trait.OWN_SHAPES
     return int(traits)
 
@@ -81,7 +90,9 @@ def _has_meta_kernel(op: str) -> bool:
 
 
 @core.answers("shapes")
-def _shapes_by_substitute(op: str, given: Sequence[Any]) -> tuple[Any, ...]:
+def _own_shapes(op: str, given: Sequence[Any]) -> tuple[Any, ...]:
+    if like := _SHAPED_LIKE.get(family(op)):
+        return (torch.empty_like(Call(op, given)[like]),)
     pairs = list(zip(schema.schema_of(op).arguments, given, strict=True))
     function = SUBSTITUTES[op.removeprefix("aten::")][0]
     with torch.device("meta"):
@@ -110,6 +121,27 @@ def _with_indices_for_masks(op: str, given: Sequence[Any]) -> torch.Tensor | Non
             else:
                 return None  # the kernel says what is wrong
         return torch.ops.aten.index.Tensor(source, indices)
+
+
+@core.answers("with_sparse")
+def _with_sparse(op: str, given: Sequence[Any]) -> torch.Tensor | None:
+    """The calls of sparse gradients and graphs in which a hollow tensor meets a sparse one. None for any other."""
+    call = Call(op, given)
+    if call["self"] is None or (call["self"].layout != torch.strided and call.family != "mm"):
+        return None
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        if call.name == "add_.Tensor" and call["self"].shape == call["other"].shape:
+            return call["self"]
+        if call.name == "sparse_mask" and call["self"].shape == call["mask"].shape:
+            result = call["mask"].to(call["self"].dtype, copy=True)
+            values.make_up(result._values() if result.is_sparse else result.values())
+            return result
+        left, right = (call["mat1"], call["mat2"]) if call.name == "addmm" else (call["self"], call["mat2"])
+        if call.name in ("mm", "addmm") and left.dim() == right.dim() == 2 and left.shape[1] == right.shape[0]:
+            result = torch.empty(left.shape[0], right.shape[1], dtype=right.dtype, device=right.device)
+            values.make_up(result)
+            return result
+    return None
 
 
 @core.answers("check_indices")

@@ -18,6 +18,22 @@ from drygpu.protocol.site import site_at
 def install() -> None:
     for name in ("numpy", "tolist"):  # they read a tensor's memory without an operator
         patch.wrap(torch.Tensor, name, _with_stand_ins)
+    patch.when_imported("torch.distributions.distribution", _spare_distributions)
+
+
+def _spare_distributions(module: Any) -> None:
+    """A distribution checks its parameters, and made-up probabilities do not add up to 1."""
+
+    def trusting(initialize: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(initialize)
+        def __init__(self: Any, *arguments: Any, **named: Any) -> None:
+            if values.of(*(each for each in vars(self).values() if isinstance(each, torch.Tensor))):
+                arguments, named = arguments[:2], named | {"validate_args": False}
+            initialize(self, *arguments, **named)
+
+        return __init__
+
+    patch.wrap(module.Distribution, "__init__", trusting)
 
 
 @core.answers("made_up_read")
