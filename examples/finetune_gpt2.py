@@ -1,9 +1,10 @@
 """Fine-tune distilgpt2 for a few steps: on the CPU with `python`, or on every GPU with `torchrun`.
 
-The global batch is the same either way and dropout is off, so the losses are too.
+The global batch is the same either way and dropout is off unless `--dropout` is given, so the losses are too.
 """
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -31,7 +32,8 @@ if len(TEXTS) % world:
 
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 tokens = tokenizer(TEXTS[rank::world], max_length=LENGTH, truncation=True, return_tensors="pt").input_ids.to(device)
-model = AutoModelForCausalLM.from_pretrained(MODEL, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0).to(device).train()
+rates = {} if "--dropout" in sys.argv else {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+model = AutoModelForCausalLM.from_pretrained(MODEL, **rates).to(device).train()
 if distributed:
     model = DistributedDataParallel(model, device_ids=[device.index])
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)

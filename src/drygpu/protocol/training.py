@@ -130,6 +130,9 @@ class Step(NamedTuple):
     clues: list[Clue]
 
 
+PRINTED = 0  # the column of a Read whose numbers are Python's own, and were printed
+
+
 class Read(NamedTuple):
     """The program took numbers out of a tensor."""
 

@@ -14,6 +14,8 @@ _BY_SAMPLE = "In both runs it normalised each sample by itself instead, and its 
 
 def notes(ours: Trace, theirs: Trace) -> list[str]:
     changes = {each.what: each.numbers for each in reversed([*ours.remarks(Changed), *theirs.remarks(Changed)])}
+    if not any(each.what == "batch norm" for each in ours.remarks(Changed)) and "synchronized batch norm" in changes:
+        changes.pop("batch norm", None)
     sentences = {
         "dropout": "Dropout was switched off in both runs.",
         "noise": "Random numbers that a module draws in `forward` were constant in both runs.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import re
 from collections.abc import Callable, Iterable
 
@@ -14,7 +15,6 @@ from drygpu.protocol.site import CallStack, Site
 _WORLD = re.compile(
     r"world|\bn_?gpus?\b|num_(gpus|devices|processes|replicas|ranks)|device_count|nprocs|\b[dt]p_size", re.I
 )
-_READS = ("item", "tolist", "float", "int", "numpy")
 _LOSS_METHODS = ("training_step", "compute_loss")  # where a trainer calls backward, the loss comes from these
 
 
@@ -48,7 +48,8 @@ def made_by(flow: Flow, line: Site) -> Callable[[ast.AST], bool]:
         return lambda node: False
     scope, calls = syntax.scope_of(statement), [each for each in syntax.header(statement) if isinstance(each, ast.Call)]
     outermost = calls[0] if calls and isinstance(syntax.statement_of(statement), ast.Expr) else None
-    changed = {syntax.text(each) for each in (outermost.args[:1] if outermost else ())}
+    place = int(syntax.called(outermost) in ("gather", "gather_object"))  # of the argument that gets the result
+    changed = {syntax.text(each) for each in (outermost.args[place : place + 1] if outermost else ())}
     return lambda node: (
         node in calls
         or (
@@ -66,8 +67,7 @@ def feeds(flow: Flow, line: Site, upstream: Iterable[ast.AST]) -> bool:
 def bypasses(flow: Flow, line: Site, collectives: Iterable[Site]) -> bool:
     """Whether a model's output can reach a line without going through one of the collectives."""
     tests = [made_by(flow, each) for each in collectives]
-    starts = [each for each in syntax.header(flow.sources.at(line)) if syntax.called(each) in _READS]
-    starts = starts or syntax.header(flow.sources.at(line))
+    starts = syntax.header(flow.sources.at(line))
 
     def is_open(node: ast.AST) -> bool:
         return not any(test(node) for test in tests)
@@ -79,7 +79,7 @@ def _calls_a_module(flow: Flow, node: ast.AST) -> bool:
     if not isinstance(node, ast.Call) or syntax.is_library(node.func) or flow.callees(node):
         return False
     is_member = syntax.word(syntax.receiver(node)) == "self" or syntax.called(node) in ("module", "forward", "model")
-    return is_member or isinstance(node.func, ast.Name)
+    return is_member or (isinstance(node.func, ast.Name) and not hasattr(builtins, node.func.id))
 
 
 def ran_between(flow: Flow, earlier: CallStack, later: CallStack) -> list[ast.AST]:

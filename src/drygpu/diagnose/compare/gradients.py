@@ -18,6 +18,8 @@ from drygpu.protocol.site import Site
 
 _REDUCTIONS = {"sum", "mean", "numel", "len", "norm", "count_nonzero"}
 _STATISTICS = {"std", "var", "std_mean", "var_mean", "median", "cov", "quantile", "corrcoef", "cdist", "pdist"}
+_REDUCTION_SETTINGS = ("set_gradient_divide_factor", "set_reduce_scatter_divide_factor", "register_comm_hook")
+_NOTICEABLE = 0.03  # of the whole gradient
 _OFFSET = re.compile("rank|offset|start")
 _UNKNOWN = "Look for what depends on the number of ranks, or on several samples at once, on the way to the gradients."
 
@@ -50,6 +52,23 @@ class Evidence:
     @functools.cached_property
     def names(self) -> list[str]:
         return self.differing(self.stage) or []
+
+    @property
+    def is_all(self) -> bool:
+        """A gradient that is too small to be judged does not count as an exception."""
+        values = self.theirs.values(self.stage)
+        least = _NOTICEABLE * numbers.length(*values.values())
+        noticeable = {name for name, value in values.items() if numbers.length(value) > least}
+        return noticeable <= set(self.names) and 2 * len(self.names) > len(values)
+
+    @property
+    def splits_samples(self) -> bool:
+        """Whether each rank has a part of every sample, as in sequence parallelism."""
+        ours, theirs = (
+            {row for step in view.moment.steps.values() for row in step.samples.rows}
+            for view in (self.ours, self.theirs)
+        )
+        return len(ours) > len(theirs) and ours.isdisjoint(theirs)
 
     @functools.cached_property
     def unshared(self) -> list[str]:
@@ -110,11 +129,7 @@ def how(evidence: Evidence) -> str:
     ours, theirs, names = evidence.ours, evidence.theirs, evidence.names
     is_clipped = evidence.differing("unclipped") == []
     noun, values = "clipped gradient" if is_clipped else "gradient", theirs.values(evidence.stage)
-    # One that is too small to be judged does not count as an exception.
-    noticeable = [
-        name for name, value in values.items() if numbers.length(value) > 0.03 * numbers.length(*values.values())
-    ]
-    is_all = set(noticeable) <= set(names) and 2 * len(names) > len(values)
+    is_all = evidence.is_all
     subject = (
         f"every {noun}" if is_all else f"the {noun} of {'only ' * (len(names) < len(values))}{numbers.listed(names)}"
     )
@@ -145,7 +160,9 @@ def unknown(evidence: Evidence) -> Cause:
         related += [made.location(f"makes `{evidence.names[-1]}`")] if made else []
     if line := evidence.ours.moment.step.backward.innermost:
         related.append(line.location("the backward pass"))
-    return Cause("", None, _UNKNOWN, tuple(related))
+    return Cause(
+        "The loss agrees." if evidence.has_same_loss else "The loss differs too.", None, _UNKNOWN, tuple(related)
+    )
 
 
 def _clipping(evidence: Evidence) -> Cause | None:
@@ -186,8 +203,12 @@ def _after_backward(evidence: Evidence) -> Cause | None:
     reductions = [
         line for line in reductions if "grad" in syntax.text(evidence.flow.sources.at(line) or ast.Pass(), 200)
     ]
-    edits = [each for each in evidence.before_step if "grad" in syntax.text(code.changes_in_place(each) or ast.Pass())]
-    edits = [each for each in edits if not syntax.called(each).startswith("clip_grad")]
+    edits = [
+        each
+        for each in evidence.before_step
+        if not syntax.called(each).startswith("clip_grad")
+        and any(syntax.word(source) == "grad" for source in evidence.flow.upstream(code.changes_in_place(each)))
+    ]
     ranks = len(evidence.ours.moment.steps)
     if evidence.has_ratio(ranks) and reductions:
         why = "They are summed over the ranks" + (" a second time." if is_right else ", and not averaged.")
@@ -262,12 +283,12 @@ def _combined_wrongly(evidence: Evidence) -> Cause | None:
 
 
 def _missing_offset(evidence: Evidence) -> Cause | None:
-    if evidence.has_same_loss or not evidence.gathers:
+    if evidence.has_same_loss or not (evidence.gathers or evidence.splits_samples):
         return None
     counting = [each for each in evidence.loss if syntax.called(each) in ("arange", "eye", "diagonal", "diag")]
     local = [each for each in counting if not _OFFSET.search(syntax.text(syntax.statement_of(each), 400))]
-    why = "This counts from zero on every rank, while the gathered tensor has each rank's rows at another place."
-    return Cause.among(local, why, "Add `rank * len(local_batch)`.")
+    why = "This counts from zero on every rank, while each rank's share begins at another place."
+    return Cause.among(local, why, "Add the rank times the length of a share.")
 
 
 def _never_combined(evidence: Evidence) -> Cause | None:
@@ -311,9 +332,12 @@ def _constant_factor(evidence: Evidence) -> Cause | None:
     ):
         why = f"The gradients of {ours.step.backwards} backward passes are summed, and not averaged."
         return Cause.among([ours.step.backward.innermost], why, "Divide each loss by the number of passes in a step.")
-    hooks = [clue.line for clue in ours.clues("reduction") if clue.value]
+    hooks: list[ast.AST | Site | None] = [clue.line for clue in ours.clues("reduction") if clue.value]
+    hooks = hooks or [*evidence.flow.sources.calls(*_REDUCTION_SETTINGS)]
     if found := Cause.among(hooks, "This reduction scales them.", "Average the ranks' gradients exactly once."):
         return found
+    if not evidence.is_all:
+        return None
     scalings = code.scalings_by_world([*evidence.loss, *evidence.before_step])
     why = "DDP and FSDP average the gradients themselves, and the number of GPUs is applied here as well."
     if found := Cause.among(scalings, why, "Give each rank's loss the size that the whole batch's has on one GPU."):
@@ -336,6 +360,20 @@ def _constant_factor(evidence: Evidence) -> Cause | None:
     )
 
 
+def _some_scaled(evidence: Evidence) -> Cause | None:
+    """As when the experts of a mixture are divided among the ranks, and the rest of the model is under DDP."""
+    ranks, wholes = len(evidence.ours.moment.steps), evidence.theirs.wholes(evidence.stage)
+    if evidence.is_all or len(evidence.names) == len(wholes) or not evidence.has_ratio(ranks, 1 / ranks):
+        return None
+    scalings = code.scalings_by_world(evidence.before_step)
+    made = [each.made for name in evidence.names for each in evidence.pair.pairing.described.get(name, ())]
+    if evidence.has_ratio(ranks):
+        why = "These are summed over the ranks' losses, while the others are averaged."
+        return Cause.among(scalings or made, why, "Divide these gradients by the number of ranks.")
+    why = "These are averaged over ranks that each hold a share, which should be summed."
+    return Cause.among(scalings or made, why, "Sum these gradients over the ranks, or multiply them by their number.")
+
+
 def _mean_of_means(evidence: Evidence) -> Cause | None:
     counts = collections.defaultdict(list)
     for clue in evidence.ours.moment.clues("mean loss"):
@@ -349,6 +387,10 @@ def _mean_of_means(evidence: Evidence) -> Cause | None:
 
 def _couples_samples(evidence: Evidence) -> Cause | None:
     """A loss that is not a sum of one term for each sample changes with the split of the batch."""
+
+    inputs = {tuple(step.samples.histogram) for step in evidence.ours.moment.steps.values()}
+    if len(evidence.ours.moment.steps) > len(inputs) == 1 and not evidence.ours.moment.clues("pipeline"):
+        return None  # every rank has the whole batch
 
     def is_reduction(node: ast.AST) -> bool:
         axis = syntax.keyword(node, "dim") or syntax.keyword(node, "axis")
@@ -409,6 +451,7 @@ _RULES: list[Callable[[Evidence], Cause | None]] = [
     _cut,
     _custom_function,
     _constant_factor,
+    _some_scaled,
     _mean_of_means,
 ]
 # These rest on the source alone, and on nothing that was measured.

@@ -66,7 +66,7 @@ class _Judge:
             problem = None  # it only says that the samples differ
         problems = [each for each in (problem, self._metrics.problem) if each]
         findings = [*of_epochs, *(each.finding for each in problems)]
-        notes = [*self._notes, *filter(None, [self._settings.note])]
+        notes = [*self._notes, *filter(None, [self._settings.note, self._metrics.note])]
         retry = next(((each.retry, each.amount) for each in problems if each.retry), None)
         if retry is None and not findings and self._tolerance.has_crept:
             retry = ("nudged", self._rounding)

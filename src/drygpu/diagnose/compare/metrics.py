@@ -19,7 +19,7 @@ from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Location
 from drygpu.protocol.site import Site
-from drygpu.protocol.training import Read
+from drygpu.protocol.training import PRINTED, Read
 
 _OF_THE_MACHINE = re.compile(r"^(time|perf_counter|monotonic|elapsed_time|now|\w*memory\w*|mem_get_info|getpid)$")
 _SHOWS = {"print", "info", "log", "debug", "warning", "add_scalar", "write", "log_metric"}
@@ -60,6 +60,7 @@ class Metrics:
         self._flow, self._terms = flow, terms
         self.agreed: set[Site] = set()
         self.problem: Problem | None = None
+        self.note: str | None = None
         self._peaks: dict[Site, float] = {}
         self._behind = functools.cache(functools.partial(code.behind, flow))
 
@@ -75,7 +76,7 @@ class Metrics:
             apart = [pair for pair in zip(got, wanted, strict=True) if _gap(*pair) > tolerance]
             apart = [(one, other) for one, other in apart if not abs(one - other) <= tolerance * peak / 10]
             if not apart:
-                self.agreed.add(line)
+                self.agreed.add(line.whole_line)
             elif found := self._explain(pair, line, by_rank, apart, tolerance):
                 one, other = found[0]
                 when = f"After step {pair.number - 1}" if pair.number > 1 else "Before any step"
@@ -110,7 +111,7 @@ class Metrics:
             is_shared = len({_values(each) for each in by_rank.values()}) == 1
         else:
             is_shared = reads[0].is_reduced or not code.bypasses(self._flow, line, feeding)
-        is_same_split = ranks == len(pair.theirs.moment.turns) and reads[0].follows_evaluation
+        is_same_split = ranks == len(pair.theirs.moment.turns) and bool(evaluation) and line.column != PRINTED
         if not (is_same_split or (is_shared and (feeding or reads[0].is_reduced))):
             return None
         # The program may go on to divide a sum by the number of ranks, or one sum by another.
@@ -126,20 +127,25 @@ class Metrics:
             why = f"The ranks evaluate {counts[0]} samples together, and the data set has {counts[1]}."
             fix = "Give each sample to exactly one rank, as `sampler=range(rank, len(dataset), world_size)` does."
             return unscaled[0], Cause.at([ours[0].dealer], why, fix)
+        if not is_whole:
+            self.note = "An evaluation saw other inputs in each run, as random ones would be, so it was not compared."
+            return None
+        if len({each.count for each in ours}) > 1 and len(reads) == 1:
+            why = f"The ranks' shares have {' and '.join(str(each.count) for each in ours[:8])} samples."
+            return unscaled[0], Cause.at(feeding[:1], why, _WHOLE)
         return unscaled[0], Cause.at(feeding, "", _WHOLE)
 
     def _is_of_the_machine(self, line: Site) -> bool:
         return any(_OF_THE_MACHINE.match(syntax.called(each)) for each in self._behind(line))
 
     def _is_shown_as_is(self, line: Site) -> bool:
+        if line.column == PRINTED:
+            return True
         nodes = syntax.header(self._flow.sources.at(line))
         is_shown = any(syntax.called(each) in _SHOWS for each in nodes)
-        reads = [
-            each for each in nodes if syntax.called(each) in ("item", "float") or isinstance(each, ast.FormattedValue)
-        ]
-        return is_shown and bool(reads) and not any(isinstance(syntax.parent(each), ast.BinOp) for each in reads)
+        return is_shown and not any(isinstance(each, ast.BinOp) for each in nodes)
 
 
 def _unless(line: Site, cause: Cause) -> list[Location]:
     shown = {Site(each.file, each.line) for each in (cause.line, *cause.related) if each}
-    return [] if line in shown else [line.location("the number is read here")]
+    return [] if line.whole_line in shown else [line.location("the number is read here")]

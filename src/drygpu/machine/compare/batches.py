@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from drygpu.machine import patch
-from drygpu.machine.compare import noise, trace
+from drygpu.machine.compare import noise, tensors, trace
 from drygpu.machine.observe import history
 from drygpu.protocol import records, training
 from drygpu.protocol.site import Site
@@ -46,7 +46,7 @@ def install() -> None:
     patch.observe(DataLoader, "__init__", after=_built)
     patch.observe(DataLoader, "__iter__", before=_beginning)
     for kind in (DistributedSampler, Subset):
-        patch.observe(kind, "__init__", after=_note_maker)
+        patch.observe(kind, "__init__", after=tensors.note_maker)
     patch.wrap(DataLoader, "_index_sampler", lambda plain: property(functools.partial(_sampler, plain.fget)))
     patch.wrap(_MapDatasetFetcher, "fetch", _seeded_by_index)
 
@@ -57,11 +57,6 @@ def mark_training() -> None:
         if (not has_ended or path == next(reversed(_unmarked))) and records.is_new(_TRAINED, path):
             training.append(path, _TRAINED)
     _unmarked.clear()
-
-
-def _note_maker(caller: FrameType, result: None, subject: object, *arguments: Any, **named: Any) -> None:
-    made = history.of(subject, caller).made
-    made += [] if made else filter(None, [history.user_site(caller)])
 
 
 def _made(subject: object) -> Site | None:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.optim import lr_scheduler
 
 from drygpu.machine import patch
-from drygpu.machine.compare import samples, sketches, steps, tensors, trace
+from drygpu.machine.compare import samples, scripting, sketches, steps, tensors, trace
 from drygpu.machine.nccl import announcements
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.observe import history
@@ -29,8 +29,10 @@ def install() -> None:
     announcements.collective.listeners.append(_collective)
     for name in ("cross_entropy", "nll_loss"):
         patch.observe(functional, name, after=_class_loss)
+        scripting.keep(functional, name)
     for name in _ELEMENTWISE_LOSSES.split():
         patch.observe(functional, name, after=_elementwise_loss)
+        scripting.keep(functional, name)
     for scheduler in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
         patch.observe(scheduler, "step", before=_scheduling)
     patch.observe(torch.optim.Optimizer, "load_state_dict", before=_loading)

@@ -1,8 +1,11 @@
-"""Writes down the numbers that the user's code takes out of tensors."""
+"""Writes down the numbers that the user's code takes out of tensors, and those that it prints."""
 
 from __future__ import annotations
 
+import builtins
 import collections
+import linecache
+import re
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
@@ -15,10 +18,12 @@ from drygpu.machine.compare import samples, steps, tensors, trace
 from drygpu.machine.nccl import announcements
 from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol.site import Site
-from drygpu.protocol.training import Combined, Read
-from drygpu.usercode import is_user_file
+from drygpu.protocol.training import PRINTED, Combined, Read
+from drygpu.usercode import is_user_file, variables_of
 
 _MOST = 8  # numbers in one read, and reads of one line between two steps. More are data, and no summary
+
+_FIELD = re.compile(r"\{(\w+)[:=}]")  # a variable in an f-string
 
 _reads: collections.Counter[Site] = collections.Counter()
 _combining: set[Site] = set()
@@ -28,6 +33,7 @@ _reduced: dict[int, StorageWeakRef] = {}  # by address, which the weak reference
 def install() -> None:
     for name in ("item", "tolist", "__float__", "__int__", "numpy"):
         patch.observe(torch.Tensor, name, after=_read)
+    patch.observe(builtins, "print", before=_printing)
     announcements.collective.listeners.append(_collective)
     steps.step_listeners += [_reads.clear, _combining.clear, _reduced.clear]
 
@@ -52,9 +58,23 @@ def _read(caller: FrameType, result: Any, tensor: torch.Tensor, **named: Any) ->
     line = Site(caller.f_code.co_filename, caller.f_lineno)
     if tensor.numel() > _MOST or tensor.is_complex() or tensor.dtype == torch.bool or _reads[line] > _MOST:
         return
-    _reads[line] += 1
     values = tuple(map(float, result if isinstance(result, list) else getattr(result, "flat", [result])))
     is_plain = type(tensor) is torch.Tensor and not tensor.is_sparse
     is_reduced = is_plain and tensor.untyped_storage()._cdata in _reduced
-    follows_evaluation = samples.is_evaluating and not tensor.requires_grad
-    trace.write(Read(line, values if _reads[line] <= _MOST else None, is_reduced, follows_evaluation))
+    _write(Read(line, values, is_reduced, samples.is_evaluating and not tensor.requires_grad))
+
+
+def _printing(caller: FrameType, *shown: Any, **named: Any) -> None:
+    """The ranks may have combined their numbers in Python, after taking them out of tensors."""
+    file = caller.f_code.co_filename
+    line = Site(file, caller.f_lineno, PRINTED)
+    if samples.has_model_run and is_user_file(file) and _reads[line] <= _MOST:
+        names = _FIELD.findall(linecache.getline(file, caller.f_lineno))
+        shown += tuple(map(variables_of(caller).get, names)) if names else ()
+        if values := tuple(float(each) for each in shown if issubclass(type(each), float)):
+            _write(Read(line, values, False, samples.is_evaluating))
+
+
+def _write(read: Read) -> None:
+    _reads[read.line] += 1
+    trace.write(read if _reads[read.line] <= _MOST else read._replace(values=None))

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import random
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -16,10 +15,9 @@ import torch.utils._device
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from drygpu.machine import patch
-from drygpu.machine.compare import tensors, trace
+from drygpu.machine.compare import scripting, tensors, trace
 from drygpu.machine.nccl import announcements
 from drygpu.protocol.training import Changed
 from drygpu.usercode import frames_from
@@ -30,7 +28,6 @@ _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_d
 # What a draw inside a model gives instead. A half is a valid result of each, and zero would hide what it multiplies.
 _DRAWS = ((torch, "rand rand_like randn randn_like", 0.5), (torch, "bernoulli", 1), (torch.Tensor, "bernoulli_", 1))
 
-_replaced_norms: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _seeded_rank = 0
 
 
@@ -43,14 +40,18 @@ def install() -> None:
     announcements.joined.listeners.append(_seed_late_rank)
     for name in _DROPOUTS:
         patch.wrap(functional, name, functools.partial(_without_dropout, 1, "p", 0.5))
+        scripting.keep(functional, name, scripting.no_dropout)
     patch.wrap(functional, "scaled_dot_product_attention", functools.partial(_without_dropout, 4, "dropout_p", 0))
+    scripting.keep(functional, "scaled_dot_product_attention")
     patch.observe(nn.RNNBase, "__init__", after=_rnn_built)
     torch.utils._device._device_constructors()  # it remembers the factories, and must know the real ones
     for owner, names, value in _DRAWS:
         for name in names.split():
             patch.wrap(owner, name, functools.partial(_constant_in_models, value))
-    patch.wrap(_BatchNorm, "forward", functools.partial(_by_sample, Changed("batch norm")))
-    patch.wrap(nn.SyncBatchNorm, "forward", functools.partial(_by_sample, Changed("synchronized batch norm")))
+            scripting.keep(owner, name)
+    patch.wrap(functional, "batch_norm", _by_sample)
+    scripting.keep(functional, "batch_norm", scripting.norm_by_sample)
+    patch.wrap(nn.SyncBatchNorm, "forward", _unsynchronized)
     patch.observe(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", before=_scaling)
 
 
@@ -134,18 +135,26 @@ def _is_in_model(caller: FrameType) -> bool:
     return "_call_impl" in names and "training_step" not in names[: names.index("_call_impl")]
 
 
-def _by_sample(change: Changed, plain: Callable[..., Any]) -> Callable[..., Any]:
-    """The statistics of a batch depend on how it is split. Those of each sample do not, and scale it as well."""
+def _by_sample(plain: Callable[..., Any]) -> Callable[..., Any]:
+    def batch_norm(*arguments: Any, **named: Any) -> torch.Tensor:
+        if not (arguments[5] if len(arguments) > 5 else named.get("training")):
+            return plain(*arguments, **named)
+        if not is_dynamo_compiling():
+            trace.remark(Changed("batch norm"))
+        return scripting.norm_by_sample(*arguments, **named)
+
+    return functools.wraps(plain)(batch_norm)
+
+
+def _unsynchronized(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """The baseline may have a plain BatchNorm in its place."""
 
     def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
-        if not (self.training or self in _replaced_norms):
+        if not self.training:
             return plain(self, input)
         if not is_dynamo_compiling():
-            _replaced_norms.add(self)
-            trace.remark(change)
-        self._check_input_dim(input)
-        weight, bias = (each if each is None else each.to(input.dtype) for each in (self.weight, self.bias))
-        return torch.group_norm(input, 1, weight, bias, self.eps).to(input.dtype)
+            trace.remark(Changed("synchronized batch norm"))
+        return scripting.norm_by_sample(input, None, None, self.weight, self.bias, True, eps=self.eps)
 
     return functools.wraps(plain)(forward)
 

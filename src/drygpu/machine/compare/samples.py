@@ -96,7 +96,7 @@ def _calling(caller: FrameType, module: nn.Module, /, *arguments: Any, **named: 
 
 def _is_layer(module: nn.Module) -> bool:
     """One with weights and no parts, or a compiled model, inside which nothing can be seen."""
-    if "_orig_mod" in module._modules:
+    if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
         return True
     return bool(module._parameters) or "weight" in module.__dict__ if not module._modules else False
 

@@ -36,7 +36,7 @@ _has_read_checkpoint = False
 
 def install() -> None:
     patch.observe(torch.optim.Optimizer, "add_param_group", after=_given_parameters)
-    patch.observe(nn.Module, "__setstate__", after=_copied)
+    patch.observe(nn.Module, "__setstate__", after=tensors.note_maker)
     patch.observe(nn.Module, "_load_from_state_dict", before=_loading)
     patch.observe(torch, "load", before=_reading)
     for module, name in (("safetensors.torch", "load_file"), ("torch.distributed.checkpoint", "load")):
@@ -46,10 +46,6 @@ def install() -> None:
 def _given_parameters(caller: FrameType, result: None, optimizer: Any, *arguments: Any, **named: Any) -> None:
     if not any(each() is optimizer for each in waiting):
         waiting.append(weakref.ref(optimizer))
-
-
-def _copied(caller: FrameType, result: None, module: nn.Module, state: Any) -> None:
-    history.of(module, caller)
 
 
 def _reading(caller: FrameType, *arguments: Any, **named: Any) -> None:

@@ -11,6 +11,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -134,6 +135,12 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor | None:
     return core.host_view(tensor) if tensor.is_cuda else tensor.data
 
 
+def note_maker(caller: FrameType, result: None, subject: object, *arguments: Any, **named: Any) -> None:
+    """An observer that gives a history to what has none otherwise, such as a copied module or a sampler."""
+    made = history.of(subject, caller).made
+    made += [] if made else filter(None, [history.user_site(caller)])
+
+
 def given_to(stack: Stack) -> list[torch.Tensor]:
     """The program's own tensors in the call of a collective, where that call is made in Python."""
     return [each for each in stack.callers_variables() if isinstance(each, torch.Tensor)] if stack.from_python else []
@@ -192,7 +199,7 @@ def _of_model(model: nn.Module, held: dict[int, Any]) -> Iterator[Tracked]:
                 role, shape = "trained" if id(tensor) in held else "frozen", _shape(tensor)
                 yield Tracked(prefix + name, shape, role, weakref.ref(tensor), (id(module), name), made)
         for name, tensor in module._buffers.items():
-            if tensor is not None:
+            if tensor is not None and name != "num_batches_tracked":  # batch statistics are switched off
                 yield Tracked(prefix + name, _shape(tensor), "buffer", _buffer(module, name), (id(module), name), made)
 
 
@@ -203,7 +210,12 @@ def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
 def _buffer(module: nn.Module, name: str) -> Callable[[], Any]:
     """A buffer may be replaced at every step."""
     reference = weakref.ref(module)
-    return lambda: getattr(reference(), "_buffers", {}).get(name)
+
+    def current() -> Any:
+        buffers = getattr(reference(), "_buffers", {})
+        return buffers[name] if name in buffers else None  # noqa: SIM401, since a scripted module's has no `get`
+
+    return current
 
 
 def _flattened(model: nn.Module) -> dict[int, dict[str, tuple[tuple[int, ...], Any, tuple[int, Region]]]]:
