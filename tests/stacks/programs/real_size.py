@@ -40,7 +40,7 @@ assert takes(0, lambda: flash_attn_with_kvcache(new, k, v, new, new, cache_seqle
 with pytest.raises(RuntimeError, match="only support fp16 and bf16"):
     flash_attn_func(q.float(), k, v)
 
-del out
+out = None
 x = empty(65536, 8192)
 for norm, kept in (FusedLayerNorm(8192), 2), (FusedRMSNorm(8192, memory_efficient=True), 1):
     before = torch.cuda.memory_allocated()

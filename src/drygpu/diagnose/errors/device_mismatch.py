@@ -100,9 +100,8 @@ def _at_the_layer(failure: Failure, verdict: Verdict, tensor: Value, weight: Val
     """An activation that enters a layer on the next GPU lacks a move at the call, wherever it was computed."""
     why = "The layers are on different GPUs, and this call does not move the layer's input."
     placed = misplaced.explain(failure, weight, tensor.device)
-    moved = (
-        placed and placed.cause and dataclasses.replace(placed.cause, note=f"the layer is put on {weight.device} here")
-    )
+    move = placed.cause if placed else None
+    moved = move and dataclasses.replace(move, note=f"the layer is put on {weight.device} here")
     related = (located(tensor.origin, "the input is made here"), moved, *(placed.related if placed else ()))
     return Verdict(
         verdict.kind, failure.crash, why, "Move the input to the layer's device in this call.", NEUTRAL, None, related

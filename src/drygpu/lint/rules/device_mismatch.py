@@ -54,7 +54,8 @@ class DeviceMismatch(Rule):
             return
         if origin.how in ("load", "none"):
             return
-        if (placed := mismatch.other.placed_at) in self._bare and origin.site not in self._bare and stray.on_gpu:
+        placed = mismatch.other.placed_at
+        if placed and placed in self._bare and origin.site not in self._bare and stray.on_gpu:
             message = f"{placed.brief} is on the current GPU, {mismatch.other.device}, but meets {stray.device}."
             self.report(placed, message, "Put it on the device of the tensor that it meets.", crash=mismatch.site)
             return

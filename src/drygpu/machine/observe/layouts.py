@@ -125,7 +125,7 @@ def of(parameters: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, Layout]]:
 
 
 def _of_gradient(gradient: torch.Tensor | None) -> Iterator[Layout]:
-    if type(gradient) is torch.Tensor and gradient.layout == torch.strided:
+    if gradient is not None and type(gradient) is torch.Tensor and gradient.layout == torch.strided:
         summed = _summed.get(StorageWeakRef(gradient.untyped_storage()))
         if summed and gradient.storage_offset() in summed[0]:
             yield summed[1]
