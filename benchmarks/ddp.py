@@ -98,7 +98,7 @@ def ranks() -> None:
 
 def hang() -> None:
     last = max(rank["end"] for rank in job("hang", 2, virtual=True))
-    print(f"drygpu exited {time.time() - last:.2f} s after the ranks parted")
+    print(f"drygpu exited {time.time() - last:.2f} s after the ranks diverged")
 
 
 def launch(mode: str, folder: str, world: str) -> None:

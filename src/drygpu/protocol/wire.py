@@ -55,13 +55,13 @@ class Signature(NamedTuple):
     keys: tuple[str, ...] = ()  # those that a store lacks
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """The tensors that a rank put into a call, end to end: the bytes themselves, or the file that holds them."""
 
     offsets: tuple[int, ...] = ()
     data: bytes = b""
     file: str | None = None
-    values: Values = Values.REAL  # a hollow parcel has no bytes
+    values: Values = Values.REAL  # a hollow payload has no bytes
 
 
 class Part(NamedTuple):
@@ -69,7 +69,7 @@ class Part(NamedTuple):
     seat: int
     call: str  # as the user knows it: a barrier's signature says all_reduce
     signature: Signature
-    parcel: Parcel = Parcel()
+    payload: Payload = Payload()
     origin: Site | None = None  # where the tensor was allocated
 
 
@@ -182,7 +182,7 @@ class Patience(NamedTuple):
 
 class Done(NamedTuple):
     operation: int
-    parcels: tuple[tuple[Parcel, ...], ...]  # for each part, for each seat
+    payloads: tuple[tuple[Payload, ...], ...]  # for each part, for each seat
 
 
 class Free(NamedTuple):

@@ -29,7 +29,8 @@ def takes(gib, work):
 
 q, k, v = empty(4, 32768, 32, 128), empty(4, 32768, 8, 128), empty(4, 32768, 8, 128)  # q has 1 GiB
 out = takes(1, lambda: flash_attn_func(q, k, v, dropout_p=0.1, causal=True))
-takes(1.5 + 2 + 2, lambda: out.backward(out.detach()))  # the gradients, q's in float32, and k's and v's ungrouped
+# The gradients, q's in float32, and k's and v's ungrouped.
+takes(1.5 + 2 + 2, lambda out=out: out.backward(out.detach()))
 mask = torch.arange(32768, device="cuda") < torch.tensor([[32768], [32768], [1], [32767]], device="cuda")
 tokens, indices, starts, longest, _ = unpad_input(q, mask)
 assert starts.tolist() == [0, 32768, 65536, 65537, 98304]
@@ -40,7 +41,7 @@ assert takes(0, lambda: flash_attn_with_kvcache(new, k, v, new, new, cache_seqle
 with pytest.raises(RuntimeError, match="only support fp16 and bf16"):
     flash_attn_func(q.float(), k, v)
 
-out = None
+del out
 x = empty(65536, 8192)
 for norm, kept in (FusedLayerNorm(8192), 2), (FusedRMSNorm(8192, memory_efficient=True), 1):
     before = torch.cuda.memory_allocated()

@@ -97,7 +97,7 @@ def refusal(failure: Failure) -> Finding | None:
         fix = (
             "Make the same call, with the same shape and dtype, on every rank. Without TORCH_DISTRIBUTED_DEBUG=DETAIL, "
         )
-        fix += "drygpu names the line on which the ranks part."
+        fix += "drygpu names the line on which the ranks diverge."
         return failure.finding("collective-mismatch", failure.headline, made, fix)
     if rule == "variable":
         settings = [where(node) for node in failure.sources.nodes(record.call) if literal(node) == record.call]

@@ -1,4 +1,4 @@
-"""From a proved hang to its finding: who waits for whom, and the branch, loop or size on which they parted."""
+"""From a proved hang to its finding: who waits for whom, and the branch, loop or size on which they diverged."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from drygpu.diagnose import faults, rank_devices, skipped_layer
 from drygpu.diagnose.cluster import Call, Cluster, Knot, line_of, named, others, sentence
 from drygpu.diagnose.failure import located
 from drygpu.diagnose.hangs import groups, handled_error, pairing, skipped_unit, store_key_never_set, table
-from drygpu.diagnose.hangs.divergence import SOME_RANKS, Parting, choose, fork, partings
+from drygpu.diagnose.hangs.divergence import SOME_RANKS, Divergence, choose, divergences, fork
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import called, enclosing, header, text, where
 from drygpu.findings import Finding, Location
@@ -47,7 +47,7 @@ def explain(cluster: Cluster, knot: Knot, *, certain: bool) -> Finding:
         _skipped,
         _sizes,
         _ring,
-        _parted,
+        _diverged,
     )
     for rule in rules:
         with faults.guard(f"explaining a hang with {rule.__name__}"):
@@ -174,8 +174,8 @@ def _skipped_unit(cluster: Cluster, knot: Knot) -> Reason | None:
     message = f"Rank {rank} skipped `{unit.name}`, whose weights FSDP gathers from every rank when it runs."
     message = " ".join(filter(None, (message, skip.why, _scene(cluster, knot))))
     fix = "Run the layer on every rank, on an empty batch if need be, or let all ranks skip the same layers."
-    parted = None if skip.cause else _parted(cluster, knot)  # the unit may be called from outside its model
-    return Reason(SOME_RANKS, message, parted.cause if parted else skip.cause, fix, tuple(skip.related))
+    diverged = None if skip.cause else _diverged(cluster, knot)  # the unit may be called from outside its model
+    return Reason(SOME_RANKS, message, diverged.cause if diverged else skip.cause, fix, tuple(skip.related))
 
 
 def _skipped(cluster: Cluster, knot: Knot) -> Reason | None:
@@ -307,22 +307,22 @@ def _ring(cluster: Cluster, knot: Knot) -> Reason | None:
     return Reason(DEADLOCK, message, line_of(cycle[0].site), PAIR_UP, related)
 
 
-def _slips(cluster: Cluster) -> Iterator[tuple[Parting, Call, Call]]:
-    """Earlier calls that paired up from different lines: the ranks may have parted long before they hung."""
+def _slips(cluster: Cluster) -> Iterator[tuple[Divergence, Call, Call]]:
+    """Earlier calls that paired up from different lines: the ranks may have diverged long before they hung."""
     for one, other in pairing.strays(cluster):
-        found = partings(cluster, cluster.ranks[one.rank], one.site, cluster.ranks[other.rank], other.site)
+        found = divergences(cluster, cluster.ranks[one.rank], one.site, cluster.ranks[other.rank], other.site)
         if found and not pairing.is_filler(cluster, one) and not pairing.is_filler(cluster, other):
             yield found[0], one, other
 
 
-def _parted(cluster: Cluster, knot: Knot) -> Reason | None:
+def _diverged(cluster: Cluster, knot: Knot) -> Reason | None:
     call = knot.calls[0]
     one, other = cluster.ranks[call.rank], cluster.ranks[_absentee(cluster, knot)]
     if knot.mismatched:
         call, theirs = _camps(knot)
         one, other = cluster.ranks[call.rank], cluster.ranks[theirs.rank]
     at = one.position if one.call and one.call.part is call.part else call.site
-    found = partings(cluster, one, at, other, other.position)
+    found = divergences(cluster, one, at, other, other.position)
     message = _scene(cluster, knot)
     related = [line_of(other.position, f"rank {other.rank} {'is' if other.call else 'left'} here")]
     slip = next(_slips(cluster), None)
@@ -333,7 +333,7 @@ def _parted(cluster: Cluster, knot: Knot) -> Reason | None:
         return _unexplained(cluster, call, other.rank, message)
     best, rivals = choose(found)
     if best is None:
-        message += " Several places can make the ranks part, and the run does not show which one did."
+        message += " Several places can send the ranks different ways, and the run does not show which one did."
         return Reason(found[0].kind, message, None, _SAME_CALLS, (*rivals, *related))
     kind = pairing.KIND if _makes_it_later(cluster, call, other.rank) else best.kind
     fix = _SAME_CALLS if kind == pairing.KIND else best.fix

@@ -1,4 +1,4 @@
-"""Where two ranks parted: of the branches, jumps and loops between them, the one that the evidence supports best."""
+"""Where two ranks diverged: of the branches, jumps and loops between them, the one that the evidence supports best."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ _RERAISE = "Let the error end the job, or all_reduce a flag so that every rank s
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     score: int
     kind: str
     place: Location
@@ -73,7 +73,7 @@ class Parting:
         return self.score >= _DATA
 
 
-def choose(found: list[Parting]) -> tuple[Parting | None, list[Location]]:
+def choose(found: list[Divergence]) -> tuple[Divergence | None, list[Location]]:
     """The candidate that stands out, if one does, and the places of the others that come close."""
     best = found[0]
     close = [each for each in found if each.score > best.score - _CLEAR_LEAD]
@@ -83,14 +83,16 @@ def choose(found: list[Parting]) -> tuple[Parting | None, list[Location]]:
     return None if in_doubt else best, places
 
 
-def _are_nested(one: Parting, other: Parting) -> bool:
+def _are_nested(one: Divergence, other: Divergence) -> bool:
     """A test inside another test guards the same call, so the two are one candidate."""
     if not isinstance(one.construct, ast.If) or not isinstance(other.construct, ast.If):
         return False
     return one.construct in enclosing(other.construct) or other.construct in enclosing(one.construct)
 
 
-def partings(cluster: Cluster, one: Standing, at: CallStack, other: Standing, other_at: CallStack) -> list[Parting]:
+def divergences(
+    cluster: Cluster, one: Standing, at: CallStack, other: Standing, other_at: CallStack
+) -> list[Divergence]:
     """The candidates, best first."""
     found = [*_Side(cluster, one, at, other, other_at).candidates()]
     if other.state in ("waiting", "running") or other_at is not other.site:
@@ -142,7 +144,7 @@ class _Side:
         self._one, self._at, self._other, self._other_at = one, at, other, other_at
         self._fork = fork(at, other_at)
 
-    def candidates(self) -> Iterator[Parting]:
+    def candidates(self) -> Iterator[Divergence]:
         decorators: list[ast.expr] = []  # those of the function that this frame has called
         for depth, frame in reversed(list(enumerate(self._at.frames))):
             if (statement := self._sources.statement(frame)) is None:
@@ -157,9 +159,9 @@ class _Side:
             for decorator in decorators if depth >= self._fork else ():
                 if _runs_on_one_rank(decorator):
                     why = f"`@{text(decorator)}` runs this function on one rank only"
-                    yield Parting(_RANK, SOME_RANKS, where(decorator), why, _UNDECORATE)
+                    yield Divergence(_RANK, SOME_RANKS, where(decorator), why, _UNDECORATE)
 
-    def _in_frame(self, depth: int, frame: Caller, statement: ast.AST) -> Iterator[Parting]:
+    def _in_frame(self, depth: int, frame: Caller, statement: ast.AST) -> Iterator[Divergence]:
         theirs = self._other_at.frames[depth] if depth <= self._fork and depth < len(self._other_at.frames) else None
         their_line = theirs.line if theirs and _same_function(theirs, frame) else None
         path = self._at.lines[: depth + 1]
@@ -195,7 +197,7 @@ class _Side:
 
     def _branch(
         self, node: ast.AST, test: ast.AST, frame: Caller, been_here: bool, penalty: int, jump: ast.AST | None = None
-    ) -> Parting:
+    ) -> Divergence:
         sort = dependence(self._flow, test)
         score = {"rank": _POSSIBLE if been_here else _RANK, "data": _DATA, "agreed": _UNLIKELY, "none": 0}[sort]
         try:
@@ -213,9 +215,9 @@ class _Side:
             why += f", and it decides on the `{text(jump).split('(')[0].split()[0]}` on line {start(jump)[0]}"
         kind = UNEVEN if been_here and jump is not None and loop_of(jump) else SOME_RANKS
         fix = _EVERY_RANK if sort == "rank" else _AGREE
-        return Parting(score - penalty, kind, where(node), why, fix, None, measured, node)
+        return Divergence(score - penalty, kind, where(node), why, fix, None, measured, node)
 
-    def _loop(self, loop: Loop, frame: Caller, penalty: int) -> Parting:
+    def _loop(self, loop: Loop, frame: Caller, penalty: int) -> Divergence:
         if isinstance(loop, ast.While):
             return replace(self._branch(loop, loop.test, frame, True, penalty), kind=UNEVEN, fix=_AGREE)
         counts, settled = self._batches(frame.file, loop)
@@ -233,7 +235,7 @@ class _Side:
         why = f"the loop over `{text(loop.iter)}` {'does' if counts else 'need'} not run equally often on every rank"
         why += f" ({counts or differing})" if counts or differing else ""
         place = where(use, "this differs by rank") if use else where(loop)
-        return Parting(score - penalty, UNEVEN, place, why, _EVEN, where(loop, "the loop"), bool(counts))
+        return Divergence(score - penalty, UNEVEN, place, why, _EVEN, where(loop, "the loop"), bool(counts))
 
     def _batches(self, file: str, loop: ast.For | ast.AsyncFor) -> tuple[str | None, bool]:
         """How a DataLoader's length differed, and whether one was seen at all."""
@@ -277,9 +279,9 @@ def _runs_on_one_rank(decorator: ast.expr) -> bool:
     return (imported(decorator).rpartition(".")[2] or word(decorator)) in ON_ONE_RANK
 
 
-def _swallowed(handler: ast.AST, kind: str, penalty: int) -> Parting:
+def _swallowed(handler: ast.AST, kind: str, penalty: int) -> Divergence:
     why = f"a rank whose error this `{text(handler, 40).rstrip(':')}` swallows skips the call"
-    return Parting(_SWALLOWED - penalty, kind, where(handler), why, _RERAISE)
+    return Divergence(_SWALLOWED - penalty, kind, where(handler), why, _RERAISE)
 
 
 def _swallower(node: ast.AST, line: int) -> ast.AST | None:

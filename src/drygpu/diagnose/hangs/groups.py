@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
-from drygpu.diagnose.hangs.divergence import SOME_RANKS, partings
+from drygpu.diagnose.hangs.divergence import SOME_RANKS, divergences
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import NewGroup
 from drygpu.protocol.site import CallStack
@@ -65,6 +65,6 @@ def _slip(cluster: Cluster, counter: int, one: Standing, other: Standing) -> Sli
     call = line_of(site, "new_group is called here")
     same_line = site.lines == their_site.lines
     # From one line, the ranks are in different visits to it, so a branch around both may still be the cause.
-    found = partings(cluster, one, site, other, CallStack() if same_line else their_site)
+    found = divergences(cluster, one, site, other, CallStack() if same_line else their_site)
     found = [each for each in found if not same_line or each.is_strong]
     return Slip(counter, (one.rank, other.rank), message, found[0].place if found else line_of(site), call)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Call, Cluster, line_of, others
-from drygpu.diagnose.hangs.divergence import arm, choose, fork, guards, partings
+from drygpu.diagnose.hangs.divergence import arm, choose, divergences, fork, guards
 from drygpu.diagnose.source.flow import Flow, tensor_arguments
 from drygpu.diagnose.source.syntax import (
     Loop,
@@ -125,7 +125,7 @@ def _accidental(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _finding(cluster: Cluster, one: Call, other: Call, lead: str) -> Finding:
-    found = partings(cluster, cluster.ranks[one.rank], one.site, cluster.ranks[other.rank], other.site)
+    found = divergences(cluster, cluster.ranks[one.rank], one.site, cluster.ranks[other.rank], other.site)
     depth = fork(one.site, other.site)
     mine, theirs = (_at(call, depth, f"rank {call.rank} is here") for call in (one, other))
     best, rivals = choose(found) if found else (None, [])

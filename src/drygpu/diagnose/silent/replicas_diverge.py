@@ -48,11 +48,11 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
             ranks = [cluster.ranks[member] for member in replica.members]
             if drifted := _drifted(ranks, replica.key):
                 yield _finding(cluster, ranks, replica, drifted)
-            elif moments := _until_rates_part(_moments(ranks, replica.key)):
+            elif moments := _until_rates_differ(_moments(ranks, replica.key)):
                 yield _of_rates(cluster, replica, moments)
 
 
-def _until_rates_part(moments: list[list[Weights]]) -> list[list[Weights]]:
+def _until_rates_differ(moments: list[list[Weights]]) -> list[list[Weights]]:
     """Nothing if they agree at the last step. Shards have no copies whose drift would show it."""
     steps = [moment for moment in moments if moment[0].rates and len({len(each.rates) for each in moment}) == 1]
     differ = [len({frozenset(each.rates) for each in moment}) > 1 for moment in steps]

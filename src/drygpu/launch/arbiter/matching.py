@@ -86,8 +86,8 @@ class Slot:
         return [member for seat, member in enumerate(self.channel.members) if seat not in self.seats]
 
     @property
-    def parcels(self) -> tuple[wire.Parcel, ...]:
-        return tuple(self.seats[seat][1].parcel for seat in range(len(self.channel.members)))
+    def payloads(self) -> tuple[wire.Payload, ...]:
+        return tuple(self.seats[seat][1].payload for seat in range(len(self.channel.members)))
 
 
 class Job:
@@ -140,7 +140,7 @@ class Job:
     def withdraw(self, operation: Operation) -> None:
         for slot in operation.slots:
             del self._slots[slot.channel, slot.index]
-        operation.buffered, operation.unmatched = operation.unmatched, set()  # so that it brings no parcels
+        operation.buffered, operation.unmatched = operation.unmatched, set()  # so that it brings no payloads
         self._advance([operation])
 
     def lone_transfers(self) -> list[tuple[Operation, wire.Part]]:
@@ -152,8 +152,8 @@ class Job:
         for slot in rank.uncollected.pop(number, ()):
             slot.unread -= 1
             for operation, part in slot.seats.values() if not slot.unread else ():
-                if part.parcel.file:
-                    operation.rank.tell(wire.Free(part.parcel.file))
+                if part.payload.file:
+                    operation.rank.tell(wire.Free(part.payload.file))
 
     def abort(self, rank: Rank, reason: str) -> None:
         for operation in rank.open.values():
@@ -195,11 +195,11 @@ class Job:
     def _finish(self, operation: Operation) -> None:
         rank, number = operation.rank, operation.post.number
         del self.open[operation], rank.open[number]
-        parcels = tuple(() if slot in operation.buffered else slot.parcels for slot in operation.slots)
-        on_disk = [slot for slot, got in zip(operation.slots, parcels, strict=True) if any(each.file for each in got)]
+        payloads = tuple(() if slot in operation.buffered else slot.payloads for slot in operation.slots)
+        on_disk = [slot for slot, got in zip(operation.slots, payloads, strict=True) if any(each.file for each in got)]
         if on_disk:
             rank.uncollected[number] = on_disk
-        rank.tell(wire.Done(number, parcels))
+        rank.tell(wire.Done(number, payloads))
 
 
 def agree(one: wire.Part, other: wire.Part) -> bool:

@@ -15,7 +15,7 @@ MAX_ITEMS = 16  # of a list that are kept apart; more would slow each join, and 
 
 
 def join(one: Any, other: Any, since: int = 0) -> Any:
-    """`since` is the time when the paths parted."""
+    """`since` is the time when the paths split."""
     if one is other:
         return one
     if not (isinstance(one, Value) and isinstance(other, Value)):

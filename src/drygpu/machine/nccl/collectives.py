@@ -16,9 +16,9 @@ from drygpu.machine.nccl import layouts, payloads, refusals
 from drygpu.machine.nccl.reductions import Reduction
 from drygpu.protocol import records
 from drygpu.protocol.shapes import Values
-from drygpu.protocol.wire import Parcel, Signature
+from drygpu.protocol.wire import Payload, Signature
 
-Parcels = Sequence[Parcel]  # one for each seat
+Payloads = Sequence[Payload]  # one for each seat
 
 
 class Seat(NamedTuple):
@@ -39,7 +39,7 @@ class Plan:
     subject: Tensor  # the tensor that a finding speaks of
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    deliver: Callable[[Parcels], None]
+    deliver: Callable[[Payloads], None]
     reduction: Reduction | None = None
     peer: int | None = None  # a seat, for a send or a receive
     staged: bool = False  # NCCL copies the inputs to a flat buffer first, so their strides do not matter
@@ -49,11 +49,11 @@ class Plan:
         views = map(core.host_view if self.staged else layouts.memory, self.inputs)
         return [self.reduction.scaled(view) if self.reduction else view for view in views]
 
-    def filling(self, *, mirrored: bool) -> Callable[[Parcels], None]:
-        """`deliver`, for parcels that may have no values. It keeps the outputs alive, but not the inputs."""
+    def filling(self, *, mirrored: bool) -> Callable[[Payloads], None]:
+        """`deliver`, for payloads that may have no values. It keeps the outputs alive, but not the inputs."""
         outputs, deliver = self.outputs, self.deliver
 
-        def fill(sources: Parcels) -> None:
+        def fill(sources: Payloads) -> None:
             held = max(source.values for source in sources)
             if Values.HOLLOW in (held, values.of(*outputs)):
                 return values.make_up(*outputs)
@@ -73,7 +73,7 @@ def all_reduce(seat: Seat, tensors: Sequence[Tensor], reduction: Reduction, *, c
     signature = _checked("all_reduce", tensors, reduction, "dense" if coalesced else "contiguous")
     refusals.check_alike("all_reduce", tensors)
 
-    def deliver(sources: Parcels) -> None:
+    def deliver(sources: Payloads) -> None:
         # In a larger group the first to finish shares its sum, so that not every member reads every input.
         shared = seat.size > 3 and len(tensors) == 1
         for index, result in enumerate(map(layouts.memory, tensors)):
@@ -95,7 +95,7 @@ def reduce(seat: Seat, tensor: Tensor, reduction: Reduction, root: int) -> Plan:
     signature = _checked("reduce", [tensor], reduction)._replace(root=_root(seat, root))
     outputs = [tensor] if seat.number == root else []
 
-    def deliver(sources: Parcels) -> None:
+    def deliver(sources: Payloads) -> None:
         for output in outputs:
             reduction.run(sources, layouts.memory(output))
 
@@ -125,7 +125,7 @@ def all_gather(seat: Seat, outputs: Sequence[Tensor], tensor: Tensor) -> Plan:
         error = RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
         refusals.refuse(error, "leaf", "all_gather", leaves[0])
 
-    def deliver(sources: Parcels) -> None:
+    def deliver(sources: Payloads) -> None:
         for source, output in zip(sources, outputs, strict=True):
             payloads.unpack(source, core.host_view(output) if output.is_cuda else output)
 
@@ -152,7 +152,7 @@ def all_gather_flat(
         if coalesced:
             _warn_of_flat_strides("all_gather_into_tensor", output, tensor)
 
-    def deliver(sources: Parcels) -> None:
+    def deliver(sources: Payloads) -> None:
         for index, output in enumerate(outputs):
             for source, row in zip(sources, _rows(output, seat.size), strict=True):
                 payloads.unpack(source, row, index)
@@ -170,7 +170,7 @@ def gather(seat: Seat, outputs: Sequence[Tensor], tensor: Tensor, root: int, *, 
     else:
         _check_root_list("gather", outputs, tensor, seat)
 
-    def deliver(sources: Parcels) -> None:
+    def deliver(sources: Payloads) -> None:
         rows = _rows(outputs[0], seat.size) if flat else map(layouts.memory, outputs)
         for source, row in zip(sources, rows, strict=True):
             payloads.unpack(source, row)
@@ -184,7 +184,7 @@ def scatter(seat: Seat, output: Tensor, inputs: Sequence[Tensor], root: int) -> 
     if seat.number == root:
         _check_root_list("scatter", inputs, output, seat)
 
-    def deliver(sources: Parcels) -> None:
+    def deliver(sources: Payloads) -> None:
         payloads.unpack(sources[root], layouts.memory(output), seat.number)
 
     return Plan("scatter", signature, output, inputs, [output], deliver)
@@ -199,7 +199,7 @@ def reduce_scatter(seat: Seat, output: Tensor, inputs: Sequence[Tensor], reducti
         signature = signature._replace(counts=tuple(tensor.numel() for tensor in inputs))
         layouts.warn_if_misread("reduce_scatter", inputs, output)
 
-    def deliver(sources: Parcels) -> None:
+    def deliver(sources: Payloads) -> None:
         reduction.run(sources, core.host_view(output), skip=sources[0].offsets[seat.number])
 
     return Plan("reduce_scatter", signature, output, inputs, [output], deliver, reduction, staged=True)
@@ -213,7 +213,7 @@ def reduce_scatter_flat(seat: Seat, outputs: Sequence[Tensor], inputs: Sequence[
         refusals.check_multiple("reduce_scatter_tensor", tensor, output, seat.size)
         _warn_of_flat_strides("reduce_scatter_tensor", tensor, output)
 
-    def deliver(sources: Parcels) -> None:
+    def deliver(sources: Payloads) -> None:
         for index, output in enumerate(outputs):
             reduction.run(sources, layouts.memory(output), index, seat.number * output.nbytes)
 
@@ -228,7 +228,7 @@ def all_to_all(seat: Seat, outputs: Sequence[Tensor], inputs: Sequence[Tensor], 
     if not flat:
         refusals.check_alike("all_to_all", [*inputs, *outputs])
 
-    def deliver(sources: Parcels) -> None:
+    def deliver(sources: Payloads) -> None:
         for source, output in zip(sources, outputs, strict=True):
             payloads.unpack(source, layouts.memory(output), seat.number)
 

@@ -132,13 +132,13 @@ class MirroredGroup(GlooGroup):
     def submit(self, plan: Plan, tag: int) -> Any:
         pending.need((*plan.inputs, *plan.outputs))
         with pending.on_host():
-            parcel = link.current().outbox.pack(plan.host_inputs())
+            payload = link.current().outbox.pack(plan.host_inputs())
         channel, seat = group.channel_of(plan, self.name, self.seat, tag)
-        part = wire.Part(channel._replace(gloo=True), seat, plan.call, plan.signature, parcel)
+        part = wire.Part(channel._replace(gloo=True), seat, plan.call, plan.signature, payload)
         fill = group.filling(self.seat, plan, [plan], [part])
         operation = link.current().post([mirror.narrowed(part)], Stack())
         call = pending.Pending(
-            operation, plan.outputs, lambda: fill((operation.parcels or [()])[0]), group=self, device=0, awaited=True
+            operation, plan.outputs, lambda: fill((operation.payloads or [()])[0]), group=self, device=0, awaited=True
         )
         if plan.peer is None:  # a CPU tensor cannot be deferred, and torch's C++ does not call the Work's Python
             call.wait("host")

@@ -15,14 +15,14 @@ import torch.distributed as dist
 from drygpu.machine import core, roles
 from drygpu.machine.cuda import allowance
 from drygpu.machine.nccl import announcements, link, mirror, pending, refusals, variables, work
-from drygpu.machine.nccl.collectives import Parcels, Plan, Seat
+from drygpu.machine.nccl.collectives import Payloads, Plan, Seat
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.rules.dtypes import name_of
 from drygpu.protocol import wire
 from drygpu.protocol.observations import Communicator, GpuChoice
 from drygpu.protocol.shapes import Values
 
-_ZERO = wire.Parcel((0, 4), bytes(4))  # what a barrier reduces
+_ZERO = wire.Payload((0, 4), bytes(4))  # what a barrier reduces
 _DUPLICATE = (
     "NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details)\n"
     "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
@@ -227,7 +227,7 @@ class Group:
         self._last[lane] = operation = link.current().post(list(map(mirror.narrowed, parts)), stack, after)
 
         def deliver() -> None:
-            for fill, sources in zip(fillings, operation.parcels or (), strict=True):
+            for fill, sources in zip(fillings, operation.payloads or (), strict=True):
                 fill(sources)
 
         outputs = [output for plan in plans for output in plan.outputs]
@@ -243,12 +243,12 @@ class Group:
     def _part(self, plan: Plan, communicator: int | None, stack: Stack) -> wire.Part:
         """`communicator` is None for the one that a pair of ranks makes for its single sends and receives."""
         inputs = plan.host_inputs()
-        parcel = _ZERO if plan.call == "barrier" else link.current().outbox.pack(inputs)
+        payload = _ZERO if plan.call == "barrier" else link.current().outbox.pack(inputs)
         if plan.peer is None:
             announcements.collective(plan.call, inputs, mirror.among(self.seat.members), stack)
         number = 0 if communicator is None else communicator + (plan.peer is not None)
         channel, seat = channel_of(plan, self.name, self.seat, number)
-        return wire.Part(channel, seat, plan.call, plan.signature, parcel, core.origin(plan.subject))
+        return wire.Part(channel, seat, plan.call, plan.signature, payload, core.origin(plan.subject))
 
     def close(self, *, wait: bool) -> None:
         """Shutting a communicator down waits for what was enqueued on it. Aborting it does not."""
@@ -268,10 +268,10 @@ def meet(
 ) -> list[bytes]:
     """Block until every member is here, and return the word that each live one brought."""
     origin = None if subject is None else core.origin(subject)
-    part = wire.Part(channel, seat, call, wire.Signature("connect"), wire.Parcel(data=word), origin)
+    part = wire.Part(channel, seat, call, wire.Signature("connect"), wire.Payload(data=word), origin)
     operation = link.current().post([mirror.narrowed(part)], Stack())
     link.current().wait(operation, "host")
-    return [parcel.data for parcel in (operation.parcels or [()])[0]]
+    return [payload.data for payload in (operation.payloads or [()])[0]]
 
 
 def channel_of(plan: Plan, group: str, seat: Seat, number: int) -> tuple[wire.Channel, int]:
@@ -284,21 +284,21 @@ def channel_of(plan: Plan, group: str, seat: Seat, number: int) -> tuple[wire.Ch
     return wire.Channel(group, ends, "transfer", number), int(receives)
 
 
-def filling(seat: Seat, plan: Plan, batch: Sequence[Plan], parts: Sequence[wire.Part]) -> Callable[[Parcels], None]:
-    """What writes a call's outputs, given the parcels of the live ranks."""
+def filling(seat: Seat, plan: Plan, batch: Sequence[Plan], parts: Sequence[wire.Part]) -> Callable[[Payloads], None]:
+    """What writes a call's outputs, given the payloads of the live ranks."""
     members, me = seat
     source = plan.signature.root if plan.call in ("broadcast", "scatter") else None
     if plan.peer is not None and mirror.is_mirrored(members[plan.peer]):
         twin = _shifted(plan, batch)
         if twin is None:
             mirror.need_peer(members, me, plan.peer)
-        fill, echo = plan.filling(mirrored=True), parts[twin].parcel
+        fill, echo = plan.filling(mirrored=True), parts[twin].payload
         return lambda sources: fill([echo])
     if source is not None and mirror.is_mirrored(source):
         if not plan.subject.is_floating_point():  # such as sizes, token ids or a pickled object
             mirror.need(source, f"a {plan.call} of whole numbers from rank {source}")
         fill = plan.filling(mirrored=True)
-        return lambda sources: fill([wire.Parcel(values=Values.HOLLOW)])
+        return lambda sources: fill([wire.Payload(values=Values.HOLLOW)])
     if plan.peer is not None or mirror.live is None:
         return plan.filling(mirrored=False)
     fill = plan.filling(mirrored=source is None and len(mirror.among(members)) < len(members))

@@ -60,16 +60,16 @@ def _disown() -> None:
 
 
 class Operation:
-    """A posted call. `parcels` arrive when it has matched."""
+    """A posted call. `payloads` arrive when it has matched."""
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.parcels: Sequence[Sequence[wire.Parcel]] | None = None
+        self.payloads: Sequence[Sequence[wire.Payload]] | None = None
         self.error: str | None = None
 
     @property
     def ended(self) -> bool:
-        return self.parcels is not None or self.error is not None
+        return self.payloads is not None or self.error is not None
 
 
 class Link:
@@ -95,8 +95,8 @@ class Link:
     def post(self, parts: Sequence[wire.Part], stack: Stack, after: Sequence[Operation] = ()) -> Operation:
         operation = Operation(next(self._numbers))
         if self.socket is None:  # then every group has one member
-            sent = [part.parcel for part in parts if part.call == "send"]
-            operation.parcels = [(sent.pop(0) if part.call == "recv" and sent else part.parcel,) for part in parts]
+            sent = [part.payload for part in parts if part.call == "send"]
+            operation.payloads = [(sent.pop(0) if part.call == "recv" and sent else part.payload,) for part in parts]
             return operation
         announcements.posted(parts)
         self._posters.add(threading.get_ident())
@@ -125,7 +125,7 @@ class Link:
                     self.outbox.free(message.file)
                 elif operation := self._open.pop(message.operation, None):
                     if isinstance(message, wire.Done):
-                        operation.parcels = message.parcels
+                        operation.payloads = message.payloads
                     else:
                         operation.error = message.reason
 

@@ -77,11 +77,11 @@ def narrowed(part: wire.Part) -> wire.Part:
     return part._replace(channel=channel, seat=seats.index(part.seat), signature=signature)
 
 
-def widened(members: tuple[int, ...], parcels: Sequence[wire.Parcel]) -> Sequence[wire.Parcel]:
-    """A parcel for every member, from those of the live ones."""
-    if live is None or len(parcels) in (0, len(members)):
-        return parcels
-    return [parcels[position] for position in _models(members, live)]
+def widened(members: tuple[int, ...], payloads: Sequence[wire.Payload]) -> Sequence[wire.Payload]:
+    """A payload for every member, from those of the live ones."""
+    if live is None or len(payloads) in (0, len(members)):
+        return payloads
+    return [payloads[position] for position in _models(members, live)]
 
 
 def need(rank: int, what: str, instead: tuple[int, ...] = ()) -> NoReturn:

@@ -16,9 +16,9 @@ import torch
 
 from drygpu.machine import unsupported, values
 from drygpu.protocol.shapes import Values
-from drygpu.protocol.wire import Parcel
+from drygpu.protocol.wire import Payload
 
-_LARGEST_INLINE = 8 << 10  # bytes; the arbiter copies an inline parcel once for each member
+_LARGEST_INLINE = 8 << 10  # bytes; the arbiter copies an inline payload once for each member
 _MOST_IDLE_FILES = 16  # enough for the buckets of one step, without holding on to much of the disk
 
 
@@ -30,19 +30,19 @@ class Outbox:
         self._idle: list[str] = []
         self._numbers = itertools.count()
 
-    def pack(self, tensors: Sequence[torch.Tensor]) -> Parcel:
+    def pack(self, tensors: Sequence[torch.Tensor]) -> Payload:
         held = values.of(*tensors)
-        return Parcel(values=held) if held == Values.HOLLOW else self._pack(tensors)._replace(values=held)
+        return Payload(values=held) if held == Values.HOLLOW else self._pack(tensors)._replace(values=held)
 
-    def _pack(self, tensors: Sequence[torch.Tensor]) -> Parcel:
+    def _pack(self, tensors: Sequence[torch.Tensor]) -> Payload:
         tensors = [tensor.contiguous() for tensor in tensors]
         offsets = (0, *itertools.accumulate(tensor.nbytes for tensor in tensors))
         if offsets[-1] <= _LARGEST_INLINE or self._folder is None:
-            return Parcel(offsets, b"".join(map(_memory, tensors)))
+            return Payload(offsets, b"".join(map(_memory, tensors)))
         try:
             path = self._idle.pop()
         except IndexError:
-            path = os.path.join(self._folder, f"{os.getpid()}-{next(self._numbers)}.parcel")
+            path = os.path.join(self._folder, f"{os.getpid()}-{next(self._numbers)}.payload")
         try:
             with _opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
                 for tensor, offset in zip(tensors, offsets, strict=False):
@@ -50,7 +50,7 @@ class Outbox:
         except OSError as error:
             what = f"a collective of {offsets[-1]} bytes, because its temporary folder fails ({error.strerror})"
             unsupported.refuse(what, "Point TMPDIR at a folder with more room.")
-        return Parcel(offsets, file=path)
+        return Payload(offsets, file=path)
 
     def free(self, path: str) -> None:
         with contextlib.suppress(OSError):
@@ -62,36 +62,36 @@ class Outbox:
                 os.unlink(path)
 
 
-def unpack(parcel: Parcel, into: torch.Tensor, index: int = 0, skip: int = 0) -> None:
-    """Fill a host tensor from the parcel's tensor number `index`, less its first `skip` bytes."""
+def unpack(payload: Payload, into: torch.Tensor, index: int = 0, skip: int = 0) -> None:
+    """Fill a host tensor from the payload's tensor number `index`, less its first `skip` bytes."""
     if not into.is_contiguous():
         dense = torch.empty(into.shape, dtype=into.dtype, device="cpu")
-        unpack(parcel, dense, index, skip)
+        unpack(payload, dense, index, skip)
         into.copy_(dense)
         return
-    start, memory = parcel.offsets[index] + skip, _memory(into)
-    if start + len(memory) > parcel.offsets[-1]:
+    start, memory = payload.offsets[index] + skip, _memory(into)
+    if start + len(memory) > payload.offsets[-1]:
         raise EOFError("a rank sent less than the call that it matched")
-    if parcel.file is None:
-        memory[:] = parcel.data[start : start + len(memory)]
+    if payload.file is None:
+        memory[:] = payload.data[start : start + len(memory)]
     else:
-        _read(parcel.file, memory, start)
+        _read(payload.file, memory, start)
 
 
-def share(parcel: Parcel, result: torch.Tensor) -> None:
-    """Leave a result beside a parcel, for the members who have not yet worked it out. It goes when the parcel does."""
-    if parcel.file:
-        draft = f"{parcel.file}.{os.getpid()}"
+def share(payload: Payload, result: torch.Tensor) -> None:
+    """Leave a result beside a payload, for the members who have not yet worked it out. Both are freed together."""
+    if payload.file:
+        draft = f"{payload.file}.{os.getpid()}"
         with contextlib.suppress(OSError):  # the others then work the result out themselves
             with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
                 _write(descriptor, _memory(result), 0)
-            os.replace(draft, parcel.file + ".shared")
+            os.replace(draft, payload.file + ".shared")
 
 
-def take_shared(parcel: Parcel, into: torch.Tensor) -> bool:
-    if not parcel.file or not os.path.exists(parcel.file + ".shared"):
+def take_shared(payload: Payload, into: torch.Tensor) -> bool:
+    if not payload.file or not os.path.exists(payload.file + ".shared"):
         return False
-    _read(parcel.file + ".shared", _memory(into), 0)
+    _read(payload.file + ".shared", _memory(into), 0)
     return True
 
 

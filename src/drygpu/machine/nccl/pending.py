@@ -85,7 +85,7 @@ class Pending:
         link.current().wait(self.operation, how)
 
     def ready(self) -> bool:
-        return self.operation.parcels is not None
+        return self.operation.payloads is not None
 
     def writes(self, storage: int, start: int = 0, stop: int = 1 << 63) -> bool:
         return any(mine == storage and first < stop and start < last for mine, first, last in self._extents)
@@ -105,10 +105,10 @@ class Pending:
                 if not any(other.writes(storage) for other in _pending):
                     core.undefer(output)
             self._outputs, self._extents, self._deliver = [], [], None
-        if any(parcel.file for parcels in self.operation.parcels or () for parcel in parcels):
+        if any(payload.file for payloads in self.operation.payloads or () for payload in payloads):
             link.current().send(wire.Collected(self.operation.number))
-        if self.operation.parcels:
-            self.operation.parcels = ()
+        if self.operation.payloads:
+            self.operation.payloads = ()
 
 
 @contextlib.contextmanager

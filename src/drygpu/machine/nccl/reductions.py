@@ -13,7 +13,7 @@ import torch.distributed as dist
 from drygpu.machine import unsupported
 from drygpu.machine.nccl import payloads
 from drygpu.machine.nccl.sites import Stack
-from drygpu.protocol.wire import Parcel
+from drygpu.protocol.wire import Payload
 
 _CHUNK = 1 << 17  # elements: stays in the cache, and keeps the scratch memory small
 _COMBINE = {"PRODUCT": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum}
@@ -37,7 +37,7 @@ class Reduction(NamedTuple):
             return tensor
         return tensor * (self.factor.item() if isinstance(self.factor, torch.Tensor) else self.factor)
 
-    def run(self, sources: Sequence[Parcel], into: torch.Tensor, index: int = 0, skip: int = 0) -> None:
+    def run(self, sources: Sequence[Payload], into: torch.Tensor, index: int = 0, skip: int = 0) -> None:
         result = into if into.is_contiguous() else torch.empty(into.shape, dtype=into.dtype, device="cpu")
         flat = (torch.view_as_real(result) if result.is_complex() else result).view(-1)
         scratch = torch.empty(min(len(flat), _CHUNK), dtype=flat.dtype, device="cpu")
@@ -48,7 +48,7 @@ class Reduction(NamedTuple):
             into.copy_(result)
 
     def _run_chunk(
-        self, sources: Sequence[Parcel], chunk: torch.Tensor, scratch: torch.Tensor, index: int, skip: int
+        self, sources: Sequence[Payload], chunk: torch.Tensor, scratch: torch.Tensor, index: int, skip: int
     ) -> None:
         payloads.unpack(sources[0], chunk, index, skip)
         # Narrow floats are summed in float32: the CPU has no float8 arithmetic, and AVG must not overflow on the way.

@@ -1,4 +1,4 @@
-"""Where in the user's program a call is made, and the values there that may explain why ranks part."""
+"""Where in the user's program a call is made, and the values there that may explain why ranks diverge."""
 
 from __future__ import annotations
 
