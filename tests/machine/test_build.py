@@ -74,7 +74,7 @@ def test_a_failed_build_gives_its_first_error_and_keeps_the_log(tmp_path, monkey
 def test_a_cache_that_others_can_write_is_refused(home):
     home.mkdir()
     home.chmod(0o777)
-    with pytest.raises(SetupError, match="another user can write"):
+    with pytest.raises(SetupError, match="other users can write"):
         build.no_driver().locate()
 
 

@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from drygpu.machine.start import build, cache
@@ -34,7 +35,7 @@ class KeptFiles:
         # On the results' own file system a large file is kept by a link, and survives if drygpu is killed.
         home = os.getcwd() if os.access(".", os.W_OK) else None
         self._store = Path(tempfile.mkdtemp(prefix=".drygpu-kept-", dir=home)).resolve()
-        (self._store / "start").touch()
+        _mark_start(self._store)
         self.environment = {
             "LD_PRELOAD": ":".join(filter(None, [os.environ.get("LD_PRELOAD"), str(library)])),
             KEEP_IN: str(self._store),
@@ -61,6 +62,16 @@ class KeptFiles:
 
     def _restore(self, stored: Path, path: Path) -> list[str]:
         return (_put_back if self._put_back else _put_beside)(stored, path)
+
+
+def _mark_start(store: Path) -> None:
+    """A file that is newer than `start` is the run's own. File times move in ticks, so this waits for the next one."""
+    start, probe = store / "start", store / "probe"
+    start.touch()
+    probe.touch()
+    while probe.stat().st_mtime_ns <= start.stat().st_mtime_ns:
+        time.sleep(0.001)
+        probe.touch()
 
 
 def _put_beside(stored: Path, path: Path) -> list[str]:
