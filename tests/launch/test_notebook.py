@@ -74,6 +74,12 @@ def test_in_a_script_that_fails(here):
     assert done.stderr.endswith("drygpu: exercised GPU 0\n")
 
 
+def test_a_script_that_passes_lists_what_never_ran(here):
+    source = "import drygpu, torch\ndrygpu.enable()\ntorch.ones(1).cuda()\ndef validate(x):\n    return x.cuda()\n"
+    done = here.call(sys.executable, here.write("train.py", source))
+    assert done.returncode == 0 and "validate" in done.stderr, done.stderr
+
+
 def test_a_script_whose_thread_died_does_not_exit_with_zero(here):
     source = f"import drygpu, threading, torch\ndrygpu.enable()\n{MODEL}threading.Thread(target=lambda: {BUG}).start()"
     done = here.call(sys.executable, here.write("train.py", source))

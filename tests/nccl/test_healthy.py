@@ -276,3 +276,22 @@ def test_gloo_may_free_tensors_while_the_next_call_is_queued(expect):
         assert total.tolist() == [world, world]
     """
     expect("passed", None, source)
+
+
+def test_a_long_wait_keeps_no_tensor_alive(expect):
+    """Otherwise the peak of memory would depend on which rank is slower."""
+    source = """
+        import gc
+        def step():
+            total = torch.ones(1000, device=device)
+            time.sleep(rank)
+            dist.all_reduce(total)
+            return total.sum().item()
+        step()
+        gc.collect()
+        gc.disable()
+        before = torch.cuda.memory_allocated()
+        step()
+        assert torch.cuda.memory_allocated() == before
+    """
+    expect("passed", None, source)

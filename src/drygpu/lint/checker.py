@@ -9,7 +9,6 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -84,6 +83,8 @@ def _check_files(
     jobs = min(jobs or min(cores, _MAX_JOBS), len(paths) // (2 * FILES_PER_BATCH))
     if jobs <= 1:
         return {path: check_file(path) for path in paths}
+    from concurrent.futures import ProcessPoolExecutor  # cannot be imported at exit, when a script's report is made
+
     method = "fork" if sys.platform == "linux" else "spawn"  # macOS's system libraries do not survive a fork
     with ProcessPoolExecutor(jobs, multiprocessing.get_context(method)) as pool:
         return dict(zip(paths, pool.map(check_file, paths, chunksize=FILES_PER_BATCH), strict=True))

@@ -95,3 +95,13 @@ def test_torch_reads_the_recorded_history():
     assert __file__ in [frame["filename"] for frame in block["frames"]]
     assert sum(segment["total_size"] for segment in snapshot["segments"]) == torch.cuda.memory_reserved()
     assert "total_reserved" in _memory_viz.segsum(snapshot) and "3.0MiB" in _memory_viz.trace(snapshot)
+
+
+def test_the_history_is_recorded_on_a_thread_without_python_frames():
+    weight = torch.ones(7 * MIB, device="cuda", requires_grad=True)
+    weight.register_hook(lambda gradient: None)  # so that autograd's own thread runs the pass
+    torch.cuda.memory._record_memory_history()
+    weight.sin().sum().backward()
+    sizes = [each["size"] for each in torch.cuda.memory._snapshot()["device_traces"][0] if each["action"] == "alloc"]
+    torch.cuda.memory._record_memory_history(None)
+    assert sizes.count(weight.nbytes) >= 2  # the sine, and the gradient

@@ -121,7 +121,7 @@ def _used(token: int, site: int) -> tuple[str, str] | None:
 
 def _compiled_call() -> Location | None:
     """The user's line that entered torch.compile. The frames inside it may be the user's too."""
-    frames = usercode.frames_from(sys._getframe())
+    frames = usercode.frames_from(sys._getframe(1))
     entries = [frame for frame in frames if frame.f_code.co_filename.endswith("_dynamo/eval_frame.py")]
     return next(iter(usercode.user_stack(entries[-1])), None) if entries else None
 

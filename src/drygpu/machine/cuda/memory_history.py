@@ -69,7 +69,7 @@ def _record_legacy(enabled: bool, with_context: bool, most: int, *rest: Any) -> 
 
 @core.answers("allocation_stack")
 def _allocation_stack() -> int:
-    frames = ((each.f_code, each.f_lineno) for each in usercode.frames_from(sys._getframe(3)))
+    frames = ((each.f_code, each.f_lineno) for each in usercode.frames_from(sys._getframe())[3:])
     return _stacks.setdefault(tuple((code.co_filename, line, code.co_name) for code, line in frames), len(_stacks))
 
 

@@ -32,7 +32,9 @@ _MOST_OBJECTS = 50_000  # about a tenth of a second
 
 def others_could_post(waiting: Container[int], posters: Container[int], *, for_backward: bool) -> bool:
     """`for_backward`: an autograd thread is among the waiting, and so, in effect, is whoever called backward."""
-    for thread, top in sys._current_frames().items():
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]  # a frame that holds itself is a cycle, and keeps its callers' tensors alive
+    for thread, top in tops.items():
         running = top.f_code.co_name
         if thread in waiting or running == "_shutdown" or (for_backward and running == "_engine_run_backward"):
             continue
