@@ -127,6 +127,19 @@ HANGS = {
                 break
         dist.destroy_process_group()
     """),
+    "a stream that is handed the rank": (UNEVEN, 2, """
+        HELPERS
+        model, optimizer = trainer()
+        class Stream(torch.utils.data.IterableDataset):
+            def __init__(self, rank, world):
+                self.files = range(5)[rank::world]  # cause
+            def __iter__(self):
+                for _ in self.files:
+                    yield torch.randn(3)
+        for x in DataLoader(Stream(dist.get_rank(), world)):
+            update(model(x.to(device)).sum(), optimizer)
+        dist.barrier()
+    """),
     "a strided shard, beside an agreed early stop": (UNEVEN, 3, """
         HELPERS
         model, optimizer = trainer()

@@ -66,7 +66,7 @@ class Divergence:
 
     @property
     def sentence(self) -> str:
-        return f"They part because {self.why}." if self.measured else f"The likely reason is that {self.why}."
+        return f"They diverge because {self.why}." if self.measured else f"The likely reason is that {self.why}."
 
     @property
     def is_strong(self) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import ancestors, called, parent, scope_of, start, within, word
+from drygpu.diagnose.source.syntax import ancestors, called, is_library, parent, scope_of, start, within, word
 from drygpu.idioms import AGREEING_COLLECTIVES, COMPARISONS, GLOBAL_RANK_NAMES, OTHER_RANK_NAMES, RANK_VARIABLES
 
 Dependence = Literal["rank", "data", "agreed", "none"]
@@ -78,10 +78,25 @@ def rank_use(flow: Flow, *roots: ast.AST) -> ast.AST | None:
     def matters(node: ast.AST) -> bool:
         return called(node) not in _HARMLESS and not is_rank(flow, node)
 
-    for node in flow.upstream(*roots, through=matters, control=True):
-        if is_rank(flow, node) and not _names_a_device(node):
-            return node
-    return None
+    upstream = flow.upstream(*roots, through=matters, control=True)
+    uses = (node for node in upstream if is_rank(flow, node) and not _names_a_device(node))
+    nearest = next(uses, None)
+    while nearest and (receivers := _handed_to(flow, nearest)):  # a line that only passes the rank on is innocent
+        inside = next((use for use in uses if not receivers.isdisjoint(ancestors(use))), None)
+        if inside is None:
+            break
+        nearest = inside
+    return nearest
+
+
+def _handed_to(flow: Flow, node: ast.AST) -> set[ast.AST]:
+    """The user's functions and classes that get a value as an argument, just as it is."""
+    call = parent(node)
+    call = parent(call) if isinstance(call, ast.keyword) else call
+    if not isinstance(call, ast.Call) or is_library(call.func):
+        return set()
+    classes = (each for each in flow.sources.named(called(call)) if isinstance(each, ast.ClassDef))
+    return {*classes, *flow.callees(call)}
 
 
 def evaluate(flow: Flow, node: ast.AST, rank: int, seen: Mapping[str, str] | None = None, depth: int = 0) -> Any:
