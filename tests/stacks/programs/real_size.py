@@ -1,5 +1,6 @@
 """Under --shapes-only each stand-in takes tensors far larger than the host, and the real package's GPU memory."""
 
+import gc
 import importlib.util
 import resource
 
@@ -73,6 +74,7 @@ if importlib.util.find_spec("bitsandbytes"):
         assert (torch.cuda.memory_allocated() - before) / GIB == pytest.approx(size, abs=0.005)
         layer(x[:4096].half()).sum().backward()
         del layer
+        gc.collect()  # the layer and its weight refer to each other
 
 if importlib.util.find_spec("deepspeed"):
     import deepspeed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -39,7 +40,9 @@ def _into_last_argument(op: Callable[..., torch.Tensor], *arguments: Any) -> Non
 
 def _paged(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> torch.Tensor:
     """Managed memory, which PyTorch takes for a CPU tensor and does not count."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    count = math.prod(shape)
+    memory = torch.empty(count * dtype.itemsize // 4 + 1, dtype=torch.float32, device="cpu")  # only floats are hollow
+    tensor = memory.view(dtype)[:count].view(shape)
     tensor.is_paged, tensor.page_deviceid = True, device.index if device else 0
     return tensor
 

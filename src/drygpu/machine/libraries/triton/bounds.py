@@ -33,8 +33,8 @@ def _within(addresses: Any, spans: Sequence[Span]) -> Any:
 
 
 def _confined(pointers: Any, mask: Any, is_write: bool) -> Any:
-    """The mask, less the addresses that lie in none of the launch's tensors."""
-    addresses, active = np.broadcast_arrays(pointers.data, mask.data.astype(bool, copy=False))
+    """The mask, less the addresses that lie in none of the launch's tensors. A descriptor's mask is a bare array."""
+    addresses, active = np.broadcast_arrays(pointers.data, np.asarray(mask.data, bool))
     used = addresses[active]
     if _spans is None or not used.size:
         return mask
@@ -48,7 +48,8 @@ def _confined(pointers: Any, mask: Any, is_write: bool) -> Any:
         )
     effect = "writes were dropped" if is_write else "reads gave 0, where a GPU gives whatever lies there"
     records.write_note(f"The Triton kernel {_kernel} reached past the end of a tensor. Those {effect}.")
-    return interpreter.TensorHandle(active & _within(addresses, _spans), mask.dtype)
+    inside = active & _within(addresses, _spans)
+    return inside if isinstance(mask, np.ndarray) else interpreter.TensorHandle(inside, mask.dtype)
 
 
 def _guard(pointers_at: int, mask_at: int, is_write: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
