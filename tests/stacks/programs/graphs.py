@@ -34,6 +34,19 @@ def check_capture_computes_nothing():
     assert x.tolist() == [3, 3, 3] and y.tolist() == [6, 6, 6]
 
 
+def check_an_operator_that_does_not_declare_its_writes():
+    """FSDP's copy into its all-gather buffer is one."""
+    library = torch.library.Library("undeclared", "DEF")
+    library.define("fill(Tensor source, Tensor target) -> ()")
+    library.impl("fill", lambda source, target: (target.copy_(source), None)[1], "CUDA")
+    source, target = torch.ones(2, device="cuda"), torch.zeros(2, device="cuda")
+    graph, _ = captured(lambda: torch.ops.undeclared.fill(source, target))
+    assert target.tolist() == [0, 0]
+    source.fill_(3)
+    graph.replay()
+    assert target.tolist() == [3, 3]
+
+
 def check_host_values_are_fixed_but_pinned_memory_is_read():
     scale, pinned, back = torch.tensor(2.0), torch.ones(2).pin_memory(), torch.zeros(2).pin_memory()
     graph, _ = captured(lambda: back.copy_(pinned.cuda(non_blocking=True) * scale, non_blocking=True))

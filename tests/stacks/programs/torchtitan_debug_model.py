@@ -16,7 +16,8 @@ words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(16)
 words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
 words.save(str(assets / "tokenizer.json"))
 (assets / "tokenizer_config.json").write_text(json.dumps({"bos_token": "w1", "eos_token": "w2"}))
-(assets / "data/train.jsonl").write_text((json.dumps({"text": "w3 w4 w5 w6 " * 10}) + "\n") * 64)
+texts = (json.dumps({"text": "w3 w4 w5 w6 " * (5 + number)}) for number in range(64))
+(assets / "data/train.jsonl").write_text("\n".join(texts))
 
 init_logger()
 options = f"--module llama3 --config llama3_debugmodel --hf_assets_path {assets} --training.steps 4"

@@ -14,6 +14,7 @@ from drygpu.machine import core, unsupported
 from drygpu.machine.cuda.graph_replay import Draws, Memory, Step, Tape, View, wait_for_collectives
 
 aten = torch.ops.aten
+_BASIC = ("aten", "prim", "prims")
 _COPIES = (aten.copy_.default, aten._to_copy.default)
 _UNPINNED = (
     "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU tensor is pinned. "
@@ -31,9 +32,9 @@ def _tensors(*values: Any) -> list[Tensor]:
 
 
 def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    """The schemas of collectives, and of norms with running statistics, do not admit what they write."""
+    """Only torch's basic operators reliably declare what they write, and of those not the norms' running statistics."""
     for position, argument in enumerate(op._schema.arguments if isinstance(op, torch._ops.OpOverload) else ()):
-        if argument.is_write or argument.name.startswith("running_") or op.namespace == "c10d":
+        if argument.is_write or argument.name.startswith("running_") or op.namespace not in _BASIC:
             yield from _tensors(args[position] if position < len(args) else kwargs.get(argument.name))
 
 
