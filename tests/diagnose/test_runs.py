@@ -76,3 +76,16 @@ def test_of_two_methods_that_may_have_run_neither_is_the_cause(run_all, tmp_path
     )
     (finding,) = run_all([script])[script].findings
     assert (finding.cause, {place.line for place in finding.related}) == (None, {3, 5})
+
+
+def test_a_helper_that_only_computes_from_its_argument_is_not_the_cause(run_all, tmp_path):
+    script = tmp_path / "settings.py"
+    script.write_text(
+        "import torch\n"
+        "def duplicate(tensor):\n    return tensor.clone()\n"
+        "makers = {'gain': lambda: torch.rand(3)}\n"
+        "copies = list(map(duplicate, [makers['gain']()]))\n"
+        "torch.ones(3).cuda() * copies[0]\n"
+    )
+    (finding,) = run_all([script])[script].findings
+    assert (finding.cause, [place.line for place in finding.related]) == (None, [3])

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from drygpu.diagnose.failure import Value, located
 from drygpu.diagnose.misplaced import advice, attributes, family, missed, placed, registered, spellings
 from drygpu.diagnose.misplaced.verdict import DOUBTFUL, NEUTRAL, OMISSION, Verdict
-from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source import bindings, syntax
 from drygpu.diagnose.source.bindings import Binding
 from drygpu.diagnose.source.flow import Flow, operands
 
@@ -86,8 +86,25 @@ class Trace:
                 "Move it with `.to(other.device)` where the two meet.",
             )
             return Verdict("input-not-moved", located(tensor.origin), why, fix, NEUTRAL)
+        if node is not None and self._takes_after_an_argument(node):
+            why = "It has the device of what a helper was given, and the run does not show where that was chosen."
+            fix = f"Move it with `.to({advice.DEVICE})` where the two meet."
+            made = located(tensor.origin, "the helper computes it here")
+            return Verdict("device-mismatch", None, why, fix, DOUBTFUL, related=(made,))
         why, fix = "It is made there and never moved.", f"Move it with `.to({advice.DEVICE})`."
         return Verdict("input-not-moved", located(tensor.origin), why, fix, DOUBTFUL)
+
+    def _takes_after_an_argument(self, made: ast.AST) -> bool:
+        """Whether a function that has returned only computed the tensor from its arguments, as in `value.clone()`."""
+        scope, holder = syntax.scope_of(made), syntax.receiver(made)
+        if self.flow.running(scope) or spellings.is_factory(made) or spellings.is_move(made, self.flow):
+            return False
+        if isinstance(made, ast.Call) and holder is None and not syntax.imported(made.func).startswith("torch."):
+            return False  # a transform or a tokenizer makes a tensor of something else
+        given = [holder] if holder and not syntax.is_library(holder) else operands(made)
+        nodes = self.flow.upstream(*given, through=lambda node: syntax.scope_of(node) is scope)
+        names = {node.id for node in nodes if isinstance(node, ast.Name) and syntax.scope_of(node) is scope}
+        return "self" not in names and any(bindings.parameter(scope, name) for name in names)
 
     def _first(self, nodes: Iterable[ast.AST], known: Value | None = None) -> Verdict | None:
         return next(filter(None, (self._follow(node, known) for node in nodes)), None)
