@@ -52,11 +52,14 @@ def explain(failure: Failure) -> Finding | None:
     if weight := _registered(failure, single):
         cause, why, fix = _single_weights(failure, weight, half)
     else:
-        cause, why = _single_made(Flow(failure), single), "It gets that dtype here."
+        flow = Flow(failure)
+        cause, why = _single_made(flow, single), "It gets that dtype here."
         fix = (
             "Give it the dtype of what it meets (`dtype=x.dtype`), "
             "or keep the model in float32 and use `torch.autocast`."
         )
+        if any(_is_under_autocast(now) for _, now in flow.stack):
+            fix = "Autocast does not cast for this operator. Cast one operand with `.to(other.dtype)`."
     related = [located(cast, "the model is cast here"), located(half.origin, f"the {half.dtype} tensor is made here")]
     return failure.finding(_KIND, f"{message} {why}", cause, fix, related[:1] if cast else related)
 
@@ -161,7 +164,7 @@ def _single_made(flow: Flow, tensor: Value) -> Location | None:
             return family.assignment(hold.module, hold.attribute, failure)
     made = failure.sources.at(tensor.origin)
     if made is not None and not spellings.is_move(made, flow) and not syntax.called(made).endswith("_like"):
-        for node in flow.upstream(made):
+        for node in flow.upstream(made, through=lambda each: _may_pass_on_float32(flow, each)):
             held = flow.value(node)
             holds = list(family.plain_holds(held)) if held and held.is_tensor and held.dtype == "float32" else []
             if holds:
@@ -176,6 +179,15 @@ def _single_made(flow: Flow, tensor: Value) -> Location | None:
             ):
                 return syntax.where(node)
     return located(tensor.origin)
+
+
+def _may_pass_on_float32(flow: Flow, node: ast.AST) -> bool:
+    """Not a tensor of another dtype, nor a layer with weights, whose result has their dtype or autocast's."""
+    held = flow.value(node)
+    if held and held.is_tensor:
+        return held.dtype == "float32"
+    layer = flow.value(node.func) if isinstance(node, ast.Call) else None
+    return not (layer and layer.is_module and not layer.users and any(layer.state()))
 
 
 def _overflow(failure: Failure) -> Finding:
