@@ -541,6 +541,22 @@ def test_of_two_equal_guesses_neither_is_the_cause(cluster):
     assert set(outcome.marked) <= {place.line for place in finding.related}
 
 
+def test_a_buffer_of_the_exchanged_size_is_not_blamed_for_what_the_sender_has(cluster):
+    outcome = cluster("""
+        count = torch.tensor(3 if rank == 0 else 0, device=device)
+        dist.broadcast(count, src=0)
+        if rank == 0:
+            rows = torch.ones(3, 2, device=device)  # cause
+        else:
+            rows = torch.empty(count.item(), device=device)  # cause
+        dist.broadcast(rows, src=0)
+    """)
+    (finding,) = outcome.findings
+    assert (finding.kind, finding.cause) == (MISMATCH, None)
+    assert set(outcome.marked) <= {place.line for place in finding.related}
+    assert "Exchange" not in finding.fix
+
+
 @pytest.mark.parametrize("name", HANGS)
 def test_a_hang_is_proved_and_its_cause_named(expect, name):
     kind, ranks, source = HANGS[name]

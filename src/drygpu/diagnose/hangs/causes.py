@@ -11,9 +11,11 @@ from drygpu.diagnose.cluster import Call, Cluster, Knot, line_of, named, others,
 from drygpu.diagnose.failure import located
 from drygpu.diagnose.hangs import groups, handled_error, pairing, skipped_unit, store_key_never_set, table
 from drygpu.diagnose.hangs.divergence import SOME_RANKS, Divergence, choose, divergences, fork
+from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import called, enclosing, header, text, where
 from drygpu.findings import Finding, Location
+from drygpu.idioms import AGREEING_COLLECTIVES
 from drygpu.protocol.observations import Communicator, NewGroup, Ungraded
 
 MISMATCH, DEADLOCK = "collective-mismatch", "send-recv-deadlock"
@@ -246,7 +248,7 @@ def _mismatch(cluster: Cluster, usual: Call, odd: Call) -> Reason:
     mine, theirs = usual.part.signature, odd.part.signature
     if usual.part.call == "recv" or (theirs.root == odd.rank and mine.root == theirs.root):
         usual, odd, mine, theirs = odd, usual, theirs, mine  # it is the receiver's buffer that must fit
-    here = line_of(odd.site)
+    here, unsure = line_of(odd.site), False
     if mine.root != theirs.root:
         what, fix = (
             f"root {mine.root} on rank {usual.rank} and {theirs.root}",
@@ -264,10 +266,24 @@ def _mismatch(cluster: Cluster, usual: Call, odd: Call) -> Reason:
         if mine.dtype == theirs.dtype:
             fix = "Exchange the sizes first, and then pad the tensors or size the buffers to match."
             what += f", which expects {list(theirs.expects)}," if theirs.expects else ""
+            unsure = _is_sized_by_an_exchange(cluster, odd) and usual.part.origin != odd.part.origin
     message = f"{sentence(odd.title) if odd.site.via else odd.title} gets {what} on rank {odd.rank}. "
     message += "NCCL does not compare them: it hangs, or corrupts the data."
     related = (_made(cluster, usual), line_of(odd.site, "the call"))
+    if unsure:
+        message += " The ranks have exchanged a size, and the run does not show which tensor departs from it."
+        return Reason(MISMATCH, message, None, "Give both tensors the shape that was exchanged.", (here, *related))
     return Reason(MISMATCH, message, here, fix, related)
+
+
+def _is_sized_by_an_exchange(cluster: Cluster, call: Call) -> bool:
+    """Whether the size of a rank's tensor comes from a variable that an earlier collective has filled."""
+    for use in Flow(cluster.sources).upstream(cluster.sources.at(call.part.origin), control=True):
+        for earlier in syntax.within(syntax.scope_of(use)) if isinstance(use, ast.Name) else ():
+            filled = getattr(earlier, "args", [])[:1] if called(earlier) in AGREEING_COLLECTIVES else []
+            if text(use) in map(text, filled) and syntax.end(earlier) < syntax.start(use):
+                return True
+    return False
 
 
 def _made(cluster: Cluster, call: Call) -> Location | None:
