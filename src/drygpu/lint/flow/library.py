@@ -8,7 +8,7 @@ import sys
 
 from drygpu.lint.flow import containers, distributed, modules, tensors
 from drygpu.lint.flow.definitions import Class, External, Function, external
-from drygpu.lint.flow.devices import CURRENT, as_device, current_device, lose_track, settle
+from drygpu.lint.flow.devices import CURRENT, as_device, current_device, default_device, lose_track, settle
 from drygpu.lint.flow.events import Call, Collective
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.joins import EITHER
@@ -107,6 +107,9 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
         return distributed.process(it, call)
     if package.startswith("torch.distributions") and (parameters := tensors_in(*call.values)):
         return tensors.meet(it, parameters, call.site).but(evidence=PLACED)  # it stands for its parameters
+    if package.startswith("torch.distributions") and {type(constant(each)) for each in call.values} <= {int, float}:
+        # It has no origin, so it is never blamed: a program may move the parameters afterwards.
+        return Tensor(default_device(it), evidence=PLACED, site=call.site) if call.values else UNKNOWN
     if call.name == "torch.autograd.grad" and (given := call.get(2, "grad_outputs")):
         for pair in zip(tensors_in(*call.args[:1]), tensors_in(given), strict=False):
             tensors.meet(it, list(pair), call.site)

@@ -86,11 +86,13 @@ def meet(it: Interpreter, operands: list[Tensor], site: Site, *, scalars_pass: b
         (tensor for tensor in on_gpu if tensor.origin and tensor.origin.how in ("layer", "weight")), (on_gpu or sure)[0]
     )
     device = lead.device
-    if on_gpu and device:
+    if on_gpu and lead.device:
         for tensor in sure:
             exempt = tensor.device == CPU and scalars_pass and not tensor.dims
-            if tensor.device and tensor.device.differs_from(device) and not exempt:
+            if tensor.device and tensor.device.differs_from(lead.device) and not exempt:
                 it.mismatch(site, tensor, lead)
+                if tensor.device == CPU and tensor.origin and tensor.origin.how == "move":
+                    device = None  # the program may mean to go on with the CPU
     elif any(tensor.device != device for tensor in operands):
         device = None
     graph, dims, varies = lead.graph, 0, None

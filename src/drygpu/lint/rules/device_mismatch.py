@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+
 from drygpu.lint.flow.events import Mismatch, Placement
 from drygpu.lint.flow.placed import CPU, Module, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import Site, last_name
 
 
 class DeviceMismatch(Rule):
@@ -59,6 +61,11 @@ class DeviceMismatch(Rule):
             message = f"{placed.brief} is on the current GPU, {mismatch.other.device}, but meets {stray.device}."
             self.report(placed, message, "Put it on the device of the tensor that it meets.", crash=mismatch.site)
             return
+        if stray.device == CPU and origin.how == "move" and _is_collected(origin.site):
+            message = f"{origin.site.brief} is kept on the CPU, and this line lets it meet {mismatch.other.device}."
+            related = {"it is moved to the CPU here": origin.site}
+            self.report(mismatch.site, message, "Bring the two to one device.", related=related, group=origin.site)
+            return
         cause = origin.site if stray.device == CPU else stray.site or origin.site
         self.report(
             cause,
@@ -68,3 +75,9 @@ class DeviceMismatch(Rule):
             related={"it gets its device here": origin.site if origin.site != cause else None},
             group=origin.site,
         )
+
+
+def _is_collected(move: Site) -> bool:
+    """Whether a move's result is appended to a list, which is how results are taken off a GPU on purpose."""
+    call = move.enclosing(ast.Call)
+    return call is not None and move.node in call.args and last_name(call.func) == "append"
