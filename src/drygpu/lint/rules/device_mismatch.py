@@ -63,7 +63,7 @@ class DeviceMismatch(Rule):
             return
         if stray.device == CPU and origin.how == "move" and _is_collected(origin.site):
             message = f"{origin.site.brief} is kept on the CPU, and this line lets it meet {mismatch.other.device}."
-            related = {"it is moved to the CPU here": origin.site}
+            related: dict[str, Site | None] = {"it is moved to the CPU here": origin.site}
             self.report(mismatch.site, message, "Bring the two to one device.", related=related, group=origin.site)
             return
         cause = origin.site if stray.device == CPU else stray.site or origin.site
