@@ -164,7 +164,7 @@ def _single_made(flow: Flow, tensor: Value) -> Location | None:
             return family.assignment(hold.module, hold.attribute, failure)
     made = failure.sources.at(tensor.origin)
     if made is not None and not spellings.is_move(made, flow) and not syntax.called(made).endswith("_like"):
-        for node in flow.upstream(made, through=lambda each: _may_pass_on_float32(flow, each)):
+        for node in flow.upstream(made, through=lambda each: each is made or _may_pass_on_float32(flow, each)):
             held = flow.value(node)
             holds = list(family.plain_holds(held)) if held and held.is_tensor and held.dtype == "float32" else []
             if holds:

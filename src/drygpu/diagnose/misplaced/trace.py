@@ -95,9 +95,11 @@ class Trace:
         return Verdict("input-not-moved", located(tensor.origin), why, fix, DOUBTFUL)
 
     def _takes_after_an_argument(self, made: ast.AST) -> bool:
-        """Whether a function that has returned only computed the tensor from its arguments, as in `value.clone()`."""
+        """Whether a shared helper only computed the tensor from its arguments, as in `value.clone()`."""
         scope, holder = syntax.scope_of(made), syntax.receiver(made)
         if self.flow.running(scope) or spellings.is_factory(made) or spellings.is_move(made, self.flow):
+            return False
+        if not self._is_shared(scope):
             return False
         if isinstance(made, ast.Call) and holder is None and not syntax.imported(made.func).startswith("torch."):
             return False  # a transform or a tokenizer makes a tensor of something else
@@ -105,6 +107,17 @@ class Trace:
         nodes = self.flow.upstream(*given, through=lambda node: syntax.scope_of(node) is scope)
         names = {node.id for node in nodes if isinstance(node, ast.Name) and syntax.scope_of(node) is scope}
         return "self" not in names and any(bindings.parameter(scope, name) for name in names)
+
+    def _is_shared(self, function: ast.AST) -> bool:
+        """False if a single chain of calls leads to it from code that is running."""
+        flow, seen = Flow(self.flow.failure), set()  # a new walk, which has entered no function by a call
+        while not (isinstance(function, ast.Module) or flow.running(function)):
+            calls = flow.callers(function)
+            if len(calls) != 1 or function in seen:
+                return True
+            seen.add(function)
+            function = syntax.scope_of(calls[0])
+        return False
 
     def _first(self, nodes: Iterable[ast.AST], known: Value | None = None) -> Verdict | None:
         return next(filter(None, (self._follow(node, known) for node in nodes)), None)
