@@ -108,7 +108,7 @@ def _source(
             why = "The sampler is given the same rank, or a world of one, everywhere."
             return where(sampler), why, "Let DistributedSampler take its rank and num_replicas from the process group."
         made = next((node for node in nodes if called(node) == "DataLoader"), None)
-        why = "Its loader deals every rank the whole data set, in the same order."
+        why = "Its loader deals every rank the same samples, in the same order."
         fix = "Give the DataLoader a DistributedSampler, or shard an iterable data set by rank."
         return where(made) if made else line_of(loader), why, fix
     made = cluster.sources.at(origin) if origin else cluster.sources.statement(site.innermost)
