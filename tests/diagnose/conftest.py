@@ -53,7 +53,8 @@ def run_all(tmp_path_factory):
         if path:
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(path)]))
         done = subprocess.run(
-            [sys.executable, "-m", "drygpu", "run", "--gpus=4", "--", sys.executable, "-c", driver, json.dumps(jobs)],
+            [sys.executable, "-m", "drygpu", "run", "--gpus=4", "--", sys.executable, "-c", driver],
+            input=json.dumps(jobs),
             env=environment | {"OMP_NUM_THREADS": "1"},
             capture_output=True,
             text=True,

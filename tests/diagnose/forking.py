@@ -41,7 +41,7 @@ def run(folder, script, gpus, memory):
 
 
 statuses = []
-for job in json.loads(sys.argv[1]):
+for job in json.load(sys.stdin):
     if child := os.fork():
         statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     else:
