@@ -1,4 +1,4 @@
-"""Pauses Python's garbage collector."""
+"""Pauses Python's garbage collector while many long-lived objects are made."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def paused(*, for_long_lived: bool = True) -> Iterator[None]:
-    """Scanning long-lived objects again and again as they pile up can take longer than making them."""
+def paused() -> Iterator[None]:
+    """Scanning such objects again and again as they pile up can take longer than making them."""
     enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if enabled:
-            if for_long_lived and not gc.get_freeze_count():  # this makes them old, so young collections skip them
+            if not gc.get_freeze_count():  # this makes them old, so that young collections pass over them
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drygpu import collector
 from drygpu.machine import core
 from drygpu.machine.rules import rule
 from drygpu.machine.rules.call import Call, family
@@ -138,11 +137,10 @@ def are_known(name: str) -> bool:
 
 @core.answers("temporaries")
 def _sizes(op: str, values: Sequence[Any]) -> tuple[int, ...]:
-    """The arguments are meta tensors. No garbage is freed meanwhile, since on a GPU none is while a kernel starts."""
+    """The arguments are meta tensors."""
+    call = Call(op, values)
     try:
-        with collector.paused(for_long_lived=False):
-            call = Call(op, values)
-            return tuple(_SIZES[call.family](call))
+        return tuple(_SIZES[call.family](call))
     except (IndexError, ValueError):  # the arguments have the wrong dimensions, and the kernel says so
         return ()
     except Exception:
