@@ -1,9 +1,13 @@
-"""The ledger. But for expandable segments, which need a driver, these tests pass on the oracle too."""
+"""The ledger. Its figures are those of the oracle, but for expandable segments, which need a driver."""
+
+import gc
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.cuda import _memory_viz
+
+from drygpu import collector
 
 MIB, N = 1 << 20, 1024
 aten = torch.ops.aten
@@ -105,3 +109,20 @@ def test_the_history_is_recorded_on_a_thread_without_python_frames():
     sizes = [each["size"] for each in torch.cuda.memory._snapshot()["device_traces"][0] if each["action"] == "alloc"]
     torch.cuda.memory._record_memory_history(None)
     assert sizes.count(weight.nbytes) >= 2  # the sine, and the gradient
+
+
+def test_a_refused_call_keeps_no_tensor_alive():
+    def attend():
+        query = torch.ones(65536, 1, 1, 8, device="cuda")
+        torch.nn.functional.scaled_dot_product_attention(query, query, query, dropout_p=0.1)
+
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    with collector.paused():
+        try:
+            attend()
+        except RuntimeError:
+            pass
+        else:
+            pytest.fail("a batch of 65,536 is past the kernel's limit")
+        assert torch.cuda.memory_allocated() == before

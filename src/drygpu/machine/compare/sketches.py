@@ -14,7 +14,7 @@ from drygpu.protocol.training import WIDTH, Region, Sketch
 
 _BLOCK = 128  # rows that are summed in float32. The blocks' sums are added in float64
 _BLOCKS_AT_ONCE = 256  # bounds the copy that widens half precision
-_signs = torch.ones(0)
+_signs = torch.ones(0, dtype=torch.float64, device="cpu")
 
 
 def of(values: torch.Tensor, region: Region, shape: tuple[int, ...]) -> Sketch:

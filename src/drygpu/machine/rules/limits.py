@@ -23,7 +23,10 @@ _WARP = 32
 def _refuse(rule: str, message: str | Exception) -> NoReturn:
     error = message if isinstance(message, Exception) else RuntimeError(message)
     error.drygpu_rule = rule  # type: ignore[attr-defined]
-    raise error
+    try:
+        raise error
+    finally:
+        del error, message  # its traceback holds this frame, and that cycle would keep the program's tensors alive
 
 
 def _refuse_launch() -> NoReturn:
