@@ -34,7 +34,7 @@ def install() -> None:
 
 @core.untraced
 def _keep_here(output: Any, gradients: Sequence[Any]) -> bool:
-    if any(type(tensor) is not torch.Tensor for tensor in (output, *gradients)):
+    if {type(output), *map(type, gradients)} != {torch.Tensor}:
         return False
     with torch._C.DisableTorchFunction():
         return core.native.try_keep_backward(output._cdata)

@@ -20,6 +20,10 @@ from drygpu.protocol.site import CallStack
 _TRAP_STEPS = 4  # a global hook slows every module, and a pass that goes round the wrapper comes in each step or two
 
 
+def _lacks_gradient(parameter: torch.Tensor | None) -> bool:
+    return parameter is not None and parameter.grad is None
+
+
 class Replica:
     def __init__(self, ddp: Any, key: tuple[str, int], members: tuple[int, ...]) -> None:
         self.key, self.members = key, members
@@ -27,6 +31,8 @@ class Replica:
         parameters = self._parameters(ddp)
         self._known = weakref.WeakValueDictionary({id(each): each for each in parameters.values()})
         self._reduced = {id(each) for each in parameters.values() if each.requires_grad}
+        self._trained = [weakref.ref(each) for each in parameters.values() if each.requires_grad]
+        self._lacks_gradient = False  # after the last backward pass, for any of those
         self._size = sum(each.numel() * each.element_size() for each in parameters.values() if each.requires_grad)
         self._forwards = 0  # those whose gradients DDP will reduce
         # For each optimizer: its steps, and the count of forward passes at the last of them.
@@ -51,8 +57,10 @@ class Replica:
             self._unsynced = Stack().site(values=False)
 
     def after_backward(self) -> None:
-        self._backward = Stack().site(values=False)
-        ddp = self._watched()
+        if not self._steps or any(copies.is_due(step + 1, self._size) for step, _ in self._steps.values()):
+            self._backward = Stack().site(values=False)
+        lacked, self._lacks_gradient = self._lacks_gradient, any(_lacks_gradient(each()) for each in self._trained)
+        ddp = self._watched() if lacked or self._lacks_gradient else None
         if (
             ddp is not None
             and self._forwards

@@ -106,7 +106,7 @@ def _review_idle(optimizer: Optimizer, built: list[Site], optimized: set[int]) -
 
 def has_closure(arguments: tuple[Any, ...]) -> bool:
     positional, keywords = arguments
-    return any(given is not None for given in (*positional[1:], keywords.get("closure")))
+    return (positional[1] if len(positional) > 1 else keywords.get("closure")) is not None
 
 
 def _any_neglected(parameters: list[torch.Tensor], optimized: set[int]) -> bool:

@@ -26,7 +26,7 @@ _GROWTH = 1.01  # a peak that creeps up is not recorded again at every step
 _capacity = 0
 _owner = 0  # a forked child inherits the ledger, and has no GPU
 _recorded: dict[int, int] = {}  # the peak of each GPU in use, when it was last recorded
-_at_last_step: dict[int, int] = {}
+_at_last_step = 0  # the sum of the peaks
 
 
 def install(settings: Settings) -> None:
@@ -68,8 +68,8 @@ def _registering(caller: FrameType, module: nn.Module, name: str, parameter: Any
         roles.give("weights", [parameter])
 
 
-def _peaks() -> dict[int, int]:
-    return {device: core.native.peak(device) for device in list(_recorded)}
+def _sum_of_peaks() -> int:
+    return sum(map(core.native.peak, list(_recorded)))
 
 
 def _see_gradients(parameters: Any) -> None:
@@ -82,22 +82,22 @@ def _see_state(optimizer: Optimizer) -> None:
 
 
 def _before_step(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
-    if _peaks() != _at_last_step:
+    if _sum_of_peaks() != _at_last_step:
         parameters = optimizers.parameters_of(optimizer)
         roles.give("weights", parameters)
         _see_gradients(parameters)
-    roles.give_to_new_blocks(
-        "activations" if optimizers.has_closure(arguments) else "optimizer"
-    )  # a closure runs the model
+    if not optimizers.has_closure(arguments):  # a closure runs the model
+        roles.give_to_new_blocks("optimizer")
 
 
 def _after_step(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
+    global _at_last_step
     roles.give_to_new_blocks("activations")
-    if (peaks := _peaks()) != _at_last_step:
-        _at_last_step.update(peaks)
+    if (peaks := _sum_of_peaks()) != _at_last_step:
+        _at_last_step = peaks
         _see_gradients(optimizers.parameters_of(optimizer))
         _see_state(optimizer)
-        if any(peak > _recorded[device] * _GROWTH for device, peak in peaks.items()):
+        if any(core.native.peak(device) > known * _GROWTH for device, known in list(_recorded.items())):
             _record()
 
 
