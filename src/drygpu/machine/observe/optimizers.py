@@ -21,7 +21,8 @@ _STEPS_WATCHED = 3  # a new parameter may get its first gradient a little late
 # (module's id, attribute) -> the line that replaced it, and the ids of the parameters that were there before
 _replaced: dict[tuple[int, str], tuple[Site, set[int]]] = {}
 _steps_to_watch: dict[int, int] = {}  # by optimizer's id
-step_listeners: list[Callable[[Optimizer], None]] = []  # called before each step of any optimizer
+# Called before each step of any optimizer, with whether the step was given a closure.
+step_listeners: list[Callable[[Optimizer, bool], None]] = []
 
 
 def install() -> None:
@@ -67,9 +68,10 @@ def _parameters_at(module: nn.Module, name: str) -> list[torch.Tensor]:
     return [] if module._parameters.get(name) is None else [module._parameters[name]]
 
 
-def _stepping(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
+def _stepping(caller: FrameType, optimizer: Optimizer, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
+    has_closure = (positional[1] if len(positional) > 1 else named.get("closure")) is not None
     for listener in step_listeners:
-        listener(optimizer)
+        listener(optimizer, has_closure)
     if not _steps_to_watch.get(id(optimizer)):
         return
     _steps_to_watch[id(optimizer)] -= 1
@@ -89,7 +91,7 @@ def _stepping(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
             del _replaced[key, name]
             records.write(seen.StaleOptimizer(next(iter(built), None), type(module).__name__, site, name))
             return
-    if idle and built and not has_closure(arguments):
+    if idle and built and not has_closure:
         _review_idle(optimizer, built, optimized)
 
 
@@ -102,11 +104,6 @@ def _review_idle(optimizer: Optimizer, built: list[Site], optimized: set[int]) -
             if records.is_new("stale-optimizer", built[0]):
                 records.write(seen.StaleOptimizer(built[0], type(module).__name__))
             return
-
-
-def has_closure(arguments: tuple[Any, ...]) -> bool:
-    positional, keywords = arguments
-    return (positional[1] if len(positional) > 1 else keywords.get("closure")) is not None
 
 
 def _any_neglected(parameters: list[torch.Tensor], optimized: set[int]) -> bool:

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from drygpu.findings import ROLES, GpuMemory, Holding
 from drygpu.machine import core, patch, roles
@@ -34,7 +34,7 @@ def install(settings: Settings) -> None:
     _capacity = settings.capacity
     core.on_first_use(_first_use)
     nn.modules.module.register_module_parameter_registration_hook(patch.hook(_registering))
-    register_optimizer_step_pre_hook(patch.hook(_before_step))
+    optimizers.step_listeners.append(_before_step)
     register_optimizer_step_post_hook(patch.hook(_after_step))
     memory_history.out_of_memory_listeners.append(report)
     atexit.register(report)
@@ -81,12 +81,12 @@ def _see_state(optimizer: Optimizer) -> None:
     roles.give("optimizer", (value for state in states for value in state.values()))
 
 
-def _before_step(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
+def _before_step(optimizer: Optimizer, has_closure: bool) -> None:
     if _sum_of_peaks() != _at_last_step:
         parameters = optimizers.parameters_of(optimizer)
         roles.give("weights", parameters)
         _see_gradients(parameters)
-    if not optimizers.has_closure(arguments):  # a closure runs the model
+    if not has_closure:  # a closure runs the model
         roles.give_to_new_blocks("optimizer")
 
 

@@ -14,7 +14,7 @@ _INTERVAL = 2.0
 def install() -> None:
     steps, due = itertools.count(1), 0.0
 
-    def stepping(optimizer: object) -> None:
+    def stepping(optimizer: object, has_closure: bool) -> None:
         nonlocal due
         count = next(steps)
         if (now := records.now()) >= due:

@@ -91,7 +91,7 @@ def _after_backward(caller: FrameType, *arguments: Any, **named: Any) -> None:
             replica.after_backward()
 
 
-def _before_step(optimizer: Any) -> None:
+def _before_step(optimizer: Any, has_closure: bool) -> None:
     if not torch.compiler.is_compiling() and link.existing():
         loaders.stepped(optimizer)
         copies.before_step(optimizer)
