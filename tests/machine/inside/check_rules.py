@@ -108,6 +108,14 @@ def test_second_derivative_of_cudnn_rnn_is_refused_unless_cudnn_is_off():
     assert model.weight_ih_l0.grad.abs().sum() > 0
 
 
+def test_batch_norm_of_integer_images_is_refused_by_cudnn():
+    images, each = gpu(2, 3, 4, dtype=LONG), gpu(3, dtype=LONG)
+    with pytest.raises(RuntimeError, match="getCudnnDataTypeFromScalarType"):
+        F.batch_norm(images, each, each, each, each)
+    with pytest.raises(RuntimeError, match="getCudnnDataTypeFromScalarType"):
+        torch.ops.aten._batch_norm_with_update(images, each, each, each, each, 0.1, 1e-5)
+
+
 def test_forward_derivative_of_cudnn_rnn_is_refused():
     dual = torch.autograd.forward_ad
     with dual.dual_level(), pytest.raises(NotImplementedError, match="forward AD with _cudnn_rnn"):

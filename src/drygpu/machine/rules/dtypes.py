@@ -179,9 +179,10 @@ def check(call: Call) -> Refusal | None:
 
 
 def _goes_to_cudnn(call: Call) -> bool:
-    """`torch.nn.functional` chooses cuDNN for images. A direct call of the native operator does not."""
+    """The calls that choose a backend take cuDNN for images. A direct call of the native operator has no choice."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-    return call.operands[0].tensor.dim() > 2 and any(file.endswith("torch/nn/functional.py") for file in files)
+    chooses = call.family == "_batch_norm_with_update" or any(file.endswith("torch/nn/functional.py") for file in files)
+    return chooses and call.operands[0].tensor.dim() > 2
 
 
 def reword(call: Call, message: str) -> Refusal | None:
