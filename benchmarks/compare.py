@@ -6,7 +6,6 @@ python benchmarks/compare.py
 import contextlib
 import os
 import statistics
-import subprocess
 import sys
 import time
 from typing import NamedTuple
