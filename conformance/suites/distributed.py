@@ -37,6 +37,8 @@ def _suite() -> Any:
     ):
         import torch._dynamo  # noqa: F401
         from torch.testing._internal.distributed import distributed_test
+    # With torchvision, some tests also train ResNet-50 on images of a million pixels, which takes a CPU too long.
+    distributed_test.HAS_TORCHVISION = False
     return distributed_test
 
 
