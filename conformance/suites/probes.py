@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import gc
 import io
 import re
 from collections.abc import Callable
@@ -43,6 +44,8 @@ def _verdict(probe: dict[str, Any]) -> str:
         if "earlier" not in probe:
             return UNKNOWN
         probe = probe | probe["earlier"]
+    if probe["area"] == "memory":
+        gc.collect()  # an earlier probe's tensors must not be freed while this one counts
     # The oracle computes no values. It runs the `assert` statements' calls, and their outcome is not looked at.
     code = ast.fix_missing_locations(_Unasserted().visit(ast.parse(probe["code"]))) if ON_ORACLE else probe["code"]
     return expectations.check(lambda: exec(compile(code, probe["id"], "exec"), names), probe)
