@@ -1,6 +1,7 @@
 """What `drygpu compare` costs, against the two plain runs that it contains, in one run.
 
 python benchmarks/compare.py
+ACTIVATION=relu python benchmarks/compare.py      rounding flips ReLU's gradient, so the comparison needs a third run
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import psutil
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
+ACTIVATION = os.environ.get("ACTIVATION", "gelu")
 STEPS, BATCH, WIDTH = 30, 16, 128
 _SAMPLE_SECONDS = 0.25
 
@@ -30,7 +32,7 @@ def train(steps: int) -> None:
     torch.cuda.set_device(device)
     dist.init_process_group("nccl")
     torch.manual_seed(0)
-    layer = torch.nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True)
+    layer = torch.nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, activation=ACTIVATION, batch_first=True)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.TransformerEncoder(layer, 4).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     inputs, targets = torch.randn(2, BATCH, 32, WIDTH).chunk(dist.get_world_size(), 1)[dist.get_rank()].to(device)
