@@ -93,7 +93,9 @@ def ratio(over: Callable[[], float], under: Callable[[], float], turns: int = TU
 
 def start_up(prefix: list[str]) -> float:
     start = time.perf_counter()
-    subprocess.run([*prefix, sys.executable, "-c", "import torch"], capture_output=True, check=True)
+    done = subprocess.run([*prefix, sys.executable, "-c", "import torch"], capture_output=True, text=True)
+    if done.returncode and "nothing checked" not in done.stderr:  # drygpu's verdict on a run that uses no GPU
+        sys.exit(done.stderr)
     return time.perf_counter() - start
 
 
