@@ -37,9 +37,12 @@ class Watch:
 _watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
 _models: collections.Counter[str] = collections.Counter()  # in each group: every member counts alike
 _backward = CallStack()
+_has_copies: bool | None = None  # whether any optimizer steps some. None before the first step
 
 
 def forget() -> None:
+    global _has_copies
+    _has_copies = None
     _watches.clear()
     _models.clear()
 
@@ -51,18 +54,20 @@ def is_due(step: int, size: int = 0) -> bool:
 
 def after_backward() -> None:
     global _backward
-    if not _watches or any(watch.places for watch in _watches.values()):
+    if _has_copies is not False:
         _backward = Stack().site(values=False)
 
 
 def before_step(optimizer: Any) -> None:
-    is_new = optimizer not in _watches
-    watch = _watches.setdefault(optimizer, Watch())
+    global _has_copies
+    watch = _watches.get(optimizer) or _watches.setdefault(optimizer, Watch())
     watch.steps += 1
+    is_new = watch.steps == 1
     if is_new or (watch.places and is_due(watch.steps)):
         held = [each for group in optimizer.param_groups for each in group["params"]]
         if is_new:
             watch.places = _find(held)
+            _has_copies = bool(_has_copies or watch.places)
         for model, places in watch.places.items():
             parameters = {name: held[place] for name, place in places.items() if place < len(held)}
             report(model, watch.steps, parameters, optimizer, _backward)

@@ -37,6 +37,7 @@ class Replica:
         self._forwards = 0  # those whose gradients DDP will reduce
         # For each optimizer: its steps, and the count of forward passes at the last of them.
         self._steps: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._next_is_due: dict[int, bool] = {}  # by optimizer's id: whether its next step takes checksums
         self._untrained = self._sums(parameters)
         self._unsynced: CallStack | None = None
         self._backward = CallStack()
@@ -57,7 +58,7 @@ class Replica:
             self._unsynced = Stack().site(values=False)
 
     def after_backward(self) -> None:
-        if not self._steps or any(copies.is_due(step + 1, self._size) for step, _ in self._steps.values()):
+        if not self._steps or any(self._next_is_due.values()):
             self._backward = Stack().site(values=False)
         lacked, self._lacks_gradient = self._lacks_gradient, any(_lacks_gradient(each()) for each in self._trained)
         ddp = self._watched() if lacked or self._lacks_gradient else None
@@ -72,10 +73,12 @@ class Replica:
     def before_step(self, optimizer: Any) -> None:
         step, forwards = self._steps.get(optimizer, (0, 0))
         self._steps[optimizer] = (step := step + 1, self._forwards)
+        is_due = self._next_is_due.get(id(optimizer), True) or step == 1
+        self._next_is_due[id(optimizer)] = copies.is_due(step + 1, self._size)
         self._trap_steps -= self._trap is not None
         if "bypass" in self._suspected or not self._trap_steps:
             self._disarm()
-        if (ddp := self._watched()) is None or not copies.is_due(step, self._size):
+        if not is_due or (ddp := self._watched()) is None:
             return
         parameters = self._parameters(ddp)
         held = {id(each) for group in optimizer.param_groups for each in group["params"]}
