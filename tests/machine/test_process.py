@@ -122,6 +122,28 @@ def test_fork_rule(run):
     assert result.stdout.splitlines() == ["cuda:0", *["Cannot re-initialize CUDA"] * 2]
 
 
+@pytest.mark.parametrize(("parent", "child"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_fork_does_not_wait_for_its_parents_compute_threads(run, parent, child):
+    result = run(
+        f"""
+        import os, signal, torch
+
+        def compute(device):
+            square = torch.ones(512, 512, device=device)
+            return int((square @ square).relu().max())
+
+        torch.set_num_threads(2)
+        compute("{parent}")
+        if not os.fork():
+            signal.alarm(20)  # ends the child if it hangs
+            print(compute("{child}"), flush=True)
+            os._exit(0)
+        print(os.wait()[1], torch.get_num_threads())
+        """
+    )
+    assert result.stdout.splitlines() == ["512", "0 2"]
+
+
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="builds a mock driver")
 def test_a_real_driver_is_never_opened(run, tmp_path):
     (tmp_path / "driver.cpp").write_text('#include <cstdio>\nstatic int said = std::puts("driver opened");')

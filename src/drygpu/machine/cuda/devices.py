@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -100,13 +101,25 @@ def _report_use(index: int) -> None:
     records.write(UsedGpu(core.physical_index(index)))
 
 
+def _avoid_parents_threads() -> None:
+    """OpenMP's threads do not survive a fork, and a child that asks for them waits forever.
+
+    A real GPU needs none of them. Here its kernels do, so a child runs on one thread if it or its parent uses a GPU.
+    """
+    torch.set_num_threads(1)
+
+
 def install(settings: Settings) -> None:
     model = settings.model
+    first_process = os.getpid()
 
     def start() -> None:
         if not core.device_count():
             raise RuntimeError("No CUDA GPUs are available" if settings.gpus else _NO_DRIVER)
         core.native.start()
+        if os.getpid() != first_process:
+            _avoid_parents_threads()
+        os.register_at_fork(after_in_child=_avoid_parents_threads)
 
     def properties(index: int) -> _CudaDeviceProperties:
         physical = core.physical_index(index)
