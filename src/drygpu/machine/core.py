@@ -81,6 +81,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "set_role": (None, c_void_p, c_int, c_bool),
     "set_role_of_new_blocks": (None, c_int),
     "peak": (c_size_t, c_int),
+    "sum_of_peaks": (c_size_t,),
     "held_at_peak": (None, c_int, SiteTotal),
     "timeline": (None, c_int, _Row),
     "keep_history": (None, c_size_t, c_bool, c_bool),

@@ -267,11 +267,12 @@ def test_dropout_keeps_its_share_and_backward_uses_the_same_mask(p):
 @pytest.mark.parametrize("name", ["add", "mul", "div"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("numbers", [0.1, 3, 1e300, 0.0, [0.3, -7.7, 1e-50], [2, 0.7, 5]], ids=str)
-def test_foreach_arithmetic_has_the_cpus_very_bits(name, dtype, numbers):
-    bases = [torch.randn(5, 8), torch.randn(()), torch.randn(70, dtype=dtype)]
+@pytest.mark.parametrize("rows", [2, 11, 1000])
+def test_foreach_arithmetic_has_the_cpus_very_bits(name, dtype, numbers, rows):
+    bases = [torch.randn(5, 8), torch.randn(()), torch.randn(rows, 7, dtype=dtype)]
     on_gpu = [base.cuda() for base in bases]
     for tensors in (bases, on_gpu):
-        getattr(torch, f"_foreach_{name}_")([tensors[0][:, ::2], *tensors[1:]], numbers)
+        getattr(torch, f"_foreach_{name}_")([tensors[0][:, ::2], tensors[1], tensors[2][1:].t()], numbers)
     torch.testing.assert_close([tensor.cpu() for tensor in on_gpu], bases, rtol=0, atol=0, equal_nan=True)
     assert [tensor._version for tensor in on_gpu] == [1, 1, 1]
 

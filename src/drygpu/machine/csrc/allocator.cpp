@@ -19,7 +19,7 @@ static auto with_ledger(DeviceIndex device, Action action) {
   return action(g_ledgers[device]);
 }
 
-[[noreturn]] static void throw_out_of_memory(size_t bytes, DeviceIndex device) {
+DRYGPU_RARE [[noreturn]] static void throw_out_of_memory(size_t bytes, DeviceIndex device) {
   using compat::size_text;
   std::string message = with_ledger(device, [&](Ledger& ledger) {
     ledger.stats.num_ooms++;
@@ -50,7 +50,7 @@ static void tell_profiler(const Block& block, int64_t change) {
                                    {kCuda, block.device});
 }
 
-static void free_block(void* context) {
+DRYGPU_HOT static void free_block(void* context) {
   std::unique_ptr<Block> block(static_cast<Block*>(context));
   if (!block) return;
   if (C10_UNLIKELY(block->large_and_real)) g_large_real_bytes -= block->requested;
@@ -64,14 +64,14 @@ using BlockPointer = std::unique_ptr<Block, void (*)(void*)>;
 static BlockPointer enter_block(size_t bytes, DeviceIndex device, const Site* site) {
   if (C10_UNLIKELY(!g_used[device].load(std::memory_order_relaxed)) && !g_used[device].exchange(true))
     ask("first_use", {device});
-  auto block = std::make_unique<Block>();
+  std::unique_ptr<Block> block(new Block);  // `make_unique` would clear it first, which is slow
   block->requested = bytes;
   block->device = device;
+  block->home = current_stream(device);
   block->site = site;
   block->role = t_role;
   if (C10_UNLIKELY(g_stacks_kept)) block->stack = ask("allocation_stack", {}).toInt();
-  if (!with_ledger(device, [&](Ledger& ledger) { return ledger.add(*block, current_stream(device)); }))
-    throw_out_of_memory(bytes, device);
+  if (!with_ledger(device, [&](Ledger& ledger) { return ledger.add(*block); })) throw_out_of_memory(bytes, device);
   return {block.release(), free_block};
 }
 
@@ -86,7 +86,7 @@ static c10::DataPtr back_with(BlockPointer block, c10::DataPtr host) {
   return {owned->host.get(), owned, free_block, Device(kCuda, owned->device)};
 }
 
-c10::DataPtr relabel(c10::DataPtr host, size_t bytes, DeviceIndex device, const Site* site) {
+DRYGPU_HOT c10::DataPtr relabel(c10::DataPtr host, size_t bytes, DeviceIndex device, const Site* site) {
   if (!bytes) return {nullptr, nullptr, free_block, Device(kCuda, device)};
   c10::DataPtr memory = back_with(enter_block(bytes, device, site), std::move(host));
   // A kernel's result is written as soon as it is allocated.

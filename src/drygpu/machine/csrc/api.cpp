@@ -289,6 +289,11 @@ void drygpu_set_role(c10::TensorImpl* tensor, int role, bool if_unknown) {
 void drygpu_set_role_of_new_blocks(int role) { t_role = static_cast<Role>(role); }
 
 size_t drygpu_peak(int index) { return g_ledgers[index].peak; }
+size_t drygpu_sum_of_peaks() {
+  size_t sum = 0;
+  for (int index = 0; index < g_installed_gpus; index++) sum += g_ledgers[index].peak;
+  return sum;
+}
 void drygpu_set_allowance(int index, size_t bytes) { g_ledgers[index].allowance = bytes; }
 
 void drygpu_held_at_peak(int index, void (*add)(const Site*, size_t role, size_t bytes)) {

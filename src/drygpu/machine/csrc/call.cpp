@@ -76,6 +76,11 @@ static bool is_dense(const Tensor& tensor) {
                                    c10::DispatchKeySet(DispatchKey::NestedTensor));
 }
 
+// Of a dense tensor. `storage()` is a virtual call.
+static c10::StorageImpl& storage_of(const Tensor& tensor) {
+  return *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
 // Keys above the backend have had their turn, and must not see the operators that a CPU kernel is made of.
 constexpr auto kAboveBackend = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
 
@@ -99,14 +104,14 @@ class Call {
     return kernel(call);
   }
 
-  ~Call() {
+  DRYGPU_HOT ~Call() {
     t_device = outer_device_;
     t_computing_for = outer_computing_;
     t_computes = outer_computes_;
     for (Pair& pair : pairs_)
       if (pair.reusable && pair.host.use_count() == 1 && pair.host.storage().use_count() == 1 &&
-          spare_aliases().size() < kSpareAliases)
-        spare_aliases().push_back(std::move(pair.host));
+          spare_aliases_.size() < kSpareAliases)
+        spare_aliases_.push_back(std::move(pair.host));
   }
 
   Call(const Call&) = delete;
@@ -114,13 +119,13 @@ class Call {
 
   // The caller keeps `tensor` alive until the call ends. The result is good for the call's first six dense tensors,
   // and otherwise until the next. `resized`: the operator is about to give it storage, so it need not have enough now.
-  const Tensor& alias(const Tensor& tensor, bool writes, bool resized = false) {
+  DRYGPU_HOT const Tensor& alias(const Tensor& tensor, bool writes, bool resized = false) {
     if (!tensor.is_cuda()) {
       if (tensor.has_storage()) host_arguments_.push_back(tensor.storage().unsafeGetStorageImpl());
       return tensor;
     }
     if (C10_UNLIKELY(!is_dense(tensor))) return alias_composite(tensor, writes);
-    c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+    c10::StorageImpl& storage = storage_of(tensor);
     if (!resized) use(tensor, storage, writes);
 
     const c10::Storage* shadow = nullptr;  // one for each storage, so that the kernel's overlap checks work
@@ -133,17 +138,17 @@ class Call {
     }
     bool reusable = recycles_ && !shadow && !tensor.key_set().has_any(kLazyKeys);
     Tensor host =
-        reusable && !spare_aliases().empty() ? reuse_alias(tensor, storage) : new_alias(tensor, storage, shadow);
+        reusable && !spare_aliases_.empty() ? reuse_alias(tensor, storage) : new_alias(tensor, storage, shadow);
     return pairs_.emplace_back(Pair{Gpu::borrowed(tensor), std::move(host), &storage, writes, reusable}).host;
   }
 
   // For a call that computes nothing, these two stand for `alias` and `adopt`.
   void touch(const Tensor& tensor, bool writes) {
-    if (tensor.is_cuda()) use(tensor, *tensor.storage().unsafeGetStorageImpl(), writes);
+    if (tensor.is_cuda()) use(tensor, storage_of(tensor), writes);
   }
 
   Tensor written(Tensor tensor) {
-    if (Block* block = block_of(*tensor.storage().unsafeGetStorageImpl()))
+    if (Block* block = block_of(storage_of(tensor)))
       block->write = access_now(tensor, current_stream(block->device), site_);
     return tensor;
   }
@@ -166,32 +171,16 @@ class Call {
     return tensor;
   }
 
-  Tensor adopt(Tensor result) {
-    result = original(std::move(result));
-    if (!result.is_cpu()) return result;
-    if (C10_UNLIKELY(result.is_quantized() || result.is_mkldnn()))
-      ask("unsupported", {"quantized and MKL-DNN tensors on a GPU"});
-    if (C10_UNLIKELY(!is_dense(result)))
-      return rebuild(result, {kCuda, device_}, [this](const Tensor& member) { return adopt(member); });
-
-    c10::StorageImpl& storage = *result.storage().unsafeGetStorageImpl();
-    for (Pair& pair : pairs_)
-      if (pair.storage && pair.host.storage().unsafeGetStorageImpl() == &storage)
-        return rewrap(result, pair.gpu->storage());
-    if (std::ranges::count(host_arguments_, &storage)) return adopt(result.clone());
-
-    if (recycles_ && result.use_count() == 1 && result.storage().use_count() == 1) {
-      storage.set_data_ptr_noswap(relabel(storage.set_data_ptr({}), storage.nbytes(), device_, site_));
-      storage.set_allocator(gpu_allocator());
-      storage.set_resizable(true);
-      result.unsafeGetTensorImpl()->_change_backend_component_keys({kCuda, device_});
-      result.unsafeGetTensorImpl()->set_storage_keep_dtype(result.storage());
-      return written(std::move(result));
-    }
-    c10::DataPtr memory = relabel(hold(result.storage()), storage.nbytes(), device_, site_);
-    Tensor gpu = rewrap(result, c10::Storage({}, storage.nbytes(), std::move(memory), gpu_allocator(), true));
-    pairs_.push_back({Gpu::owned(Tensor(gpu)), result, gpu.storage().unsafeGetStorageImpl(), false, false});
-    return written(std::move(gpu));
+  DRYGPU_HOT Tensor adopt(Tensor result) {
+    if (!is_new_and_plain(result)) return adopt_other(original(std::move(result)));
+    c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
+    c10::StorageImpl& storage = storage_of(result);
+    storage.set_data_ptr_noswap(relabel(storage.set_data_ptr({}), storage.nbytes(), device_, site_));
+    storage.set_allocator(gpu_allocator());
+    storage.set_resizable(true);
+    impl._change_backend_component_keys({kCuda, device_});
+    impl.set_storage_keep_dtype(impl.unsafe_storage());
+    return written(std::move(result));
   }
 
  private:
@@ -210,6 +199,7 @@ class Call {
   bool recycles_, outer_computes_;
   c10::SmallVector<Pair, 6> pairs_;
   c10::SmallVector<c10::StorageImpl*, 4> host_arguments_;
+  std::vector<Tensor>& spare_aliases_ = spare_aliases();
   std::vector<Tensor> members_;  // of sparse and nested arguments, which may drop them
 
   explicit Call(Launch launch)
@@ -222,6 +212,30 @@ class Call {
     note_saved_tensor_hooks();
   }
 
+  // Whether the result is a dense CPU tensor that nothing else holds, so that it can become the GPU's in place.
+  bool is_new_and_plain(const Tensor& result) const {
+    return recycles_ && result.is_cpu() && is_dense(result) && !result.is_quantized() && !result.is_mkldnn() &&
+           result.use_count() == 1 && result.storage().use_count() == 1;
+  }
+
+  DRYGPU_RARE Tensor adopt_other(Tensor result) {
+    if (!result.is_cpu()) return result;
+    if (C10_UNLIKELY(result.is_quantized() || result.is_mkldnn()))
+      ask("unsupported", {"quantized and MKL-DNN tensors on a GPU"});
+    if (C10_UNLIKELY(!is_dense(result)))
+      return rebuild(result, {kCuda, device_}, [this](const Tensor& member) { return adopt(member); });
+
+    c10::StorageImpl& storage = storage_of(result);
+    for (Pair& pair : pairs_)
+      if (pair.storage && &storage_of(pair.host) == &storage) return rewrap(result, pair.gpu->storage());
+    if (std::ranges::count(host_arguments_, &storage)) return adopt(result.clone());
+
+    c10::DataPtr memory = relabel(hold(result.storage()), storage.nbytes(), device_, site_);
+    Tensor gpu = rewrap(result, c10::Storage({}, storage.nbytes(), std::move(memory), gpu_allocator(), true));
+    pairs_.push_back({Gpu::owned(Tensor(gpu)), result, &storage_of(gpu), false, false});
+    return written(std::move(gpu));
+  }
+
   // Making an alias costs three allocations, a fifth of a small operator's time.
   static std::vector<Tensor>& spare_aliases() {
     static thread_local std::vector<Tensor> spare;
@@ -232,18 +246,18 @@ class Call {
     return {const_cast<void*>(storage.data()), Device(c10::kCPU)};
   }
 
-  static Tensor new_alias(const Tensor& tensor, c10::StorageImpl& storage, const c10::Storage* shadow) {
+  DRYGPU_RARE static Tensor new_alias(const Tensor& tensor, c10::StorageImpl& storage, const c10::Storage* shadow) {
     c10::InferenceMode ordinary(false);  // it may be reused outside inference mode
     return rewrap(tensor, shadow ? *shadow
                                  : c10::Storage({}, storage.nbytes(), borrow(storage), c10::GetAllocator(c10::kCPU),
                                                 storage.resizable()));
   }
 
-  static Tensor reuse_alias(const Tensor& tensor, c10::StorageImpl& storage) {
-    Tensor host = std::move(spare_aliases().back());
-    spare_aliases().pop_back();
+  Tensor reuse_alias(const Tensor& tensor, c10::StorageImpl& storage) {
+    Tensor host = std::move(spare_aliases_.back());
+    spare_aliases_.pop_back();
     c10::TensorImpl& impl = *host.unsafeGetTensorImpl();
-    c10::StorageImpl& shadow = *impl.unsafe_storage().unsafeGetStorageImpl();
+    c10::StorageImpl& shadow = storage_of(host);
     shadow.set_data_ptr_noswap(borrow(storage));
     shadow.set_nbytes(storage.nbytes());
     shadow.set_resizable(storage.resizable());
@@ -254,7 +268,7 @@ class Call {
     return host;
   }
 
-  const Tensor& alias_composite(const Tensor& tensor, bool writes) {
+  DRYGPU_RARE const Tensor& alias_composite(const Tensor& tensor, bool writes) {
     for (Pair& pair : pairs_) {
       if (!pair.gpu->is_same(tensor)) continue;
       pair.written |= writes;
@@ -288,7 +302,7 @@ class Call {
 
   void write_back_dense(Pair& pair) {
     const Tensor &gpu = *pair.gpu, &host = pair.host;
-    c10::StorageImpl& shadow = *host.storage().unsafeGetStorageImpl();
+    c10::StorageImpl& shadow = storage_of(host);
     if (shadow.data() != pair.storage->data()) {
       c10::DataPtr grown = shadow.data_ptr().get_context() && host.storage().use_count() == 1
                                ? shadow.set_data_ptr(borrow(shadow))
@@ -315,7 +329,7 @@ class Call {
 Tensor lend_to_host(const Tensor& tensor) {
   return Call::run({.device = static_cast<DeviceIndex>(tensor.get_device()), .shares = true}, [&](Call& call) {
     Tensor alias = call.alias(tensor, false);
-    Block* block = block_of(*tensor.storage().unsafeGetStorageImpl());
+    Block* block = block_of(storage_of(tensor));
     if (!block) return alias.clone();
     if (!block->lent) {
       c10::DataPtr borrowed(block->host.get(), Device(c10::kCPU));

@@ -16,6 +16,11 @@
 #include "compat.h"
 #include "site.h"
 
+// In a unit this large the compiler stops inlining early, even torch's accessors. So a function that every operator
+// runs has all its calls inlined, except those to functions that are marked as rare.
+#define DRYGPU_HOT [[gnu::flatten]]
+#define DRYGPU_RARE [[gnu::noinline]]
+
 namespace drygpu {
 
 using at::Tensor;
@@ -45,10 +50,10 @@ std::mutex& fork_safe_mutex() {
 
 // Python implementations are registered under this key, which no tensor carries.
 constexpr auto kPythonKey = DispatchKey::TESTING_ONLY_GenericWrapper;
-IValue ask(const char* question, const std::vector<IValue>& arguments);
+DRYGPU_RARE IValue ask(const char* question, const std::vector<IValue>& arguments);
 IValue list(c10::ArrayRef<IValue> values);
 // Throws if the answer is a pair of an exception class's name and a message.
-void throw_if_refusal(const IValue& answer);
+DRYGPU_RARE void throw_if_refusal(const IValue& answer);
 const Site* here();
 inline IValue address_of(const Site* site) { return reinterpret_cast<int64_t>(site); }
 
@@ -58,7 +63,7 @@ int device_count();
 DeviceIndex current_device();
 DeviceIndex resolve(DeviceIndex index);  // -1 is the current device; refuses an invalid ordinal
 void set_device(DeviceIndex index);
-[[noreturn]] void throw_cuda_error(int code, const char* text);
+DRYGPU_RARE [[noreturn]] void throw_cuda_error(int code, const char* text);
 [[noreturn]] void throw_device_assert(DeviceIndex index);  // and every later use of the device does too
 void check_usable(DeviceIndex index);
 bool thread_used_gpu();
@@ -102,9 +107,9 @@ struct Loan {
 };
 
 void note_allocation(Block& block);
-void note_stream_use(Block& block, const Access& now);
+DRYGPU_RARE void note_stream_use(Block& block, const Access& now);
 void note_recorded_stream(const c10::DataPtr& pointer, const c10::Stream& stream);
-void note_free(const Block& block);  // of one that has a loan
+DRYGPU_RARE void note_free(const Block& block);  // of one that has a loan
 void forget_freed_blocks();
 
 // ---- uploads.cpp

@@ -46,7 +46,7 @@ const Site* host_site(const c10::DataPtr& pointer) {
 }
 
 struct HostAllocator final : c10::Allocator {
-  c10::DataPtr allocate(size_t bytes) override {
+  DRYGPU_HOT c10::DataPtr allocate(size_t bytes) override {
     if (C10_UNLIKELY(t_computes && bytes > t_largest_allocation)) throw AllocationTooLarge();
     if (t_computing_for >= 0) {  // a result, which gets its line when it is adopted, or a temporary
       refuse_if_hopeless(bytes, t_computing_for);

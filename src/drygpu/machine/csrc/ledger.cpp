@@ -67,9 +67,9 @@ class Ledger {
   static size_t rounded(size_t bytes) { return round_up(bytes, 512); }
 
   // False when it does not fit.
-  bool add(Block& block, StreamSlot stream) {
+  bool add(Block& block) {
     size_t size = rounded(block.requested);
-    Pool& pool = pool_of(stream, Pool::is_small(size));
+    Pool& pool = pool_of(block.home, Pool::is_small(size));
     Extent* extent = pool.best_fit(size);
     if (!extent && !(extent = grow(pool, size, block.stack))) {
       stats.num_alloc_retries++;
@@ -115,7 +115,7 @@ class Ledger {
     pool.put(block.extent, Extent::kFree);
   }
 
-  void empty_cache() {
+  DRYGPU_RARE void empty_cache() {
     for (Pool& pool : pools)
       pool.release_free([&](uint64_t address, size_t size, bool whole) {
         for (size_t row : {kAll, row_of(pool)}) {
@@ -186,7 +186,7 @@ class Ledger {
   }
 
   // A free extent of at least `size` in memory that is reserved for it now, or null if the GPU has too little.
-  Extent* grow(Pool& pool, size_t size, int64_t stack) {
+  DRYGPU_RARE Extent* grow(Pool& pool, size_t size, int64_t stack) {
     if (size > capacity) return nullptr;
     bool expands = g_expandable_segments;
     if (expands && !pool.room_to_grow(size).first)  // torch sets aside addresses for 9/8 of the GPU
@@ -207,7 +207,11 @@ class Ledger {
   }
 
   void trace(HistoryEntry::Action action, uint64_t address, size_t size, const Pool& pool, int64_t stack) {
-    if (C10_LIKELY(!g_traces_kept)) return;
+    if (C10_UNLIKELY(g_traces_kept)) keep_trace(action, address, size, pool, stack);
+  }
+
+  DRYGPU_RARE void keep_trace(HistoryEntry::Action action, uint64_t address, size_t size, const Pool& pool,
+                              int64_t stack) {
     auto now = std::chrono::system_clock::now().time_since_epoch();
     traces.push_back({action, static_cast<int64_t>(address), static_cast<int64_t>(size), pool.stream % kStreamsPerGpu,
                       std::chrono::duration_cast<std::chrono::microseconds>(now).count(), stack});

@@ -13,24 +13,17 @@ struct FreedInUse {
 };
 
 constexpr size_t kFreedBlocksKept = 64;
-static auto& g_freed_in_use = *new std::deque<FreedInUse>;
+static auto& g_freed_in_use = *new std::deque<FreedInUse>;  // under the clocks' mutex, as every loan is
 static std::atomic<bool> g_any_freed_in_use{false};
 
 static uint64_t bit_of(StreamSlot stream) { return uint64_t{1} << stream % kStreamsPerGpu % 64; }
-
-// The clocks' mutex guards all that is in this file, and the caller holds it.
-static bool comes_after(StreamSlot stream, const Access& access) {
-  return stream == access.stream || covers(g_stream_clocks[stream], access) || covers(g_host_clock, access);
-}
 
 void note_recorded_stream(const c10::DataPtr& pointer, const c10::Stream& stream) {
   if (Block* block = pointer.cast_context<Block>(free_block))
     block->recorded |= bit_of(slot_of(block->device, stream.id()));
 }
 
-void note_allocation(Block& block) {
-  block.home = current_stream(block.device);
-  if (C10_LIKELY(!g_any_freed_in_use.load(std::memory_order_relaxed)) || g_capturing[block.home]) return;
+DRYGPU_RARE static void inherit_loan(Block& block) {
   std::lock_guard lock(fork_safe_mutex<Clock>());
   std::erase_if(g_freed_in_use, [](const FreedInUse& freed) { return comes_after(freed.home, freed.loan.use); });
   auto reused = std::ranges::find_if(g_freed_in_use, [&](const FreedInUse& freed) {
@@ -41,6 +34,10 @@ void note_allocation(Block& block) {
     g_freed_in_use.erase(reused);
   }
   g_any_freed_in_use = !g_freed_in_use.empty();
+}
+
+void note_allocation(Block& block) {
+  if (C10_UNLIKELY(g_any_freed_in_use.load(std::memory_order_relaxed)) && !g_capturing[block.home]) inherit_loan(block);
 }
 
 void note_stream_use(Block& block, const Access& now) {

@@ -35,6 +35,11 @@ static bool covers(const Clock& clock, const Access& access) {
   return found != clock.end() && found->second > access.epoch;
 }
 
+// The caller holds the clocks' mutex.
+static bool comes_after(StreamSlot stream, const Access& access) {
+  return stream == access.stream || covers(g_stream_clocks[stream], access) || covers(g_host_clock, access);
+}
+
 // Everything that is over once the work queued on this stream so far is.
 static Clock end_epoch(StreamSlot stream) {
   std::lock_guard lock(fork_safe_mutex<Clock>());
@@ -95,22 +100,26 @@ Access access_now(const Tensor& tensor, StreamSlot stream, const Site* site) {
 }
 
 static bool races(const Access& earlier, const Access& now) {
-  if (earlier.stream == now.stream || std::max(earlier.begin, now.begin) >= std::min(earlier.end, now.end))
-    return false;
+  if (std::max(earlier.begin, now.begin) >= std::min(earlier.end, now.end)) return false;
   std::lock_guard lock(fork_safe_mutex<Clock>());
-  return !covers(g_stream_clocks[now.stream], earlier) && !covers(g_host_clock, earlier);
+  return !comes_after(now.stream, earlier);
+}
+
+DRYGPU_RARE static void check_order(Block& block, const Access& now, bool writes) {
+  if (now.stream != block.home || block.loan) note_stream_use(block, now);
+  bool after_write = races(block.write, now);
+  if (!after_write && !(writes && races(block.read, now))) return;
+  Access earlier = after_write ? block.write : block.read;
+  ask("stream_race", {address_of(now.site), writes, now.stream % kStreamsPerGpu, address_of(earlier.site), after_write,
+                      earlier.stream % kStreamsPerGpu, block.device});
 }
 
 void note_access(const Tensor& tensor, Block& block, bool writes, const Site* site) {
-  Access now = access_now(tensor, current_stream(block.device), site);
-  if (C10_UNLIKELY(now.stream != block.home || block.loan)) note_stream_use(block, now);
-  bool after_write = races(block.write, now);
-  if (C10_UNLIKELY(after_write || (writes && races(block.read, now)))) {
-    Access earlier = after_write ? block.write : block.read;
-    ask("stream_race", {address_of(site), writes, now.stream % kStreamsPerGpu, address_of(earlier.site), after_write,
-                        earlier.stream % kStreamsPerGpu, block.device});
-  }
-  (writes ? block.write : block.read) = now;
+  StreamSlot stream = current_stream(block.device);
+  auto by_another = [&](const Access& earlier) { return earlier.begin && earlier.stream != stream; };
+  if (C10_UNLIKELY(stream != block.home || block.loan || by_another(block.write) || by_another(block.read)))
+    check_order(block, access_now(tensor, stream, site), writes);
+  (writes ? block.write : block.read) = access_now(tensor, stream, site);
 }
 
 }  // namespace drygpu

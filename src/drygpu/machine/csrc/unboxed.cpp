@@ -45,7 +45,7 @@ class Unboxed {
   c10::BoxedKernel boxed_;
 
   void see(Kernel::Survey&, size_t, const c10::Scalar&) const {}
-  void see(Kernel::Survey& survey, size_t position, const Tensor& tensor) const {
+  DRYGPU_HOT void see(Kernel::Survey& survey, size_t position, const Tensor& tensor) const {
     survey.doubtful |= !is_dense(tensor) || is_traced(tensor) || (temporaries_ && tensor.nbytes() > kMiB);
     kernel_.see(survey, position, tensor);
   }
