@@ -52,7 +52,7 @@ def survey():
 def test_every_change_to_torch_is_in_the_table(survey):
     unlisted = [name for name in survey["changed"] if name not in survey["table"] and not name.startswith(RELOADED)]
     assert "torch.cuda._exchange_device" in survey["changed"]
-    assert [name for name in unlisted if name.startswith(("torch._C._cuda_", "torch.autograd."))] == []
+    assert unlisted == []
 
 
 def test_torch_c_has_the_names_of_the_cuda_wheel(survey):

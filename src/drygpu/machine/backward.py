@@ -1,4 +1,7 @@
-"""Keeps a backward pass on the caller's thread if it runs no code that would notice. See csrc/backward.cpp."""
+"""The only wrapper around a backward pass.
+
+It announces the pass, and keeps it on the caller's thread if it runs no Python code. See csrc/backward.cpp.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,11 @@ from typing import Any
 import torch
 
 from drygpu.machine import core, patch
+from drygpu.machine.announcement import Announcement
+
+# Both are for `backward`, and not for `torch.autograd.grad`. The first has the tensors that the pass starts from.
+before: Announcement[[Sequence[Any]]] = Announcement("the start of a backward pass")
+after: Announcement[[]] = Announcement("the end of a backward pass")
 
 
 def install() -> None:
@@ -16,16 +24,21 @@ def install() -> None:
 
     @functools.wraps(original)
     def run_backward(outputs: Sequence[Any], *arguments: Any, **named: Any) -> Any:
-        kept = False
+        kept, accumulates = False, named.get("accumulate_grad")
+        if accumulates and before.listeners:
+            before(outputs)
         try:
             kept = len(outputs) == 1 and bool(arguments) and _keep_here(outputs[0], arguments[0])
-            return original(outputs, *arguments, **named)
+            result = original(outputs, *arguments, **named)
         except BaseException as error:
             patch.hide_own_frames(error)
             raise
         finally:
             if kept:
                 core.native.end_kept_backward()
+        if accumulates and after.listeners:
+            after()
+        return result
 
     patch.never_compile(run_backward, or_its_calls=False)
     for module in (torch.autograd, torch.autograd.graph):

@@ -1,4 +1,4 @@
-"""Whatever could tell finds a GPU's backward pass on that GPU's thread. Any other pass is spared the hand-off."""
+"""Hooks and custom Functions run on their GPU's thread. A backward pass without any stays on the caller's."""
 
 import threading
 import traceback

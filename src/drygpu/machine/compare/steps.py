@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import os
 import struct
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from drygpu.machine import patch
+from drygpu.machine import backward, optimizer_step, patch
 from drygpu.machine.compare import batches, samples, start, tensors, trace
 from drygpu.machine.compare.tensors import Tracked
 from drygpu.machine.nccl.sites import Stack
@@ -24,7 +22,6 @@ from drygpu.machine.observe import history
 from drygpu.protocol import records, training
 from drygpu.protocol.site import CallStack, Site
 from drygpu.protocol.training import Differentiated, Parts, Step
-from drygpu.usercode import frames_from
 
 _SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "betas", "eps", "alpha")
 # Reading costs time, so what only helps to find a cause is read in a model's first steps, or if it is small.
@@ -61,7 +58,8 @@ _stepping: _Stepping | None = None
 
 
 def install() -> None:
-    patch.observe(torch.autograd, "backward", before=_before_backward, after=_after_backward)
+    backward.before.listeners.append(_before_backward)
+    backward.after.listeners.append(_after_backward)
     for owner in (nn.utils, nn.utils.clip_grad):
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             patch.observe(owner, name, before=_clipping)
@@ -71,9 +69,9 @@ def install() -> None:
     )
     for owner in (torch.optim.Optimizer, nn.Module):
         patch.observe(owner, "zero_grad", before=_zeroing)
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(patch.hook(_after_step))
-    patch.never_compile(_before_step)
+    optimizer_step.before.listeners.append(_before_step)
+    optimizer_step.after_closure.listeners.append(_gradients_ready)
+    optimizer_step.after.listeners.append(_after_step)
 
 
 def is_past_backward() -> bool:
@@ -81,16 +79,16 @@ def is_past_backward() -> bool:
     return torch._C._current_graph_task_id() != -1 or (bool(_now.backwards) and not samples.is_in_forward)
 
 
-def _before_backward(caller: FrameType, roots: Any = None, *arguments: Any, **named: Any) -> None:
+def _before_backward(roots: Sequence[Any]) -> None:
     if torch._C._current_graph_task_id() == -1:
         batches.mark_training()
-        samples.end_forward(caller)
+        samples.end_forward(sys._getframe())
         if _now.zeroed:
             trace.add_clue("zeroed", _now.zeroed)
         if _now.clipped:
             trace.add_clue("clipped early", _now.clipped)
         trace.remark(Differentiated())
-        _now.loss += _number(roots[0] if isinstance(roots, list | tuple) and roots else roots)
+        _now.loss += _number(roots[0] if roots else None)
         _now.backwards, _now.zeroed, _now.stepped = _now.backwards + 1, None, set()
 
 
@@ -100,7 +98,7 @@ def _number(root: Any) -> float:
         return float(shard.values.real) if shard else 0.0
 
 
-def _after_backward(caller: FrameType, *arguments: Any, **named: Any) -> None:
+def _after_backward() -> None:
     if torch._C._current_graph_task_id() == -1:
         _now.backward = Stack().site(values=False)
         _now.after_backward = _all_gradients() if _is_closely_watched() else {}
@@ -133,35 +131,18 @@ def _parts(found: Iterable[Tracked], gradient: bool = False, scale: float = 1.0)
         return {each.name: part for each in found if (part := each.part(gradient=gradient, scale=scale))}
 
 
-def _before_step(optimizer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """With a closure, as Lightning passes, the gradients are made inside the step."""
+def _before_step(optimizer: Any, closure: object) -> None:
     global _stepping
-    if torch.compiler.is_dynamo_compiling() or _is_nested(sys._getframe(1)):
-        return None
-    _stepping = _Stepping(id(optimizer))
-    closure = arguments[1] if len(arguments) > 1 else named.get("closure")
-    if not callable(closure):
-        _gradients_ready(optimizer)
-        return None
-
-    @functools.wraps(closure)
-    def then_record() -> Any:
-        loss = closure()
-        _gradients_ready(optimizer)
-        return loss
-
-    if len(arguments) > 1:
-        return (arguments[0], then_record, *arguments[2:]), named
-    return arguments, {**named, "closure": then_record}
-
-
-def _is_nested(step: FrameType) -> bool:
-    """One optimizer's step may call another's, or its base class's."""
-    return any(frame.f_code is step.f_code for frame in frames_from(step.f_back))
+    if not optimizer_step.is_nested():
+        _stepping = _Stepping(id(optimizer))
+        if not callable(closure):
+            _gradients_ready(optimizer)
 
 
 def _gradients_ready(optimizer: Any) -> None:
-    if _stepping is None or _stepping.step:  # a line search calls its closure many times
+    if _stepping is None or _stepping.optimizer != id(optimizer):
+        return
+    if _stepping.step:  # a line search calls its closure many times
         return
     with records.guard("recording a step"):
         start.begin(may_change=False)
@@ -239,9 +220,9 @@ def _groups(optimizer: Any) -> Iterator[tuple[dict[str, float], list[torch.Tenso
         yield numbers, group["params"]
 
 
-def _after_step(caller: FrameType, optimizer: Any, *arguments: Any) -> None:
+def _after_step(optimizer: Any) -> None:
     global _now, _count, _stepping
-    if _stepping is None or _is_nested(caller):
+    if _stepping is None or optimizer_step.is_nested():
         return
     stepping, _stepping = _stepping, None
     for group, rate in zip(optimizer.param_groups, stepping.own_rates, strict=False):

@@ -2,31 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from drygpu.protocol import records
+from drygpu.machine.announcement import Announcement
 
 if TYPE_CHECKING:
     from drygpu.machine.nccl.collectives import Plan
     from drygpu.machine.nccl.sites import Stack
     from drygpu.protocol.wire import Part
-
-Arguments = ParamSpec("Arguments")
-
-
-class Announcement(Generic[Arguments]):
-    def __init__(self, what: str) -> None:
-        self._what = what
-        self.listeners: list[Callable[Arguments, None]] = []
-
-    def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> None:
-        for listener in self.listeners:
-            try:
-                listener(*arguments, **keywords)
-            except Exception:
-                records.write_fault(f"observing {self._what}")
-
 
 joined: Announcement[[]] = Announcement("a rank that joins its job")
 leaving: Announcement[[]] = Announcement("a rank that leaves a group")

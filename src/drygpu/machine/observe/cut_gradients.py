@@ -9,7 +9,6 @@ import collections
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -65,11 +64,11 @@ def see_collective(plan: Plan, members: tuple[int, ...], stack: Stack) -> None:
             core.native.mark_cut(output._cdata, token)
 
 
-def before_backward(caller: FrameType, tensors: Any, *arguments: Any, **named: Any) -> None:
+def before_backward(losses: Sequence[Any]) -> None:
     if not _cuts:
         return
     with pending.on_host():
-        for loss in tensors if isinstance(tensors, list | tuple) else (tensors,):
+        for loss in losses:
             if isinstance(loss, torch.Tensor) and loss.grad_fn and (cut := _cuts.get(_token(loss))):
                 _review(loss, cut)
     _drop_cuts()

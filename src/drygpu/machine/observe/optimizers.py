@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 
-from drygpu.machine import patch
+from drygpu.machine import optimizer_step, patch
 from drygpu.machine.observe import history, lost_parameters
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records
@@ -21,8 +21,6 @@ _STEPS_WATCHED = 3  # a new parameter may get its first gradient a little late
 # (module's id, attribute) -> the line that replaced it, and the ids of the parameters that were there before
 _replaced: dict[tuple[int, str], tuple[Site, set[int]]] = {}
 _steps_to_watch: dict[int, int] = {}  # by optimizer's id
-# Called before each step of any optimizer, with whether the step was given a closure.
-step_listeners: list[Callable[[Optimizer, bool], None]] = []
 
 
 def install() -> None:
@@ -30,7 +28,7 @@ def install() -> None:
     patch.observe(Optimizer, "load_state_dict", before=_loading)
     nn.modules.module.register_module_parameter_registration_hook(patch.hook(_registering))
     nn.modules.module.register_module_module_registration_hook(patch.hook(_registering))
-    register_optimizer_step_pre_hook(patch.hook(_stepping))
+    optimizer_step.before.listeners.append(_stepping)
 
 
 def _given_parameters(caller: FrameType, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> None:
@@ -68,10 +66,7 @@ def _parameters_at(module: nn.Module, name: str) -> list[torch.Tensor]:
     return [] if module._parameters.get(name) is None else [module._parameters[name]]
 
 
-def _stepping(caller: FrameType, optimizer: Optimizer, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
-    has_closure = (positional[1] if len(positional) > 1 else named.get("closure")) is not None
-    for listener in step_listeners:
-        listener(optimizer, has_closure)
+def _stepping(optimizer: Optimizer, closure: object) -> None:
     if not _steps_to_watch.get(id(optimizer)):
         return
     _steps_to_watch[id(optimizer)] -= 1
@@ -81,7 +76,7 @@ def _stepping(caller: FrameType, optimizer: Optimizer, positional: tuple[Any, ..
         return
     stepped = _ids(optimizer)
     optimized = set().union(*map(_ids, history.living(Optimizer)))
-    built = history.of(optimizer, caller).made[:1]
+    built = history.of(optimizer, sys._getframe()).made[:1]
     for (key, name), (site, old) in list(_replaced.items()):
         module = history.subject(key)
         now = _parameters_at(module, name) if isinstance(module, nn.Module) else []  # its id may be another's now
@@ -91,7 +86,7 @@ def _stepping(caller: FrameType, optimizer: Optimizer, positional: tuple[Any, ..
             del _replaced[key, name]
             records.write(seen.StaleOptimizer(next(iter(built), None), type(module).__name__, site, name))
             return
-    if idle and built and not has_closure:
+    if idle and built and closure is None:
         _review_idle(optimizer, built, optimized)
 
 

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import math
 import re
-from types import FrameType
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from drygpu import usercode
 from drygpu.findings import Finding, Location
-from drygpu.machine import core, patch
+from drygpu.machine import backward, core
 from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol import records
 
@@ -43,7 +43,6 @@ _tokens: dict[Overflow, int] = {}  # numbered from 1, in the order of the keys
 def install() -> None:
     core.answers("overflow")(_overflowed)
     core.answers("overflow_in_number")(_in_number)
-    patch.observe(torch.autograd, "backward", before=_before_backward)
 
 
 def _overflowed(name: str, is_float16: bool, number: float | None) -> int:
@@ -59,6 +58,8 @@ def _overflowed(name: str, is_float16: bool, number: float | None) -> int:
         phase = "backward pass" if torch._C._current_graph_task_id() >= 0 else phase
         lines = tuple(Location(each.f_code.co_filename, each.f_lineno) for each in stack.user[:2])
         overflow = Overflow(operator, "float16" if is_float16 else "bfloat16", lines, phase)
+        if not _tokens:
+            backward.before.listeners.append(_before_backward)
         return _tokens.setdefault(overflow, len(_tokens) + 1)
     return 0
 
@@ -70,10 +71,8 @@ def _in_number(name: str, token: int) -> None:
             _warn(list(_tokens)[token - 1])
 
 
-def _before_backward(caller: FrameType, tensors: Any, *arguments: Any, **named: Any) -> None:
-    if not _tokens:
-        return
-    for loss in tensors if isinstance(tensors, list | tuple) else (tensors,):
+def _before_backward(losses: Sequence[Any]) -> None:
+    for loss in losses:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             token = isinstance(loss, torch.Tensor) and core.native.overflow_mark(loss._cdata)
         if token:

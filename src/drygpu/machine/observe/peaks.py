@@ -9,10 +9,10 @@ from types import FrameType
 from typing import Any
 
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer
 
 from drygpu.findings import ROLES, GpuMemory, Holding
-from drygpu.machine import core, patch, roles
+from drygpu.machine import core, optimizer_step, patch, roles
 from drygpu.machine.cuda import allowance, memory_history
 from drygpu.machine.observe import history, optimizers
 from drygpu.machine.start import lifetime
@@ -34,8 +34,8 @@ def install(settings: Settings) -> None:
     _capacity = settings.capacity
     core.on_first_use(_first_use)
     nn.modules.module.register_module_parameter_registration_hook(patch.hook(_registering))
-    optimizers.step_listeners.append(_before_step)
-    register_optimizer_step_post_hook(patch.hook(_after_step))
+    optimizer_step.before.listeners.append(_before_step)
+    optimizer_step.after.listeners.append(_after_step)
     memory_history.out_of_memory_listeners.append(report)
     atexit.register(report)
     lifetime.exit_listeners.append(lambda status, at_once: report() if at_once else None)
@@ -68,10 +68,6 @@ def _registering(caller: FrameType, module: nn.Module, name: str, parameter: Any
         roles.give("weights", [parameter])
 
 
-def _sum_of_peaks() -> int:
-    return sum(map(core.native.peak, list(_recorded)))
-
-
 def _see_gradients(parameters: Any) -> None:
     roles.give("gradients", (each.grad for each in parameters if each is not None and each.is_leaf))
 
@@ -81,19 +77,19 @@ def _see_state(optimizer: Optimizer) -> None:
     roles.give("optimizer", (value for state in states for value in state.values()))
 
 
-def _before_step(optimizer: Optimizer, has_closure: bool) -> None:
-    if _sum_of_peaks() != _at_last_step:
+def _before_step(optimizer: Optimizer, closure: object) -> None:
+    if core.native.sum_of_peaks() != _at_last_step:
         parameters = optimizers.parameters_of(optimizer)
         roles.give("weights", parameters)
         _see_gradients(parameters)
-    if not has_closure:  # a closure runs the model
+    if closure is None:  # a closure runs the model
         roles.give_to_new_blocks("optimizer")
 
 
-def _after_step(caller: FrameType, optimizer: Optimizer, *arguments: Any) -> None:
+def _after_step(optimizer: Optimizer) -> None:
     global _at_last_step
     roles.give_to_new_blocks("activations")
-    if (peaks := _sum_of_peaks()) != _at_last_step:
+    if (peaks := core.native.sum_of_peaks()) != _at_last_step:
         _at_last_step = peaks
         _see_gradients(optimizers.parameters_of(optimizer))
         _see_state(optimizer)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from drygpu.machine import patch, values
+from drygpu.machine import backward, optimizer_step, patch, values
 from drygpu.machine.nccl import announcements, link, mirror
 from drygpu.machine.nccl.collectives import Plan
 from drygpu.machine.nccl.sites import Stack
@@ -24,7 +24,6 @@ from drygpu.machine.observe import (
     handlers,
     layouts,
     loaders,
-    optimizers,
     padding,
     shared_files,
     ungraded,
@@ -48,8 +47,9 @@ def _install() -> None:
     for part in (clipping, loaders, padding, shared_files, ungraded):
         part.install()
     announcements.collective.listeners.append(lambda *call: handlers.calling())
-    patch.observe(torch.autograd, "backward", before=cut_gradients.before_backward, after=_after_backward)
-    optimizers.step_listeners.append(_before_step)
+    backward.before.listeners.append(cut_gradients.before_backward)
+    backward.after.listeners.append(_after_backward)
+    optimizer_step.before.listeners.append(_before_step)
     announcements.leaving.listeners.append(_leaving)
     announcements.collective.listeners.append(batches.see_collective)
     announcements.collective.listeners.append(padding.see_collective)
@@ -83,7 +83,7 @@ def _planned(plan: Plan, members: tuple[int, ...], stack: Stack) -> None:
             replica.see_call_by_hand((*plan.inputs, *plan.outputs))
 
 
-def _after_backward(caller: FrameType, *arguments: Any, **named: Any) -> None:
+def _after_backward() -> None:
     padding.after_backward(during_pass=loaders.latest is not None)
     copies.after_backward()
     for replica in list(_replicas.values()):
@@ -91,7 +91,7 @@ def _after_backward(caller: FrameType, *arguments: Any, **named: Any) -> None:
             replica.after_backward()
 
 
-def _before_step(optimizer: Any, has_closure: bool) -> None:
+def _before_step(optimizer: Any, closure: object) -> None:
     if not torch.compiler.is_compiling() and link.existing():
         loaders.stepped(optimizer)
         copies.before_step(optimizer)

@@ -8,9 +8,7 @@ import threading
 import weakref
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-from drygpu.machine import patch
+from drygpu.machine import optimizer_step
 from drygpu.machine.start import lifetime
 from drygpu.protocol import records
 from drygpu.protocol.events import Stopped
@@ -19,12 +17,12 @@ from drygpu.protocol.events import Stopped
 def install(limit: int) -> None:
     counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    def stepped(caller: object, optimizer: Any, *arguments: Any) -> None:
+    def stepped(optimizer: Any) -> None:
         counts[optimizer] = counts.get(optimizer, 0) + 1
         if counts[optimizer] >= limit:
             _stop()
 
-    register_optimizer_step_post_hook(patch.hook(stepped))
+    optimizer_step.after.listeners.append(stepped)
 
 
 def _stop() -> None:

@@ -49,6 +49,7 @@ def install(settings: Settings) -> None:
         libraries,
         nccl,
         observe,
+        optimizer_step,
         routing,
         shapes,
         shortcuts,
@@ -75,6 +76,7 @@ def install(settings: Settings) -> None:
         cuda.install(settings)
         shapes.install(settings)
     backward.install()
+    optimizer_step.install()
     libraries.install()
     nccl.install(settings)
     observe.install(settings)
