@@ -19,6 +19,11 @@ before: Announcement[[Sequence[Any]]] = Announcement("the start of a backward pa
 after: Announcement[[]] = Announcement("the end of a backward pass")
 
 
+def is_running() -> bool:
+    """Whether this thread is inside a backward pass."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def install() -> None:
     original = torch.autograd._engine_run_backward
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -33,6 +34,10 @@ def install() -> None:
 def is_nested() -> bool:
     """Whether the running step was called by another one, of a wrapping optimizer or of a subclass."""
     return sum(frame.f_code is _STEP_CODE for frame in frames_from(sys._getframe())) > 1
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
 
 
 def _starting(optimizer: Optimizer, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:

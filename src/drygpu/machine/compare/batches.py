@@ -59,11 +59,6 @@ def mark_training() -> None:
     _unmarked.clear()
 
 
-def _made(subject: object) -> Site | None:
-    known = history.find(subject)
-    return next(iter(known.made), None) if known else None
-
-
 def _built(caller: FrameType, result: None, loader: Any, *arguments: Any, **named: Any) -> None:
     """A data set is known by its length, and by how many of that length were given to a loader before it."""
     dataset = loader.dataset
@@ -97,7 +92,9 @@ def _sampler(plain: Callable[[Any], Any], loader: Any) -> Any:
 
 def _dealer_of(loader: Any) -> Site | None:
     batcher = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # accelerate wraps it
-    return _made(loader.sampler) or _made(getattr(batcher, "sampler", None)) or _made(loader)
+    return (
+        history.made_at(loader.sampler) or history.made_at(getattr(batcher, "sampler", None)) or history.made_at(loader)
+    )
 
 
 def _beginning(caller: FrameType, loader: Any) -> None:
@@ -149,7 +146,7 @@ class _Recording:
         global dealer
         path = self._path(self._begin_pass())
         subset = None if self._subset is None else zlib.crc32(repr(_plain(self._subset.indices)).encode())
-        trace.remark(Dealing(self._name, self._line, subset, _made(self._subset)))
+        trace.remark(Dealing(self._name, self._line, subset, history.made_at(self._subset)))
         for batch in self._own:
             self._write(path, _plain(batch))
             _unmarked.pop(path, None)

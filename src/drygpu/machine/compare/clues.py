@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 from torch.optim import lr_scheduler
 
-from drygpu.machine import patch
+from drygpu.machine import backward, patch
 from drygpu.machine.compare import samples, scripting, sketches, steps, tensors, trace
 from drygpu.machine.nccl import announcements
 from drygpu.machine.nccl.sites import Stack
@@ -50,7 +50,7 @@ def _collective(call: str, inputs: Sequence[torch.Tensor], members: tuple[int, .
         if "reduce" in call:
             samples.note_dtype(floats[0].dtype)
         if not stack.via:
-            trace.add_clue("reduction", line, torch._C._current_graph_task_id() != -1)
+            trace.add_clue("reduction", line, backward.is_running())
     elif samples.is_in_forward and not any(map(stack.passes_through, ("/fsdp/", "/distributed/tensor/"))):
         if stack.passes_through("/autograd/function.py"):
             trace.add_clue("function", None if stack.via else line, _applying_line(stack))

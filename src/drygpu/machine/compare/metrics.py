@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from drygpu.machine import patch
+from drygpu.machine import backward, patch
 from drygpu.machine.compare import samples, steps, tensors, trace
 from drygpu.machine.nccl import announcements
 from drygpu.machine.nccl.sites import Stack
@@ -21,7 +21,7 @@ from drygpu.protocol.site import Site
 from drygpu.protocol.training import PRINTED, Combined, Read
 from drygpu.usercode import is_user_file, variables_of
 
-_MOST = 8  # numbers in one read, and reads of one line between two steps. More are data, and no summary
+_MOST = 8  # numbers in one read, and reads of one line between two steps. Beyond that they are data, not metrics
 
 _FIELD = re.compile(r"\{(\w+)[:=}]")  # a variable in an f-string
 
@@ -39,7 +39,7 @@ def install() -> None:
 
 
 def _collective(call: str, inputs: Sequence[torch.Tensor], members: tuple[int, ...], stack: Stack) -> None:
-    is_of_training = torch._C._current_graph_task_id() != -1 or (stack.via and stack.passes_through("/fsdp/"))
+    is_of_training = backward.is_running() or (stack.via and stack.passes_through("/fsdp/"))
     if call in ("barrier", "broadcast") or is_of_training or not stack.lines:
         return
     if stack.lines[0] not in _combining:

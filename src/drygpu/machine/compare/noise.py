@@ -1,4 +1,4 @@
-"""Switches off what rightly depends on chance or on the split of the batch, in the same way in both runs."""
+"""Switches off dropout, noise and batch statistics in both runs, since they differ even in a correct program."""
 
 from __future__ import annotations
 

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from drygpu.machine import patch
+from drygpu.machine import backward, patch
 from drygpu.machine.compare import batches, noise, start, tensors, trace
 from drygpu.machine.observe import data_parallel, history
 from drygpu.protocol.site import Site
 from drygpu.protocol.training import WIDTH, Evaluated, Samples
 from drygpu.usercode import frames_from
 
-_MOST_ROWS = 4096  # in one step
+_MOST_ROWS = 4096  # samples with a checksum of their own in one step, which bounds the size of the trace
 
 rounding = 0.0  # the epsilon of the coarsest dtype so far
 has_model_run = False
 is_in_forward = False  # a model has run with gradients since the last backward pass
-is_evaluating = False  # the latest one ran without, and not in between those two
+is_evaluating = False  # the latest model ran without gradients, and not between a forward and its backward pass
 _seen = Samples()
 _random_state: object = None  # when the model was given its latest samples
 _entrances: dict[bool, int] = {}  # the id of the first layer that was given data, with gradients and without
@@ -75,7 +75,7 @@ def _calling(caller: FrameType, module: nn.Module, /, *arguments: Any, **named: 
     if torch.is_autocast_enabled("cuda"):
         note_dtype(torch.get_autocast_dtype("cuda"))
     given = next((each for each in (*arguments, *named.values()) if isinstance(each, torch.Tensor)), None)
-    if given is None or torch._C._current_graph_task_id() != -1:
+    if given is None or backward.is_running():
         return
     note_dtype(given.dtype)
     trains = torch.is_grad_enabled() and trace.is_training

@@ -76,11 +76,11 @@ def install() -> None:
 
 def is_past_backward() -> bool:
     """Whether the gradients of this step are being made, or have been."""
-    return torch._C._current_graph_task_id() != -1 or (bool(_now.backwards) and not samples.is_in_forward)
+    return backward.is_running() or (bool(_now.backwards) and not samples.is_in_forward)
 
 
 def _before_backward(roots: Sequence[Any]) -> None:
-    if torch._C._current_graph_task_id() == -1:
+    if not backward.is_running():
         batches.mark_training()
         samples.end_forward(sys._getframe())
         if _now.zeroed:
@@ -99,7 +99,7 @@ def _number(root: Any) -> float:
 
 
 def _after_backward() -> None:
-    if torch._C._current_graph_task_id() == -1:
+    if not backward.is_running():
         _now.backward = Stack().site(values=False)
         _now.after_backward = _all_gradients() if _is_closely_watched() else {}
 
@@ -175,12 +175,12 @@ def _describe(optimizer: Any, own_rate: float | None) -> Step:
     found = start.tracked.get(optimizer, [])
     groups = {id(each): numbers for numbers, group in _groups(optimizer) for each in group}
     held = [each for each in found if id(each.holder()) in groups]
-    for dtype in {parameter.dtype for parameter in tensors.held_by(optimizer)}:
+    for dtype in {parameter.dtype for parameter in optimizer_step.parameters_of(optimizer)}:
         samples.note_dtype(dtype)
     scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales the gradients itself
     with tensors.reading():
         scale = 1.0 if scale is None else tensors.on_host(scale).item()  # type: ignore[union-attr]
-    known, names = history.find(optimizer), {each.name for each in held}
+    names = {each.name for each in held}
     after_backward, unclipped = (
         {name: part for name, part in gradients.get(id(found), {}).items() if name in names}
         for gradients in (_now.after_backward, _now.unclipped)
@@ -189,7 +189,7 @@ def _describe(optimizer: Any, own_rate: float | None) -> Step:
     clues, trace.clues = trace.clues, []
     return Step(
         site=Stack().site(values=False),
-        built=next(iter(known.made), None) if known else None,
+        built=history.made_at(optimizer),
         is_adaptive=not isinstance(optimizer, torch.optim.SGD),
         continues=continues,
         rounding=samples.rounding,

@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,8 @@ from drygpu.machine.compare import sketches
 from drygpu.machine.nccl import pending
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.observe import history
+from drygpu.machine.observe.layouts import is_distributed
+from drygpu.machine.optimizer_step import parameters_of
 from drygpu.protocol.site import Site
 from drygpu.protocol.training import Part, Region, Role
 
@@ -92,10 +93,6 @@ def whole(shape: Sequence[int]) -> Region:
     return Region((0,) * len(shape), tuple(shape))
 
 
-def is_distributed(tensor: Any) -> bool:
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
 def local(tensor: torch.Tensor) -> Shard | None:
     if not is_distributed(tensor):
         values = on_host(tensor)
@@ -146,16 +143,11 @@ def given_to(stack: Stack) -> list[torch.Tensor]:
     return [each for each in stack.callers_variables() if isinstance(each, torch.Tensor)] if stack.from_python else []
 
 
-def held_by(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def inventory(optimizers: Sequence[Any]) -> list[Tracked]:
     """The models that these optimizers train, their parameters that belong to no model, and then the other models."""
-    held = {id(each): each for optimizer in optimizers for each in held_by(optimizer)}
-    modules = [each for each in history.living(nn.Module) if {"_modules", "_buffers"} <= each.__dict__.keys()]
-    children = {id(child) for module in modules for child in module._modules.values()}
-    models = [list(_of_model(module, held)) for module in modules if id(module) not in children]
+    held = {id(each): each for optimizer in optimizers for each in parameters_of(optimizer)}
+    built = (each for each in history.outermost_modules() if {"_modules", "_buffers"} <= each.__dict__.keys())
+    models = [list(_of_model(module, held)) for module in built]
     place = {key: number for number, key in enumerate(held)}
     trained = [model for model in models if any(each.role == "trained" for each in model)]
     # Optimizers list their parameters in the same order in both runs, while wrappers are built in only one.
@@ -189,8 +181,7 @@ def _of_model(model: nn.Module, held: dict[int, Any]) -> Iterator[Tracked]:
     flattened = _flattened(model)
     for path, module in model.named_modules():
         prefix = "".join(f"{word}." for word in path.split(".") if word and word not in _WRAPPERS)
-        known = history.find(module)
-        made = next(iter(known.made), None) if known else None
+        made = history.made_at(module)
         for name, (shape, holder, flat) in flattened.get(id(module), {}).items():
             role: Role = "trained" if id(holder) in held else "frozen"
             yield Tracked(prefix + name, shape, role, weakref.ref(holder), (id(module), name), made, flat)

@@ -10,7 +10,7 @@ folder = ""
 plan = Plan()
 is_training = False  # a model has run since an optimizer was built
 clues: list[Clue] = []  # since the last step
-_MOST_CLUES = 1024  # in one step
+_MOST_CLUES = 1024  # in one step, so that a long loop without a step does not fill the memory
 
 
 def begin(given: str) -> None:

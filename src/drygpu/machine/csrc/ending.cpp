@@ -23,8 +23,7 @@ char* append(char* out, int64_t number, char separator) {
   if (number < 0) *out++ = '-';
   char digits[20];
   int count = 0;
-  for (int64_t rest = std::abs(number); rest || !count; rest /= 10)
-    digits[count++] = static_cast<char>('0' + rest % 10);
+  for (int64_t rest = std::abs(number); rest || !count; rest /= 10) digits[count++] = static_cast<char>('0' + rest % 10);
   while (count) *out++ = digits[--count];
   *out++ = separator;
   return out;

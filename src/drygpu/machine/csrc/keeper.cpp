@@ -97,26 +97,24 @@ bool may_open(int folder, const char* path, int flags) { return !(flags & O_TRUN
   return (allowed) ? next(__VA_ARGS__) : failure
 
 // The mode is there only if the file may be made.
-#define MODE_AFTER(flags)                                                                         \
-  va_list rest;                                                                                   \
-  va_start(rest, flags);                                                                          \
+#define MODE_AFTER(flags)                                                                    \
+  va_list rest;                                                                              \
+  va_start(rest, flags);                                                                     \
   mode_t mode = (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, mode_t) : 0; \
   va_end(rest)
 
-#define OPEN(name)                                                         \
-  int name(const char* path, int flags, ...) {                             \
-    MODE_AFTER(flags);                                                     \
+#define OPEN(name)                                                        \
+  int name(const char* path, int flags, ...) {                            \
+    MODE_AFTER(flags);                                                    \
     CALL_IF(may_open(AT_FDCWD, path, flags), -1, name, path, flags, mode); \
   }
-#define OPEN_AT(name)                                                            \
-  int name(int folder, const char* path, int flags, ...) {                       \
-    MODE_AFTER(flags);                                                           \
+#define OPEN_AT(name)                                                          \
+  int name(int folder, const char* path, int flags, ...) {                     \
+    MODE_AFTER(flags);                                                         \
     CALL_IF(may_open(folder, path, flags), -1, name, folder, path, flags, mode); \
   }
-#define FOPEN(name)                                                                 \
-  FILE* name(const char* path, const char* mode) {                                  \
-    CALL_IF(*mode != 'w' || keep(AT_FDCWD, path, true), nullptr, name, path, mode); \
-  }
+#define FOPEN(name) \
+  FILE* name(const char* path, const char* mode) { CALL_IF(*mode != 'w' || keep(AT_FDCWD, path, true), nullptr, name, path, mode); }
 
 #pragma GCC visibility push(default)
 extern "C" {

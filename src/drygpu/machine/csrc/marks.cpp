@@ -103,8 +103,8 @@ class Trace {
       return;
     }
     examine_what_was_read();
-    if (all_finite_ && is_half(output) &&
-        !overflow_) {  // an inf that the program asked for, as in a mask, gets no mark
+    // An inf that the program asked for, as in a mask, gets no mark.
+    if (all_finite_ && is_half(output) && !overflow_) {
       IValue number = output.numel() == 1 ? IValue(host_view(output).item<double>()) : IValue();
       overflow_ = ask("overflow", {name, output.dtype() == at::kHalf, number}).toInt();
       g_any_marked = true;

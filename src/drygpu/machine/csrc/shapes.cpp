@@ -93,7 +93,7 @@ class ShapeGate {
   Inputs look_over(Arguments arguments) const {
     Inputs inputs;
     each_argument(arguments, [&](const Tensor& tensor, const c10::Argument&) {
-      Block* block = tensor.is_cuda() && mark_of(tensor) ? block_of(*tensor.storage().unsafeGetStorageImpl()) : nullptr;
+      Block* block = tensor.is_cuda() && mark_of(tensor) ? block_of(storage_of(tensor)) : nullptr;
       if (int64_t token = block ? block->deferred.load() : 0; token && tensor.numel())
         ask("deferred_use", {token});  // what a collective brings may be made up
       Values values = values_in(tensor);
@@ -193,7 +193,7 @@ class ShapeGate {
   void empty_hollow(Arguments arguments) const {
     each_argument(arguments, [](const Tensor& tensor, const c10::Argument&) {
       if (!is_hollow(tensor)) return;
-      Block* block = block_of(*tensor.storage().unsafeGetStorageImpl());
+      Block* block = block_of(storage_of(tensor));
       drop_pages(block ? block->host : tensor.storage().data_ptr());
     });
   }
@@ -289,7 +289,7 @@ class ShapeGate {
 
   static void reshape_like(const Tensor& tensor, const Tensor& meta) {
     if (tensor.sizes() == meta.sizes() && tensor.storage().nbytes()) return;
-    c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+    c10::StorageImpl& storage = storage_of(tensor);
     size_t needed =
         at::detail::computeStorageNbytes(meta.sizes(), meta.strides(), tensor.itemsize(), tensor.storage_offset());
     if (needed > storage.nbytes()) resize_storage(storage, needed, is_large(tensor.scalar_type(), needed, true));

@@ -16,7 +16,7 @@ from drygpu.machine.observe import fingerprint, loaders
 from drygpu.protocol import observations as seen
 from drygpu.protocol.site import CallStack
 
-_STEPS = 16
+_STEPS = 16  # ranks that get the same data do so from the start, and each checksum costs time
 
 _steps: collections.Counter[object] = collections.Counter()
 
@@ -37,16 +37,15 @@ def see_inputs(model: object, members: tuple[int, ...], inputs: Any) -> None:
 
 
 def see_collective(call: str, inputs: Sequence[torch.Tensor], members: tuple[int, ...], stack: Stack) -> None:
-    """Equal gradients show what equal inputs only suggest, and FSDP's inputs cannot be seen at all."""
+    """Equal gradients prove that ranks train on the same data. Under FSDP they are the only evidence of it."""
     if call not in ("all_reduce", "reduce_scatter") or len(members) < 2 or _steps[members] >= _STEPS or not inputs:
         return
     by_ddp = call == "all_reduce" and stack.via.endswith("backward") and not stack.from_python
     by_ddp = by_ddp and not stack.passes_through("/torch/distributed/")
     if by_ddp or (call == "reduce_scatter" and stack.passes_through("/torch/distributed/fsdp/")):
         gradient = inputs[-1]
-        if (
-            gradient.is_floating_point() and values.real(gradient) is not None and gradient.any()
-        ):  # DDP's map of used parameters is neither
+        # DDP also reduces its map of used parameters, which holds integers. Gradients of zero are equal anyway.
+        if gradient.is_floating_point() and values.real(gradient) is not None and gradient.any():
             _steps[members] += 1
             sums, site = (fingerprint.of(gradient),), stack.site(values=False)
             link.current().note(seen.Gradients((members, _steps[members]), members, sums, site, _loader_site(), by_ddp))

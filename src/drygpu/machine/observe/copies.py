@@ -17,12 +17,13 @@ from drygpu.machine import core
 from drygpu.machine.nccl import link, pending
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.observe import fingerprint, history, layouts
+from drygpu.machine.optimizer_step import parameters_of
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records
 from drygpu.protocol.site import CallStack, Site
 
 _WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.")
-_LARGE = 4 << 20
+_LARGE = 4 << 20  # bytes of weights, above which their checksums are a noticeable part of a step
 _GLIMPSE = 4096  # the elements of a gradient that show whether it was averaged
 
 
@@ -64,7 +65,7 @@ def before_step(optimizer: Any) -> None:
     watch.steps += 1
     is_new = watch.steps == 1
     if is_new or (watch.places and is_due(watch.steps)):
-        held = [each for group in optimizer.param_groups for each in group["params"]]
+        held = parameters_of(optimizer)
         if is_new:
             watch.places = _find(held)
             _has_copies = bool(_has_copies or watch.places)
@@ -83,7 +84,7 @@ def report(
     apart: Collection[str] = (),
 ) -> None:
     """`apart` names the weights that are known to differ between the ranks, though their values are not."""
-    groups, known = getattr(optimizer, "param_groups", ()), history.find(optimizer)
+    groups = getattr(optimizer, "param_groups", ())
     settings = [{name: each for name, each in group.items() if isinstance(each, int | float)} for group in groups]
     weights = {name: layouts.local(each) for name, each in parameters.items()}
     gradients = {name: _gradient(each) for name, each in parameters.items()}
@@ -97,7 +98,7 @@ def report(
         backward,
         forwards,
         repr(settings),
-        next(iter(known.made), None) if known else None,
+        history.made_at(optimizer),
         tuple(float(each["lr"]) for each in settings if "lr" in each),
         _writers(weights),
         changed,
@@ -142,10 +143,8 @@ def _find(held: list[torch.Tensor]) -> dict[seen.Model, dict[str, int]]:
 
 def _names() -> dict[int, str]:
     """Each parameter's name in the outermost module that has it."""
-    modules = history.living(nn.Module)
-    inner = {id(child) for module in modules for child in vars(module).get("_modules", {}).values()}
     names: dict[int, str] = {}
-    for root in (module for module in modules if id(module) not in inner and "_parameters" in vars(module)):
+    for root in (module for module in history.outermost_modules() if "_parameters" in vars(module)):
         for name, parameter in nn.Module.named_parameters(root):
             for wrapper in _WRAPPERS:
                 name = name.replace(wrapper, "")

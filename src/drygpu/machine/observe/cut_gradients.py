@@ -21,7 +21,7 @@ from drygpu.machine.observe import fingerprint
 from drygpu.protocol.observations import CutGradient
 from drygpu.protocol.site import CallStack, Site
 
-_CALLS = 4  # that are followed from each place: a marked operator is slower, and every step is like the first ones
+_CALLS = 4  # the most that are followed from one place: marks slow operators down, and later steps are like the first
 _COPIES = ("Clone", "ToCopy", "View", "UnsafeView", "Unsqueeze", "Squeeze", "Alias", "Transpose", "Permute", "T")
 _SUMS = (*_COPIES, "Add", "Sub", "Neg", "Sum", "Mean", "Stack")
 _WITHOUT_GRADIENT = ("WarnNotImplemented", "Error")  # torch puts such a node on a collective's result

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from drygpu.machine import core, values
+from drygpu.machine import core, optimizer_step, values
 from drygpu.machine.nccl import link
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.observe import copies, fingerprint, ungraded
@@ -17,7 +17,9 @@ from drygpu.protocol import observations as seen
 from drygpu.protocol import records
 from drygpu.protocol.site import CallStack
 
-_TRAP_STEPS = 4  # a global hook slows every module, and a pass that goes round the wrapper comes in each step or two
+# How long to watch for a forward pass that bypasses DDP. The hook slows every module, and such a pass comes every
+# step or two.
+_TRAP_STEPS = 4
 
 
 def _lacks_gradient(parameter: torch.Tensor | None) -> bool:
@@ -81,7 +83,7 @@ class Replica:
         if not is_due or (ddp := self._watched()) is None:
             return
         parameters = self._parameters(ddp)
-        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        held = set(map(id, optimizer_step.parameters_of(optimizer)))
         trained = {name: each for name, each in parameters.items() if id(each) in held}
         if not trained:
             return

@@ -106,8 +106,7 @@ def _write(exception: BaseException, ends: Ends | None, handler: Site | None = N
 
 
 def _headline(exception: BaseException) -> str:
-    first_line = snapshot.text(exception).strip().partition("\n")[0][:300]
-    return f"{type(exception).__name__}: {first_line}".removesuffix(": ")
+    return f"{type(exception).__name__}: {snapshot.first_line(exception)[:300]}".removesuffix(": ")
 
 
 def _places(exception: BaseException) -> tuple[tuple[str, int], ...]:

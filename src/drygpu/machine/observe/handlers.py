@@ -1,4 +1,4 @@
-"""An error that a rank is handling when it calls the others. If the call hangs, nobody else will ever show it."""
+"""Records the error that a rank is handling when it calls a collective. If that hangs, the error is never printed."""
 
 from __future__ import annotations
 

@@ -7,6 +7,8 @@ import weakref
 from types import FrameType
 from typing import Any
 
+from torch import nn
+
 from drygpu.protocol.site import Site
 from drygpu.protocol.snapshot import Assignment, History
 from drygpu.usercode import is_package_file, is_user_file
@@ -24,6 +26,12 @@ def find(subject: object) -> History | None:
     return known[1] if known else None
 
 
+def made_at(subject: object) -> Site | None:
+    """The user's line that built the object."""
+    known = find(subject)
+    return next(iter(known.made), None) if known else None
+
+
 def of(subject: object, frame: FrameType) -> History:
     """The object's history, begun now if it has none."""
     key = id(subject)
@@ -38,6 +46,13 @@ def living(kind: type, after: object = None) -> list[Any]:
     keys = list(_histories)
     subjects = map(subject, keys if after is None else keys[keys.index(id(after)) :])
     return [each for each in subjects if issubclass(type(each), kind)]
+
+
+def outermost_modules() -> list[nn.Module]:
+    """The modules that no other one holds, oldest first. One whose constructor has not got far may lack its tables."""
+    modules = living(nn.Module)
+    children = {id(child) for module in modules for child in (vars(module).get("_modules") or {}).values()}
+    return [module for module in modules if id(module) not in children]
 
 
 def subject(key: int) -> Any:

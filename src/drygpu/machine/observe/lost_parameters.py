@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from drygpu.machine import compat
+from drygpu.machine import compat, optimizer_step
 from drygpu.machine.observe import history
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records
@@ -19,7 +19,7 @@ from drygpu.protocol.site import Site
 from drygpu.usercode import is_user_file
 
 CONTAINERS = (list, tuple, dict)
-_MAX_STEPS = 6
+_MAX_STEPS = 6  # operators between a parameter and its copy: a move, with some reshaping or scaling around it
 
 _suspects: dict[tuple[int, str], Site] = {}
 
@@ -45,7 +45,7 @@ def review() -> None:
         return
     held = _registered_parameters()
     for optimizer in history.living(torch.optim.Optimizer):
-        held.update(id(parameter) for group in optimizer.param_groups for parameter in group["params"])
+        held.update(map(id, optimizer_step.parameters_of(optimizer)))
     while _suspects:
         (key, name), site = _suspects.popitem()
         module = history.subject(key)
@@ -75,7 +75,7 @@ def _report(module: nn.Module, name: str, site: Site) -> None:
 def _copied_parameter(value: Any) -> nn.Parameter | None:
     """The parameter that `value` is a copy of, if it is one on another device."""
     node = value.grad_fn if type(value) is torch.Tensor else None
-    for _ in range(_MAX_STEPS):  # through the move, and any reshaping or scaling around it
+    for _ in range(_MAX_STEPS):
         inputs = [earlier for earlier, _ in getattr(node, "next_functions", ()) if earlier is not None]
         if len(inputs) != 1:
             break
@@ -86,5 +86,5 @@ def _copied_parameter(value: Any) -> nn.Parameter | None:
 
 def _is_held_by_the_copy_alone(value: torch.Tensor) -> bool:
     parameter, unheld = _copied_parameter(value), object()
-    # Python versions count a local differently, hence the yardstick. torch may keep the object for the graph.
+    # Python versions count a local differently, so another local is the measure. torch may hold a reference too.
     return sys.getrefcount(parameter) <= sys.getrefcount(unheld) + compat.references_from_torch()

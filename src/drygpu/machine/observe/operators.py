@@ -13,7 +13,8 @@ from drygpu.protocol import records
 from drygpu.protocol.site import Site
 from drygpu.protocol.snapshot import Thing
 
-_MAX_OPERANDS = 256
+# A foreach operator may have thousands of operands, and a few from each device show which one is misplaced.
+_MAX_OPERANDS, _MAX_ALIKE = 256, 16
 
 
 class KernelError(NamedTuple):
@@ -49,12 +50,11 @@ def _failed(error: core.OperatorError) -> None:
 
 
 def _sample(operands: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """A list of a thousand tensors is cut down to a few from each device."""
     counts: collections.Counter[object] = collections.Counter()
     kept = []
     for name, tensor in operands:
         counts[name, tensor.device] += 1
-        if counts[name, tensor.device] <= 16:
+        if counts[name, tensor.device] <= _MAX_ALIKE:
             kept.append((name, tensor))
     return kept[:_MAX_OPERANDS]
 
@@ -62,7 +62,7 @@ def _sample(operands: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
 def behind(message: str, site: Site | None) -> KernelError | None:
     """The kernel error that became the exception with this message, raised under this line of the user's."""
     recent = list(_recent)
-    if "device-side assert" in message:  # it sticks, so later calls fail for the first one's sake
+    if "device-side assert" in message:  # after one assert, every later call on that GPU fails too
         return next((error for error in reversed(recent) if error.rule == "device-assert"), None)
     matches = [
         error for error in recent if error.site in (site, None) and error.message.partition("\n")[0].strip() in message

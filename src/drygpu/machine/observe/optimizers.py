@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from types import FrameType
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.optim.optimizer import Optimizer
 
 from drygpu.machine import optimizer_step, patch
 from drygpu.machine.observe import history, lost_parameters
+from drygpu.machine.optimizer_step import parameters_of
 from drygpu.protocol import observations as seen
 from drygpu.protocol import records
 from drygpu.protocol.site import Site
@@ -76,7 +76,7 @@ def _stepping(optimizer: Optimizer, closure: object) -> None:
         return
     stepped = _ids(optimizer)
     optimized = set().union(*map(_ids, history.living(Optimizer)))
-    built = history.of(optimizer, sys._getframe()).made[:1]
+    built = history.made_at(optimizer)
     for (key, name), (site, old) in list(_replaced.items()):
         module = history.subject(key)
         now = _parameters_at(module, name) if isinstance(module, nn.Module) else []  # its id may be another's now
@@ -84,20 +84,20 @@ def _stepping(optimizer: Optimizer, closure: object) -> None:
             del _replaced[key, name]
         elif stepped & (old - set(map(id, now))) and _any_neglected(now, optimized):
             del _replaced[key, name]
-            records.write(seen.StaleOptimizer(next(iter(built), None), type(module).__name__, site, name))
+            records.write(seen.StaleOptimizer(built, type(module).__name__, site, name))
             return
     if idle and built and closure is None:
         _review_idle(optimizer, built, optimized)
 
 
-def _review_idle(optimizer: Optimizer, built: list[Site], optimized: set[int]) -> None:
+def _review_idle(optimizer: Optimizer, built: Site, optimized: set[int]) -> None:
     """No parameter of this optimizer has a gradient. Is a newer copy of its model being trained in their place?"""
     shapes = [parameter.shape for parameter in parameters_of(optimizer) if parameter.requires_grad]
     for module in history.living(nn.Module, after=optimizer):
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if [parameter.shape for parameter in trained] == shapes and _any_neglected(trained, optimized):
-            if records.is_new("stale-optimizer", built[0]):
-                records.write(seen.StaleOptimizer(built[0], type(module).__name__))
+            if records.is_new("stale-optimizer", built):
+                records.write(seen.StaleOptimizer(built, type(module).__name__))
             return
 
 
@@ -105,10 +105,6 @@ def _any_neglected(parameters: list[torch.Tensor], optimized: set[int]) -> bool:
     return any(
         id(parameter) not in optimized and parameter.is_leaf and parameter.grad is not None for parameter in parameters
     )
-
-
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.__dict__.get("param_groups", ()) for parameter in group["params"]]
 
 
 def _ids(optimizer: Optimizer) -> set[int]:

@@ -55,7 +55,7 @@ def _overflowed(name: str, is_float16: bool, number: float | None) -> int:
     with records.guard("noting an overflow"):
         stack = Stack()
         phase = "optimizer's step" if stack.passes_through("/torch/optim/") else "forward pass"
-        phase = "backward pass" if torch._C._current_graph_task_id() >= 0 else phase
+        phase = "backward pass" if backward.is_running() else phase
         lines = tuple(Location(each.f_code.co_filename, each.f_lineno) for each in stack.user[:2])
         overflow = Overflow(operator, "float16" if is_float16 else "bfloat16", lines, phase)
         if not _tokens:

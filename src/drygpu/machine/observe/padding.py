@@ -17,7 +17,7 @@ from drygpu.protocol.observations import PaddedSum
 from drygpu.protocol.site import CallStack, Site
 from drygpu.usercode import is_user_file
 
-_FEW = 64  # a count travels alone, or with a few sums
+_FEW = 64  # the most elements in a tensor that may carry a count of samples, which is sent alone or with a few sums
 
 
 class Padded(NamedTuple):

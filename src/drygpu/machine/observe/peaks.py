@@ -14,13 +14,13 @@ from torch.optim.optimizer import Optimizer
 from drygpu.findings import ROLES, GpuMemory, Holding
 from drygpu.machine import core, optimizer_step, patch, roles
 from drygpu.machine.cuda import allowance, memory_history
-from drygpu.machine.observe import history, optimizers
+from drygpu.machine.observe import history
 from drygpu.machine.start import lifetime
 from drygpu.protocol import records
 from drygpu.protocol.site import site_at
 from drygpu.settings import Settings
 
-_MOST_LINES = 10
+_MOST_LINES = 10  # the lines that hold the most are enough to see where the memory went
 _GROWTH = 1.01  # a peak that creeps up is not recorded again at every step
 
 _capacity = 0
@@ -79,7 +79,7 @@ def _see_state(optimizer: Optimizer) -> None:
 
 def _before_step(optimizer: Optimizer, closure: object) -> None:
     if core.native.sum_of_peaks() != _at_last_step:
-        parameters = optimizers.parameters_of(optimizer)
+        parameters = optimizer_step.parameters_of(optimizer)
         roles.give("weights", parameters)
         _see_gradients(parameters)
     if closure is None:  # a closure runs the model
@@ -91,7 +91,7 @@ def _after_step(optimizer: Optimizer) -> None:
     roles.give_to_new_blocks("activations")
     if (peaks := core.native.sum_of_peaks()) != _at_last_step:
         _at_last_step = peaks
-        _see_gradients(optimizers.parameters_of(optimizer))
+        _see_gradients(optimizer_step.parameters_of(optimizer))
         _see_state(optimizer)
         if any(core.native.peak(device) > known * _GROWTH for device, known in list(_recorded.items())):
             _record()

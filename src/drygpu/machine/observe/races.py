@@ -15,7 +15,7 @@ from drygpu.protocol.site import site_at
 
 _ASKS_FOR_COPY = re.compile(r"non_blocking|\.(to|cuda|copy_)\(")
 
-# A library orders its own streams, or gets by without, as Lightning does around DDP. No line of the user's could.
+# Races among a library's own streams, such as Lightning's around DDP, are not reported: the user cannot order them.
 _library_streams: set[tuple[int, int]] = set()
 
 

@@ -18,7 +18,7 @@ from drygpu.protocol import wire
 from drygpu.protocol.observations import FileWrite
 from drygpu.protocol.site import Site
 
-_WRITES = 16  # that are noted from each place
+_WRITES = 16  # the most that are noted from one place, since a loop's later writes are like its first
 # What the user's line calls. Whatever else a library writes, such as a cache, is that library's to look after.
 _WRITERS = re.compile(r"^$|save|dump|write|export|copy|\bto_|\bopen$")
 # These ask to be called on every rank.

@@ -11,7 +11,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
 
 from drygpu.machine import core
 from drygpu.machine.frames import allocating_lines
@@ -26,6 +25,7 @@ _MAX_ERRORS = 5
 _MAX_FRAMES = 200
 _MAX_MESSAGE = 40_000
 _MAX_GLOBAL_FILES = 60
+_MAX_MODELS = 64
 _LIBRARY_DEPTH = 4
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
@@ -40,7 +40,7 @@ def take(exception: BaseException) -> Snapshot:
     for described in errors:
         described.frames.extend(_frames_being_compiled(exception))
     heap.finish()
-    modules = [heap.add(module) for module in _root_modules()]
+    modules = [heap.add(module) for module in history.outermost_modules()[-_MAX_MODELS:]]
     running = [frame for stack in stacks for frame, _, _ in reversed(stack) if is_user_file(frame.f_code.co_filename)]
     spaces = {frame.f_code.co_filename: frame.f_globals for frame in running}
     spaces |= {
@@ -74,8 +74,8 @@ def text(error: BaseException) -> str:
     return message if len(message) <= _MAX_MESSAGE else f"{message[:half]}\n...\n{message[-half:]}"
 
 
-def _headline(error: BaseException) -> str:
-    return text(error).strip().partition("\n")[0] or type(error).__name__
+def first_line(error: BaseException) -> str:
+    return text(error).strip().partition("\n")[0]
 
 
 def steps(error: BaseException) -> list[Step]:
@@ -108,7 +108,9 @@ def _wrapped(error: BaseException) -> BaseException | None:
         return error.__cause__
     frame, _, instruction = stack[-1]
     raised = frame is handled.__traceback__.tb_frame and frame.f_code.co_code[instruction] == _RAISE
-    repeated = _headline(handled) in text(error) or "due to a previous error" in text(error)
+    repeated = (first_line(handled) or type(handled).__name__) in text(error) or "due to a previous error" in text(
+        error
+    )
     return handled if raised or repeated else None
 
 
@@ -143,17 +145,6 @@ def _frame(frame: FrameType, line: int, instruction: int, heap: Heap) -> Frame:
     own = list(variables_of(frame).items()) if code.co_flags & inspect.CO_OPTIMIZED else []
     names = heap.add_names(own) if user else heap.add_names(own, _LIBRARY_DEPTH)
     return Frame(site, line, code.co_name, user, names, package)
-
-
-def _root_modules() -> list[nn.Module]:
-    modules = history.living(nn.Module)
-    children = {id(child) for module in modules for child in _children(module)}
-    return [module for module in modules if id(module) not in children][-64:]
-
-
-def _children(module: nn.Module) -> list[Any]:
-    table = module.__dict__.get("_modules")
-    return list(table.values()) if isinstance(table, dict) else []
 
 
 def _files_in(heap: Heap) -> list[str]:

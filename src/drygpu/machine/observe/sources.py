@@ -13,7 +13,7 @@ from types import CodeType, ModuleType
 
 from drygpu.usercode import is_user_file
 
-_MAX_CHARACTERS = 2_000_000
+_MAX_CHARACTERS = 2_000_000  # for all files together, which keeps a record small in a large project
 _STARTED = time.time()
 
 

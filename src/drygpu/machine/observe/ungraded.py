@@ -17,7 +17,7 @@ from drygpu.protocol.layers import LayerPath, unused_parts
 from drygpu.protocol.observations import Ungraded, UnitRan
 from drygpu.protocol.site import Site
 
-_UNITS_KEPT = 1024  # more than one step of a large model runs; ranks that part hang within the step
+_UNITS_KEPT = 1024  # more than a large model runs in one step; ranks that run different units hang within it
 
 _reported: dict[Hashable, list[str]] = {}
 _units: dict[int, tuple[weakref.ref[nn.Module], str, int, LayerPath]] = {}  # by id: name, position and path

@@ -106,7 +106,7 @@ def _repairs(tensors: list[torch.Tensor], written: list[torch.Tensor]) -> Iterat
     """The tensors to move and where to, the likeliest first: all to one GPU, then one or all to the host."""
     free = [tensor for tensor in tensors if not any(tensor is each for each in written)]
     on_gpu, host = [tensor for tensor in free if tensor.is_cuda], torch.device("cpu")
-    gpus = dict.fromkeys(tensor.device for tensor in sorted(on_gpu, key=_belongs, reverse=True))
+    gpus = dict.fromkeys(tensor.device for tensor in sorted(on_gpu, key=_likely_in_place, reverse=True))
     for device in [written[0].device] if written else gpus:
         if strays := [tensor for tensor in free if tensor.device != device]:
             yield strays, device
@@ -115,7 +115,7 @@ def _repairs(tensors: list[torch.Tensor], written: list[torch.Tensor]) -> Iterat
         yield on_gpu, host
 
 
-def _belongs(tensor: torch.Tensor) -> tuple[bool, bool, int]:
+def _likely_in_place(tensor: torch.Tensor) -> tuple[bool, bool, int]:
     """Higher for a tensor that is likelier to be on its intended GPU. Moving that one would cause errors further on.
 
     GPU 0 is where tensors land by default, and a split model passes its values on to later GPUs and their weights.
