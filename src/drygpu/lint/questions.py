@@ -11,10 +11,10 @@ from drygpu.lint.flow.events import Assignment, Call, Collective, Divergence, Mi
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.placed import CPU, Module, Tensor
 from drygpu.lint.flow.values import constant
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 
-def moved_to_none(mismatch: Mismatch) -> Site | None:
+def moved_to_none(mismatch: Mismatch) -> SourceNode | None:
     """The `.to(None)` that should have moved the stray tensor or layer."""
     origin = mismatch.origin
     layer = origin.receiver if origin and origin.how == "weight" else mismatch.stray
@@ -32,7 +32,7 @@ def is_model_input(it: Interpreter, mismatch: Mismatch) -> bool:
     return origin.how == "loader" or (origin.how == "factory" and handed_over and isinstance(mismatch.other, Module))
 
 
-def is_guarded_by(site: Site, pattern: str) -> bool:
+def is_guarded_by(site: SourceNode, pattern: str) -> bool:
     """Whether the test of an `if` around the node mentions something."""
     return any(re.search(pattern, ast.unparse(outer.node.test), re.IGNORECASE) for outer in site.conditions())
 
@@ -53,7 +53,7 @@ def sees_one_gpu(it: Interpreter) -> bool:
 
 def is_one_process(it: Interpreter) -> bool:
     started = it.world.process_group
-    return isinstance(started, Site) and "world_size=1" in re.findall(r"world_size=\w+", started.code)
+    return isinstance(started, SourceNode) and "world_size=1" in re.findall(r"world_size=\w+", started.code)
 
 
 def is_trainable(assignment: Assignment) -> bool:
@@ -73,19 +73,19 @@ def holds_tensors(call: Call) -> bool:
     return not re.search("sched|scaler|sampler|loader|meter|logger", call.subject.code, re.IGNORECASE)
 
 
-def handles_both_cases(site: Site) -> bool:
+def handles_both_cases(site: SourceNode) -> bool:
     """Whether the code chooses between a wrapped and a plain model here, so that this line gets the plain one."""
     exits = site.at(site.statement().ancestors()[0]).cached(_early_returns)
     choices = site.conditions() + [site.at(node) for node in exits if node.end_lineno < site.node.lineno]
     return any(_is_opposite(choice, site) for choice in choices)
 
 
-def _early_returns(block: Site) -> list[Any]:
+def _early_returns(block: SourceNode) -> list[Any]:
     statements = getattr(block.node, "body", [])
     return [node for node in statements if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return)]
 
 
-def _is_opposite(choice: Site, site: Site) -> bool:
+def _is_opposite(choice: SourceNode, site: SourceNode) -> bool:
     """Whether the test asks about the model, or the side that `site` is not on goes through `.module`."""
     node, around = choice.node, [site.node, *site.ancestors()]
     sides = [side if isinstance(side, list) else [side] for side in (node.body, node.orelse)]

@@ -13,7 +13,7 @@ from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.placed import SURE, Module, Tensor
 from drygpu.lint.flow.values import Value
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 _OWN_LOADING = r"def _?load_\w*state_dict|extra_state|state_dict\w*_hook"
 
@@ -29,15 +29,15 @@ class Repair(NamedTuple):
     changes_keys: bool = False  # checkpoints that were saved before it would no longer load
 
 
-def wrap(site: Site, code: str, *, changes_keys: bool = False) -> Repair:
+def wrap(site: SourceNode, code: str, *, changes_keys: bool = False) -> Repair:
     return Repair(_span(site), code, changes_keys=changes_keys)
 
 
-def add_argument(call: Site, code: str) -> Repair:
+def add_argument(call: SourceNode, code: str) -> Repair:
     return Repair(_span(call), code, is_argument=True)
 
 
-def is_always_tensor(site: Site, value: Value | None) -> bool:
+def is_always_tensor(site: SourceNode, value: Value | None) -> bool:
     """Whether an expression is a tensor for every caller of its function, and not only for the one that was seen."""
     if not isinstance(value, Tensor):
         return False
@@ -49,13 +49,13 @@ def is_always_tensor(site: Site, value: Value | None) -> bool:
     return all(isinstance(choice.node, ast.If) and choice in site.conditions() for choice in placed.conditions())
 
 
-def is_seen_to_crash(it: Interpreter, *sites: Site) -> bool:
+def is_seen_to_crash(it: Interpreter, *sites: SourceNode) -> bool:
     """Whether a script gets here whatever its settings are, so that it cannot be a working program."""
     choices = [choice for site in (*sites, *it.callers()) for choice in site.conditions()]
     return it.is_script and not it.path and all("__main__" in ast.unparse(choice.node.test) for choice in choices)
 
 
-def location_repair(load: Site, call: Call) -> Repair | None:
+def location_repair(load: SourceNode, call: Call) -> Repair | None:
     """`map_location="cpu"` is harmless if the checkpoint goes straight into a module that only copies from it."""
     model, given = call.receiver, call.node_of(0, "state_dict")
     while isinstance(given, ast.Subscript):
@@ -68,7 +68,7 @@ def location_repair(load: Site, call: Call) -> Repair | None:
     return add_argument(load, 'map_location="cpu"') if is_plain and model.site.function() == load.function() else None
 
 
-def spelling_of_nn(file: Site) -> str | None:
+def spelling_of_nn(file: SourceNode) -> str | None:
     """How this file can say `torch.nn` without a new import."""
     spellings = []
     for node in file.node.body:
@@ -79,7 +79,7 @@ def spelling_of_nn(file: Site) -> str | None:
     return min(spellings, key=len, default=None)
 
 
-def _span(site: Site) -> Span:
+def _span(site: SourceNode) -> Span:
     def position(line: int, utf8_offset: int) -> tuple[int, int]:
         return line, len(site.source.lines[line - 1].encode()[:utf8_offset].decode())
 

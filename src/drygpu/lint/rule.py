@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from drygpu.findings import Finding, Location, Severity
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.repairs import Repair
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 # Every example starts with these lines.
 PRELUDE = """\
@@ -57,7 +57,7 @@ class Place(NamedTuple):
     line: int  # of the code, which in a notebook is not the line of the file
 
     @classmethod
-    def of(cls, site: Site) -> Place:
+    def of(cls, site: SourceNode) -> Place:
         return cls(site.source.path, getattr(site.node, "lineno", 0))
 
 
@@ -92,15 +92,15 @@ class Rule:
 
     def report(
         self,
-        cause: Site,
+        cause: SourceNode,
         message: str,
         fix: str,
         *,
-        crash: Site | None = None,
-        related: dict[str, Site | None] | None = None,
+        crash: SourceNode | None = None,
+        related: dict[str, SourceNode | None] | None = None,
         severity: Severity | None = None,
-        group: Site | str | None = None,
-        explains: Iterable[Site | None] = (),
+        group: SourceNode | str | None = None,
+        explains: Iterable[SourceNode | None] = (),
         repair: Repair | None = None,
     ) -> None:
         """Give a finding, unless its lines exclude each other or it follows from an earlier one.
@@ -127,7 +127,7 @@ class Rule:
             place,
             # A handler may be waiting for the failure, and then a repair would change what the program does.
             None if any(site.enclosing(ast.Try) for site in (cause, *self.it.callers())) else repair,
-            Place.of(group) if isinstance(group, Site) else group,
+            Place.of(group) if isinstance(group, SourceNode) else group,
         )
 
 
@@ -168,11 +168,11 @@ def _subscribers() -> dict[str, list[tuple[type[Rule], Any]]]:
     return dict(found)
 
 
-def _locate(site: Site, note: str | None = None) -> Location:
+def _locate(site: SourceNode, note: str | None = None) -> Location:
     return site.source.locate(site.node.lineno, note)
 
 
-def _failure_is_expected(crash: Site) -> bool:
+def _failure_is_expected(crash: SourceNode) -> bool:
     """Whether the line is in a short `try` that recovers, or in a test's `pytest.raises`."""
     inner = crash.node
     for node in crash.ancestors():

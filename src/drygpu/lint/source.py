@@ -94,8 +94,8 @@ class Source:
         return _STRING_OR_COMMENT.sub(blank, self.text).split("\n")
 
     @property
-    def whole(self) -> Site:
-        return Site(self, self.tree)
+    def whole(self) -> SourceNode:
+        return SourceNode(self, self.tree)
 
     def mentions(self, pattern: str) -> bool:
         return self.whole.mentions(pattern)
@@ -107,14 +107,14 @@ class Source:
         return Location(str(self.path), line, note)
 
 
-class Site(NamedTuple):
+class SourceNode(NamedTuple):
     """A node, with the file that it is in."""
 
     source: Source
     node: Any
 
-    def at(self, node: ast.AST) -> Site:
-        return Site(self.source, node)
+    def at(self, node: ast.AST) -> SourceNode:
+        return SourceNode(self.source, node)
 
     @property
     def code(self) -> str:
@@ -156,14 +156,14 @@ class Site(NamedTuple):
     def enclosing(self, *kinds: type) -> Any:
         return next((node for node in self.ancestors() if isinstance(node, kinds)), None)
 
-    def function(self) -> Site:
+    def function(self) -> SourceNode:
         """The function that the node is in, or else the whole file."""
         return self.at(self.enclosing(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module))
 
-    def statement(self) -> Site:
+    def statement(self) -> SourceNode:
         return self if isinstance(self.node, ast.stmt) else self.at(self.enclosing(ast.stmt))
 
-    def conditions(self) -> list[Site]:
+    def conditions(self) -> list[SourceNode]:
         """The `if` statements and expressions of this function that the node is under."""
         found = []
         for node in self.ancestors():
@@ -197,7 +197,7 @@ def statements_in(block: list[Any]) -> Iterator[Any]:
                 yield from statements_in(getattr(statement, part, []))
 
 
-def _mentions(site: Site, pattern: str) -> bool:
+def _mentions(site: SourceNode, pattern: str) -> bool:
     return re.search(pattern, site.lines) is not None
 
 
@@ -205,7 +205,7 @@ def _end(node: Any) -> tuple[int, int]:
     return node.end_lineno, node.end_col_offset
 
 
-def _parents(site: Site) -> dict[ast.AST, ast.AST]:
+def _parents(site: SourceNode) -> dict[ast.AST, ast.AST]:
     return {child: parent for parent in ast.walk(site.node) for child in ast.iter_child_nodes(parent)}
 
 

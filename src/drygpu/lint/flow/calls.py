@@ -32,7 +32,7 @@ from drygpu.lint.flow.values import (
     constant,
     unknown,
 )
-from drygpu.lint.source import Site, last_name, statements_in
+from drygpu.lint.source import SourceNode, last_name, statements_in
 
 # How many calls deep a deep and a shallow walk go. Each call takes a dozen frames of Python's own limited stack.
 _DEEP_CALLS, _SHALLOW_CALLS = 16, 3
@@ -50,7 +50,7 @@ def evaluate_call(it: Interpreter, node: ast.Call) -> Value:
     target = node.func
     owner = it.evaluate(target.value) if type(target) is ast.Attribute else None
     callee = it.evaluate(target) if owner is None else UNKNOWN
-    call = Call("", Site(it.frame.scope.source, node), [], {})
+    call = Call("", SourceNode(it.frame.scope.source, node), [], {})
     for argument in node.args:
         if type(argument) is ast.Starred:
             row = containers.items_of(it, it.evaluate(argument.value))
@@ -179,7 +179,7 @@ def _bind_arguments(it: Interpreter, function: Function, call: Call) -> None:
         if value is None and default is not None and not call.open:
             value = it.evaluate(default)
         if value is None or value is UNKNOWN:
-            value = by_name(it, parameter.arg, Site(function.scope.source, parameter))
+            value = by_name(it, parameter.arg, SourceNode(function.scope.source, parameter))
             if value is UNKNOWN and _is_tensor_annotation(parameter.annotation):
                 value = Tensor()
         names[parameter.arg] = value
@@ -195,7 +195,7 @@ def _is_tensor_annotation(annotation: ast.expr | None) -> bool:
     return isinstance(annotation, (ast.Name, ast.Attribute)) and last_name(annotation).endswith("Tensor")
 
 
-def _size(function: Site) -> int:
+def _size(function: SourceNode) -> int:
     return 1 if isinstance(function.node, ast.Lambda) else len(list(statements_in(function.node.body)))
 
 

@@ -17,7 +17,7 @@ from drygpu.lint.flow.names import bind
 from drygpu.lint.flow.objects import Context
 from drygpu.lint.flow.placed import CPU, Device, Object, Tensor, tensors_in
 from drygpu.lint.flow.values import UNKNOWN, Const, Row, Unknown, Value, clock, constant, unknown
-from drygpu.lint.source import Site, statements_in
+from drygpu.lint.source import SourceNode, statements_in
 
 _KEEPS_GRAD = re.compile(r"open|tqdm|Temporary|record_function|profile|stream|state_dict_type")
 
@@ -181,7 +181,7 @@ def guarded(it: Interpreter, node: ast.Try) -> Exit:
 
 
 def managed(it: Interpreter, node: ast.With | ast.AsyncWith) -> Exit:
-    settings: dict[str, Value | Site | None] = {}
+    settings: dict[str, Value | SourceNode | None] = {}
     for item in node.items:
         manager = it.evaluate(item.context_expr)
         if isinstance(manager, Context):

@@ -8,7 +8,7 @@ import re
 from drygpu.idioms import FIRST_RANK_FLAGS, RANK_NAMES
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.values import UNKNOWN, Rank, Unknown, Value, unknown
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _ADAPTER = "(?i:lora|adapter|peft)"
 _TAKES_SIZES = rf"Linear|Conv\dd|Embedding|zeros|ones|empty|randn?|\w*{_ADAPTER}\w*"
@@ -19,7 +19,7 @@ _PICKS_PROCESS = (
 )
 
 
-def by_name(it: Interpreter, name: str, site: Site) -> Value:
+def by_name(it: Interpreter, name: str, site: SourceNode) -> Value:
     if name == "rank":
         return _plain_rank(it, site)
     if name in RANK_NAMES:
@@ -27,7 +27,7 @@ def by_name(it: Interpreter, name: str, site: Site) -> Value:
     return unknown("rank") if FIRST_RANK_FLAGS.fullmatch(name) else UNKNOWN
 
 
-def _plain_rank(it: Interpreter, site: Site) -> Value:
+def _plain_rank(it: Interpreter, site: SourceNode) -> Value:
     """`rank` may be a process's number, or the rank of a matrix, as in LoRA. The code around it has to show which."""
     is_parameter = isinstance(site.node, ast.arg)
     spelling = "rank" if is_parameter else site.code

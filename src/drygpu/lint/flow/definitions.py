@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass, field
 
 from drygpu.lint.flow.values import Slots, Value
-from drygpu.lint.source import Site, Source
+from drygpu.lint.source import Source, SourceNode
 
 
 @dataclass(eq=False)
@@ -55,15 +55,15 @@ class Function(Value):
     decorators: tuple[str, ...] = ()
     owner: Class | None = None
     receiver: Value | None = None  # set once it is bound
-    stored: Site | None = None  # the assignment that made it an attribute of a module
+    stored: SourceNode | None = None  # the assignment that made it an attribute of a module
 
     @property
     def name(self) -> str:
         return getattr(self.node, "name", "<lambda>")
 
     @property
-    def site(self) -> Site:
-        return Site(self.scope.source, self.node)
+    def site(self) -> SourceNode:
+        return SourceNode(self.scope.source, self.node)
 
     def bound(self, receiver: Value) -> Function:
         return Function(self.node, self.scope, self.decorators, self.owner, receiver)

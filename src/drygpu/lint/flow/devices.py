@@ -9,7 +9,7 @@ from drygpu.lint.flow.events import Placement
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.placed import CPU, REPLICA, Device, Tensor
 from drygpu.lint.flow.values import Const, Rank, Unknown, Value
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 CURRENT = Device("cuda", "current")
 FIRST = Device("cuda", 0)
@@ -46,7 +46,9 @@ def current_device(it: Interpreter) -> Device:
     return device if isinstance(device, Device) else Device("cuda")
 
 
-def settle(it: Interpreter, device: Device, site: Site, subject: Value | None, written: ast.expr | None) -> Device:
+def settle(
+    it: Interpreter, device: Device, site: SourceNode, subject: Value | None, written: ast.expr | None
+) -> Device:
     """Put something on a device. This is when a bare "cuda" becomes the current device."""
     bare = device.index == "current"
     if bare:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from drygpu.lint.flow.placed import Device, Module, Origin, Tensor
 from drygpu.lint.flow.values import UNKNOWN, Value
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 @dataclass(eq=False)
@@ -16,7 +16,7 @@ class Call:
     """A call. `name` is "torch.load" for a library's function, and ".numpy" for a method of `receiver`."""
 
     name: str
-    site: Site
+    site: SourceNode
     args: list[Value]
     kwargs: dict[str, Value] = field(default_factory=dict)
     receiver: Value = UNKNOWN
@@ -41,7 +41,7 @@ class Call:
         return node.args[position] if position is not None and position < len(node.args) else None
 
     @property
-    def subject(self) -> Site:
+    def subject(self) -> SourceNode:
         """The `x` of `x.method()`."""
         return self.site.at(getattr(getattr(self.site.node, "func", None), "value", self.site.node))
 
@@ -53,7 +53,7 @@ class Call:
 class Placement(NamedTuple):
     """Something is moved to a device, or made there. `written` is None for `.cuda()`, which names none."""
 
-    site: Site
+    site: SourceNode
     subject: Value | None  # None for a new tensor
     device: Device
     written: ast.expr | None
@@ -63,7 +63,7 @@ class Placement(NamedTuple):
 class Mismatch(NamedTuple):
     """An operation has operands on two devices. `stray` is the one that is in the wrong place."""
 
-    site: Site
+    site: SourceNode
     stray: Tensor | Module
     other: Tensor | Module
 
@@ -89,7 +89,7 @@ class Forward(NamedTuple):
 class Assignment(NamedTuple):
     """An attribute or an item of a module is set. `name` is empty for an item."""
 
-    site: Site
+    site: SourceNode
     owner: Module
     name: str
     value: Value
@@ -99,7 +99,7 @@ class Assignment(NamedTuple):
 class Lookup(NamedTuple):
     """An attribute is read from a module."""
 
-    site: Site
+    site: SourceNode
     module: Module
     name: str
 
@@ -108,7 +108,7 @@ class Collective(NamedTuple):
     """An operation that every rank of a group has to join. Sends and receives are not `everyone`'s."""
 
     name: str
-    site: Site
+    site: SourceNode
     everyone: bool
     call: Call | None = None
 
@@ -117,7 +117,7 @@ class Collective(NamedTuple):
 class Divergence:
     """Ranks take different sides of an `if`. A side that leaves early also misses the collectives in `skipped`."""
 
-    site: Site
+    site: SourceNode
     condition: Value
     sides: tuple[list[Collective], list[Collective]]
     exits: tuple[Any, Any]

@@ -38,7 +38,7 @@ from drygpu.lint.flow.values import (
     is_none,
     unknown,
 )
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 MAX_UNROLLED = 4  # a loop over no more items than this is followed item by item; nested loops multiply
 
@@ -58,7 +58,7 @@ def condition(it: Interpreter, node: ast.expr) -> tuple[Value, bool | None]:
     return value, None
 
 
-def note_fallback(it: Interpreter, test: Value, site: Site) -> None:
+def note_fallback(it: Interpreter, test: Value, site: SourceNode) -> None:
     if isinstance(test, Assumed) and site.mentions("cpu") and site.source.mentions("is_available"):
         it.remember(cpu_fallback=site)
 

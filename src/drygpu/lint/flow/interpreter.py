@@ -15,7 +15,7 @@ from drygpu.lint.flow.joins import join, join_places
 from drygpu.lint.flow.paths import Path, Turn, are_compatible
 from drygpu.lint.flow.placed import CPU, Module, Tensor
 from drygpu.lint.flow.values import FALSE, TRUE, Slots, Unknown, Value, clock
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 if TYPE_CHECKING:
     from drygpu.lint.flow.project import Project
@@ -33,20 +33,22 @@ class World:
     """The settings of the process. Where two branches set one differently, it is UNKNOWN afterwards."""
 
     default_device: Value | None
-    default_device_set: Site | Unknown | None = None
+    default_device_set: SourceNode | Unknown | None = None
     default_dtype: Call | Unknown | None = None
     current_device: Value | None = None
-    visible_devices: tuple[object, Site] | Unknown | None = None  # the value of CUDA_VISIBLE_DEVICES, and its line
-    uses_gpu: Site | Unknown | None = None
-    cpu_fallback: Site | Unknown | None = None  # a choice of the CPU for machines without a GPU
-    forked_after_cuda: Site | Unknown | None = None
+    visible_devices: tuple[object, SourceNode] | Unknown | None = (
+        None  # the value of CUDA_VISIBLE_DEVICES, and its line
+    )
+    uses_gpu: SourceNode | Unknown | None = None
+    cpu_fallback: SourceNode | Unknown | None = None  # a choice of the CPU for machines without a GPU
+    forked_after_cuda: SourceNode | Unknown | None = None
     grad: Value
-    autocast: Site | Value  # where it was switched on
+    autocast: SourceNode | Value  # where it was switched on
     use_deterministic_algorithms: Call | Unknown | None = None
     saved: Value | None = None  # what the one `torch.save` so far was given
-    process_group: Site | Unknown | None = None
+    process_group: SourceNode | Unknown | None = None
     backend: Value | None = None
-    wrapped_for_ranks: Site | Unknown | None = None
+    wrapped_for_ranks: SourceNode | Unknown | None = None
     rank_is_local: bool | Unknown = False  # the job runs on one machine
     seeded_by_rank: bool | Unknown | None = None
     on_some_ranks: bool = False  # a branch that depends on the rank is running
@@ -60,7 +62,7 @@ class World:
 class Frame:
     scope: Scope
     function: Function | None = None
-    caller: Site | None = None
+    caller: SourceNode | None = None
     returned: list[Value] = field(default_factory=list)
     yielded: list[Value] = field(default_factory=list)
     loops: int = 0
@@ -86,7 +88,7 @@ class Interpreter(ABC):
         self.frames = [self.frame]
         self.visits: dict[ast.AST, int] = {}  # how often each function has been entered
         self.calling: list[Module] = []  # the modules whose forward is running, outermost first
-        self.loops: list[Site] = []
+        self.loops: list[SourceNode] = []
         self.collectives: list[Collective] = []
         self.uses_gpu = False  # on any branch, and in any process
         self.methods: set[str] = set()  # the names of the modules' methods that have run
@@ -108,10 +110,10 @@ class Interpreter(ABC):
     @abstractmethod
     def call(self, callee: Value, call: Call) -> Value: ...
 
-    def site(self, node: ast.AST) -> Site:
-        return Site(self.frame.scope.source, node)
+    def site(self, node: ast.AST) -> SourceNode:
+        return SourceNode(self.frame.scope.source, node)
 
-    def callers(self) -> tuple[Site, ...]:
+    def callers(self) -> tuple[SourceNode, ...]:
         """The calls that led here, outermost first."""
         return tuple(frame.caller for frame in self.frames if frame.caller)
 
@@ -165,18 +167,18 @@ class Interpreter(ABC):
         if before is not self.path:
             self.project.reached[node] = before & self.path
 
-    def can_follow(self, *sites: Site | None) -> bool:
+    def can_follow(self, *sites: SourceNode | None) -> bool:
         """Whether one run can pass through all of these places and get here."""
         reached = self.project.reached
         around = ([site.node, *site.ancestors()] for site in sites if site)
         paths = [next((reached[node] for node in nodes if node in reached), frozenset()) for nodes in around]
         return are_compatible([self.path, *paths])
 
-    def has_happened(self, event: Site | Unknown | None) -> bool:
+    def has_happened(self, event: SourceNode | Unknown | None) -> bool:
         """Whether something that the `World` remembers may have happened on the way here."""
-        return self.can_follow(event) if isinstance(event, Site) else event is not None
+        return self.can_follow(event) if isinstance(event, SourceNode) else event is not None
 
-    def mismatch(self, site: Site, stray: Tensor | Module, other: Tensor | Module) -> None:
+    def mismatch(self, site: SourceNode, stray: Tensor | Module, other: Tensor | Module) -> None:
         """Tell the rules that two operands are on different devices, unless a finding has said why already."""
         devices = [device for device in (stray.device, other.device) if device and device.is_gpu]
         has_chosen_ranks = self.world.on_some_ranks or any(frame.divergences for frame in self.frames)

@@ -34,7 +34,7 @@ from drygpu.lint.flow.placed import (
     tensors_in,
 )
 from drygpu.lint.flow.values import NONE, TRUE, UNKNOWN, Mapping, Row, Sequence, Value, constant, is_none, leaves
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 DP = "torch.nn.DataParallel"
 DDP = "torch.nn.DistributedDataParallel"
@@ -58,20 +58,20 @@ _NAMES_NO_WEIGHTS = re.compile(r"(^|[_.])act|loss|pool|drop|config|name|_fn|func
 _MOVE_OVERRIDES = ("to", "_apply", "cuda")
 
 
-def new_module(it: Interpreter, type: str, site: Site, cls: Class | None = None) -> Module:
+def new_module(it: Interpreter, type: str, site: SourceNode, cls: Class | None = None) -> Module:
     module = Module(site, type=type, cls=cls)
     module.state.update(device=default_device(it), moved=None, eval=None, cast=None)
     return module
 
 
-def opaque_module(it: Interpreter, site: Site, device: Device | None, cls: Class | None = None) -> Module:
+def opaque_module(it: Interpreter, site: SourceNode, device: Device | None, cls: Class | None = None) -> Module:
     module = new_module(it, "", site, cls)
     module.opaque = True
     module.state.update(device=device, moved=site if device and device.is_gpu else None)
     return module
 
 
-def as_module(it: Interpreter, value: Value | None, site: Site) -> Module | None:
+def as_module(it: Interpreter, value: Value | None, site: SourceNode) -> Module | None:
     """A value that is used as only a module can be, even though its making was not seen."""
     if value and value.known_module:
         return value.known_module
@@ -101,7 +101,7 @@ def built(it: Interpreter, call: Call, builder: Function | None = None) -> Value
     return result
 
 
-def insert(it: Interpreter, owner: Value, layer: Module, site: Site) -> None:
+def insert(it: Interpreter, owner: Value, layer: Module, site: SourceNode) -> None:
     """Set a layer into a model, at a place that is not known."""
     model = owner.whole if isinstance(owner, Part) else as_module(it, owner, site)
     while model and (model.type == EITHER or model.type in WRAPPERS) and model.children():
@@ -144,7 +144,7 @@ def initialise(it: Interpreter, module: Module, type: str, call: Call) -> Module
     return module
 
 
-def relocate(it: Interpreter, module: Module, device: Device | None, site: Site | None) -> None:
+def relocate(it: Interpreter, module: Module, device: Device | None, site: SourceNode | None) -> None:
     """What `.to()` does: it reaches registered modules, parameters and buffers, and nothing else."""
     for part in module.tree():
         it.store(part.state, "device", device)
@@ -427,6 +427,6 @@ def _wrap(it: Interpreter, wrapper: Module, call: Call) -> Module:
     return wrapper
 
 
-def _cast(it: Interpreter, module: Module, dtype: str | None, site: Site) -> None:
+def _cast(it: Interpreter, module: Module, dtype: str | None, site: SourceNode) -> None:
     for part in module.tree():
         it.store(part.state, "cast", site if dtype == "float16" else UNKNOWN)

@@ -16,7 +16,7 @@ from drygpu.lint.flow.objects import Super
 from drygpu.lint.flow.placed import GUESS, PLACED, SURE, Built, Device, Holder, Module, Object, Origin, Part, Tensor
 from drygpu.lint.flow.project import Namespace
 from drygpu.lint.flow.values import UNKNOWN, Assumed, Const, Mapping, Rank, Sequence, Value, leaves
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 COMPILED = "torch.compile"
 _BUILTINS = {name: external(name) for name in dir(builtins)}
@@ -123,7 +123,7 @@ def attribute(it: Interpreter, owner: Value, name: str, node: ast.expr) -> Value
     return owner if isinstance(owner, Part) else by_name(it, name, it.site(node))
 
 
-def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site: Site) -> None:
+def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site: SourceNode) -> None:
     previous = owner.attributes.get(name)
     if isinstance(owner, Module):
         if isinstance(value, Function):

@@ -8,7 +8,7 @@ from drygpu.lint.flow.definitions import Class
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.placed import Device, Module, Object
 from drygpu.lint.flow.values import Value
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 @dataclass(eq=False)
@@ -66,7 +66,7 @@ class Context(Object):
     """A context manager that changes one setting of the `World`."""
 
     setting: str
-    value: Value | Site | None
+    value: Value | SourceNode | None
 
 
 @dataclass(eq=False)

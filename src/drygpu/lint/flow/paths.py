@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 _NEGATIONS = {ast.NotEq: ast.Eq, ast.IsNot: ast.Is, ast.NotIn: ast.In, ast.LtE: ast.Gt, ast.GtE: ast.Lt}
 
@@ -14,7 +14,7 @@ _NEGATIONS = {ast.NotEq: ast.Eq, ast.IsNot: ast.Is, ast.NotIn: ast.In, ast.LtE: 
 class Turn(NamedTuple):
     """One way through a choice: whether the test of an `if` holds, or the number of a `match`'s case."""
 
-    choice: Site
+    choice: SourceNode
     way: int
 
 
@@ -39,7 +39,7 @@ def are_compatible(paths: Iterable[Path]) -> bool:
     return all(possible.values())
 
 
-def _claims(choice: Site, way: int) -> list[_Claim]:
+def _claims(choice: SourceNode, way: int) -> list[_Claim]:
     """What a turn says about the program's settings. It says nothing lasting about a variable that it then sets."""
     changed = {last_name(node) for node in ast.walk(choice.node) if isinstance(getattr(node, "ctx", None), ast.Store)}
     claims = () if isinstance(choice.node, ast.Match) else _claims_of_test(choice.node.test, bool(way), changed)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from drygpu.lint.flow.definitions import Class
 from drygpu.lint.flow.values import Mapping, Sequence, Slots, Unknown, Value, Varies, leaves
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class Built(Unknown):
@@ -70,7 +70,7 @@ class Origin(NamedTuple):
     """Why a tensor is on its device."""
 
     how: Literal["factory", "loader", "move", "layer", "weight", "load", "none"]
-    site: Site
+    site: SourceNode
     holder: Holder | None = None
     receiver: Value | None = None  # the `self` of the method that made it, or the module whose weight it is
 
@@ -80,16 +80,16 @@ class Holder(NamedTuple):
 
     module: Module
     name: str
-    site: Site
+    site: SourceNode
 
 
 class Pass(NamedTuple):
     """A call of a module that autograd recorded."""
 
     module: Module
-    site: Site
+    site: SourceNode
     outermost: bool
-    eval_site: Site | None  # the `.eval()` that was in force
+    eval_site: SourceNode | None  # the `.eval()` that was in force
 
 
 # How sure it is that a value is a tensor. A guess is an argument of `forward`: if it is a tensor, it is on the
@@ -107,13 +107,13 @@ class Tensor(Value):
     dims: int = 0  # at least this many; CUDA accepts a CPU tensor that has none
     origin: Origin | None = None
     dtype: str | None = None
-    typed_at: Site | None = None
+    typed_at: SourceNode | None = None
     graph: frozenset[Pass] = frozenset()
     varies: Varies = None
     evidence: int = SURE
-    site: Site | None = None  # the last operation
+    site: SourceNode | None = None  # the last operation
     role: Literal["parameter", "buffer"] | None = None
-    mark: tuple[Mark, Site] | None = None  # with the place where it became so
+    mark: tuple[Mark, SourceNode] | None = None  # with the place where it became so
 
     @property
     def on_gpu(self) -> bool:
@@ -125,10 +125,10 @@ class Tensor(Value):
         return copy
 
     @property
-    def placed_at(self) -> Site | None:
+    def placed_at(self) -> SourceNode | None:
         return self.origin.site if self.origin else None
 
-    def marked(self, what: Mark) -> Site | None:
+    def marked(self, what: Mark) -> SourceNode | None:
         return self.mark[1] if self.mark and self.mark[0] == what else None
 
 
@@ -136,7 +136,7 @@ class Tensor(Value):
 class Object(Value):
     """An instance of one of the project's classes (`cls`), or of a library's (`type`)."""
 
-    site: Site
+    site: SourceNode
     _: KW_ONLY
     type: str = ""
     cls: Class | None = None
@@ -165,7 +165,7 @@ class Module(Object):
     scatters = False  # whether a wrapper moves its inputs
     weighted = False  # whether it is a layer with tensors of its own
     made: Any = None  # the Call of one of PyTorch's own classes that made it
-    containers: dict[str, Site] = {}  # noqa: RUF012 (replaced, never changed) its plain lists and dicts, by name
+    containers: dict[str, SourceNode] = {}  # noqa: RUF012 (replaced, never changed) its plain lists and dicts, by name
 
     @property
     def device(self) -> Device | None:
@@ -183,13 +183,13 @@ class Module(Object):
         return inner if isinstance(inner, Module) else None
 
     @property
-    def placed_at(self) -> Site:
+    def placed_at(self) -> SourceNode:
         return self.noted("moved") or self.site
 
-    def noted(self, what: Note) -> Site | None:
+    def noted(self, what: Note) -> SourceNode | None:
         """Where that last happened to it, if that is certain."""
         site = self.state.get(what)
-        return site if isinstance(site, Site) else None
+        return site if isinstance(site, SourceNode) else None
 
     def children(self) -> list[Module]:
         members = self.state["row"].items if "row" in self.state else ()

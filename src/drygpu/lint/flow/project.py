@@ -13,7 +13,7 @@ from pathlib import Path
 from drygpu.lint.flow import paths
 from drygpu.lint.flow.definitions import Import, Scope, external
 from drygpu.lint.flow.values import UNKNOWN, Value
-from drygpu.lint.source import Site, Source, Unreadable
+from drygpu.lint.source import Source, SourceNode, Unreadable
 
 _MAX_STARS = 32  # a package with more `import *` lines is a catalogue, and one unknown name would load all of it
 _KEPT_FILES = 96  # a syntax tree is some 25 times the size of its text, so a large project's cannot all stay
@@ -48,9 +48,9 @@ class Project:
         self.sources: list[Source] = []  # the file, and those that it has been seen to use
         self.exercised: set[tuple[Path, int]] = set()  # the classes and lines that a program was seen to run on a GPU
         self.reached: dict[ast.AST, paths.Path] = {}  # the turns that were taken every time a statement ran
-        self.blamed: dict[Site | None, str] = {}  # the causes of the findings so far, with their severities
+        self.blamed: dict[SourceNode | None, str] = {}  # the causes of the findings so far, with their severities
         self.is_cpu_only = False  # the file belongs to a program that never uses a GPU
-        self.limits: dict[str, Site] = {}  # where each limit first kept code from being followed
+        self.limits: dict[str, SourceNode] = {}  # where each limit first kept code from being followed
 
     def read(self, path: Path) -> Source:
         source = self._contents.get(path) or _read(path)
@@ -89,7 +89,7 @@ class Project:
         """What `from module import *` has brought into a scope."""
         if len(scope.stars) > _MAX_STARS:
             limit = f"names from a file with more than {_MAX_STARS} `import *` lines were not looked up"
-            self.limits.setdefault(limit, Site(scope.source, scope.source.tree.body[0]))
+            self.limits.setdefault(limit, SourceNode(scope.source, scope.source.tree.body[0]))
             return None
         if scope in self._searching:
             return None
@@ -131,7 +131,7 @@ class Project:
                 self._scopes[path] = None
                 first = self.sources[0]
                 limit = f"the imported file {path.name} was not followed ({error.reason})"
-                self.limits.setdefault(limit, Site(first, first.tree.body[0]))
+                self.limits.setdefault(limit, SourceNode(first, first.tree.body[0]))
             else:
                 self._run_module(self, scope)
         return self._scopes[path] if path else None

@@ -15,7 +15,7 @@ from drygpu.lint.flow.interpreter import Exit, Interpreter
 from drygpu.lint.flow.names import bind, refine, set_attribute
 from drygpu.lint.flow.placed import CPU, SURE, Module, Object, Origin, Part, Tensor
 from drygpu.lint.flow.values import NONE, UNKNOWN, Mapping, Sequence, Slots, Value, constant
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 _EXITS = ("exit", "quit", "_exit", "abort")
 
@@ -63,7 +63,7 @@ def _adopt_weight(it: Interpreter, layer: Module, weight: Value) -> None:
         it.store(layer.state, "device", None)
 
 
-def _assign_inside(it: Interpreter, owner: Value, layer: Module, site: Site) -> None:
+def _assign_inside(it: Interpreter, owner: Value, layer: Module, site: SourceNode) -> None:
     """`model.classifier[6] = layer`, where the insides of `model` are not known."""
     root = site.node.value
     while owner is UNKNOWN and isinstance(root, (ast.Attribute, ast.Subscript)):

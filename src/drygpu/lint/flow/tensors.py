@@ -12,7 +12,7 @@ from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.names import refine
 from drygpu.lint.flow.placed import CPU, GUESS, PLACED, SURE, Device, Mark, Origin, Tensor, tensors_in
 from drygpu.lint.flow.values import NONE, TRUE, UNKNOWN, Const, Sequence, Unknown, Value, constant, is_none
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 
 def _words(text: str) -> frozenset[str]:
@@ -75,7 +75,7 @@ def dtype_of(value: Value | None) -> str | None:
     return None
 
 
-def meet(it: Interpreter, operands: list[Tensor], site: Site, *, scalars_pass: bool = True) -> Tensor:
+def meet(it: Interpreter, operands: list[Tensor], site: SourceNode, *, scalars_pass: bool = True) -> Tensor:
     """The result of an operation on `operands`, which must be on one device."""
     lead = operands[0]
     if len(operands) == 1:
@@ -103,7 +103,7 @@ def meet(it: Interpreter, operands: list[Tensor], site: Site, *, scalars_pass: b
     return Tensor(device, dims, lead.origin, None, None, graph, varies, evidence, site)
 
 
-def arithmetic(it: Interpreter, operator: ast.AST, left: Value, right: Value, site: Site) -> Tensor:
+def arithmetic(it: Interpreter, operator: ast.AST, left: Value, right: Value, site: SourceNode) -> Tensor:
     operands = [value for value in (left, right) if isinstance(value, Tensor)]
     if isinstance(operator, ast.MatMult):
         result = meet(it, operands, site, scalars_pass=False)
@@ -353,7 +353,9 @@ def _make(it: Interpreter, name: str, call: Call) -> Tensor:
     elif "out" in call.kwargs or any(keyword.arg is None for keyword in getattr(call.site.node, "keywords", ())):
         device = None
     origin = _lender(it, device, call.node_of(None, "device")) or Origin("factory", call.site, None, it.receiver)
-    mark: tuple[Mark, Site] | None = ("leaf", call.site) if constant(call.kwargs.get("requires_grad")) is True else None
+    mark: tuple[Mark, SourceNode] | None = (
+        ("leaf", call.site) if constant(call.kwargs.get("requires_grad")) is True else None
+    )
     return Tensor(device, dims, origin, dtype, call.site, varies=varies, site=call.site, mark=mark)
 
 

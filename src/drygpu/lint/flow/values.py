@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 if TYPE_CHECKING:
     from drygpu.lint.flow.placed import Module
@@ -72,7 +72,7 @@ class Rank(Value):
     """This process's number. `scope` is None where it may be either."""
 
     scope: Literal["global", "local"] | None
-    site: Site | None = None
+    site: SourceNode | None = None
     varies: Varies = "rank"
 
 

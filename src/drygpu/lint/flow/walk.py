@@ -22,7 +22,7 @@ from drygpu.lint.flow.placed import GUESS, HOME, PLACED, SURE, Module, Object, T
 from drygpu.lint.flow.project import Project
 from drygpu.lint.flow.statements import STATEMENTS
 from drygpu.lint.flow.values import UNKNOWN, Const, Value
-from drygpu.lint.source import DEFINITIONS, Site, Source, statements_in
+from drygpu.lint.source import DEFINITIONS, Source, SourceNode, statements_in
 
 # Code that trains or runs a model is worth following deeply.
 _PROGRAM = r"\.backward\(|Parallel\(|DDP\(|init_process_group\(|DataLoader\(|\.cuda\(|__main__"
@@ -168,14 +168,14 @@ class _FileWalker:
             cls = statements.class_of(node, self.scope)
         methods = [method for method in cls.members.values() if isinstance(method, Function)]
         if methods:
-            deep = Site(self.source, node).mentions(_PROGRAM)
+            deep = SourceNode(self.source, node).mentions(_PROGRAM)
             self._run(lambda it: self._instance(it, cls, methods), deep=deep)
         for method in methods:
             self._nested(method)
 
     def _instance(self, it: Walk, cls: Class, methods: list[Function]) -> None:
         """Make an instance from unknown arguments, put it on a GPU if it is a module, and call its methods."""
-        site = Site(self.source, cls.node)
+        site = SourceNode(self.source, cls.node)
         is_known = self.project.is_cpu_only or (self.source.path, cls.node.lineno) in self.project.exercised
         alone = not is_known and is_module_class(it, cls)
         pending = [method for method in methods if alone or method.node not in self.visits]
@@ -215,7 +215,7 @@ class _FileWalker:
             it.calling = []
 
 
-def _calling_functions(file: Site) -> dict[str, set[str]]:
+def _calling_functions(file: SourceNode) -> dict[str, set[str]]:
     """For each method that a file calls, the names of the functions that call it."""
     found: dict[str, set[str]] = {}
     for function in (node for node in ast.walk(file.node) if isinstance(node, ast.FunctionDef)):
@@ -237,7 +237,7 @@ def _inputs(method: Function) -> Iterator[Value]:
             yield Tensor(HOME, evidence=PLACED if number == 0 and not annotation else GUESS)
 
 
-def _forget_changing(instance: Object, cls: Site, methods: list[Function]) -> None:
+def _forget_changing(instance: Object, cls: SourceNode, methods: list[Function]) -> None:
     """Methods may be called in any order, so an attribute that is set in several places has no one value."""
     counts = Counter(_SETS_ATTRIBUTE.findall(cls.lines))
     later = _SETS_ATTRIBUTE.findall("\n".join(method.site.lines for method in methods if method.name != "__init__"))

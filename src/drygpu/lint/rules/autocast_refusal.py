@@ -5,7 +5,7 @@ from __future__ import annotations
 from drygpu.lint.flow.events import Call, Forward
 from drygpu.lint.flow.placed import CPU, tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class AutocastRefusal(Rule):
@@ -39,7 +39,7 @@ class AutocastRefusal(Rule):
 
     def _check(self, call: Call) -> None:
         autocast = self.it.world.autocast
-        if isinstance(autocast, Site) and all(tensor.device != CPU for tensor in tensors_in(*call.args)):
+        if isinstance(autocast, SourceNode) and all(tensor.device != CPU for tensor in tensors_in(*call.args)):
             self.report(
                 call.site,
                 "binary_cross_entropy and BCELoss are refused under CUDA's autocast.",

@@ -7,7 +7,7 @@ from drygpu.lint.flow.objects import Checkpoint
 from drygpu.lint.questions import holds_tensors, is_distributed
 from drygpu.lint.repairs import Repair, location_repair
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class CheckpointDevice(Rule):
@@ -32,7 +32,7 @@ class CheckpointDevice(Rule):
     )
 
     def start(self) -> None:
-        self._loads: dict[Site, Repair | None] = {}
+        self._loads: dict[SourceNode, Repair | None] = {}
 
     def on_call(self, call: Call) -> None:
         checkpoint = call.get(0, "state_dict") if holds_tensors(call) else None

@@ -8,7 +8,7 @@ from drygpu.lint.flow.events import Call, Collective
 from drygpu.lint.flow.placed import Tensor, tensors_in
 from drygpu.lint.flow.values import constant
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class CollectiveNotAwaited(Rule):
@@ -36,7 +36,7 @@ class CollectiveNotAwaited(Rule):
     )
 
     def start(self) -> None:
-        self._pending: dict[Tensor, Site] = {}
+        self._pending: dict[Tensor, SourceNode] = {}
 
     def on_collective(self, collective: Collective) -> None:
         call = collective.call

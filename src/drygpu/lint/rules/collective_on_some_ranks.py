@@ -11,7 +11,7 @@ from drygpu.lint.flow.definitions import Function
 from drygpu.lint.flow.events import Collective, Divergence
 from drygpu.lint.questions import one_sided
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _PAIRED = ("barrier", "wait_for_everyone", "monitored_barrier")
 
@@ -101,12 +101,12 @@ class CollectiveOnSomeRanks(Rule):
             )
 
 
-def _has_partner_elsewhere(site: Site, name: str) -> bool:
+def _has_partner_elsewhere(site: SourceNode, name: str) -> bool:
     """Whether the file has the other half of "the first rank goes first": the same barrier for the other ranks."""
     tests = site.source.whole.cached(_tests_before, name)
     own = site.source.lines[site.node.lineno - 1]
     return any(test not in own for test in tests) and (len(tests) > 1 or not site.node.orelse)
 
 
-def _tests_before(file: Site, name: str) -> set[str]:
+def _tests_before(file: SourceNode, name: str) -> set[str]:
     return set(re.findall(rf"\bif (.*(?:{RANK_WORDS}|first).*):\s*\n.*\b{name}\(", file.lines))

@@ -10,7 +10,7 @@ from drygpu.lint.flow.placed import Device
 from drygpu.lint.flow.values import UNKNOWN
 from drygpu.lint.questions import sees_one_gpu
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 
 class CrowdedGpu(Rule):
@@ -27,14 +27,14 @@ class CrowdedGpu(Rule):
     )
 
     def start(self) -> None:
-        self._early: list[Site] = []
+        self._early: list[SourceNode] = []
 
     def on_placement(self, placement: Placement) -> None:
         is_only_a_question = placement.subject is UNKNOWN  # torch.cuda.current_device()
         if placement.device is FIRST and not is_only_a_question:
             self._early.append(placement.site)
 
-    def on_set_device(self, device: Device, site: Site) -> None:
+    def on_set_device(self, device: Device, site: SourceNode) -> None:
         is_child = any(
             last_name(caller.node) in ("spawn", "start_processes", "Process") for caller in self.it.callers()
         )

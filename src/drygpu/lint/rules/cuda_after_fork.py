@@ -8,7 +8,7 @@ from drygpu.lint.flow.objects import Loader
 from drygpu.lint.flow.placed import tensors_in
 from drygpu.lint.flow.values import Const, constant
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class CudaAfterFork(Rule):
@@ -35,7 +35,7 @@ class CudaAfterFork(Rule):
 
     def on_placement(self, placement: Placement) -> None:
         fork = self.it.world.forked_after_cuda
-        if isinstance(fork, Site):
+        if isinstance(fork, SourceNode):
             self.report(
                 placement.site,
                 f"{placement.site.brief} runs in a process that was forked after its parent had used CUDA.",

@@ -7,7 +7,7 @@ import ast
 from drygpu.lint.flow.events import Mismatch, Placement
 from drygpu.lint.flow.placed import CPU, Module, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 
 class DeviceMismatch(Rule):
@@ -42,7 +42,7 @@ class DeviceMismatch(Rule):
         ),
     )
 
-    _bare: frozenset[Site | None] = frozenset()  # the places that say "cuda" and name no GPU
+    _bare: frozenset[SourceNode | None] = frozenset()  # the places that say "cuda" and name no GPU
 
     def on_placement(self, placement: Placement) -> None:
         if placement.bare and not isinstance(placement.subject, Module):
@@ -63,7 +63,7 @@ class DeviceMismatch(Rule):
             return
         if stray.device == CPU and origin.how == "move" and _is_collected(origin.site):
             message = f"{origin.site.brief} is kept on the CPU, and this line lets it meet {mismatch.other.device}."
-            related: dict[str, Site | None] = {"it is moved to the CPU here": origin.site}
+            related: dict[str, SourceNode | None] = {"it is moved to the CPU here": origin.site}
             self.report(mismatch.site, message, "Bring the two to one device.", related=related, group=origin.site)
             return
         cause = origin.site if stray.device == CPU else stray.site or origin.site
@@ -77,7 +77,7 @@ class DeviceMismatch(Rule):
         )
 
 
-def _is_collected(move: Site) -> bool:
+def _is_collected(move: SourceNode) -> bool:
     """Whether a move's result is appended to a list, which is how results are taken off a GPU on purpose."""
     call = move.enclosing(ast.Call)
     return call is not None and move.node in call.args and last_name(call.func) == "append"

@@ -8,7 +8,7 @@ from typing import Any
 
 from drygpu.lint.flow.placed import SURE, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 Position = tuple[int, int]  # line and column
 _START = (0, 0)
@@ -43,7 +43,7 @@ class DiscardedMove(Rule):
         ),
     )
 
-    def on_discarded(self, tensor: Tensor, site: Site) -> None:
+    def on_discarded(self, tensor: Tensor, site: SourceNode) -> None:
         subject = site.at(site.node.func.value)
         function = site.function()
         last_use, last_tensor_use = function.cached(_last_uses, type(subject.node)).get(subject.code, (_START, _START))
@@ -63,7 +63,7 @@ def _position(node: Any) -> Position:
     return node.lineno, node.col_offset
 
 
-def _last_uses(function: Site, kind: type) -> dict[str, tuple[Position, Position]]:
+def _last_uses(function: SourceNode, kind: type) -> dict[str, tuple[Position, Position]]:
     """For each expression of one kind: where it last appears, and where it is last used as only a tensor can be."""
     found: dict[str, tuple[Position, Position]] = {}
     for parent in ast.walk(function.node):

@@ -8,7 +8,7 @@ from drygpu.lint.flow.modules import DDP
 from drygpu.lint.flow.placed import Device, Module, tensors_in
 from drygpu.lint.questions import is_guarded_by, is_one_process, sees_one_gpu, uses_nccl
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class DuplicateGpu(Rule):
@@ -33,7 +33,7 @@ class DuplicateGpu(Rule):
             for tensor in tensors_in(*collective.call.values):
                 self._check(tensor.device, tensor.origin.site if tensor.origin else None, collective.site)
 
-    def _check(self, device: Device | None, placed: Site | None, crash: Site) -> None:
+    def _check(self, device: Device | None, placed: SourceNode | None, crash: SourceNode) -> None:
         # FIRST itself is the current device that nobody has set, which missing-set-device reports.
         if not (device and placed and isinstance(device.index, int)) or device is FIRST:
             return

@@ -11,7 +11,7 @@ from drygpu.lint.flow.placed import CPU
 from drygpu.lint.questions import is_model_input
 from drygpu.lint.repairs import add_argument, is_always_tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 
 class FactoryWithoutDevice(Rule):
@@ -98,7 +98,7 @@ class FactoryWithoutDevice(Rule):
         )
 
 
-def _partner(factory: Site, mismatch: Mismatch) -> str | None:
+def _partner(factory: SourceNode, mismatch: Mismatch) -> str | None:
     """The `x` of `x + torch.ones(...)`. The new tensor has no other use, so it can only work on the device of `x`."""
     name, operation = last_name(factory.node), mismatch.site.node
     is_plain = name in FACTORIES and all(keyword.arg in ("dtype", "size") for keyword in factory.node.keywords)

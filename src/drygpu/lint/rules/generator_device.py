@@ -9,7 +9,7 @@ from drygpu.lint.flow.objects import Generator
 from drygpu.lint.flow.placed import CPU, Object, Tensor
 from drygpu.lint.flow.values import constant, is_none
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _DRAWS = [f"torch.{name}" for name in "rand randn randint randperm normal bernoulli multinomial".split()]
 _DRAWS += ".normal_ .uniform_ .bernoulli_ .bernoulli .multinomial".split()
@@ -54,6 +54,6 @@ class GeneratorDevice(Rule):
                 crash=call.site if call.name != LOADER else None,
                 related={
                     "the generator is made here": generator.site if isinstance(generator, Object) else None,
-                    "the default device is set here": setter if isinstance(setter, Site) else None,
+                    "the default device is set here": setter if isinstance(setter, SourceNode) else None,
                 },
             )

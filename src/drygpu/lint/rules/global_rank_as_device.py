@@ -6,7 +6,7 @@ import ast
 
 from drygpu.lint.flow.values import Rank
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class GlobalRankAsDevice(Rule):
@@ -37,7 +37,7 @@ class GlobalRankAsDevice(Rule):
         ),
     )
 
-    def on_rank_as_device(self, rank: Rank, site: Site) -> None:
+    def on_rank_as_device(self, rank: Rank, site: SourceNode) -> None:
         is_same_line = rank.site and rank.site.node.lineno == site.node.lineno
         if (
             rank.scope == "global"

@@ -12,7 +12,7 @@ from drygpu.lint.flow.placed import HOME, REPLICA, Module
 from drygpu.lint.flow.values import Unknown
 from drygpu.lint.questions import is_guarded_by
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 
 class HardcodedDevice(Rule):
@@ -143,5 +143,5 @@ def _moved_there_too(placement: Placement) -> bool:
     return is_also_outside and not site.source.mentions("DataParallel")
 
 
-def _count(site: Site, text: str) -> int:
+def _count(site: SourceNode, text: str) -> int:
     return site.lines.count(text)

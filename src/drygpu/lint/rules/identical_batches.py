@@ -8,7 +8,7 @@ from drygpu.lint.flow.objects import Dataset, Loader
 from drygpu.lint.flow.placed import Tensor
 from drygpu.lint.flow.values import FALSE, constant, is_none
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class IdenticalBatches(Rule):
@@ -40,7 +40,7 @@ class IdenticalBatches(Rule):
     def start(self) -> None:
         self._unshared: tuple[Loader, int] | None = None
 
-    def on_epoch(self, loader: Loader, site: Site) -> None:
+    def on_epoch(self, loader: Loader, site: SourceNode) -> None:
         made, dataset = loader.call, loader.attributes["dataset"]
         unshuffled = constant(made.get(2, "shuffle") or FALSE) is False or self.it.world.seeded_by_rank is False
         whole = is_none(made.get(3, "sampler")) and is_none(made.get(4, "batch_sampler"))

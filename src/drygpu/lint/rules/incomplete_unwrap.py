@@ -13,7 +13,7 @@ from drygpu.lint.flow.names import COMPILED
 from drygpu.lint.flow.placed import Module
 from drygpu.lint.flow.values import UNKNOWN, leaves
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class IncompleteUnwrap(Rule):
@@ -85,7 +85,7 @@ class IncompleteUnwrap(Rule):
         ):
             self._report(site, f"{site.brief} knows one class of wrapper, and leaves any other on.", None, "warning")
 
-    def _report(self, site: Site, message: str, wrapped: Site | None, severity: Severity) -> None:
+    def _report(self, site: SourceNode, message: str, wrapped: SourceNode | None, severity: Severity) -> None:
         fix = "Use drygpu.unwrap(model), or test for every wrapper that the project uses."
         self.report(site, message, fix, related={"the model is wrapped here": wrapped}, severity=severity)
 

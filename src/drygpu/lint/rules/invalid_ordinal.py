@@ -5,7 +5,7 @@ from __future__ import annotations
 from drygpu.lint.flow.events import Placement
 from drygpu.lint.flow.placed import Device
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class InvalidOrdinal(Rule):
@@ -28,7 +28,7 @@ class InvalidOrdinal(Rule):
     def on_placement(self, placement: Placement) -> None:
         self.on_set_device(placement.device, placement.site)
 
-    def on_set_device(self, device: Device, site: Site) -> None:
+    def on_set_device(self, device: Device, site: SourceNode) -> None:
         visible = self.it.world.visible_devices
         if isinstance(visible, tuple) and isinstance(visible[0], str) and isinstance(device.index, int):
             count = len(visible[0].split(","))

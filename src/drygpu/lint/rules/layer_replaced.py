@@ -6,7 +6,7 @@ from drygpu.lint.flow.events import Assignment, Forward, Mismatch
 from drygpu.lint.flow.modules import DDP
 from drygpu.lint.flow.placed import CPU, Module
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class LayerReplaced(Rule):
@@ -40,7 +40,7 @@ class LayerReplaced(Rule):
     )
 
     def start(self) -> None:
-        self._late: list[tuple[Assignment, Site]] = []
+        self._late: list[tuple[Assignment, SourceNode]] = []
 
     def on_assignment(self, event: Assignment) -> None:
         owner, layer = event.owner, event.value
@@ -74,7 +74,7 @@ class LayerReplaced(Rule):
     def on_finish(self) -> None:
         self._judge(None, None)
 
-    def _judge(self, crash: Site | None, running: set[Module] | None) -> None:
+    def _judge(self, crash: SourceNode | None, running: set[Module] | None) -> None:
         late, self._late = self._late, []
         for event, moved in late:
             layer, owner = event.value, event.owner

@@ -10,7 +10,7 @@ from drygpu.lint.flow.values import UNKNOWN, constant, leaves
 from drygpu.lint.questions import holds_tensors, is_distributed, is_guarded_by, sees_one_gpu
 from drygpu.lint.repairs import Repair, location_repair
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class LoadWithoutMapLocation(Rule):
@@ -61,10 +61,10 @@ class LoadWithoutMapLocation(Rule):
         if not (was_on_cpu or checkpoint.per_rank) and self._on_all_ranks(site):
             self._report(site, location_repair(site, call))
 
-    def _on_all_ranks(self, site: Site) -> bool:
+    def _on_all_ranks(self, site: SourceNode) -> bool:
         return not any(is_guarded_by(place, RANK_WORDS) for place in (site, *self.it.callers()))
 
-    def _report(self, site: Site, repair: Repair | None) -> None:
+    def _report(self, site: SourceNode, repair: Repair | None) -> None:
         self.report(
             site,
             f"On every rank, {site.brief} puts the tensors on the GPU that they were saved from, which fills up.",

@@ -10,7 +10,7 @@ from drygpu.lint.flow.modules import DP
 from drygpu.lint.flow.placed import Module, tensors_in
 from drygpu.lint.questions import is_one_process, sees_one_gpu, uses_nccl
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class MissingSetDevice(Rule):
@@ -57,9 +57,13 @@ class MissingSetDevice(Rule):
         if wrapper.type != DP and inner.device is FIRST and moved:
             self._report(f"{moved.brief} uses", wrapper.site, moved)
 
-    def _report(self, what: str, crash: Site, placed: Site | None) -> None:
+    def _report(self, what: str, crash: SourceNode, placed: SourceNode | None) -> None:
         started = self.it.world.process_group
-        if isinstance(started, Site) and uses_nccl(self.it) and not (sees_one_gpu(self.it) or is_one_process(self.it)):
+        if (
+            isinstance(started, SourceNode)
+            and uses_nccl(self.it)
+            and not (sees_one_gpu(self.it) or is_one_process(self.it))
+        ):
             self.report(
                 started,
                 f"No rank has called torch.cuda.set_device, so {what} cuda:0 on all of them.",

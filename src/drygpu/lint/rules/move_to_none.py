@@ -10,7 +10,7 @@ from drygpu.lint.flow.definitions import Function
 from drygpu.lint.flow.events import Call, Mismatch
 from drygpu.lint.questions import is_guarded_by, moved_to_none
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 
 class MoveToNone(Rule):
@@ -56,7 +56,7 @@ class MoveToNone(Rule):
     )
 
     def start(self) -> None:
-        self._checked: set[tuple[Site, str]] = set()
+        self._checked: set[tuple[SourceNode, str]] = set()
 
     def on_function(self, function: Function) -> None:
         signature = function.node.args
@@ -83,7 +83,7 @@ class MoveToNone(Rule):
             if scope.mentions(rf"{name} (or|is|else) "):
                 self._check(scope, name)
 
-    def _check(self, function: Site, name: str) -> None:
+    def _check(self, function: SourceNode, name: str) -> None:
         if (function, name) in self._checked:
             return
         self._checked.add((function, name))
@@ -120,7 +120,7 @@ def _optional(signature: ast.arguments) -> set[str]:
     return {name for name in names if "dtype" not in name}
 
 
-def _resolves(site: Site, name: str) -> bool:
+def _resolves(site: SourceNode, name: str) -> bool:
     """Whether this assignment gives another variable the argument, or a fallback when it is None."""
     node = site.node
     if not isinstance(node, (ast.Assign, ast.AnnAssign)) or node.value is None:

@@ -14,7 +14,7 @@ from drygpu.lint.flow.values import Value, constant
 from drygpu.lint.questions import is_guarded_by
 from drygpu.lint.repairs import is_always_tensor, wrap
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 _PACK = "torch.nn.utils.rnn.pack_padded_sequence"
 _SET_STATE = ("torch.set_rng_state", "torch.random.set_rng_state", "torch.cuda.set_rng_state")
@@ -75,7 +75,7 @@ class MustBeOnCpu(Rule):
                         self._check(call, tensor, call.node_of(number), call.name.partition(".")[0], mendable=False)
 
     def _check(self, call: Call, value: Value | None, node: ast.expr | None, user: str, mendable: bool = True) -> None:
-        placed: Site | None
+        placed: SourceNode | None
         if isinstance(value, Checkpoint):
             device, placed = value.onto, value.site
         elif isinstance(value, Tensor) and (value.evidence > GUESS or call.name == ".numpy"):
@@ -115,7 +115,7 @@ class MustBeOnCpu(Rule):
                     )
 
 
-def _is_written_to(array: Site) -> bool:
+def _is_written_to(array: SourceNode) -> bool:
     """Whether the program changes the tensor through its array, which a copy on the CPU would silently not do."""
     parent = array.ancestors()[0]
     if isinstance(parent, ast.Assign):
@@ -123,5 +123,5 @@ def _is_written_to(array: Site) -> bool:
     return isinstance(getattr(parent, "ctx", None), ast.Store) or getattr(parent, "attr", "") in ("fill", "sort")
 
 
-def _changed_in_place(function: Site) -> set[str]:
+def _changed_in_place(function: SourceNode) -> set[str]:
     return set(re.findall(r"(\w+)(?:\[.*\] *=(?!=)|(?:\[.*\])? *[-+*/]=|\.(?:fill|sort)\()", function.lines))

@@ -9,7 +9,7 @@ from drygpu.lint.flow.events import Call, Collective
 from drygpu.lint.flow.placed import CPU, tensors_in
 from drygpu.lint.questions import is_guarded_by, uses_nccl
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _REFUSED_DTYPES = ("int16", "uint16", "uint32")
 
@@ -60,6 +60,6 @@ class NcclRefusal(Rule):
             if isinstance(value, External) and value.name.endswith(("ReduceOp.BAND", "ReduceOp.BOR", "ReduceOp.BXOR")):
                 self._refuse(call.site, call, "asks for a bitwise reduction", "Use MIN for and, and MAX for or.")
 
-    def _refuse(self, cause: Site, call: Call, what: str, fix: str) -> None:
+    def _refuse(self, cause: SourceNode, call: Call, what: str, fix: str) -> None:
         operation = call.name.rpartition(".")[2]
         self.report(cause, f"{cause.brief} {what}, which NCCL's {operation} refuses.", fix, crash=call.site)

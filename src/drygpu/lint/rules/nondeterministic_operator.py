@@ -6,7 +6,7 @@ from drygpu.lint.flow.events import Call, Forward
 from drygpu.lint.flow.placed import Tensor
 from drygpu.lint.flow.values import TRUE, UNKNOWN, Value, constant, leaves
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _POOLS = ("adaptive_avg_pool2d", "adaptive_avg_pool3d")
 
@@ -32,7 +32,7 @@ class NondeterministicOperator(Rule):
     )
 
     def start(self) -> None:
-        self._recorded: list[Site] = []
+        self._recorded: list[SourceNode] = []
 
     def on_forward(self, event: Forward) -> None:
         if event.module.type in ("torch.nn.AdaptiveAvgPool2d", "torch.nn.AdaptiveAvgPool3d"):
@@ -57,7 +57,7 @@ class NondeterministicOperator(Rule):
                 related={"deterministic mode is switched on here": mode.site},  # type: ignore[union-attr]
             )
 
-    def _note(self, call: Call, site: Site) -> None:
+    def _note(self, call: Call, site: SourceNode) -> None:
         given = call.get(0)
         if (
             isinstance(given, Tensor)

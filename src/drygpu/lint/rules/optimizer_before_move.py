@@ -6,7 +6,7 @@ from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.objects import Optimizer
 from drygpu.lint.flow.placed import CPU
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class OptimizerBeforeMove(Rule):
@@ -34,7 +34,7 @@ class OptimizerBeforeMove(Rule):
     )
 
     def start(self) -> None:
-        self._loaded: dict[Optimizer, Site] = {}
+        self._loaded: dict[Optimizer, SourceNode] = {}
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         """Adagrad makes its state at once, where the others wait for their first step."""
@@ -55,7 +55,7 @@ class OptimizerBeforeMove(Rule):
         for optimizer in self._loaded:
             self._judge(optimizer, None)
 
-    def _judge(self, optimizer: Optimizer, crash: Site | None) -> None:
+    def _judge(self, optimizer: Optimizer, crash: SourceNode | None) -> None:
         site = self._loaded[optimizer]
         moved = [module for module in optimizer.modules if module.on_gpu]
         moves_state = site.source.mentions(r"\.state\b(?!_)|\bplace\(") or "escaped" in optimizer.state

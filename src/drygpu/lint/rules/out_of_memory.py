@@ -6,7 +6,7 @@ from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.placed import GUESS, Pass, Tensor, tensors_in
 from drygpu.lint.flow.values import UNKNOWN
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class OutOfMemory(Rule):
@@ -34,7 +34,7 @@ class OutOfMemory(Rule):
     )
 
     def start(self) -> None:
-        self._kept: dict[Site, frozenset[Pass]] = {}
+        self._kept: dict[SourceNode, frozenset[Pass]] = {}
 
     def on_call(self, call: Call) -> None:
         for tensor in tensors_in(call.receiver if call.name == ".backward" else UNKNOWN, *call.args[:1]):
@@ -43,7 +43,7 @@ class OutOfMemory(Rule):
             else:
                 self._kept = {site: graph for site, graph in self._kept.items() if not graph & tensor.graph}
 
-    def on_accumulation(self, tensor: Tensor, site: Site) -> None:
+    def on_accumulation(self, tensor: Tensor, site: SourceNode) -> None:
         may_be_indices = tensor.evidence == GUESS  # as in `_, best = scores.max(1)`
         if self.it.loops and not may_be_indices and not self.it.calling and not site.source.mentions("requires_grad"):
             evaluations = (step for step in tensor.graph if step.eval_site and step.outermost)

@@ -7,7 +7,7 @@ import ast
 from drygpu.lint.flow.events import Assignment, Lookup
 from drygpu.lint.flow.placed import Module, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class ReplicaStateLost(Rule):
@@ -43,7 +43,7 @@ class ReplicaStateLost(Rule):
     )
 
     def start(self) -> None:
-        self._written: dict[tuple[Module, str], Site] = {}
+        self._written: dict[tuple[Module, str], SourceNode] = {}
 
     def on_assignment(self, event: Assignment) -> None:
         if self.it.replicating and event.name:
@@ -63,7 +63,7 @@ class ReplicaStateLost(Rule):
         if written and not self.it.calling:
             self._report(written, lookup.site)
 
-    def _report(self, written: Site, read: Site | None) -> None:
+    def _report(self, written: SourceNode, read: SourceNode | None) -> None:
         self.report(
             written,
             f"{written.brief} is set on a replica, which DataParallel discards, so the model never sees it.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from drygpu.lint.flow.events import Call, Collective, Divergence
 from drygpu.lint.flow.placed import Module, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class ReplicasDiverge(Rule):
@@ -34,8 +34,8 @@ class ReplicasDiverge(Rule):
     )
 
     def start(self) -> None:
-        self._loaded: list[tuple[Module, Site]] = []  # since the last test on the rank
-        self._one_sided: dict[Module, Site] = {}
+        self._loaded: list[tuple[Module, SourceNode]] = []  # since the last test on the rank
+        self._one_sided: dict[Module, SourceNode] = {}
 
     def on_divergence(self, divergence: Divergence) -> None:
         node = divergence.site.node

@@ -6,7 +6,7 @@ from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import RECURRENT
 from drygpu.lint.flow.placed import tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class RnnBackwardInEval(Rule):
@@ -47,5 +47,5 @@ class RnnBackwardInEval(Rule):
                     )
 
 
-def _may_avoid_cudnn(site: Site) -> bool:
+def _may_avoid_cudnn(site: SourceNode) -> bool:
     return site.source.mentions(r"cudnn\.(enabled|flags)|isinstance\(.*(RNN|LSTM|GRU)")

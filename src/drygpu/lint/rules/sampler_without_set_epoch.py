@@ -7,7 +7,7 @@ from drygpu.lint.flow.objects import DistributedSampler, Loader
 from drygpu.lint.flow.placed import Object
 from drygpu.lint.flow.values import FALSE
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class SamplerWithoutSetEpoch(Rule):
@@ -39,13 +39,13 @@ class SamplerWithoutSetEpoch(Rule):
     )
 
     def start(self) -> None:
-        self._repeated: dict[Object, tuple[Site, Site]] = {}
+        self._repeated: dict[Object, tuple[SourceNode, SourceNode]] = {}
         self._told = False
 
     def on_call(self, call: Call) -> None:
         self._told = True
 
-    def on_epoch(self, loader: Loader, site: Site) -> None:
+    def on_epoch(self, loader: Loader, site: SourceNode) -> None:
         sampler = loader.attributes["sampler"]
         if not (isinstance(sampler, DistributedSampler) and self.it.loops):
             return

@@ -6,7 +6,7 @@ from drygpu.idioms import POINT_TO_POINT
 from drygpu.lint.flow.events import Collective, Divergence
 from drygpu.lint.questions import is_distributed, is_guarded_by
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class SendRecvDeadlock(Rule):
@@ -75,6 +75,6 @@ class SendRecvDeadlock(Rule):
         if first == second == ["recv", "send"] and is_whole_choice and not nested:
             self._report(divergence.site, divergence.sides[0][0].site)
 
-    def _report(self, cause: Site, crash: Site) -> None:
+    def _report(self, cause: SourceNode, crash: SourceNode) -> None:
         message = "Every rank receives before it sends, so nothing is ever sent."
         self.report(cause, message, "Let one side send first, or post both with batch_isend_irecv.", crash=crash)

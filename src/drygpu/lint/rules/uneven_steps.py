@@ -5,7 +5,7 @@ from __future__ import annotations
 from drygpu.lint.flow.events import Collective, Divergence
 from drygpu.lint.questions import one_sided
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class UnevenSteps(Rule):
@@ -39,7 +39,7 @@ class UnevenSteps(Rule):
         ),
     )
 
-    def on_uneven_loop(self, loop: Site, collectives: list[Collective]) -> None:
+    def on_uneven_loop(self, loop: SourceNode, collectives: list[Collective]) -> None:
         for collective in [collective for collective in collectives if collective.everyone][:1]:
             self.report(
                 loop,

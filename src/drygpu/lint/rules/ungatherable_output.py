@@ -6,7 +6,7 @@ from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.placed import CPU, Tensor, tensors_in
 from drygpu.lint.flow.values import Unknown, Value, leaves
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class UngatherableOutput(Rule):
@@ -45,7 +45,7 @@ class UngatherableOutput(Rule):
     )
 
     def start(self) -> None:
-        self._numbers: dict[Value, Site] = {}
+        self._numbers: dict[Value, SourceNode] = {}
 
     def on_call(self, call: Call) -> None:
         if call.name == ".item":
@@ -64,7 +64,7 @@ class UngatherableOutput(Rule):
                 related={"the losses are gathered here": call.receiver.marked("gathered")},
             )
 
-    def on_gather(self, result: Value, site: Site) -> None:
+    def on_gather(self, result: Value, site: SourceNode) -> None:
         for number in filter(None, (self._numbers.get(leaf) for leaf in leaves(result) if isinstance(leaf, Unknown))):
             message = f"{number.brief} is a Python number, which DataParallel cannot gather from its replicas."
             self.report(number, message, "Return the tensor, and take .mean().item() outside.", crash=site)

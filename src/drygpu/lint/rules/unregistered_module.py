@@ -13,7 +13,7 @@ from drygpu.lint.flow.placed import CPU, Module, modules_in
 from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Sequence, leaves
 from drygpu.lint.repairs import Repair, is_seen_to_crash, spelling_of_nn, wrap
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class UnregisteredModule(Rule):
@@ -130,11 +130,11 @@ class UnregisteredModule(Rule):
         return not (is_frozen or any(source.mentions(by_hand) for source in self.it.project.sources))
 
 
-def _class_around(site: Site) -> Site:
+def _class_around(site: SourceNode) -> SourceNode:
     return site.at(site.enclosing(ast.ClassDef, ast.Module))
 
 
-def _wrapped(site: Site, container: Mapping | Sequence, proper: str) -> Repair | None:
+def _wrapped(site: SourceNode, container: Mapping | Sequence, proper: str) -> Repair | None:
     statement, nn = site.statement().node, site.source.whole.cached(spelling_of_nn)
     items = container.entries.values() if isinstance(container, Mapping) else container.row.items
     keys = container.entries if isinstance(container, Mapping) else ()

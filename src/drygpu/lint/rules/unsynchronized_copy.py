@@ -5,7 +5,7 @@ from __future__ import annotations
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.placed import CPU, tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _READS = (".numpy", ".tolist", ".item", "numpy.*", "print", "float", "torch.save")
 
@@ -31,9 +31,9 @@ class UnsynchronizedCopy(Rule):
     )
 
     def start(self) -> None:
-        self._in_flight: set[Site] = set()
+        self._in_flight: set[SourceNode] = set()
 
-    def on_copy_started(self, site: Site) -> None:
+    def on_copy_started(self, site: SourceNode) -> None:
         self._in_flight.add(site)
 
     def on_call(self, call: Call) -> None:

@@ -10,7 +10,7 @@ from drygpu.lint.flow.modules import DDP
 from drygpu.lint.flow.names import lineage
 from drygpu.lint.flow.placed import Module, Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _REACHES_LAYERS_UNNAMED = r"getattr\(|children\(|modules\(|_modules|requires_grad|self\.(named_)?parameters\("
 
@@ -62,7 +62,7 @@ class UnusedParameter(Rule):
             ):
                 self._judge(step.module, call.site)
 
-    def _judge(self, wrapper: Module, backward: Site) -> None:
+    def _judge(self, wrapper: Module, backward: SourceNode) -> None:
         tree = wrapper.tree()
         sources = {backward.source, wrapper.site.source, *(part.cls.scope.source for part in tree if part.cls)}
         if any(source.mentions(_REACHES_LAYERS_UNNAMED) for source in sources):
@@ -87,5 +87,5 @@ class UnusedParameter(Rule):
                     )
 
 
-def _words(file: Site) -> Counter[str]:
+def _words(file: SourceNode) -> Counter[str]:
     return Counter(re.findall(r"\w+", file.lines))

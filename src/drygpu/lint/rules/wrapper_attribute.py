@@ -12,7 +12,7 @@ from drygpu.lint.flow.names import member
 from drygpu.lint.flow.placed import Module
 from drygpu.lint.questions import handles_both_cases
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _OWN = frozenset(
     """add_module apply buffers children compile device_ids device dim eval extra_repr find_unused_parameters forward
@@ -86,7 +86,7 @@ class WrapperAttribute(Rule):
         )
 
 
-def _is_under_setting(site: Site) -> bool:
+def _is_under_setting(site: SourceNode) -> bool:
     """Whether the node is under a test of a setting, as opposed to one of the rank, the machine or the progress."""
     tests = (ast.unparse(choice.node.test) for choice in site.conditions())
     return any(not re.search(rf"__main__|{RANK_WORDS}|%|best|is_available|device_count", test) for test in tests)

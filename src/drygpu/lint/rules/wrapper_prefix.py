@@ -10,7 +10,7 @@ from drygpu.lint.flow.values import UNKNOWN, leaves
 from drygpu.lint.questions import handles_both_cases
 from drygpu.lint.repairs import is_seen_to_crash, wrap
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _HANDLES_PREFIX = r"""["'^]module\\?\.|\[7:\]|consume_prefix|\bload_state\("""
 
@@ -83,7 +83,7 @@ class WrapperPrefix(Rule):
             if not (source.mentions(_HANDLES_PREFIX) or loads_elsewhere):
                 self._report_saving(state, None)
 
-    def _report_saving(self, state: StateDict, crash: Site | None) -> None:
+    def _report_saving(self, state: StateDict, crash: SourceNode | None) -> None:
         wrapper, subject = state.module, state.site.node.func.value
         if handles_both_cases(state.site):
             return
