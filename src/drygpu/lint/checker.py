@@ -19,7 +19,7 @@ from drygpu.findings import Location
 from drygpu.lint.files import is_excluded
 from drygpu.lint.flow.project import forget_files
 from drygpu.lint.flow.walk import Usage, Walked, walk_file
-from drygpu.lint.rule import Found, Place, Problem, audience
+from drygpu.lint.rule import Found, Place, Problem, announcer
 from drygpu.lint.source import Source, Unreadable
 
 FILES_PER_BATCH = 32  # a worker gets neighbours, which tend to import the same files
@@ -94,7 +94,7 @@ def _check_file(path: Path, contents: Mapping[Path, Source], usage: Usage) -> _C
     found: Found = {}
     with collector.paused():  # a syntax tree is very many small objects, which it would scan again and again
         try:
-            walked = walk_file(path, contents, usage, functools.partial(audience, found=found))
+            walked = walk_file(path, contents, usage, functools.partial(announcer, found=found))
         except Unreadable as error:
             return error
         except RecursionError:
@@ -109,7 +109,7 @@ def _check_file(path: Path, contents: Mapping[Path, Source], usage: Usage) -> _C
 def _usage(walks: Mapping[Path, Walked]) -> Usage:
     """A file is for the CPU only if a program without a GPU uses it, and no file that names a GPU leads to it."""
     on_gpu: set[Path] = set()
-    reached = {path for path, walked in walks.items() if walked.names_gpu}
+    reached = {path for path, walked in walks.items() if walked.may_use_gpu}
     while reached:
         on_gpu |= reached
         reached = {file for path in reached if path in walks for file in walks[path].imports} - on_gpu

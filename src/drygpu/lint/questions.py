@@ -68,7 +68,7 @@ def is_trainable(assignment: Assignment) -> bool:
     return is_new and made.node.lineno >= getattr(assignment.site.enclosing(ast.FunctionDef), "lineno", 0)  # type: ignore[union-attr]
 
 
-def holds_tensors(call: Call) -> bool:
+def may_load_tensors(call: Call) -> bool:
     """Whether the receiver of `load_state_dict` may be a model or an optimizer, by its name."""
     return not re.search("sched|scaler|sampler|loader|meter|logger", call.subject.code, re.IGNORECASE)
 
@@ -77,7 +77,7 @@ def handles_both_cases(site: SourceNode) -> bool:
     """Whether the code chooses between a wrapped and a plain model here, so that this line gets the plain one."""
     exits = site.at(site.statement().ancestors()[0]).cached(_early_returns)
     choices = site.conditions() + [site.at(node) for node in exits if node.end_lineno < site.node.lineno]
-    return any(_is_opposite(choice, site) for choice in choices)
+    return any(_chooses_by_wrapper(choice, site) for choice in choices)
 
 
 def _early_returns(block: SourceNode) -> list[Any]:
@@ -85,7 +85,7 @@ def _early_returns(block: SourceNode) -> list[Any]:
     return [node for node in statements if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return)]
 
 
-def _is_opposite(choice: SourceNode, site: SourceNode) -> bool:
+def _chooses_by_wrapper(choice: SourceNode, site: SourceNode) -> bool:
     """Whether the test asks about the model, or the side that `site` is not on goes through `.module`."""
     node, around = choice.node, [site.node, *site.ancestors()]
     sides = [side if isinstance(side, list) else [side] for side in (node.body, node.orelse)]
@@ -114,7 +114,7 @@ def one_sided(divergence: Divergence) -> tuple[Collective, int] | None:
     return None
 
 
-def straight_sequences(divergence: Divergence) -> tuple[list[str], list[str]]:
+def unconditional_collectives(divergence: Divergence) -> tuple[list[str], list[str]]:
     """The collectives on the two sides of a test on the rank, if both sides make theirs unconditionally."""
     first, second = divergence.sides
     depth = len(divergence.site.conditions()) + 1 if first and second else 0

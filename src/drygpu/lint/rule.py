@@ -142,7 +142,7 @@ def all_rules() -> list[type[Rule]]:
     return [rule for rule in Rule.__subclasses__() if rule.__module__ in names]
 
 
-def audience(it: Interpreter, found: Found) -> Callable[..., None]:
+def announcer(it: Interpreter, found: Found) -> Callable[..., None]:
     """The function through which one walk tells the rules. Each rule is made when it first has something to hear."""
     rules: dict[type[Rule], Rule] = {}
     subscribers = _subscribers()

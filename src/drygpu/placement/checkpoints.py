@@ -38,13 +38,13 @@ def load_state(model: M, checkpoint: str | os.PathLike[str] | IO[bytes] | Mappin
         checkpoint = torch.load(checkpoint, map_location="cpu", weights_only=True)
     if not isinstance(checkpoint, Mapping):
         raise TypeError(f"load_state() needs a path or a state dict, not {type(checkpoint).__name__}.")
-    target = _target(model, checkpoint)
+    target = _module_to_load(model, checkpoint)
     wanted = target.state_dict()
     found = candidates(checkpoint, wanted, core)
     if len(found) > 1:
         paths = [path or "the top level" for path, _ in found]
         raise CheckpointMismatch(
-            f"The checkpoint holds several sets of weights: {_some(paths)}. Pass one, as checkpoint[name]."
+            f"The checkpoint holds several sets of weights: {_first_few(paths)}. Pass one, as checkpoint[name]."
         )
     saved = found[0][1] if isinstance(found[0][1], Mapping) else checkpoint
     state = renamed(saved, wanted, target)
@@ -62,7 +62,7 @@ def load_state(model: M, checkpoint: str | os.PathLike[str] | IO[bytes] | Mappin
     return model
 
 
-def _target(model: nn.Module, checkpoint: Mapping[str, Any]) -> nn.Module:
+def _module_to_load(model: nn.Module, checkpoint: Mapping[str, Any]) -> nn.Module:
     """The model inside its wrappers, or the outermost wrapper that takes part in loading."""
     # FSDP holds only shards, and has to gather and scatter the weights itself.
     if any(type(part).__name__ == "FullyShardedDataParallel" for part in model.modules()):
@@ -99,14 +99,14 @@ def _load(model: nn.Module, state: Mapping[str, Any], wanted: Mapping[str, Any])
         ],
     }
     # A backup costs a copy of the model on the host, so it is skipped where the load cannot fail halfway.
-    is_sure = (
+    cannot_fail = (
         not any(faults.values())
         and _loads_plainly(model)
         and all(map(_is_ordinary, [*state.values(), *wanted.values()]))
     )
     had_no_values = any(map(_is_meta, wanted.values()))
     try:
-        with contextlib.nullcontext() if is_sure else restored_on_error(model):
+        with contextlib.nullcontext() if cannot_fail else restored_on_error(model):
             result = model.load_state_dict(state)
             if wanted and set(getattr(result, "missing_keys", ())).issuperset(wanted):
                 raise _mismatch(model, faults)  # an override that is not strict found nothing to load
@@ -116,7 +116,7 @@ def _load(model: nn.Module, state: Mapping[str, Any], wanted: Mapping[str, Any])
         raise
     except Exception as error:
         heading, *lines = str(error).split("\n\t")
-        if heading.startswith("Error(s) in loading state_dict") and not is_sure:
+        if heading.startswith("Error(s) in loading state_dict") and not cannot_fail:
             raise _mismatch(model, _faults_named_in(lines)) from None
         if any(faults.values()):
             raise _mismatch(model, {**faults, "raised while loading": [repr(error)]}) from error
@@ -160,10 +160,10 @@ def _faults_named_in(lines: list[str]) -> dict[str, list[str]]:
 
 
 def _mismatch(model: nn.Module, faults: Mapping[str, list[str]]) -> CheckpointMismatch:
-    lines = "".join(f"\n  {len(keys)} {fault}: {_some(keys)}" for fault, keys in faults.items() if keys)
+    lines = "".join(f"\n  {len(keys)} {fault}: {_first_few(keys)}" for fault, keys in faults.items() if keys)
     name = type(unwrap(model)).__name__
     return CheckpointMismatch(f"The checkpoint does not fit {name}, so nothing was loaded.{lines}")
 
 
-def _some(names: list[Any]) -> str:
+def _first_few(names: list[Any]) -> str:
     return ", ".join(map(str, names[:_LISTED])) + (", ..." if len(names) > _LISTED else "")

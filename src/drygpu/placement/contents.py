@@ -125,12 +125,12 @@ def parts(path: str, obj: Any) -> list[Part]:
     """The entries and attributes of `obj`, and a module's layers. Numbers and text are left out."""
     if not is_a(obj, nn.Module) and storage(obj) is None:
         return []
-    found = [(_step(path, key), value) for key, value in items(obj) if type(value) not in SCALARS]
+    found = [(_path_to_entry(path, key), value) for key, value in items(obj) if type(value) not in SCALARS]
     named = [*attributes(obj).items(), *(obj.named_children() if is_a(obj, nn.Module) else ())]
     return found + [(f"{path}.{name}", value) for name, value in named if type(value) not in SCALARS]
 
 
-def _step(path: str, key: Any) -> str:
+def _path_to_entry(path: str, key: Any) -> str:
     if path.endswith(".__dict__"):
         return f"{path.removesuffix('__dict__')}{key}"
     return f"{path}[{key!r}]" if type(key) in SCALARS else f"{path}[a {type(key).__name__}]"

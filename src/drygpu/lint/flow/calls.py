@@ -37,12 +37,14 @@ from drygpu.lint.source import SourceNode, last_name, statements_in
 # How many calls deep a deep and a shallow walk go. Each call takes a dozen frames of Python's own limited stack.
 _DEEP_CALLS, _SHALLOW_CALLS = 16, 3
 _HELPER_STATEMENTS = 15  # a shallow walk follows a function of another file only if it is a small helper
-_ONLY_MODULES = frozenset(
+_MODULE_ONLY_METHODS = frozenset(
     """parameters named_parameters eval train state_dict load_state_dict modules named_modules named_children
     get_submodule add_module""".split()
 )
 _NO_GRAD = ("no_grad", "inference_mode")
-_TRANSPARENT = frozenset({"property", "cached_property", "staticmethod", "classmethod", "override", "main", "record"})
+_KEEPS_GRAD_MODE = frozenset(
+    {"property", "cached_property", "staticmethod", "classmethod", "override", "main", "record"}
+)
 _COMMUNICATES = re.compile(r"reduce|gather|broadcast|sync|barrier")
 
 
@@ -138,7 +140,7 @@ def follow(it: Interpreter, function: Function, call: Call) -> Value:
     _bind_arguments(it, function, call)
     if any(name in _NO_GRAD for name in function.decorators):
         it.world.grad = FALSE
-    elif not _TRANSPARENT.issuperset(function.decorators):
+    elif not _KEEPS_GRAD_MODE.issuperset(function.decorators):
         it.world.grad = UNKNOWN
     if isinstance(node, ast.Lambda):
         frame.returned.append(it.evaluate(node.body))
@@ -271,7 +273,7 @@ def _call_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Cal
                 is_layer = isinstance(callee, Unknown) and it.calling[-1:] == [owner]
                 return _layer_output(call) if result is UNKNOWN and is_layer else result
     elif (
-        name in _ONLY_MODULES
+        name in _MODULE_ONLY_METHODS
         and (module := modules.as_module(it, owner, call.site))
         and (name != "load_state_dict" or "optim" not in last_name(target.value))
     ):

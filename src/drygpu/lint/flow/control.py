@@ -44,7 +44,7 @@ def branch(it: Interpreter, node: ast.If) -> Exit:
     second = it.attempt(lambda: side(False)) if node.orelse else (None, {})
     if bool(first[0]) != bool(second[0]) and not test.varies:
         it.turn(node, not first[0])
-    flags = _flags(it, first[1] | second[1]) if test.varies else []
+    flags = _flags_set_in(it, first[1] | second[1]) if test.varies else []
     exit = _rejoin(it, first, second, since)
     if exit is None:
         _keep_default(it, node.test, first)
@@ -93,7 +93,7 @@ def _keep_periodic_eval(it: Interpreter, node: ast.If, changes: Changes) -> None
         it.apply({place: change for place, change in changes.items() if place[1] == "eval"})
 
 
-def _flags(it: Interpreter, changes: Changes) -> list[str]:
+def _flags_set_in(it: Interpreter, changes: Changes) -> list[str]:
     """The yes-or-no variables that a branch sets. If only some ranks take it, they differ between ranks."""
     names = it.frame.scope.names
     changed = ((name, value) for (_, name), (slots, value) in changes.items() if slots is names)
@@ -129,7 +129,7 @@ def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
             divergence.skipped = it.collectives[divergence.position :]
             it.frame.divergences.remove(divergence)
             it.tell("divergence", divergence)
-    return None if not node.orelse else _maybe(it, node.orelse)
+    return None if not node.orelse else _execute_or_skip(it, node.orelse)
 
 
 def _repeat(it: Interpreter, node: Any, row: Row) -> None:
@@ -164,23 +164,23 @@ def _assigned(block: list[Any]) -> Iterator[str]:
                 yield from (name.id for name in getattr(target, "elts", [target]) if isinstance(name, ast.Name))
 
 
-def _maybe(it: Interpreter, block: list[ast.stmt]) -> Exit:
+def _execute_or_skip(it: Interpreter, block: list[ast.stmt]) -> Exit:
     since = next(clock)
     _rejoin(it, it.attempt(lambda: it.execute(block)), (None, {}), since)
     return None
 
 
-def guarded(it: Interpreter, node: ast.Try) -> Exit:
+def try_statement(it: Interpreter, node: ast.Try) -> Exit:
     exit = it.execute(node.body) or it.execute(node.orelse)
     for handler in node.handlers:
         if exit is None:
-            _maybe(it, handler.body)
+            _execute_or_skip(it, handler.body)
         else:
             exit = it.execute(handler.body)
     return it.execute(node.finalbody) or exit
 
 
-def managed(it: Interpreter, node: ast.With | ast.AsyncWith) -> Exit:
+def with_statement(it: Interpreter, node: ast.With | ast.AsyncWith) -> Exit:
     settings: dict[str, Value | SourceNode | None] = {}
     for item in node.items:
         manager = it.evaluate(item.context_expr)

@@ -63,7 +63,7 @@ def function(it: Interpreter, name: str, call: Call) -> Value:
     collective = Collective(name, call.site, everyone, call)
     it.collectives.append(collective)
     it.tell("collective", collective)
-    _agree(it, call)
+    _forget_variation(it, call)
     return UNKNOWN
 
 
@@ -73,7 +73,7 @@ def on_default_group(collective: Collective) -> bool:
 
 def spawn(it: Interpreter, call: Call) -> Value:
     """`torch.multiprocessing.spawn`. The index that it passes counts within one machine."""
-    return _child(it, call.get(0, "fn"), [Rank("local")], call.get(1, "args"), call, forked=False)
+    return _run_child(it, call.get(0, "fn"), [Rank("local")], call.get(1, "args"), call, forked=False)
 
 
 def process(it: Interpreter, call: Call) -> Value:
@@ -81,14 +81,14 @@ def process(it: Interpreter, call: Call) -> Value:
     forks = it.has_happened(it.world.uses_gpu) and not call.site.source.mentions("set_start_method")
     if call.name.endswith("Pool"):
         return Pool(call.site, forks)
-    return _child(it, call.get(None, "target"), [], call.get(None, "args"), call, forked=forks)
+    return _run_child(it, call.get(None, "target"), [], call.get(None, "args"), call, forked=forks)
 
 
 def pooled(it: Interpreter, pool: Pool, call: Call) -> Value:
-    return _child(it, call.get(0, "func"), [], UNKNOWN, Call("", pool.site, []), forked=pool.forked)
+    return _run_child(it, call.get(0, "func"), [], UNKNOWN, Call("", pool.site, []), forked=pool.forked)
 
 
-def _child(
+def _run_child(
     it: Interpreter, target: Value | None, first: list[Value], given: Value | None, call: Call, forked: bool
 ) -> Value:
     exact = given is None or (isinstance(given, Sequence) and given.row.exact)
@@ -105,7 +105,7 @@ def _child(
     return UNKNOWN
 
 
-def _agree(it: Interpreter, call: Call) -> None:
+def _forget_variation(it: Interpreter, call: Call) -> None:
     """After a collective, what it was given no longer differs between ranks."""
     for tensor in tensors_in(*call.values):
         tensor.varies = None

@@ -47,7 +47,9 @@ from drygpu.lint.flow.values import (
 from drygpu.lint.source import last_name
 
 LOADER = "torch.utils.data.DataLoader"
-_HARMLESS = frozenset({"numpy", "tqdm", "matplotlib", "sklearn", "scipy", "pandas", *sys.stdlib_module_names})
+_PACKAGES_THAT_MOVE_NOTHING = frozenset(
+    {"numpy", "tqdm", "matplotlib", "sklearn", "scipy", "pandas", *sys.stdlib_module_names}
+)
 _MODEL_FACTORY = re.compile(r"torchvision\.models\.(\w+\.)?(?!get_|list_|create_)[a-z]\w+$|timm\.create_model$")
 _PRETRAINED = re.compile(r"transformers\.\w*(Model|For[A-Z])\w*\.from_(pretrained|config)$")
 _TORCH_FUNCTIONS = ("torch", "torch.cuda", "torch.nn.functional", "torch.nn.utils.rnn", "torch.fft", "torch.linalg")
@@ -61,7 +63,7 @@ def call_external(it: Interpreter, name: str, call: Call) -> Value:
     elif not package or last in ("tqdm", "OrderedDict", "cycle", "islice"):
         call.result = containers.builtin(it, last, call) or _builtin(it, last, call)
     else:
-        call.result = _other(it, name, call)
+        call.result = _other_package(it, name, call)
     it.tell_call(call)
     return call.result
 
@@ -86,11 +88,11 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
     if call.name == modules.FSDP:
         return modules.initialise(it, modules.new_module(it, call.name, call.site), call.name, call)
     if package == "torch.optim" and name[0].isupper():
-        optimizer = Optimizer(call.site, call, _optimized(call.get(0, "params")))
+        optimizer = Optimizer(call.site, call, _modules_trained_by(call.get(0, "params")))
         it.tell("optimizer", optimizer)
         return optimizer
     if package == "torch.utils.data" and name[0].isupper():
-        return _data(it, name, call)
+        return _data_utility(it, name, call)
     special = _machine(it, package, name, call)
     if special is not None:
         return special
@@ -193,12 +195,12 @@ def _compiled(it: Interpreter, original: Module, call: Call) -> Value:
     return wrapper
 
 
-def _optimized(parameters: Value | None) -> frozenset[Module]:
+def _modules_trained_by(parameters: Value | None) -> frozenset[Module]:
     owners = [leaf.module for leaf in leaves(parameters or UNKNOWN) if isinstance(leaf, Parameters)]
     return frozenset(part for owner in owners for part in owner.tree())
 
 
-def _data(it: Interpreter, name: str, call: Call) -> Value:
+def _data_utility(it: Interpreter, name: str, call: Call) -> Value:
     if name == "TensorDataset":
         parts = (part.but(dims=max(part.dims - 1, 0)) if isinstance(part, Tensor) else UNKNOWN for part in call.args)
         return Dataset(call.site, sample=UNKNOWN if call.open else Sequence(tuple(parts)))
@@ -239,7 +241,7 @@ def _sample(it: Interpreter, dataset: Value | None, call: Call) -> Value:
     return Tensor(evidence=PLACED) if dataset is UNKNOWN else UNKNOWN
 
 
-def _other(it: Interpreter, name: str, call: Call) -> Value:
+def _other_package(it: Interpreter, name: str, call: Call) -> Value:
     if name in ("os.getenv", "os.environ.get"):
         return distributed.environment_variable(call.get(0, "key"), call)
     if name == "os.path.join":
@@ -270,7 +272,7 @@ def _other(it: Interpreter, name: str, call: Call) -> Value:
         return unknown(containers.element(containers.items_of(it, call.get(0) or UNKNOWN)).varies)
     if name == "functools.reduce" and call.get(0) is external("getattr"):
         return _part_of(call.get(2))
-    if name.partition(".")[0] in _HARMLESS:
+    if name.partition(".")[0] in _PACKAGES_THAT_MOVE_NOTHING:
         return UNKNOWN
     lose_track(it)
     modules.pass_on(it, call)

@@ -154,12 +154,12 @@ def relocate(it: Interpreter, module: Module, device: Device | None, site: Sourc
         if row and any(isinstance(item, Tensor) for item in row.items):  # a ParameterList
             items = tuple(Tensor(device, 1, Origin("layer", part.site), role="parameter") for _ in row.items)
             it.store(part.state, "row", Row(items, row.exact))
-        own_way = part.cls is not None and any(name in part.cls.members for name in _MOVE_OVERRIDES)
+        overrides_move = part.cls is not None and any(name in part.cls.members for name in _MOVE_OVERRIDES)
         for name, value in tuple(part.attributes.items()):
             if isinstance(value, Tensor) and value.role:
                 origin = Origin("weight", part.site, None, part)
                 it.store(part.attributes, name, value.but(device=device, role=value.role, origin=origin))
-            elif own_way and not isinstance(value, Module):
+            elif overrides_move and not isinstance(value, Module):
                 it.store(part.attributes, name, UNKNOWN)
 
 
@@ -346,12 +346,12 @@ def inherited_forward(it: Interpreter, module: Module, call: Call) -> Value:
         value = call.args[0] if call.args else UNKNOWN
         for step in module.state["row"].items:
             known = isinstance(step, Module)
-            value = it.call(step, Call("", call.site, [value])) if known else _output(value, module, call)
-        return value if module.state["row"].exact else _output(value, module, call)
+            value = it.call(step, Call("", call.site, [value])) if known else _unknown_output(value, module, call)
+        return value if module.state["row"].exact else _unknown_output(value, module, call)
     return layer(it, module, call)
 
 
-def _output(value: Value, module: Module, call: Call) -> Value:
+def _unknown_output(value: Value, module: Module, call: Call) -> Value:
     """What comes out of layers that are not known."""
     device = module.device if module.on_gpu else None
     graph = value.graph if isinstance(value, Tensor) else frozenset()
@@ -366,7 +366,7 @@ def _own_forward(it: Interpreter, module: Module, own: Function, call: Call) -> 
         given = Tensor(device, evidence=GUESS)
         call = Call(call.name, call.site, [given, *call.args[1:]], call.kwargs, open=call.open)
     result = it.call(own.bound(module), call)
-    return _output(result, module, call) if result is UNKNOWN else result
+    return _unknown_output(result, module, call) if result is UNKNOWN else result
 
 
 def _through_wrapper(it: Interpreter, wrapper: Module, inner: Module, call: Call) -> Value:

@@ -75,7 +75,7 @@ def lineage(it: Interpreter, cls: Class) -> list[Class | str]:
     if cls.lineage is None:
         cls.lineage = [cls]
         for node in cls.node.bases:
-            base = _static(it, node.value if isinstance(node, ast.Subscript) else node, cls.scope)
+            base = _evaluate_base(it, node.value if isinstance(node, ast.Subscript) else node, cls.scope)
             more = lineage(it, base) if isinstance(base, Class) else [base.name if isinstance(base, External) else ""]
             if base is not cls:
                 cls.lineage = [cls, *(known for known in cls.lineage[1:] if known not in more), *more]
@@ -144,7 +144,7 @@ def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site:
         it.tell("assignment", Assignment(site, owner, name, value, previous))
 
 
-def _note_contents(container: Value, holder: Holder) -> None:
+def _record_holder(container: Value, holder: Holder) -> None:
     for leaf in leaves(container):
         if isinstance(leaf, Tensor) and leaf.origin and not leaf.origin.holder:
             leaf.origin = leaf.origin._replace(holder=holder)
@@ -152,9 +152,9 @@ def _note_contents(container: Value, holder: Holder) -> None:
             leaf.known_module = leaf.candidate
 
 
-def _static(it: Interpreter, node: ast.expr, scope: Scope) -> Value:
+def _evaluate_base(it: Interpreter, node: ast.expr, scope: Scope) -> Value:
     if isinstance(node, ast.Attribute):
-        owner = _static(it, node.value, scope)
+        owner = _evaluate_base(it, node.value, scope)
         return attribute(it, owner, node.attr, node) if isinstance(owner, (External, Namespace)) else UNKNOWN
     return look_up(it, node.id, scope) if isinstance(node, ast.Name) else UNKNOWN
 
@@ -195,7 +195,7 @@ def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Val
             if it.calling and it.deep:
                 it.tell("use", Lookup(it.site(node), owner, name))
             if name in owner.containers:
-                _note_contents(value, Holder(owner, name, owner.containers[name]))
+                _record_holder(value, Holder(owner, name, owner.containers[name]))
         named = by_name(it, name, it.site(node)) if value is UNKNOWN or isinstance(value, Built) else UNKNOWN
         return value if named is UNKNOWN else named
     value = member(it, owner.cls, name) if owner.cls else None

@@ -215,6 +215,6 @@ STATEMENTS: dict[type, Callable[[Interpreter, Any], Exit]] = {
     **dict.fromkeys((ast.FunctionDef, ast.AsyncFunctionDef), _function),
     **dict.fromkeys((ast.Global, ast.Nonlocal), _declaration),
     **dict.fromkeys((ast.For, ast.AsyncFor, ast.While), control.loop),
-    **dict.fromkeys((ast.Try, getattr(ast, "TryStar", ast.Try)), control.guarded),
-    **dict.fromkeys((ast.With, ast.AsyncWith), control.managed),
+    **dict.fromkeys((ast.Try, getattr(ast, "TryStar", ast.Try)), control.try_statement),
+    **dict.fromkeys((ast.With, ast.AsyncWith), control.with_statement),
 }

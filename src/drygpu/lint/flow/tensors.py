@@ -64,7 +64,7 @@ _FROM_SIZES = _words("zeros ones empty rand randn full")
 _FROM_DATA = _words("tensor as_tensor asarray scalar_tensor sparse_coo_tensor normal")  # which may be a tensor
 _LIKE = _words("zeros_like ones_like empty_like rand_like randn_like randint_like full_like")
 _NEW = _words("new new_zeros new_ones new_empty new_full new_tensor")
-_ONLY_TENSORS = _words("size dim view unsqueeze permute contiguous masked_fill numel") | _NEW
+_TENSOR_ONLY_METHODS = _words("size dim view unsqueeze permute contiguous masked_fill numel") | _NEW
 METHODS = ELEMENTWISE | COMBINING | RESHAPING | REDUCING | _UNCHANGED | _SPLITTING | {"unsqueeze"}
 
 
@@ -203,7 +203,7 @@ def function(it: Interpreter, name: str, call: Call) -> Value:
 
 
 def method(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
-    if tensor.evidence < SURE and name in _ONLY_TENSORS:
+    if tensor.evidence < SURE and name in _TENSOR_ONLY_METHODS:
         tensor = tensor.but(evidence=SURE)
         refine(it, call.subject.node, tensor)
     if name in (*MOVES, "type", "type_as"):
@@ -267,7 +267,7 @@ def move(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Tensor:
         result.dtype, result.typed_at = cast_in(call), call.site
     if moves:
         result.device = device and settle(it, device, call.site, tensor, written)
-        result.origin = _lender(it, result.device, written) or Origin("move", call.site)
+        result.origin = _borrowed_origin(it, result.device, written) or Origin("move", call.site)
         result.evidence = max(result.evidence, PLACED)
         if tensor.marked("leaf") and tensor.device == CPU and result.on_gpu:
             result.mark = ("copy of a leaf", call.site)
@@ -279,7 +279,7 @@ def move(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Tensor:
     return result
 
 
-def _lender(it: Interpreter, device: Device | None, written: ast.expr | None) -> Origin | None:
+def _borrowed_origin(it: Interpreter, device: Device | None, written: ast.expr | None) -> Origin | None:
     """What goes to `other.device` is on the CPU for the same reason as `other`."""
     if device == CPU and isinstance(written, ast.Attribute) and written.attr == "device":
         return getattr(it.evaluate(written.value), "origin", None)
@@ -352,7 +352,9 @@ def _make(it: Interpreter, name: str, call: Call) -> Tensor:
         device = _requested_device(it, call, device)
     elif "out" in call.kwargs or any(keyword.arg is None for keyword in getattr(call.site.node, "keywords", ())):
         device = None
-    origin = _lender(it, device, call.node_of(None, "device")) or Origin("factory", call.site, None, it.receiver)
+    origin = _borrowed_origin(it, device, call.node_of(None, "device")) or Origin(
+        "factory", call.site, None, it.receiver
+    )
     mark: tuple[Mark, SourceNode] | None = (
         ("leaf", call.site) if constant(call.kwargs.get("requires_grad")) is True else None
     )

@@ -69,7 +69,7 @@ class Walked(NamedTuple):
     """What the walks of one file have shown, apart from findings."""
 
     usage: Usage
-    names_gpu: bool
+    may_use_gpu: bool
     imports: list[Path]
     limits: dict[str, Location]
     lines: int
@@ -116,9 +116,9 @@ class _FileWalker:
         classes = [node for node in definitions if isinstance(node, ast.ClassDef)]
         functions = [node for node in reversed(definitions) if not isinstance(node, ast.ClassDef)]
         # Callers come first. In a program those are the last functions, and in a library the classes.
-        self._each(functions + classes[::-1] if self.source.mentions(_PROGRAM) else classes + functions)
+        self._walk_definitions(functions + classes[::-1] if self.source.mentions(_PROGRAM) else classes + functions)
 
-    def _each(self, definitions: list[Any]) -> None:
+    def _walk_definitions(self, definitions: list[Any]) -> None:
         for node in definitions:
             if isinstance(node, ast.ClassDef):
                 self._class(node)
@@ -156,7 +156,7 @@ class _FileWalker:
         for name in ast.walk(node):
             if isinstance(name, ast.arg) or (isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)):
                 self.scope.names[name.arg if isinstance(name, ast.arg) else name.id] = UNKNOWN
-        self._each(_definitions(node.body))
+        self._walk_definitions(_definitions(node.body))
         self.scope = outer
 
     def _enter(self, it: Walk, function: Function, arguments: list[Value]) -> None:
@@ -192,7 +192,7 @@ class _FileWalker:
                 it.budget = max(it.budget, SHALLOW_BUDGET)
                 it.attempt(lambda: self._method(it, instance, method))  # noqa: B023
 
-    def _serves_a_constructor(self, method: Function) -> bool:
+    def _is_constructor_helper(self, method: Function) -> bool:
         """Whether the file calls this method in constructors alone, which run before the model is moved."""
         if _STEP.match(method.name) or f".{method.name}(" not in self.source.text:
             return False
@@ -203,7 +203,7 @@ class _FileWalker:
             self._enter(it, method, [])
         elif not isinstance(instance, Module):
             self._enter(it, method.bound(instance), [])
-        elif _BEFORE_THE_MOVE.search(method.name) or not it.alone or self._serves_a_constructor(method):
+        elif _BEFORE_THE_MOVE.search(method.name) or not it.alone or self._is_constructor_helper(method):
             modules.relocate(it, instance, None, None)
             self._enter(it, method.bound(instance), [])
         else:

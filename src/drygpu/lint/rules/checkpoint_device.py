@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Call, Mismatch
 from drygpu.lint.flow.objects import Checkpoint
-from drygpu.lint.questions import holds_tensors, is_distributed
+from drygpu.lint.questions import is_distributed, may_load_tensors
 from drygpu.lint.repairs import Repair, location_repair
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import SourceNode
@@ -35,7 +35,7 @@ class CheckpointDevice(Rule):
         self._loads: dict[SourceNode, Repair | None] = {}
 
     def on_call(self, call: Call) -> None:
-        checkpoint = call.get(0, "state_dict") if holds_tensors(call) else None
+        checkpoint = call.get(0, "state_dict") if may_load_tensors(call) else None
         if isinstance(checkpoint, Checkpoint) and not checkpoint.mapped:
             is_own = checkpoint.saved is not None or checkpoint.site.source.mentions(r"torch\.save\(")
             if not (is_own or is_distributed(self.it) or self.it.world.saved or "assign" in call.kwargs):

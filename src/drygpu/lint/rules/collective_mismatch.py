@@ -6,7 +6,7 @@ import ast
 
 from drygpu.lint.flow.events import Collective, Divergence
 from drygpu.lint.flow.values import Rank
-from drygpu.lint.questions import straight_sequences
+from drygpu.lint.questions import unconditional_collectives
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -38,7 +38,7 @@ class CollectiveMismatch(Rule):
     )
 
     def on_divergence(self, divergence: Divergence) -> None:
-        first, second = straight_sequences(divergence)
+        first, second = unconditional_collectives(divergence)
         if first and second and set(first) != set(second):
             self.report(
                 divergence.site,

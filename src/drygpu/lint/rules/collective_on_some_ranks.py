@@ -65,12 +65,12 @@ class CollectiveOnSomeRanks(Rule):
     )
 
     def start(self) -> None:
-        self._lonely: list[tuple[Divergence, Collective, str]] = []
+        self._unmatched: list[tuple[Divergence, Collective, str]] = []
 
     def on_divergence(self, divergence: Divergence) -> None:
-        if divergence.condition.varies == "rank" and (lonely := one_sided(divergence)):
-            collective, side = lonely
-            self._lonely.append((divergence, collective, f"{side} {ast.unparse(divergence.site.node.test)}"))
+        if divergence.condition.varies == "rank" and (unmatched := one_sided(divergence)):
+            collective, side = unmatched
+            self._unmatched.append((divergence, collective, f"{side} {ast.unparse(divergence.site.node.test)}"))
 
     def on_one_rank_only(self, function: Function, collectives: list[Collective]) -> None:
         for collective in [collective for collective in collectives if collective.everyone][:1]:
@@ -83,9 +83,9 @@ class CollectiveOnSomeRanks(Rule):
 
     def on_finish(self) -> None:
         callers = defaultdict(set)
-        for _, collective, ranks in self._lonely:
+        for _, collective, ranks in self._unmatched:
             callers[collective.name].add(ranks)
-        for divergence, collective, _ in self._lonely:
+        for divergence, collective, _ in self._unmatched:
             # The other ranks may make the same call under a test of their own.
             has_partner = len(callers[collective.name]) > 1
             if has_partner or (collective.name in _PAIRED and _has_partner_elsewhere(divergence.site, collective.name)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Divergence
-from drygpu.lint.questions import straight_sequences
+from drygpu.lint.questions import unconditional_collectives
 from drygpu.lint.rule import Clean, Faulty, Rule
 
 
@@ -37,7 +37,7 @@ class CollectiveOrder(Rule):
     )
 
     def on_divergence(self, divergence: Divergence) -> None:
-        first, second = straight_sequences(divergence)
+        first, second = unconditional_collectives(divergence)
         if first != second and sorted(first) == sorted(second):
             self.report(
                 divergence.site,

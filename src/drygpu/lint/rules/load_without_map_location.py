@@ -7,7 +7,7 @@ from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.objects import Checkpoint, StateDict
 from drygpu.lint.flow.placed import CPU, Tensor
 from drygpu.lint.flow.values import UNKNOWN, constant, leaves
-from drygpu.lint.questions import holds_tensors, is_distributed, is_guarded_by, sees_one_gpu
+from drygpu.lint.questions import is_distributed, is_guarded_by, may_load_tensors, sees_one_gpu
 from drygpu.lint.repairs import Repair, location_repair
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import SourceNode
@@ -47,7 +47,7 @@ class LoadWithoutMapLocation(Rule):
             if on_gpu and call.get(1, "map_location") is None and not path.varies and self._on_all_ranks(call.site):
                 self._report(call.site, None)
             return
-        checkpoint = call.get(0, "state_dict") if holds_tensors(call) else None
+        checkpoint = call.get(0, "state_dict") if may_load_tensors(call) else None
         if not (isinstance(checkpoint, Checkpoint)) or checkpoint.mapped:
             return
         site, saved = checkpoint.site, checkpoint.saved

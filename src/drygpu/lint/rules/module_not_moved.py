@@ -73,7 +73,7 @@ class ModuleNotMoved(Rule):
         relocate(self.it, whole, mismatch.other.device, None)  # go on as if it were mended
 
     def on_wrap(self, wrapper: Module, inner: Module) -> None:
-        if wrapper.type == DDP and wrapper.scatters and wrapper.first_device and _is_left(inner):
+        if wrapper.type == DDP and wrapper.scatters and wrapper.first_device and _is_still_on_cpu(inner):
             message = "DistributedDataParallel is given device_ids, but the module is still on the CPU."
             self.report(
                 wrapper.site, message, "Move the module with .to(device) before wrapping it.", crash=wrapper.site
@@ -82,7 +82,7 @@ class ModuleNotMoved(Rule):
 
     def on_forward(self, event: Forward) -> None:
         layer = event.module
-        if layer.type == DP and layer.inner and _is_left(layer.inner) and layer.inner.has_weights():
+        if layer.type == DP and layer.inner and _is_still_on_cpu(layer.inner) and layer.inner.has_weights():
             message = "DataParallel needs the module on its first GPU, but it is on the CPU."
             self.report(layer.site, message, "Add .cuda() or .to(device).", crash=event.call.site)
             relocate(self.it, layer, layer.first_device, None)
@@ -96,5 +96,5 @@ class ModuleNotMoved(Rule):
             )
 
 
-def _is_left(module: Module) -> bool:
+def _is_still_on_cpu(module: Module) -> bool:
     return module.device == CPU and not module.noted("moved to None")

@@ -38,13 +38,13 @@ class NondeterministicOperator(Rule):
         if event.module.type in ("torch.nn.AdaptiveAvgPool2d", "torch.nn.AdaptiveAvgPool3d"):
             made = event.module.made
             if made and _is_more_than_one(made.get(0, "output_size")):
-                self._note(event.call, event.module.site)
+                self._record(event.call, event.module.site)
 
     def on_call(self, call: Call) -> None:
         if call.name.endswith("grid_sample") or (
             call.name.endswith(_POOLS) and _is_more_than_one(call.get(1, "output_size"))
         ):
-            self._note(call, call.site)
+            self._record(call, call.site)
         mode = self.it.world.use_deterministic_algorithms
         strict = isinstance(mode, Call) and constant(mode.get(0, "mode")) is True and "warn_only" not in mode.kwargs
         while self._recorded and call.name == ".backward" and strict:
@@ -57,7 +57,7 @@ class NondeterministicOperator(Rule):
                 related={"deterministic mode is switched on here": mode.site},  # type: ignore[union-attr]
             )
 
-    def _note(self, call: Call, site: SourceNode) -> None:
+    def _record(self, call: Call, site: SourceNode) -> None:
         given = call.get(0)
         if (
             isinstance(given, Tensor)

@@ -40,10 +40,10 @@ class SamplerWithoutSetEpoch(Rule):
 
     def start(self) -> None:
         self._repeated: dict[Object, tuple[SourceNode, SourceNode]] = {}
-        self._told = False
+        self._epoch_is_set = False
 
     def on_call(self, call: Call) -> None:
-        self._told = True
+        self._epoch_is_set = True
 
     def on_epoch(self, loader: Loader, site: SourceNode) -> None:
         sampler = loader.attributes["sampler"]
@@ -54,9 +54,9 @@ class SamplerWithoutSetEpoch(Rule):
             self._repeated.setdefault(sampler, (site, self.it.loops[-1]))
 
     def on_finish(self) -> None:
-        for sampler, (site, epochs) in () if self._told else self._repeated.items():
-            told_unseen = any(place.source.mentions(r"set_epoch\(") for place in (site, epochs))
-            if not told_unseen and "escaped" not in sampler.state:
+        for sampler, (site, epochs) in () if self._epoch_is_set else self._repeated.items():
+            is_set_in_unfollowed_code = any(place.source.mentions(r"set_epoch\(") for place in (site, epochs))
+            if not is_set_in_unfollowed_code and "escaped" not in sampler.state:
                 self.report(
                     sampler.site,
                     "Nothing calls set_epoch on this DistributedSampler, so every epoch has the same order and shares.",

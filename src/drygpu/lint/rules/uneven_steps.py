@@ -49,12 +49,12 @@ class UnevenSteps(Rule):
             )
 
     def on_divergence(self, divergence: Divergence) -> None:
-        if divergence.condition.varies == "data" and (lonely := one_sided(divergence)):
+        if divergence.condition.varies == "data" and (unmatched := one_sided(divergence)):
             test = divergence.site.at(divergence.site.node.test)
             self.report(
                 divergence.site,
-                f"`{test.brief}` depends on each rank's own data, so some ranks can miss {lonely[0].name} while the "
+                f"`{test.brief}` depends on each rank's own data, so some ranks can miss {unmatched[0].name} while the "
                 "others wait in it.",
                 "Agree first: all_reduce the value, or broadcast the decision from one rank.",
-                crash=lonely[0].site,
+                crash=unmatched[0].site,
             )

@@ -14,7 +14,7 @@ from drygpu.lint.questions import handles_both_cases
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import SourceNode
 
-_OWN = frozenset(
+_WRAPPER_ATTRIBUTES = frozenset(
     """add_module apply buffers children compile device_ids device dim eval extra_repr find_unused_parameters forward
     get_buffer get_parameter get_submodule join module modules named_buffers named_children named_modules no_sync
     output_device process_group require_backward_grad_sync require_forward_param_sync src_device_obj training
@@ -71,7 +71,7 @@ class WrapperAttribute(Rule):
         forwards = wrapper.cls is not None and member(self.it, wrapper.cls, "__getattr__") is not None
         if wrapper.type not in (DP, DDP, APEX) or forwards or name.startswith(("_", "register_")):
             return
-        if (name in _OWN and (name, wrapper.type) != ("device", DP)) or handles_both_cases(site):
+        if (name in _WRAPPER_ATTRIBUTES and (name, wrapper.type) != ("device", DP)) or handles_both_cases(site):
             return
         if _is_under_setting(wrapper.site) and any(_is_under_setting(place) for place in (site, *self.it.callers())):
             return  # each depends on a setting, and the two settings may exclude each other
