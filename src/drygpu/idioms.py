@@ -18,6 +18,7 @@ RANK_VARIABLES: dict[object, Literal["global", "local"]] = {
     "SLURM_LOCALID": "local",
     "OMPI_COMM_WORLD_LOCAL_RANK": "local",
 }
+WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS")
 
 COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
@@ -29,11 +30,16 @@ COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 }
 
 # The functions of torch that make a tensor out of no other tensor, and take `device=`.
-FACTORIES = frozenset(
-    """arange as_tensor asarray bartlett_window blackman_window empty empty_strided eye fftfreq full hamming_window
-    hann_window kaiser_window linspace logspace normal ones rand randint randn randperm range rfftfreq scalar_tensor
-    sparse_coo_tensor tensor tril_indices triu_indices zeros""".split()
+FACTORIES_FROM_SIZES = frozenset("zeros ones empty rand randn full".split())
+FACTORIES_FROM_DATA = frozenset("tensor as_tensor asarray scalar_tensor sparse_coo_tensor normal".split())
+FACTORIES = FACTORIES_FROM_SIZES.union(
+    FACTORIES_FROM_DATA,
+    """arange bartlett_window blackman_window empty_strided eye fftfreq hamming_window hann_window kaiser_window
+    linspace logspace randint randperm range rfftfreq tril_indices triu_indices""".split(),
 )
+# The functions and the methods that make a tensor on the device of another.
+LIKE_FACTORIES = frozenset("zeros_like ones_like empty_like rand_like randn_like randint_like full_like".split())
+NEW_METHODS = frozenset("new new_zeros new_ones new_empty new_full new_tensor".split())
 
 # Whole names, in any case, of a variable or function that gives the global rank, and of one that gives another
 # rank or says whether this process is the first.
@@ -61,8 +67,15 @@ TENSOR_COLLECTIVES = {
 }
 OBJECT_COLLECTIVES = {"all_gather_object": 2, "gather_object": 3, "broadcast_object_list": 2, "scatter_object_list": 3}
 POINT_TO_POINT = ("send", "recv", "isend", "irecv")
+BARRIERS = ("barrier", "monitored_barrier")
+# The functions under torch.distributed that make collectives of their own to save or load a model.
+CHECKPOINT_COLLECTIVES = {"checkpoint.save", "checkpoint.load", "checkpoint.async_save"} | {
+    f"fsdp.FullyShardedDataParallel.{name}"
+    for name in ("optim_state_dict", "full_optim_state_dict", "summon_full_params")
+}
 # Methods of accelerate's and Lightning's objects, which are recognised by their names alone.
 FRAMEWORK_COLLECTIVES = frozenset({"wait_for_everyone", "gather_for_metrics", "barrier", "all_gather", "all_reduce"})
+COLLECTIVE_WORDS = re.compile(r"reduce|gather|broadcast|sync|barrier")  # in the name of a function that may make one
 
 # The checker has no run to confirm a guess, so it trusts fewer names than those above: `is_zero3` is about no rank.
 RANK_NAMES: dict[str, Literal["global", "local"] | None] = {
@@ -81,6 +94,8 @@ DEVICE_WORK = frozenset({*MOVES, *TENSOR_COLLECTIVES, *OBJECT_COLLECTIVES, *FRAM
 DEVICE_NAMES = re.compile(r"device|(^|_)(dev|gpu|cuda)(s|_?ids?|_?idx|_?index)?$|rank$", re.IGNORECASE)
 GPU_SWITCHES = dict.fromkeys(("cuda", "use_cuda", "use_gpu", "has_cuda", "cuda_available"), True)
 GPU_SWITCHES |= dict.fromkeys(("no_cuda", "use_cpu", "no_gpu"), False)
+DEVICE_TYPES = ("cpu", "cuda", "mps")
+GPU_TEMPLATES = ("cuda:", "cuda:%d", "cuda:%s", "cuda:%i")  # `+` or `%` puts the GPU's number into them
 
 # Patterns to search code for: it asks about the rank, asks about the device, may move something, may use a GPU.
 RANK_WORDS = r"rank|main(?!__)|master|zero"

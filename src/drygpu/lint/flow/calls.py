@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ast
 import functools
-import re
 
-from drygpu.idioms import FRAMEWORK_COLLECTIVES, MOVES, ON_ONE_RANK
+from drygpu.idioms import COLLECTIVE_WORDS, FRAMEWORK_COLLECTIVES, MOVES, ON_ONE_RANK
 from drygpu.lint.flow import containers, library, modules, tensors
 from drygpu.lint.flow.conventions import by_name
 from drygpu.lint.flow.definitions import Class, External, Function, Scope
@@ -45,7 +44,6 @@ _NO_GRAD = ("no_grad", "inference_mode")
 _KEEPS_GRAD_MODE = frozenset(
     {"property", "cached_property", "staticmethod", "classmethod", "override", "main", "record"}
 )
-_COMMUNICATES = re.compile(r"reduce|gather|broadcast|sync|barrier")
 
 
 def evaluate_call(it: Interpreter, node: ast.Call) -> Value:
@@ -228,7 +226,7 @@ def _not_followed(it: Interpreter, call: Call, function: Function | None = None)
     if function is not None:
         lose_track(it)
     modules.pass_on(it, call)
-    if _COMMUNICATES.search(name):
+    if COLLECTIVE_WORDS.search(name):
         it.collectives.append(Collective(name, call.site, everyone=False))
     named = by_name(it, name.removeprefix("get_"), call.site)
     return modules.built(it, call, function) if named is UNKNOWN else named

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.idioms import OBJECT_COLLECTIVES, POINT_TO_POINT, RANK_VARIABLES, TENSOR_COLLECTIVES
+from drygpu.idioms import (
+    BARRIERS,
+    OBJECT_COLLECTIVES,
+    POINT_TO_POINT,
+    RANK_VARIABLES,
+    TENSOR_COLLECTIVES,
+    WORLD_SIZE_VARIABLES,
+)
 from drygpu.lint.flow.definitions import External
 from drygpu.lint.flow.devices import FIRST
 from drygpu.lint.flow.events import Call, Collective
@@ -26,18 +33,14 @@ from drygpu.lint.flow.values import (
     unknown,
 )
 
-PREFIX = "torch.distributed."
-_GROUP_POSITIONS = {**TENSOR_COLLECTIVES, **OBJECT_COLLECTIVES, "barrier": 0, "monitored_barrier": 0, "new_group": None}
-_FSDP_COLLECTIVES = ("optim_state_dict", "full_optim_state_dict", "summon_full_params")
-CHECKPOINTING = {"checkpoint.save", "checkpoint.load", "checkpoint.async_save"}
-CHECKPOINTING |= {f"fsdp.FullyShardedDataParallel.{name}" for name in _FSDP_COLLECTIVES}
+_GROUP_POSITIONS = {**TENSOR_COLLECTIVES, **OBJECT_COLLECTIVES, **dict.fromkeys(BARRIERS, 0), "new_group": None}
 
 
 def environment_variable(name: Value | None, call: Call) -> Value:
     key = constant(name)
     if key in RANK_VARIABLES:
         return Rank(RANK_VARIABLES[key], call.site)
-    return SEVERAL if key in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS") else UNKNOWN
+    return SEVERAL if key in WORLD_SIZE_VARIABLES else UNKNOWN
 
 
 def function(it: Interpreter, name: str, call: Call) -> Value:

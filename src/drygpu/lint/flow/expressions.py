@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from drygpu.idioms import COMPARISONS, GPU_SWITCHES
+from drygpu.idioms import COMPARISONS, GPU_SWITCHES, GPU_TEMPLATES
 from drygpu.lint.flow import containers, distributed, tensors
 from drygpu.lint.flow.calls import evaluate_call
 from drygpu.lint.flow.conventions import by_name
@@ -108,7 +108,7 @@ def combine(it: Interpreter, op: ast.operator, left: Value, right: Value, node: 
         return tensors.arithmetic(it, op, left, right, it.site(node))
     if left is UNKNOWN and right is UNKNOWN:
         return UNKNOWN
-    if constant(left) in ("cuda:", "cuda:%d", "cuda:%s", "cuda:%i"):
+    if constant(left) in GPU_TEMPLATES:
         return numbered_gpu(it, right, node)
     if isinstance(left, Sequence) or isinstance(right, Sequence) or isinstance(left, Parameters):
         return _combine_lists(it, op, left, right)

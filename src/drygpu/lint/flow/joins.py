@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+from drygpu.idioms import DEVICE_TYPES
 from drygpu.lint.flow.definitions import External, Function, Import
 from drygpu.lint.flow.placed import GUESS, Built, Device, Module, Tensor
 from drygpu.lint.flow.values import UNKNOWN, Const, Mapping, Rank, Row, Sequence, Unknown, Value, is_none, unknown
@@ -68,7 +69,7 @@ def _may_be_module(value: Value) -> bool:
 
 def _is_device(value: Value) -> bool:
     if isinstance(value, Const):
-        return isinstance(value.value, str) and value.value.partition(":")[0] in ("cpu", "cuda", "mps")
+        return isinstance(value.value, str) and value.value.partition(":")[0] in DEVICE_TYPES
     return isinstance(value, Device)
 
 

@@ -6,6 +6,7 @@ import ast
 import re
 import sys
 
+from drygpu.idioms import CHECKPOINT_COLLECTIVES
 from drygpu.lint.flow import containers, distributed, modules, tensors
 from drygpu.lint.flow.definitions import Class, External, Function, external
 from drygpu.lint.flow.devices import CURRENT, as_device, current_device, default_device, lose_track, settle
@@ -81,7 +82,7 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
         modules.relocate(it, sharded, current_device(it), call.site)
         it.store(sharded.state, "sharded", call.site if "mesh" not in call.kwargs else None)
         return sharded
-    if call.name.removeprefix(distributed.PREFIX) in distributed.CHECKPOINTING:
+    if call.name.removeprefix("torch.distributed.") in CHECKPOINT_COLLECTIVES:
         everyone = not (call.open or {"process_group", "group", "no_dist"} & call.kwargs.keys())
         it.collectives.append(Collective(name, call.site, everyone))
         return UNKNOWN

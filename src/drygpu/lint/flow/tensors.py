@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.idioms import FACTORIES, MOVES
+from drygpu.idioms import FACTORIES, FACTORIES_FROM_DATA, FACTORIES_FROM_SIZES, LIKE_FACTORIES, MOVES, NEW_METHODS
 from drygpu.lint.flow.definitions import External
 from drygpu.lint.flow.devices import CURRENT, as_device, default_device, settle
 from drygpu.lint.flow.events import Call
@@ -60,11 +60,7 @@ _CASTS = {"float": "float32", "double": "float64", "half": "float16", "long": "i
 _CASTS |= {"short": "int16", "byte": "uint8", "char": "int8", "bool": "bool", "bfloat16": "bfloat16"}
 INTEGERS = _words("int8 uint8 int16 int32 int64")
 _DTYPES = INTEGERS | _words("float16 float32 float64 bfloat16 bool uint16 uint32 uint64")
-_FROM_SIZES = _words("zeros ones empty rand randn full")
-_FROM_DATA = _words("tensor as_tensor asarray scalar_tensor sparse_coo_tensor normal")  # which may be a tensor
-_LIKE = _words("zeros_like ones_like empty_like rand_like randn_like randint_like full_like")
-_NEW = _words("new new_zeros new_ones new_empty new_full new_tensor")
-_TENSOR_ONLY_METHODS = _words("size dim view unsqueeze permute contiguous masked_fill numel") | _NEW
+_TENSOR_ONLY_METHODS = _words("size dim view unsqueeze permute contiguous masked_fill numel") | NEW_METHODS
 METHODS = ELEMENTWISE | COMBINING | RESHAPING | REDUCING | _UNCHANGED | _SPLITTING | {"unsqueeze"}
 
 
@@ -189,7 +185,7 @@ def function(it: Interpreter, name: str, call: Call) -> Value:
     """A call of `torch.<name>`."""
     if name == "from_numpy" or (name in FACTORIES and (name != "normal" or not tensors_in(*call.values))):
         return _make(it, name, call)
-    if name in _LIKE:
+    if name in LIKE_FACTORIES:
         like = call.get(0, "input")
         return _make_like(it, like if isinstance(like, Tensor) else Tensor(), call)
     if name.endswith("Tensor") and name.rpartition(".")[2][0].isupper():
@@ -211,7 +207,7 @@ def method(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
     if name in _CASTS:
         graph = tensor.graph if "float" in _CASTS[name] else frozenset()
         return tensor.but(dtype=_CASTS[name], typed_at=call.site, graph=graph, site=call.site)
-    if name in _NEW:
+    if name in NEW_METHODS:
         return _make_like(it, tensor.but(dims=int(name != "new_tensor" and _has_size(call.get(0)))), call)
     if name in ("item", "tolist", "numpy"):
         return Unknown(tensor.varies)  # one of its own, which a rule can recognise later
@@ -332,7 +328,7 @@ def _make(it: Interpreter, name: str, call: Call) -> Tensor:
     dims = 2 if name == "eye" else 1
     varies = next(filter(None, (value.varies for value in call.args)), None)
     device = CPU if name == "from_numpy" else default_device(it)
-    if name in _FROM_DATA:
+    if name in FACTORIES_FROM_DATA:
         dims = int(isinstance(data, Sequence))
         if isinstance(data, Sequence):
             varies = next(filter(None, (item.varies for item in data.row.items)), None)
@@ -340,9 +336,9 @@ def _make(it: Interpreter, name: str, call: Call) -> Tensor:
             device = data.device
         elif name != "tensor" and not isinstance(data, Const):
             device = None
-    elif name in _FROM_SIZES or name == "randint":
+    elif name in FACTORIES_FROM_SIZES or name == "randint":
         dims = len(data.row.items) if isinstance(data, Sequence) and data.row.exact else 1
-        if name in _FROM_SIZES and name != "full":
+        if name in FACTORIES_FROM_SIZES and name != "full":
             dims, dtype = max(dims, len(call.args) * (len(call.args) > 1)), "float32"
     if name.startswith("rand") and "generator" not in call.kwargs and it.world.seeded_by_rank is True:
         varies = "data"

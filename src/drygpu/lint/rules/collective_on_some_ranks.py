@@ -6,14 +6,14 @@ import ast
 import re
 from collections import defaultdict
 
-from drygpu.idioms import RANK_WORDS
+from drygpu.idioms import BARRIERS, RANK_WORDS
 from drygpu.lint.flow.definitions import Function
 from drygpu.lint.flow.events import Collective, Divergence
 from drygpu.lint.questions import one_sided
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import SourceNode
 
-_PAIRED = ("barrier", "wait_for_everyone", "monitored_barrier")
+_PAIRED = (*BARRIERS, "wait_for_everyone")
 
 
 class CollectiveOnSomeRanks(Rule):
