@@ -19,8 +19,9 @@ from drygpu.findings import Location
 from drygpu.lint.files import is_excluded
 from drygpu.lint.flow.project import forget_files
 from drygpu.lint.flow.walk import Usage, Walked, walk_file
-from drygpu.lint.rule import Found, Place, Problem, announcer
+from drygpu.lint.rule import Found, Problem, announcer
 from drygpu.lint.source import Source, Unreadable
+from drygpu.protocol.site import Site
 
 FILES_PER_BATCH = 32  # a worker gets neighbours, which tend to import the same files
 _MAX_JOBS = 8  # each worker parses the shared imports again, and keeps them in memory
@@ -134,12 +135,15 @@ def _wanted(
         return None if is_excluded(path, config) else config
 
     def is_on(problem: Problem) -> bool:
-        config = config_for(problem.place.path)
+        config = config_for(problem.path)
         return config is not None and bool(config.keep([problem.finding], suppressions_of))
 
     # Of several accounts of one line the gravest is kept, whichever file was walked first.
-    kept = sorted(filter(is_on, problems), key=lambda each: (each.place, each.finding.severity, each.finding.message))
-    unique: dict[tuple[Place, str], Problem] = {}
-    for problem in kept:
+    unique: dict[tuple[Site, str], Problem] = {}
+    for problem in sorted(filter(is_on, problems), key=_order):
         unique.setdefault((problem.place, problem.finding.kind), problem)
     return list(unique.values())
+
+
+def _order(problem: Problem) -> tuple[Path, int, str, str]:
+    return problem.path, problem.place.line, problem.finding.severity, problem.finding.message

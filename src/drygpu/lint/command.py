@@ -75,7 +75,7 @@ def _check(options: argparse.Namespace) -> int:
     result.unreadable += unreadable
     notes += [_limit_note(limit, places) for limit, places in sorted(result.limits.items())]
     if result.cpu_only:
-        first, more = _short(str(min(result.cpu_only))), len(result.cpu_only) - 1
+        first, more = _short(min(result.cpu_only)), len(result.cpu_only) - 1
         names = f"{first} and {terminal.counted(more, 'other file')}" if more else first
         notes.append(f"the code in {names} is not run on a GPU, so it was not checked for one")
     findings = [_finding(group, options) for group in _groups(result.problems)]
@@ -140,7 +140,7 @@ def _fix(
                 repaired[path] = fixer.repaired(source, repairs)
             except (fixer.CannotFix, Unreadable) as error:
                 reason = getattr(error, "reason", error)
-                notes.append(f"{_short(str(path))} was not {'fully ' * (path in repaired)}fixed: {reason}")
+                notes.append(f"{_short(path)} was not {'fully ' * (path in repaired)}fixed: {reason}")
                 allowed.remove(path)
         result = check(paths, config_of, repaired, jobs=options.jobs)
     all_written = True
@@ -150,9 +150,9 @@ def _fix(
                 _print_patch(path, originals[path], source.content)
             else:
                 fixer.write(path, originals[path], source.content)
-                notes.append(f"fixed {_short(str(path))}")
+                notes.append(f"fixed {_short(path)}")
         except fixer.CannotFix as error:
-            notes.append(f"{_short(str(path))} was not fixed: {error}")
+            notes.append(f"{_short(path)} was not fixed: {error}")
             all_written = False
     return first if options.diff else result if all_written else check(paths, config_of, jobs=options.jobs)
 
@@ -160,14 +160,14 @@ def _fix(
 def _repairs(result: Result, allowed: set[Path], change_keys: bool) -> dict[Path, list[Repair]]:
     by_file = defaultdict(list)
     for problem in result.problems:
-        if problem.repair and problem.place.path in allowed and (change_keys or not problem.repair.changes_keys):
-            by_file[problem.place.path].append(problem.repair)
+        if problem.repair and problem.path in allowed and (change_keys or not problem.repair.changes_keys):
+            by_file[problem.path].append(problem.repair)
     return by_file
 
 
 def _print_patch(path: Path, old: bytes, new: bytes) -> None:
     """The file's own bytes, so that `git apply` takes it. Only for a terminal is it made printable."""
-    name = os.fsencode(_short(str(path)))
+    name = os.fsencode(_short(path))
     sides = old.splitlines(keepends=True), new.splitlines(keepends=True)
     for line in difflib.diff_bytes(difflib.unified_diff, *sides, b"a/" + name, b"b/" + name):
         if sys.stdout.isatty():
@@ -199,9 +199,9 @@ def _finding(group: list[Problem], options: argparse.Namespace) -> Finding:
 
 
 def _limit_note(limit: str, places: list[Location]) -> str:
-    first, *others = sorted({(_short(place.file), place.line) for place in places})
+    (file, line), *others = sorted({(_short(place.file), place.line) for place in places})
     more = f" and in {terminal.counted(len(others), 'other place')}" if others else ""
-    return f"gave up at {first[0]}:{first[1]}{more}: {limit}"
+    return f"gave up at {file}:{line}{more}: {limit}"
 
 
 def _refusal(error: Unreadable) -> Finding:
@@ -222,9 +222,9 @@ def _with_short_paths(finding: Finding) -> Finding:
     return dataclasses.replace(finding, cause=cause, crash=crash, related=tuple(map(short, finding.related)))
 
 
-def _short(file: str) -> str:
+def _short(file: Path | str) -> str:
     path = Path(file)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else file)
 
 
 def _summary(findings: int, result: Result) -> str:

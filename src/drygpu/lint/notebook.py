@@ -119,16 +119,15 @@ class Notebook:
                 masked.append(line)
                 continue
             elif match["timed"]:
-                self._magics.append((match["timed"], True))
-                masked.append(f"{match['indent']}{line[match.end() :]}  # drygpu: magic {len(self._magics) - 1}")
+                masked.append(self._mask(match["timed"], match["indent"], line[match.end() :], is_prefix=True))
             else:
                 stand_in = f"{match['target']}get_ipython()" if match["target"] else "pass"
                 masked.append(self._mask(line, match["indent"], stand_in))
             continued = line.endswith("\\")
         return "\n".join(masked)
 
-    def _mask(self, line: str, indent: str, stand_in: str) -> str:
-        self._magics.append((line, False))
+    def _mask(self, magic: str, indent: str, stand_in: str, *, is_prefix: bool = False) -> str:
+        self._magics.append((magic, is_prefix))
         return f"{indent}{stand_in}  # drygpu: magic {len(self._magics) - 1}"
 
     def _unmask(self, line: str) -> str:

@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 from drygpu.idioms import POINT_TO_POINT
-from drygpu.lint.flow.events import Assignment, Call, Collective, Divergence, Mismatch
-from drygpu.lint.flow.interpreter import Interpreter
+from drygpu.lint.flow.events import Assignment, Call, Collective, Divergence, Mismatch, first_for_everyone
+from drygpu.lint.flow.interpreter import Interpreter, VisibleDevices
 from drygpu.lint.flow.placed import CPU, Module, Tensor
 from drygpu.lint.flow.values import constant
 from drygpu.lint.source import SourceNode, last_name
@@ -16,10 +16,9 @@ from drygpu.lint.source import SourceNode, last_name
 
 def moved_to_none(mismatch: Mismatch) -> SourceNode | None:
     """The `.to(None)` that should have moved the stray tensor or layer."""
-    origin = mismatch.origin
-    layer = origin.receiver if origin and origin.how == "weight" else mismatch.stray
-    if isinstance(layer, Module):
+    if layer := mismatch.layer:
         return layer.noted("moved to None") if layer.device == CPU else None
+    origin = mismatch.origin
     return origin.site if origin and origin.how == "none" else None
 
 
@@ -34,7 +33,14 @@ def is_model_input(it: Interpreter, mismatch: Mismatch) -> bool:
 
 def is_guarded_by(site: SourceNode, pattern: str) -> bool:
     """Whether the test of an `if` around the node mentions something."""
-    return any(re.search(pattern, ast.unparse(outer.node.test), re.IGNORECASE) for outer in site.conditions())
+    return any(re.search(pattern, test, re.IGNORECASE) for test in site.tests())
+
+
+def inside_device_call(node: ast.expr) -> ast.expr:
+    """The `x` of `torch.device(x)`. Any other expression is returned as it is."""
+    while isinstance(node, ast.Call) and last_name(node) == "device" and node.args:
+        node = node.args[0]
+    return node
 
 
 def uses_nccl(it: Interpreter) -> bool:
@@ -48,12 +54,14 @@ def is_distributed(it: Interpreter) -> bool:
 def sees_one_gpu(it: Interpreter) -> bool:
     """Whether each rank has narrowed CUDA_VISIBLE_DEVICES to a GPU of its own, which it then calls cuda:0."""
     visible = it.world.visible_devices
-    return visible is not None and not (isinstance(visible, tuple) and isinstance(visible[0], str))
+    return visible is not None and not (isinstance(visible, VisibleDevices) and visible.numbers is not None)
 
 
-def is_one_process(it: Interpreter) -> bool:
+def needs_gpu_per_rank(it: Interpreter) -> bool:
+    """Whether NCCL joins several ranks that all see the same GPUs, so that each has to choose its own."""
     started = it.world.process_group
-    return isinstance(started, SourceNode) and "world_size=1" in re.findall(r"world_size=\w+", started.code)
+    is_one_process = isinstance(started, SourceNode) and re.search(r"world_size=1\b", started.code)
+    return uses_nccl(it) and not (sees_one_gpu(it) or is_one_process)
 
 
 def is_trainable(assignment: Assignment) -> bool:
@@ -103,7 +111,7 @@ def one_sided(divergence: Divergence) -> tuple[Collective, int] | None:
         for side, exit in zip(divergence.sides, divergence.exits, strict=True)
     ]
     for side, (own, other) in enumerate((paths, reversed(paths))):
-        needed = next((collective for collective in own if collective.everyone), None)
+        needed = first_for_everyone(own)
         if needed and all(collective.name in POINT_TO_POINT for collective in other):
             node = divergence.site.node
             opposite = "\n".join(map(ast.unparse, node.body if side else node.orelse))

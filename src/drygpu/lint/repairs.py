@@ -51,8 +51,8 @@ def is_always_tensor(site: SourceNode, value: Value | None) -> bool:
 
 def is_seen_to_crash(it: Interpreter, *sites: SourceNode) -> bool:
     """Whether a script gets here whatever its settings are, so that it cannot be a working program."""
-    choices = [choice for site in (*sites, *it.callers()) for choice in site.conditions()]
-    return it.is_script and not it.path and all("__main__" in ast.unparse(choice.node.test) for choice in choices)
+    tests = [test for site in (*sites, *it.callers()) for test in site.tests()]
+    return it.is_script and not it.path and all("__main__" in test for test in tests)
 
 
 def location_repair(load: SourceNode, call: Call) -> Repair | None:

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from drygpu.findings import Finding, Location, Severity
+from drygpu.findings import Finding, Severity
+from drygpu.lint import rules
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.repairs import Repair
 from drygpu.lint.source import SourceNode, last_name
+from drygpu.protocol.site import Site
 
 # Every example starts with these lines.
 PRELUDE = """\
@@ -52,23 +54,18 @@ class Clean(NamedTuple):
     on_ranks: bool = False
 
 
-class Place(NamedTuple):
-    path: Path
-    line: int  # of the code, which in a notebook is not the line of the file
-
-    @classmethod
-    def of(cls, site: SourceNode) -> Place:
-        return cls(site.source.path, getattr(site.node, "lineno", 0))
-
-
 class Problem(NamedTuple):
     finding: Finding
-    place: Place  # of the cause
+    place: Site  # of the cause
     repair: Repair | None
-    group: Place | str | None  # problems of one kind that share it are shown as one finding
+    group: Site | str | None  # problems of one kind that share it are shown as one finding
+
+    @property
+    def path(self) -> Path:
+        return Path(self.place.file)
 
 
-Found = dict[Place, dict[str, Problem]]  # by cause, then by kind
+Found = dict[Site, dict[str, Problem]]  # by cause, then by kind
 
 
 class Rule:
@@ -108,7 +105,7 @@ class Rule:
         `group` is what the places of one bug or idiom have in common. Whatever is found at the places in `explains`
         follows from this finding, and is dropped.
         """
-        place, notes = Place.of(cause), {note: site for note, site in (related or {}).items() if site}
+        place, notes = cause.whole_line, {note: site for note, site in (related or {}).items() if site}
         severity, blamed = severity or self.severity, self.it.project.blamed
         if self.kind in self._found.get(place, ()) or (crash and _failure_is_expected(crash)):
             return
@@ -116,43 +113,40 @@ class Rule:
             return
         if not self.it.can_follow(cause, crash, *notes.values()):
             return
-        others = tuple(_locate(site, note) for note, site in notes.items())
-        fails = _locate(crash) if crash else None
+        others = tuple(site.location(note) for note, site in notes.items())
         for site in filter(None, explains):
-            self._found.pop(Place.of(site), None)
+            self._found.pop(site.whole_line, None)
             blamed[site] = "error"
         blamed[cause] = severity
         self._found.setdefault(place, {})[self.kind] = Problem(
-            Finding(self.kind, severity, message, _locate(cause), fails, others, fix),
+            Finding(self.kind, severity, message, cause.location(), crash.location() if crash else None, others, fix),
             place,
             # A handler may be waiting for the failure, and then a repair would change what the program does.
             None if any(site.enclosing(ast.Try) for site in (cause, *self.it.callers())) else repair,
-            Place.of(group) if isinstance(group, SourceNode) else group,
+            group.whole_line if isinstance(group, SourceNode) else group,
         )
 
 
 @functools.cache
 def all_rules() -> list[type[Rule]]:
     """Each file in `rules/` holds one."""
-    package = importlib.import_module("drygpu.lint.rules")
-    files = [
-        importlib.import_module(f"{package.__name__}.{file.name}") for file in pkgutil.iter_modules(package.__path__)
-    ]
-    names = {file.__name__ for file in files}
+    names = [file.name for file in pkgutil.iter_modules(rules.__path__, f"{rules.__name__}.")]
+    for name in names:
+        importlib.import_module(name)
     return [rule for rule in Rule.__subclasses__() if rule.__module__ in names]
 
 
 def announcer(it: Interpreter, found: Found) -> Callable[..., None]:
     """The function through which one walk tells the rules. Each rule is made when it first has something to hear."""
-    rules: dict[type[Rule], Rule] = {}
+    made: dict[type[Rule], Rule] = {}
     subscribers = _subscribers()
 
     def tell(event: str, *details: object) -> None:
         for cls, hear in subscribers.get(event, ()):
-            if cls not in rules and event != "finish":
-                rules[cls] = cls(it, found)
-            if cls in rules:
-                hear(rules[cls], *details)
+            if cls not in made and event != "finish":
+                made[cls] = cls(it, found)
+            if cls in made:
+                hear(made[cls], *details)
 
     return tell
 
@@ -168,20 +162,13 @@ def _subscribers() -> dict[str, list[tuple[type[Rule], Any]]]:
     return dict(found)
 
 
-def _locate(site: SourceNode, note: str | None = None) -> Location:
-    return site.source.locate(site.node.lineno, note)
-
-
 def _failure_is_expected(crash: SourceNode) -> bool:
     """Whether the line is in a short `try` that recovers, or in a test's `pytest.raises`."""
     inner = crash.node
     for node in crash.ancestors():
         is_short = isinstance(node, ast.Try) and len(node.body) <= _SHORT_TRY and inner in node.body
-        if (
-            is_short
-            and not hasattr(inner, "body")
-            and any(type(each.body[-1]) is not ast.Raise for each in node.handlers)
-        ):
+        recovers = is_short and any(type(handler.body[-1]) is not ast.Raise for handler in node.handlers)
+        if recovers and not hasattr(inner, "body"):
             return True
         if isinstance(node, ast.With) and any(last_name(item.context_expr) in _EXPECTING for item in node.items):
             return True

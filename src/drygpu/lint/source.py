@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from drygpu.findings import Location
 from drygpu.lint.notebook import Notebook, NotebookError
+from drygpu.protocol.site import Site
 
 MAX_CODE_BYTES = 2 << 20
 MAX_NOTEBOOK_BYTES = 64 << 20  # mostly pictures
@@ -117,6 +118,14 @@ class SourceNode(NamedTuple):
         return SourceNode(self.source, node)
 
     @property
+    def whole_line(self) -> Site:
+        """The node's first line. In a notebook it counts the lines of the code, not those of the JSON file."""
+        return Site(str(self.source.path), getattr(self.node, "lineno", 0))
+
+    def location(self, note: str | None = None) -> Location:
+        return self.source.locate(self.node.lineno, note)
+
+    @property
     def code(self) -> str:
         return ast.unparse(self.node)
 
@@ -173,6 +182,10 @@ class SourceNode(NamedTuple):
                 found.append(self.at(node))
         return found
 
+    def tests(self) -> list[str]:
+        """The code of the tests of its `conditions`."""
+        return [ast.unparse(choice.node.test) for choice in self.conditions()]
+
 
 def last_name(node: ast.AST | None) -> str:
     """What an expression is called: `device` for `device`, `args.device`, `config["device"]` and `devices[0]`."""
@@ -186,6 +199,13 @@ def last_name(node: ast.AST | None) -> str:
         key = node.slice
         return key.value if isinstance(key, ast.Constant) and isinstance(key.value, str) else last_name(node.value)
     return ""
+
+
+def targets_of(statement: ast.AST) -> list[Any]:
+    """What a statement assigns to. It is empty unless the statement is an assignment."""
+    if isinstance(statement, (ast.AugAssign, ast.AnnAssign)):
+        return [statement.target]
+    return statement.targets if isinstance(statement, ast.Assign) else []
 
 
 def statements_in(block: list[Any]) -> Iterator[Any]:

@@ -46,8 +46,8 @@ def load_state(model: M, checkpoint: str | os.PathLike[str] | IO[bytes] | Mappin
         raise CheckpointMismatch(
             f"The checkpoint holds several sets of weights: {_first_few(paths)}. Pass one, as checkpoint[name]."
         )
-    saved = found[0][1] if isinstance(found[0][1], Mapping) else checkpoint
-    state = renamed(saved, wanted, target)
+    [(_, saved)] = found
+    state = renamed(saved if isinstance(saved, Mapping) else checkpoint, wanted, target)
     try:
         _load(target, state, wanted)
     except (CheckpointMismatch, KeyError) as error:

@@ -42,9 +42,9 @@ def candidates(checkpoint: Mapping[str, Any], wanted: Mapping[str, Any], model: 
     holders = [(path, entry) for path, entry in entries if path and isinstance(entry, Mapping) and _shapes(entry)]
     trained = Counter(_shapes([weight for weight in model.parameters() if weight.requires_grad]).values())
     fitting = [(path, entry) for path, entry in entries if shares_a_key(entry) or _resembles(entry, ours, trained)]
-    if len(fitting) == 1 and _AVERAGE.search(fitting[0][0]):
+    if len(fitting) == 1 and any(_AVERAGE.search(path) for path, _ in fitting):
         # The model itself may be there in a form that only its load hooks understand.
-        fitting = [part for part in holders if part[0] in _USUAL_ENTRIES] + fitting
+        fitting = [(path, entry) for path, entry in holders if path in _USUAL_ENTRIES] + fitting
     usual = [(name, checkpoint[name]) for name in _USUAL_ENTRIES if isinstance(checkpoint.get(name), Mapping)]
     return fitting or holders or usual[:1] or [("", checkpoint)]
 

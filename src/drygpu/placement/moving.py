@@ -62,7 +62,8 @@ class _Mover:
         self._owned = {id(obj): (path, obj) for path, obj in contents.walk(owners, _parts_to_move)}
         tensors = [(path, obj) for path, obj in self._batch if _is_moved_whole(obj)]
         self._with_tensors = {id(obj) for _, obj in contents.walk(tensors, lambda _, obj: self._holders[id(obj)])}
-        self._done: dict[int, tuple[Any, Any]] = {}  # the original, which keeps its id in use, and the result
+        self._done: dict[int, Any] = {}  # what each object has become
+        self._originals: list[Any] = []  # holding them keeps their ids from being used again
 
     def _parts_of_batch(self, path: str, obj: Any) -> list[Part]:
         found = [] if is_a(obj, (nn.Module, Optimizer)) or _moves_itself(obj) else _parts_to_move(path, obj)
@@ -84,7 +85,7 @@ class _Mover:
         """Where the result still has a tensor on another device, and what holds it."""
         found = []
         for path, original in {**{id(obj): (path, obj) for path, obj in self._batch}, **self._owned}.values():
-            obj = self._done.get(id(original), (None, original))[1]
+            obj = self._done.get(id(original), original)
             if is_a(original, (torch.Tensor, PackedSequence)):
                 continue
             if id(original) in self._owned:
@@ -102,7 +103,7 @@ class _Mover:
         if type(obj) in contents.SCALARS:
             return obj
         if id(obj) in self._done:
-            return self._done[id(obj)][1]
+            return self._done[id(obj)]
         is_owned = id(obj) in self._owned
         if is_a(obj, torch.Tensor):
             return self._remember(obj, self._move_tensor(obj, is_owned))
@@ -120,7 +121,8 @@ class _Mover:
         return obj
 
     def _remember(self, original: Any, moved: Any) -> Any:
-        return self._done.setdefault(id(original), (original, moved))[1]
+        self._originals.append(original)
+        return self._done.setdefault(id(original), moved)
 
     def _move_tensor(self, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
         if in_place and tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
@@ -171,15 +173,15 @@ class _Mover:
         self._fill(obj, result)
         if is_a(obj, Mapping) and hasattr(type(obj), "device") and _has_to_method(obj):
             moved = result.to(self.device)  # a TensorDict also keeps a record of its device
-            self._done[id(obj)] = (obj, result if moved is None else moved)
-        return self._done[id(obj)][1]
+            self._done[id(obj)] = result if moved is None else moved
+        return self._done[id(obj)]
 
     def _rebuild(self, obj: Any, is_owned: bool) -> Any:
         base, cls = contents.storage(obj), type(obj)
         old = [item for _, item in contents.items(obj)]
         new = [self._move(item) for item in old]
         if id(obj) in self._done:  # it holds itself, and was rebuilt on the way
-            return self._done[id(obj)][1]
+            return self._done[id(obj)]
         if all(a is b for a, b in zip(new, old, strict=True)) and (is_owned or id(obj) not in self._with_tensors):
             result = obj
         elif base is types.MappingProxyType:
@@ -196,7 +198,7 @@ class _Mover:
         self._fill_attributes(source, target)
         old = contents.items(source)
         new = [(key, self._move(value)) for key, value in old]
-        if target is not source or any(a[1] is not b[1] for a, b in zip(new, old, strict=True)):
+        if target is not source or any(a is not b for (_, a), (_, b) in zip(new, old, strict=True)):
             contents.set_items(target, new)
 
     def _fill_attributes(self, source: Any, target: Any) -> None:
@@ -262,7 +264,7 @@ def _parts_out_of_reach(path: str, obj: Any) -> list[Part]:
 
 
 def _tensors_in(roots: list[Part]) -> Iterator[Part]:
-    return (part for part in contents.walk(roots, _everything_in) if is_a(part[1], torch.Tensor))
+    return ((path, obj) for path, obj in contents.walk(roots, _everything_in) if is_a(obj, torch.Tensor))
 
 
 def _everything_in(path: str, obj: Any) -> list[Part]:

@@ -41,16 +41,15 @@ _MODULE_ONLY_METHODS = frozenset(
     get_submodule add_module""".split()
 )
 _NO_GRAD = ("no_grad", "inference_mode")
-_KEEPS_GRAD_MODE = frozenset(
-    {"property", "cached_property", "staticmethod", "classmethod", "override", "main", "record"}
-)
+# The decorators that are known to leave autograd's mode as it is.
+_KEEPS_GRAD = frozenset({"property", "cached_property", "staticmethod", "classmethod", "override", "main", "record"})
 
 
 def evaluate_call(it: Interpreter, node: ast.Call) -> Value:
     target = node.func
     owner = it.evaluate(target.value) if type(target) is ast.Attribute else None
     callee = it.evaluate(target) if owner is None else UNKNOWN
-    call = Call("", SourceNode(it.frame.scope.source, node), [], {})
+    call = Call("", it.site(node), [])
     for argument in node.args:
         if type(argument) is ast.Starred:
             row = containers.items_of(it, it.evaluate(argument.value))
@@ -99,9 +98,8 @@ def invoke(it: Interpreter, callee: Value, call: Call) -> Value:
 def instantiate(it: Interpreter, cls: Class, call: Call, *, always: bool = False) -> Value:
     if not (it.deep or always or cls.scope.source is it.frame.scope.source or "forward" in cls.members):
         return _not_followed(it, call)
-    is_module = is_module_class(it, cls)
+    instance = modules.new_module(it, call.site, cls) if is_module_class(it, cls) else Object(call.site, cls=cls)
     initialiser = member(it, cls, "__init__")
-    instance = modules.new_module(it, "", call.site, cls) if is_module else Object(call.site, cls=cls)
     if isinstance(initialiser, Function):
         if always or (it.deep and _may_follow(it, initialiser, call)):
             follow(it, initialiser.bound(instance), call)
@@ -113,12 +111,11 @@ def instantiate(it: Interpreter, cls: Class, call: Call, *, always: bool = False
             return _not_followed(it, call)
     elif isinstance(instance, Module):
         _initialise_base(it, instance, call)
-    elif cls.node.decorator_list or "typing.NamedTuple" in lineage(it, cls):  # a dataclass, or like one
+    elif "typing.NamedTuple" in lineage(it, cls) or (cls.node.decorator_list and "__post_init__" in cls.members):
+        return _not_followed(it, call)
+    elif cls.node.decorator_list:  # a dataclass, or like one
         fields = [item.target.id for item in cls.node.body if isinstance(item, ast.AnnAssign)]  # type: ignore[union-attr]
-        instance.attributes.update(zip(fields, call.args, strict=False))
-        instance.attributes.update(call.kwargs)
-        if "__post_init__" in cls.members or "typing.NamedTuple" in lineage(it, cls):
-            return _not_followed(it, call)
+        instance.attributes.update(dict(zip(fields, call.args, strict=False)) | call.kwargs)
     return instance
 
 
@@ -138,7 +135,7 @@ def follow(it: Interpreter, function: Function, call: Call) -> Value:
     _bind_arguments(it, function, call)
     if any(name in _NO_GRAD for name in function.decorators):
         it.world.grad = FALSE
-    elif not _KEEPS_GRAD_MODE.issuperset(function.decorators):
+    elif not _KEEPS_GRAD.issuperset(function.decorators):
         it.world.grad = UNKNOWN
     if isinstance(node, ast.Lambda):
         frame.returned.append(it.evaluate(node.body))
@@ -288,7 +285,7 @@ def _part_method(it: Interpreter, part: Part, name: str, call: Call) -> Value:
         modules.escape(it, [part.whole])  # it may hold whatever is still on the CPU
     elif name == "add_module" and isinstance(layer := call.get(1, "module"), Module):
         modules.insert(it, part, layer, call.site)
-    return Sequence((Sequence((UNKNOWN, part)),), exact=False) if name.startswith("named") else part
+    return Sequence.of(part, keyed=True) if name.startswith("named") else part
 
 
 def _layer_output(call: Call) -> Value:

@@ -32,9 +32,7 @@ def items_of(it: Interpreter, value: Value, node: ast.AST | None = None) -> Row:
     if isinstance(value, Module):
         return value.state.get("row", ANYTHING) if value.type != EITHER and "Dict" not in value.type else ANYTHING
     if isinstance(value, Parameters):
-        owner = value.module
-        weight = Tensor(owner.device, 1, Origin("weight", owner.site, None, owner), role="parameter")
-        return Row((Sequence((UNKNOWN, weight)) if value.named else weight,), False)
+        return Sequence.of(value.module.any_weight(), keyed=value.named).row
     if isinstance(value, Loader):
         site = it.site(node) if node else value.site
         it.tell("epoch", value, site)
@@ -55,7 +53,7 @@ def element(row: Row) -> Value:
 
 
 def unpack(it: Interpreter, value: Value, count: int) -> list[Value]:
-    if isinstance(value, Tensor) and value.origin and value.origin.how == "loader" and value.evidence < SURE:
+    if isinstance(value, Tensor) and value.comes_from("loader") and value.evidence < SURE:
         return [value.but(evidence=SURE if count > 1 else PLACED) for _ in range(count)]
     if isinstance(value, Tensor) and value.evidence == PLACED:  # of a module's several results, any may be a size
         return [value.but(dims=0, evidence=GUESS if number else PLACED) for number in range(count)]
@@ -79,15 +77,12 @@ def item(it: Interpreter, container: Value, key: Value, node: ast.Subscript) -> 
         return container
     if isinstance(container, Module) and isinstance(position, str) and position in container.attributes:
         return container.attributes[position]
-    if (
-        isinstance(container, (Sequence, Module))
-        and "row" in container.state
-        and getattr(container, "type", "") != EITHER
-    ):
+    is_choice = isinstance(container, Module) and container.type == EITHER
+    if isinstance(container, (Sequence, Module)) and "row" in container.state and not is_choice:
         row = container.state["row"]
         if isinstance(node.slice, ast.Slice):
             return Sequence(row.items, exact=False) if isinstance(container, Sequence) else UNKNOWN
-        if row.exact and type(position) is int and -len(row.items) <= position < len(row.items):
+        if row.has_position(position):
             return row.items[position]
         picked = element(row)
         return picked.but(varies="data") if isinstance(picked, Tensor) and key.varies else picked
@@ -128,7 +123,7 @@ def set_item(it: Interpreter, container: Sequence | Mapping | Module, key: Value
         it.store(container.entries, position if isinstance(key, Const) else ..., value)
         return
     row = container.state.get("row", ANYTHING)
-    if row.exact and type(position) is int and -len(row.items) <= position < len(row.items):
+    if row.has_position(position):
         items = list(row.items)
         items[position] = value
         it.store(container.state, "row", Row(tuple(items), True))
@@ -152,7 +147,7 @@ def container_method(it: Interpreter, container: Sequence | Module, name: str, c
     elif name in ("copy", "values"):
         return Sequence(row.items, row.exact)
     elif name == "items":
-        return Sequence((Sequence((UNKNOWN, element(row))),), exact=False)
+        return Sequence.of(element(row), keyed=True)
     else:
         return UNKNOWN
     return container if isinstance(container, Module) else NONE
@@ -182,12 +177,10 @@ def builtin(it: Interpreter, name: str, call: Call) -> Value | None:
     """A built-in function on containers, or None if `name` is not one."""
     rows = (items_of(it, value, call.node_of(number)) for number, value in enumerate(call.args))
     if name in ("list", "tuple", "set", "iter", "sorted", "reversed", "tqdm", "cycle", "islice", "track"):
-        if call.args and (
-            isinstance(call.args[0], Parameters) or (call.args[0] is UNKNOWN is call.args[-1] and name != "tqdm")
-        ):
-            return call.args[0]
-        if name == "tqdm" and call.args and isinstance(call.args[0], Loader):
-            return call.args[0]
+        first = call.args[0] if call.args else None
+        is_unknown = first is UNKNOWN and call.args[-1] is UNKNOWN
+        if isinstance(first, Parameters) or (isinstance(first, Loader) if name == "tqdm" else is_unknown):
+            return first
         row = next(rows, Row((), name != "tqdm"))
         return Sequence(row.items, row.exact and name in ("list", "tuple", "tqdm"))
     if name == "enumerate" and call.args:
@@ -200,7 +193,7 @@ def builtin(it: Interpreter, name: str, call: Call) -> Value | None:
         columns = list(rows)
         if all(column.exact for column in columns):
             return Sequence(tuple(map(Sequence, zip(*(column.items for column in columns), strict=False))))
-        return Sequence((Sequence(tuple(map(element, columns))),), exact=False)
+        return Sequence.of(Sequence(tuple(map(element, columns))))
     if name == "next" and call.args:
         row = next(rows)
         return row.items[0] if row.exact and row.items else element(row)

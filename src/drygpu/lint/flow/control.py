@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from drygpu.lint.flow import containers
-from drygpu.lint.flow.events import Divergence
+from drygpu.lint.flow.events import Divergence, Exit
 from drygpu.lint.flow.expressions import MAX_UNROLLED, condition, note_fallback
-from drygpu.lint.flow.interpreter import Changes, Exit, Interpreter
+from drygpu.lint.flow.interpreter import Attempt, Changes, Interpreter
 from drygpu.lint.flow.names import bind
 from drygpu.lint.flow.objects import Context
 from drygpu.lint.flow.placed import CPU, Device, Object, Tensor, tensors_in
 from drygpu.lint.flow.values import UNKNOWN, Const, Row, Unknown, Value, clock, constant, unknown
-from drygpu.lint.source import SourceNode, statements_in
+from drygpu.lint.source import SourceNode, statements_in, targets_of
 
 _KEEPS_GRAD = re.compile(r"open|tqdm|Temporary|record_function|profile|stream|state_dict_type")
 
@@ -41,62 +41,63 @@ def branch(it: Interpreter, node: ast.If) -> Exit:
 
     first = it.attempt(lambda: side(True))
     middle, may_break = len(it.collectives), it.frame.breaks > breaks
-    second = it.attempt(lambda: side(False)) if node.orelse else (None, {})
-    if bool(first[0]) != bool(second[0]) and not test.varies:
-        it.turn(node, not first[0])
-    flags = _flags_set_in(it, first[1] | second[1]) if test.varies else []
+    second = it.attempt(lambda: side(False)) if node.orelse else Attempt(None, {})
+    if bool(first.result) != bool(second.result) and not test.varies:
+        it.turn(node, not first.result)
+    flags = _flags_set_in(it, first.changes | second.changes) if test.varies else []
     exit = _rejoin(it, first, second, since)
     if exit is None:
         _keep_default(it, node.test, first)
-        _keep_periodic_eval(it, node, first[1])
+        _keep_periodic_eval(it, node, first.changes)
     if test.varies:
         for name in flags:
             if isinstance(it.frame.scope.names.get(name), Unknown):
                 bind(it, name, unknown(test.varies))
-        exits = first[0] or ("break" if may_break and not node.orelse else None), second[0]
+        first_exit: Exit = first.result or ("break" if may_break and not node.orelse else None)
         sides = it.collectives[start:middle], it.collectives[middle:]
-        divergence = Divergence(it.site(node), test, sides, exits, len(it.collectives))
-        if exits[0] == exits[1] or "raise" in divergence.exits:
+        divergence = Divergence(it.site(node), test, sides, (first_exit, second.result), len(it.collectives))
+        if first_exit == second.result or "raise" in divergence.exits:
             it.tell("divergence", divergence)
         else:
             it.frame.divergences.append(divergence)
     return exit
 
 
-def _rejoin(it: Interpreter, first: tuple[Exit, Changes], second: tuple[Exit, Changes], since: int) -> Exit:
+def _rejoin(it: Interpreter, first: Attempt, second: Attempt, since: int) -> Exit:
     for (exit, changes), (other_exit, other_changes) in ((first, second), (second, first)):
         if exit == "raise":
-            it.apply(other_changes)
+            it.apply(other_changes.values())
             return other_exit
         if exit == "return" and other_exit != "return":
             # Its variables end with it, but the caller sees what it did to objects.
             names = it.frame.scope.names
-            for place in [place for place, (slots, _) in changes.items() if slots is names]:
+            for place in [place for place, change in changes.items() if change.slots is names]:
                 del changes[place]
-            changes.update({place: change for place, change in other_changes.items() if change[0] is names})
-    it.merge(first[1], second[1], since)
-    return None if None in (first[0], second[0]) else min(first[0], second[0])  # type: ignore[type-var]
+            changes.update({place: change for place, change in other_changes.items() if change.slots is names})
+    it.merge(first.changes, second.changes, since)
+    # If both sides leave, the nearer exit counts. "break" and "continue" sort before "return".
+    return min(first.result, second.result) if first.result and second.result else None
 
 
-def _keep_default(it: Interpreter, test: ast.expr, taken: tuple[Exit, Changes]) -> None:
+def _keep_default(it: Interpreter, test: ast.expr, taken: Attempt) -> None:
     """After `if state is None: state = torch.zeros(...)`, the default is the case to check."""
     if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is) and isinstance(test.left, ast.Name):
-        _, value = taken[1].get((id(it.frame.scope.names), test.left.id), (None, UNKNOWN))
-        if taken[0] is None and any(tensor.device == CPU for tensor in tensors_in(value)):
-            bind(it, test.left.id, value)
+        default = taken.changes.get((id(it.frame.scope.names), test.left.id))
+        if default and taken.result is None and any(tensor.device == CPU for tensor in tensors_in(default.value)):
+            bind(it, test.left.id, default.value)
 
 
 def _keep_periodic_eval(it: Interpreter, node: ast.If, changes: Changes) -> None:
     """`if step % 100 == 0:` is sure to be taken some time, and the mode that it leaves a model in lasts."""
     tested = getattr(node.test, "left", None)
     if isinstance(tested, ast.BinOp) and isinstance(tested.op, ast.Mod) and not node.orelse:
-        it.apply({place: change for place, change in changes.items() if place[1] == "eval"})
+        it.apply(change for change in changes.values() if change.key == "eval")
 
 
 def _flags_set_in(it: Interpreter, changes: Changes) -> list[str]:
     """The yes-or-no variables that a branch sets. If only some ranks take it, they differ between ranks."""
     names = it.frame.scope.names
-    changed = ((name, value) for (_, name), (slots, value) in changes.items() if slots is names)
+    changed = ((name, value) for slots, name, value in changes.values() if slots is names)
     return [name for name, value in changed if bool in (type(constant(value)), type(constant(names.get(name))))]
 
 
@@ -140,9 +141,9 @@ def _repeat(it: Interpreter, node: Any, row: Row) -> None:
     it.frame.carried = {name: names[name] for name in assigned if isinstance(names.get(name), Tensor)}
     for name in changing:
         bind(it, name, UNKNOWN)
-    _, changes = it.attempt(lambda: _iterate(it, node, containers.element(row)))
+    changes = it.attempt(lambda: _iterate(it, node, containers.element(row))).changes.values()
     it.apply(changes)
-    if it.deep and len(it.loops) <= 2 and any(key == "eval" and value for (_, key), (_, value) in changes.items()):
+    if it.deep and len(it.loops) <= 2 and any(change.key == "eval" and change.value for change in changes):
         _iterate(it, node, containers.element(row))  # a second pass starts in the mode that the first one left
     for name in changing:
         if isinstance(names.get(name), Const):
@@ -159,14 +160,13 @@ def _iterate(it: Interpreter, node: Any, value: Value) -> Exit:
 
 def _assigned(block: list[Any]) -> Iterator[str]:
     for statement in statements_in(block):
-        if isinstance(statement, (ast.Assign, ast.AugAssign, ast.AnnAssign)):
-            for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
-                yield from (name.id for name in getattr(target, "elts", [target]) if isinstance(name, ast.Name))
+        for target in targets_of(statement):
+            yield from (name.id for name in getattr(target, "elts", [target]) if isinstance(name, ast.Name))
 
 
 def _execute_or_skip(it: Interpreter, block: list[ast.stmt]) -> Exit:
     since = next(clock)
-    _rejoin(it, it.attempt(lambda: it.execute(block)), (None, {}), since)
+    _rejoin(it, it.attempt(lambda: it.execute(block)), Attempt(None, {}), since)
     return None
 
 

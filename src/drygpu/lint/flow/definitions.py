@@ -34,7 +34,14 @@ class Scope:
     parent: Scope | None = None
     names: Slots = field(default_factory=Slots)
     outer_names: frozenset[str] = frozenset()  # declared global or nonlocal
-    stars: tuple[Import, ...] = ()
+    stars: tuple[Import, ...] = ()  # from its `import *` lines
+
+    def defining(self, name: str) -> Scope:
+        """The nearest scope that has this name, or else the file's."""
+        scope = self
+        while scope.parent and name not in scope.names:
+            scope = scope.parent
+        return scope
 
 
 @dataclass(eq=False)
@@ -75,3 +82,7 @@ class Class(Value):
     scope: Scope
     members: Slots
     lineage: list[Class | str] | None = None  # filled on first use: it may take other files to know the bases
+
+    @property
+    def site(self) -> SourceNode:
+        return SourceNode(self.scope.source, self.node)

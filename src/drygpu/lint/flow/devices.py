@@ -46,9 +46,7 @@ def current_device(it: Interpreter) -> Device:
     return device if isinstance(device, Device) else Device("cuda")
 
 
-def settle(
-    it: Interpreter, device: Device, site: SourceNode, subject: Value | None, written: ast.expr | None
-) -> Device:
+def settle(it: Interpreter, device: Device, site: SourceNode, subject: Value | None, node: ast.expr | None) -> Device:
     """Put something on a device. This is when a bare "cuda" becomes the current device."""
     bare = device.index == "current"
     if bare:
@@ -56,7 +54,7 @@ def settle(
     if device.is_gpu:
         it.remember(uses_gpu=site)
         it.uses_gpu |= not (device.is_borrowed or it.alone)
-        it.tell("placement", Placement(site, subject, device, written, bare))
+        it.tell("placement", Placement(site, subject, device, node, bare))
     return device
 
 

@@ -4,14 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.idioms import (
-    BARRIERS,
-    OBJECT_COLLECTIVES,
-    POINT_TO_POINT,
-    RANK_VARIABLES,
-    TENSOR_COLLECTIVES,
-    WORLD_SIZE_VARIABLES,
-)
+from drygpu import idioms
 from drygpu.lint.flow.definitions import External
 from drygpu.lint.flow.devices import FIRST
 from drygpu.lint.flow.events import Call, Collective
@@ -19,28 +12,18 @@ from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.names import look_up
 from drygpu.lint.flow.objects import Pool
 from drygpu.lint.flow.placed import Tensor, tensors_in
-from drygpu.lint.flow.values import (
-    NONE,
-    SEVERAL,
-    UNKNOWN,
-    Assumed,
-    Rank,
-    Row,
-    Sequence,
-    Value,
-    constant,
-    is_none,
-    unknown,
-)
+from drygpu.lint.flow.values import NONE, SEVERAL, UNKNOWN, Assumed, Rank, Row, Sequence, Value, constant, is_none
+from drygpu.lint.source import SourceNode
 
-_GROUP_POSITIONS = {**TENSOR_COLLECTIVES, **OBJECT_COLLECTIVES, **dict.fromkeys(BARRIERS, 0), "new_group": None}
+_GROUP_POSITIONS: dict[str, int | None] = {**idioms.TENSOR_COLLECTIVES, **idioms.OBJECT_COLLECTIVES, "new_group": None}
+_GROUP_POSITIONS |= dict.fromkeys(idioms.BARRIERS, 0)
 
 
-def environment_variable(name: Value | None, call: Call) -> Value:
+def environment_variable(name: Value | None, site: SourceNode) -> Value:
     key = constant(name)
-    if key in RANK_VARIABLES:
-        return Rank(RANK_VARIABLES[key], call.site)
-    return SEVERAL if key in WORLD_SIZE_VARIABLES else UNKNOWN
+    if key in idioms.RANK_VARIABLES:
+        return Rank(idioms.RANK_VARIABLES[key], site)
+    return SEVERAL if key in idioms.WORLD_SIZE_VARIABLES else UNKNOWN
 
 
 def function(it: Interpreter, name: str, call: Call) -> Value:
@@ -62,7 +45,7 @@ def function(it: Interpreter, name: str, call: Call) -> Value:
         return UNKNOWN
     group = call.get(_GROUP_POSITIONS[name], "group")
     everyone = is_none(group) or (isinstance(group, External) and group.name.endswith("WORLD"))
-    everyone = everyone and name not in POINT_TO_POINT and not call.kwargs.get("use_local_synchronization")
+    everyone = everyone and name not in idioms.POINT_TO_POINT and "use_local_synchronization" not in call.kwargs
     collective = Collective(name, call.site, everyone, call)
     it.collectives.append(collective)
     it.tell("collective", collective)
@@ -110,15 +93,12 @@ def _run_child(
 
 def _forget_variation(it: Interpreter, call: Call) -> None:
     """After a collective, what it was given no longer differs between ranks."""
-    for tensor in tensors_in(*call.values):
-        tensor.varies = None
     node = call.node_of(0, "tensor")
     while isinstance(node, (ast.Call, ast.Attribute, ast.Subscript)):  # `loss.detach()` shares the memory of `loss`
         node = node.func if isinstance(node, ast.Call) else node.value
-    if isinstance(node, ast.Name):
-        for tensor in tensors_in(look_up(it, node.id)):
-            tensor.varies = None
+    for tensor in tensors_in(*call.values, look_up(it, node.id) if isinstance(node, ast.Name) else UNKNOWN):
+        tensor.varies = None
     for value in call.values:
         if isinstance(value, Sequence):
-            items = tuple(item if isinstance(item, Tensor) else unknown(None) for item in value.row.items)
+            items = tuple(item if isinstance(item, Tensor) else UNKNOWN for item in value.row.items)
             it.store(value.state, "row", Row(items, value.row.exact))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-from drygpu.lint.flow.placed import Device, Module, Origin, Tensor
+from drygpu.lint.flow.placed import Device, Module, Origin, Pass, Tensor
 from drygpu.lint.flow.values import UNKNOWN, Value
 from drygpu.lint.source import SourceNode
+
+Exit = Literal["return", "break", "continue", "raise"] | None  # how a block is left before its end
 
 
 @dataclass(eq=False)
@@ -46,6 +48,11 @@ class Call:
         return self.site.at(getattr(getattr(self.site.node, "func", None), "value", self.site.node))
 
     @property
+    def graph(self) -> frozenset[Pass]:
+        """The calls of modules that autograd recorded for the receiver, as for the `loss` of `loss.backward()`."""
+        return self.receiver.graph if isinstance(self.receiver, Tensor) else frozenset()
+
+    @property
     def values(self) -> list[Value]:
         return [*self.args, *self.kwargs.values()]
 
@@ -71,6 +78,11 @@ class Mismatch(NamedTuple):
     def origin(self) -> Origin | None:
         """Why the stray is where it is, if it is a tensor."""
         return self.stray.origin if isinstance(self.stray, Tensor) else None
+
+    @property
+    def layer(self) -> Module | None:
+        """The stray itself if it is a module, or else the module whose weight it is."""
+        return self.stray if isinstance(self.stray, Module) else self.stray.layer
 
     @property
     def summary(self) -> str:
@@ -113,6 +125,10 @@ class Collective(NamedTuple):
     call: Call | None = None
 
 
+def first_for_everyone(collectives: list[Collective]) -> Collective | None:
+    return next((collective for collective in collectives if collective.everyone), None)
+
+
 @dataclass(eq=False)
 class Divergence:
     """Ranks take different sides of an `if`. A side that leaves early also misses the collectives in `skipped`."""
@@ -120,6 +136,10 @@ class Divergence:
     site: SourceNode
     condition: Value
     sides: tuple[list[Collective], list[Collective]]
-    exits: tuple[Any, Any]
+    exits: tuple[Exit, Exit]
     position: int  # in the interpreter's list of collectives, after the `if`
     skipped: list[Collective] = field(default_factory=list)
+
+    @property
+    def test(self) -> SourceNode:
+        return self.site.at(self.site.node.test)

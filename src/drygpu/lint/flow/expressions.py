@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +12,11 @@ from drygpu.lint.flow.calls import evaluate_call
 from drygpu.lint.flow.conventions import by_name
 from drygpu.lint.flow.definitions import Class, External, Function, Scope
 from drygpu.lint.flow.devices import numbered_gpu
-from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.joins import MAX_ITEMS, join
 from drygpu.lint.flow.names import attribute, look_up
 from drygpu.lint.flow.objects import Parameters
-from drygpu.lint.flow.placed import GUESS, Device, Module, Object, Tensor
+from drygpu.lint.flow.placed import GUESS, Device, Module, Object, Tensor, varies_in
 from drygpu.lint.flow.values import (
     FALSE,
     NONE,
@@ -89,16 +87,14 @@ def _subscript(it: Interpreter, node: ast.Subscript) -> Value:
     if isinstance(container, Tensor):
         return tensors.index(it, container, key, node)
     if isinstance(container, External):
-        if container.name == "os.environ":
-            return distributed.environment_variable(key, Call("", it.site(node), []))
-        return UNKNOWN
+        return distributed.environment_variable(key, it.site(node)) if container.name == "os.environ" else UNKNOWN
     found = containers.item(it, container, key, node)
     return by_name(it, constant(key), it.site(node)) if found is UNKNOWN and type(constant(key)) is str else found
 
 
 def _slice(it: Interpreter, node: ast.Slice) -> Value:
     bounds = [it.evaluate(bound) for bound in (node.lower, node.upper, node.step) if bound]
-    return unknown("data" if any(bound.varies for bound in bounds) else None)
+    return unknown("data" if varies_in(bounds) else None)
 
 
 def combine(it: Interpreter, op: ast.operator, left: Value, right: Value, node: Any) -> Value:
@@ -123,15 +119,18 @@ def combine(it: Interpreter, op: ast.operator, left: Value, right: Value, node: 
 
 
 def _combine_lists(it: Interpreter, op: ast.operator, left: Value, right: Value) -> Value:
-    rows = [
-        Row((side,), False) if isinstance(side, Parameters) else containers.items_of(it, side) for side in (left, right)
-    ]
+    rows = [_spread(it, left), _spread(it, right)]
     if isinstance(op, ast.Add):
         row = containers.extended(*rows)
         return Sequence(row.items, row.exact and not it.frame.loops)
     if isinstance(op, ast.Mult):
         return Sequence(rows[0 if isinstance(left, Sequence) else 1].items, exact=False)
     return UNKNOWN
+
+
+def _spread(it: Interpreter, value: Value) -> Row:
+    """What a value adds to a new list. A module's parameters stay whole, so that an optimizer can tell their owner."""
+    return Row((value,), False) if isinstance(value, Parameters) else containers.items_of(it, value)
 
 
 def _binary(it: Interpreter, node: ast.BinOp) -> Value:
@@ -166,7 +165,7 @@ def _boolean(it: Interpreter, node: ast.BoolOp) -> Value:
         return undecided[0] if undecided else value
     if any(isinstance(option, Device) for option in undecided):
         return Device("some")
-    return unknown(next(filter(None, (option.varies for option in undecided)), None))
+    return unknown(varies_in(undecided))
 
 
 def _compare(it: Interpreter, node: ast.Compare) -> Value:
@@ -174,11 +173,8 @@ def _compare(it: Interpreter, node: ast.Compare) -> Value:
     others = [it.evaluate(other) for other in node.comparators]
     op, right = node.ops[0], others[0]
     if isinstance(op, (ast.Is, ast.IsNot)):
-        certain = isinstance(left, (Const, Object, Device, Sequence, Mapping, Function))
-        certain = certain or (
-            isinstance(left, Tensor) and left.device is not None and left.evidence > GUESS and it.deep
-        )
-        if is_none(right) and certain:
+        is_tensor = isinstance(left, Tensor) and left.device is not None and left.evidence > GUESS and it.deep
+        if is_none(right) and (is_tensor or isinstance(left, (Const, Object, Device, Sequence, Mapping, Function))):
             return TRUE if is_none(left) == isinstance(op, ast.Is) else FALSE
         return UNKNOWN
     compare = COMPARISONS.get(type(op)) if len(others) == 1 else None
@@ -189,9 +185,10 @@ def _compare(it: Interpreter, node: ast.Compare) -> Value:
             return Assumed(compare(2, right.value))
         if isinstance(left, Rank) and (right.value == -1 or (right.value == 0 and isinstance(op, (ast.GtE, ast.Lt)))):
             return UNKNOWN  # a rank of -1 stands for "not distributed", on every process alike
-        if isinstance(left, Const) and (type(left.value) is type(right.value) or compare in (operator.eq, operator.ne)):
-            ordered = isinstance(left.value, (int, float, str)) or compare in (operator.eq, operator.ne)
-            return type(left)(compare(left.value, right.value)) if ordered else UNKNOWN
+        if isinstance(left, Const):
+            are_ordered = type(left.value) is type(right.value) and isinstance(left.value, (int, float, str))
+            if are_ordered or isinstance(op, (ast.Eq, ast.NotEq)):
+                return type(left)(compare(left.value, right.value))
     return unknown(left.varies or right.varies)
 
 
@@ -219,11 +216,10 @@ def _sequence(it: Interpreter, node: ast.List | ast.Tuple | ast.Set) -> Value:
     items: list[Value] = []
     exact = len(node.elts) <= MAX_ITEMS
     if not exact and _is_literal(node.elts[0]) and _is_literal(node.elts[-1]):
-        return Sequence((UNKNOWN,), exact=False)  # a table of data, which can be very long
+        return Sequence.of(UNKNOWN)  # a table of data, which can be very long
     for element in node.elts:
         if type(element) is ast.Starred:
-            value = it.evaluate(element.value)
-            row = Row((value,), False) if isinstance(value, Parameters) else containers.items_of(it, value)
+            row = _spread(it, it.evaluate(element.value))
             items += row.items
             exact = exact and row.exact
         else:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from drygpu.lint.flow.definitions import Function, Scope
-from drygpu.lint.flow.events import Call, Collective, Divergence, Mismatch
+from drygpu.lint.flow.events import Call, Collective, Divergence, Exit, Mismatch
 from drygpu.lint.flow.joins import join, join_places
 from drygpu.lint.flow.paths import Path, Turn, are_compatible
 from drygpu.lint.flow.placed import CPU, Module, Tensor
@@ -20,13 +20,34 @@ from drygpu.lint.source import SourceNode
 if TYPE_CHECKING:
     from drygpu.lint.flow.project import Project
 
-Exit = Literal["return", "break", "continue", "raise"] | None
-Changes = dict[tuple[int, Any], tuple[Slots, Any]]
 _ABSENT: Any = object()
 # How many statements a deep and a shallow walk may spend on calls and on unrolled loops. The work can double with each
 # level of calls, so there has to be a limit. A deep walk takes about half a second to reach it.
 DEEP_BUDGET, SHALLOW_BUDGET = 20_000, 400
 _MAX_TURNS = 32  # a function with hundreds of early returns must not take quadratic time
+
+
+class Change(NamedTuple):
+    slots: Slots
+    key: Any
+    value: Any
+
+
+Changes = dict[tuple[int, Any], Change]  # by the id of the slots and the key
+
+
+class Attempt(NamedTuple):
+    """What a branch returned, and the changes that it made before they were undone."""
+
+    result: Any
+    changes: Changes
+
+
+class VisibleDevices(NamedTuple):
+    """An assignment to CUDA_VISIBLE_DEVICES. `numbers` is None unless it is a constant text."""
+
+    numbers: str | None
+    site: SourceNode
 
 
 class World:
@@ -36,9 +57,7 @@ class World:
     default_device_set: SourceNode | Unknown | None = None
     default_dtype: Call | Unknown | None = None
     current_device: Value | None = None
-    visible_devices: tuple[object, SourceNode] | Unknown | None = (
-        None  # the value of CUDA_VISIBLE_DEVICES, and its line
-    )
+    visible_devices: VisibleDevices | Unknown | None = None
     uses_gpu: SourceNode | Unknown | None = None
     cpu_fallback: SourceNode | Unknown | None = None  # a choice of the CPU for machines without a GPU
     forked_after_cuda: SourceNode | Unknown | None = None
@@ -137,7 +156,7 @@ class Interpreter(ABC):
     def store(self, slots: Slots, key: Any, value: Any) -> None:
         """Every change of state goes through here, so that a branch can be undone."""
         if slots.born < self._epoch and (id(slots), key) not in self._trail:
-            self._trail[id(slots), key] = (slots, slots.get(key, _ABSENT))
+            self._trail[id(slots), key] = Change(slots, key, slots.get(key, _ABSENT))
         slots[key] = value
 
     def remember(self, **settings: object) -> None:
@@ -188,32 +207,31 @@ class Interpreter(ABC):
         if not any(place in self.project.blamed for place in places) and self.can_follow(*places):
             self.tell("mismatch", Mismatch(site, stray, other))
 
-    def attempt(self, branch: Callable[[], Any]) -> tuple[Any, Changes]:
-        """Run `branch`, then undo it. Gives its result and the changes that it made."""
+    def attempt(self, branch: Callable[[], Any]) -> Attempt:
+        """Run `branch`, then undo it."""
         outer = self._epoch, self._trail, self.path
         self._epoch, self._trail = next(clock), {}
         changes = self._trail
         result = branch()
-        for place, (slots, before) in changes.items():
-            changes[place] = (slots, slots[place[1]])
+        for place, (slots, key, before) in changes.items():
+            changes[place] = Change(slots, key, slots[key])
             if before is _ABSENT:
-                del slots[place[1]]
+                del slots[key]
             else:
-                slots[place[1]] = before
+                slots[key] = before
         self._epoch, self._trail, self.path = outer
-        return result, changes
+        return Attempt(result, changes)
 
-    def apply(self, changes: Changes) -> None:
-        for (_, key), (slots, value) in changes.items():
-            self.store(slots, key, value)
+    def apply(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            self.store(*change)
 
     def merge(self, one: Changes, other: Changes, since: int) -> None:
         """Go on with what holds after either of two paths."""
-        for place, (slots, _) in (one | other).items():
-            key = place[1]
+        for place, (slots, key, _) in (one | other).items():
             before = slots.get(key, _ABSENT)
-            first = one[place][1] if place in one else before
-            second = other[place][1] if place in other else before
+            first = one[place].value if place in one else before
+            second = other[place].value if place in other else before
             if first is _ABSENT or second is _ABSENT:
                 self.store(slots, key, second if first is _ABSENT else first)
             elif key == "device" and "moved" in slots:

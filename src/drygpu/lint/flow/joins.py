@@ -33,12 +33,10 @@ def join(one: Any, other: Any, since: int = 0) -> Any:
         return _join_sequences(one, other, since)
     if isinstance(one, Rank) and isinstance(other, Rank):
         return one if one.scope == other.scope else Rank(None)
-    if (
-        isinstance(one, Function)
-        and isinstance(other, Function)
-        and (one.node is other.node or (one.receiver and one.receiver is other.receiver))
-    ):
-        return one  # of two methods of one object, either may run, so checking one is sound
+    if isinstance(one, Function) and isinstance(other, Function):
+        are_methods_of_one_object = one.receiver and one.receiver is other.receiver
+        if one.node is other.node or are_methods_of_one_object:
+            return one  # either may run, so a fault in one of them is a fault of the program
     if isinstance(one, Built) and isinstance(other, Built):
         return one
     if _is_device(one) and _is_device(other):

@@ -27,7 +27,19 @@ from drygpu.lint.flow.objects import (
     Scaler,
     Super,
 )
-from drygpu.lint.flow.placed import CPU, PLACED, SURE, Built, Device, Module, Object, Part, Tensor, tensors_in
+from drygpu.lint.flow.placed import (
+    CPU,
+    PLACED,
+    SURE,
+    Built,
+    Device,
+    Module,
+    Object,
+    Part,
+    Tensor,
+    tensors_in,
+    varies_in,
+)
 from drygpu.lint.flow.values import (
     FALSE,
     NONE,
@@ -48,18 +60,19 @@ from drygpu.lint.flow.values import (
 from drygpu.lint.source import last_name
 
 LOADER = "torch.utils.data.DataLoader"
-_PACKAGES_THAT_MOVE_NOTHING = frozenset(
-    {"numpy", "tqdm", "matplotlib", "sklearn", "scipy", "pandas", *sys.stdlib_module_names}
-)
+_NEVER_MOVE = frozenset({"numpy", "tqdm", "matplotlib", "sklearn", "scipy", "pandas", *sys.stdlib_module_names})
 _MODEL_FACTORY = re.compile(r"torchvision\.models\.(\w+\.)?(?!get_|list_|create_)[a-z]\w+$|timm\.create_model$")
 _PRETRAINED = re.compile(r"transformers\.\w*(Model|For[A-Z])\w*\.from_(pretrained|config)$")
+_MODULE_TENSORS = ("torch.nn.Parameter", "torch.nn.Buffer")
 _TORCH_FUNCTIONS = ("torch", "torch.cuda", "torch.nn.functional", "torch.nn.utils.rnn", "torch.fft", "torch.linalg")
 
 
 def call_external(it: Interpreter, name: str, call: Call) -> Value:
     call.name = name
     package, _, last = name.rpartition(".")
-    if name.startswith("torch."):
+    if name in modules.WRAPPERS or (package == "torch.nn" and last[0].isupper() and name not in _MODULE_TENSORS):
+        call.result = modules.initialise(it, modules.new_module(it, call.site), name, call)
+    elif name.startswith("torch."):
         call.result = _torch(it, package, last, call)
     elif not package or last in ("tqdm", "OrderedDict", "cycle", "islice"):
         call.result = containers.builtin(it, last, call) or _builtin(it, last, call)
@@ -70,12 +83,10 @@ def call_external(it: Interpreter, name: str, call: Call) -> Value:
 
 
 def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
-    if package == "torch.nn" and name[0].isupper():
-        if name in ("Parameter", "Buffer"):
-            data = call.get(0, "data")
-            held = data if isinstance(data, Tensor) else Tensor()
-            return held.but(role=name.lower(), evidence=SURE, graph=frozenset(), site=call.site, mark=None)
-        return modules.initialise(it, modules.new_module(it, call.name, call.site), call.name, call)
+    if call.name in _MODULE_TENSORS:
+        data = call.get(0, "data")
+        held = data if isinstance(data, Tensor) else Tensor()
+        return held.but(role=name.lower(), evidence=SURE, graph=frozenset(), site=call.site, mark=None)
     if package == "torch.distributed":
         return distributed.function(it, name, call)
     if name == "fully_shard" and (sharded := modules.as_module(it, call.get(0, "module"), call.site)):
@@ -86,8 +97,6 @@ def _torch(it: Interpreter, package: str, name: str, call: Call) -> Value:
         everyone = not (call.open or {"process_group", "group", "no_dist"} & call.kwargs.keys())
         it.collectives.append(Collective(name, call.site, everyone))
         return UNKNOWN
-    if call.name == modules.FSDP:
-        return modules.initialise(it, modules.new_module(it, call.name, call.site), call.name, call)
     if package == "torch.optim" and name[0].isupper():
         optimizer = Optimizer(call.site, call, _modules_trained_by(call.get(0, "params")))
         it.tell("optimizer", optimizer)
@@ -185,13 +194,13 @@ def _machine(it: Interpreter, package: str, name: str, call: Call) -> Value | No
     if name == "compile":
         return _compiled(it, first, call) if isinstance(first, Module) else first or UNKNOWN
     if name == "is_tensor":
-        return _isinstance(it, first or UNKNOWN, external("torch.Tensor"), call)
+        return _isinstance(it, first or UNKNOWN, external("torch.Tensor"))
     return None
 
 
 def _compiled(it: Interpreter, original: Module, call: Call) -> Value:
-    wrapper = modules.new_module(it, COMPILED, call.site)
-    wrapper.attributes["_orig_mod"] = original
+    wrapper = modules.new_module(it, call.site)
+    wrapper.type, wrapper.attributes["_orig_mod"] = COMPILED, original
     wrapper.state.update(device=original.device, moved=original.noted("moved"))
     return wrapper
 
@@ -209,16 +218,13 @@ def _data_utility(it: Interpreter, name: str, call: Call) -> Value:
         return Dataset(call.site, sample=_sample(it, call.get(0, "dataset"), call))
     if name != "DataLoader":
         modules.escape(it, call.values)
-        shuffles = constant(call.get(3, "shuffle") or TRUE) is True
-        return (
-            DistributedSampler(call.site, shuffles)
-            if name == "DistributedSampler"
-            else Object(call.site, type=call.name)
-        )
+        if name == "DistributedSampler":
+            return DistributedSampler(call.site, shuffles=constant(call.get(3, "shuffle") or TRUE) is True)
+        return Object(call.site, type=call.name)
     dataset, sampler, collate = call.get(0, "dataset"), call.get(3, "sampler"), call.kwargs.get("collate_fn")
     sample = _sample(it, dataset, call)
     if not is_none(collate):
-        sample = it.call(collate or UNKNOWN, Call("", call.site, [Sequence((sample,), exact=False)]))
+        sample = it.call(collate or UNKNOWN, Call("", call.site, [Sequence.of(sample)]))
     loader = Loader(call.site, call, sample)
     loader.attributes.update(dataset=dataset or UNKNOWN, sampler=UNKNOWN if is_none(sampler) else sampler)
     return loader
@@ -232,11 +238,8 @@ def _sample(it: Interpreter, dataset: Value | None, call: Call) -> Value:
         return Sequence(tuple(labelled)) if parts else sample
     if isinstance(dataset, Dataset):
         return dataset.sample
-    if (
-        isinstance(dataset, Object)
-        and dataset.cls
-        and isinstance(get := member(it, dataset.cls, "__getitem__"), Function)
-    ):
+    get = member(it, dataset.cls, "__getitem__") if isinstance(dataset, Object) and dataset.cls else None
+    if dataset and isinstance(get, Function):
         sample = it.call(get.bound(dataset), Call("", call.site, [UNKNOWN]))
         return sample if isinstance(sample, (Sequence, Mapping, Tensor)) else UNKNOWN
     return Tensor(evidence=PLACED) if dataset is UNKNOWN else UNKNOWN
@@ -244,9 +247,9 @@ def _sample(it: Interpreter, dataset: Value | None, call: Call) -> Value:
 
 def _other_package(it: Interpreter, name: str, call: Call) -> Value:
     if name in ("os.getenv", "os.environ.get"):
-        return distributed.environment_variable(call.get(0, "key"), call)
+        return distributed.environment_variable(call.get(0, "key"), call.site)
     if name == "os.path.join":
-        return unknown(next(filter(None, (part.varies for part in call.args)), None))
+        return unknown(varies_in(call.args))
     if name in ("multiprocessing.Process", "multiprocessing.Pool"):
         return distributed.process(it, call)
     if name in ("drygpu.place", "drygpu.placement.place"):
@@ -259,21 +262,19 @@ def _other_package(it: Interpreter, name: str, call: Call) -> Value:
         return twin
     if name == "functools.partial" and isinstance(call.get(0), (Function, External)):
         return Partial(call.site, call=call)
-    if name == modules.APEX:
-        return modules.initialise(it, modules.new_module(it, name, call.site), name, call)
     if _MODEL_FACTORY.match(name) or _PRETRAINED.match(name):
         placed = call.open or any(re.search("device|load_in|quantization|tp_plan", key) for key in call.kwargs)
-        model = modules.opaque_module(it, call.site, None if placed else modules.default_device(it))
+        model = modules.opaque_module(it, call.site, None if placed else default_device(it))
         model.weighted, model.state["cast"] = True, UNKNOWN
         return model
     if name.startswith("torchvision.datasets.") and name.rpartition(".")[2][0].isupper():
         sample = Sequence((Tensor(CPU, 1), Tensor(CPU)))
-        return Dataset(call.site, sample, same_everywhere=not any(value.varies for value in call.values))
+        return Dataset(call.site, sample, same_everywhere=not varies_in(call.values))
     if name.startswith("numpy.") and name.rpartition(".")[2] in ("mean", "sum", "average"):
         return unknown(containers.element(containers.items_of(it, call.get(0) or UNKNOWN)).varies)
     if name == "functools.reduce" and call.get(0) is external("getattr"):
         return _part_of(call.get(2))
-    if name.partition(".")[0] in _PACKAGES_THAT_MOVE_NOTHING:
+    if name.partition(".")[0] in _NEVER_MOVE:
         return UNKNOWN
     lose_track(it)
     modules.pass_on(it, call)
@@ -291,23 +292,22 @@ def _builtin(it: Interpreter, name: str, call: Call) -> Value:
     if name in ("int", "float", "bool", "abs", "round", "min", "max"):
         if name == "int" and type(constant(first)) is int:
             return first
-        return unknown(next(filter(None, (value.varies for value in call.args)), None))
+        return unknown(varies_in(call.args))
     if name == "divmod" and isinstance(first, Rank):
         return Sequence((unknown("rank"), Rank("local")))
     if name == "filter" and isinstance(second, Parameters):
         return second
     if name == "range":
         size = call.node_of(0)
-        grows = isinstance(size, ast.BinOp) and any(
-            last_name(side).endswith("rank") for side in (size.left, size.right)
-        )
+        sides = (size.left, size.right) if isinstance(size, ast.BinOp) else ()
+        grows = any(last_name(side).endswith("rank") for side in sides)
         uneven = grows and len(call.args) == 1 and first.varies == "rank"
-        return Sequence((containers.UNEVEN if uneven else UNKNOWN,), exact=False)
+        return Sequence.of(containers.UNEVEN if uneven else UNKNOWN)
     if name == "super" and it.frame.function and it.frame.function.owner:
         instance = next(iter(it.frame.scope.names.values()), UNKNOWN)
         return Super(call.site, instance=instance, after=it.frame.function.owner)
     if name == "isinstance":
-        return _isinstance(it, first, second, call)
+        return _isinstance(it, first, second)
     if name in ("hasattr", "getattr") and isinstance(first, Module) and constant(second) == "module":
         while first.type == COMPILED:
             first = first.children()[0]
@@ -319,9 +319,8 @@ def _builtin(it: Interpreter, name: str, call: Call) -> Value:
     if name == "getattr" and not isinstance(second, Const):
         return _part_of(first)
     layer = call.get(2) if name == "setattr" else None
-    if isinstance(layer, Module) and (
-        isinstance(first, (Part, Tensor)) or (isinstance(first, Module) and not isinstance(second, Const))
-    ):
+    is_unnamed = isinstance(first, (Part, Tensor)) or (isinstance(first, Module) and not isinstance(second, Const))
+    if isinstance(layer, Module) and is_unnamed:
         modules.insert(it, first, layer, call.site)
     elif name == "setattr" and isinstance(first, Object) and len(call.args) == 3:
         if isinstance(second, Const):
@@ -335,7 +334,7 @@ def _builtin(it: Interpreter, name: str, call: Call) -> Value:
     return UNKNOWN
 
 
-def _isinstance(it: Interpreter, value: Value, classes: Value, call: Call) -> Value:
+def _isinstance(it: Interpreter, value: Value, classes: Value) -> Value:
     options = list(leaves(classes))
     names = [option.name if isinstance(option, External) else option for option in options]
     if isinstance(value, Tensor) and "torch.Tensor" in names:

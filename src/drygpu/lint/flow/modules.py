@@ -23,7 +23,6 @@ from drygpu.lint.flow.placed import (
     SURE,
     Built,
     Device,
-    Mark,
     Module,
     Object,
     Origin,
@@ -32,6 +31,7 @@ from drygpu.lint.flow.placed import (
     Tensor,
     map_tensors,
     tensors_in,
+    varies_in,
 )
 from drygpu.lint.flow.values import NONE, TRUE, UNKNOWN, Mapping, Row, Sequence, Value, constant, is_none, leaves
 from drygpu.lint.source import SourceNode, last_name
@@ -42,6 +42,7 @@ FSDP = "torch.distributed.fsdp.FullyShardedDataParallel"
 APEX = "apex.parallel.DistributedDataParallel"
 ON_RANKS = (DDP, FSDP, APEX)
 WRAPPERS = (DP, *ON_RANKS)
+PLAIN_WRAPPERS = (DP, DDP, APEX)  # unlike FSDP, they hide the model's attributes and put "module." before its keys
 RECURRENT = ("torch.nn.RNN", "torch.nn.LSTM", "torch.nn.GRU")
 CONTAINERS = [
     f"torch.nn.{name}" for name in ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
@@ -58,14 +59,14 @@ _NAMES_NO_WEIGHTS = re.compile(r"(^|[_.])act|loss|pool|drop|config|name|_fn|func
 _MOVE_OVERRIDES = ("to", "_apply", "cuda")
 
 
-def new_module(it: Interpreter, type: str, site: SourceNode, cls: Class | None = None) -> Module:
-    module = Module(site, type=type, cls=cls)
+def new_module(it: Interpreter, site: SourceNode, cls: Class | None = None) -> Module:
+    module = Module(site, cls=cls)
     module.state.update(device=default_device(it), moved=None, eval=None, cast=None)
     return module
 
 
-def opaque_module(it: Interpreter, site: SourceNode, device: Device | None, cls: Class | None = None) -> Module:
-    module = new_module(it, "", site, cls)
+def opaque_module(it: Interpreter, site: SourceNode, device: Device | None) -> Module:
+    module = new_module(it, site)
     module.opaque = True
     module.state.update(device=device, moved=site if device and device.is_gpu else None)
     return module
@@ -79,7 +80,7 @@ def as_module(it: Interpreter, value: Value | None, site: SourceNode) -> Module 
         value.known_module = value.candidate
         return value.known_module
     if isinstance(value, Tensor) and value.evidence < SURE and not value.dims:
-        moved = value.placed_at if value.origin and value.origin.how == "move" else None
+        moved = value.placed_at if value.comes_from("move") else None
         value.known_module = opaque_module(it, moved or site, value.device if moved else None)
         return value.known_module
     if value is UNKNOWN or isinstance(value, Part):
@@ -157,7 +158,7 @@ def relocate(it: Interpreter, module: Module, device: Device | None, site: Sourc
         overrides_move = part.cls is not None and any(name in part.cls.members for name in _MOVE_OVERRIDES)
         for name, value in tuple(part.attributes.items()):
             if isinstance(value, Tensor) and value.role:
-                origin = Origin("weight", part.site, None, part)
+                origin = Origin("weight", part.site, part)
                 it.store(part.attributes, name, value.but(device=device, role=value.role, origin=origin))
             elif overrides_move and not isinstance(value, Module):
                 it.store(part.attributes, name, UNKNOWN)
@@ -186,10 +187,8 @@ def escape(it: Interpreter, values: list[Value]) -> None:
         elif isinstance(value, Object) and not isinstance(value, Module):
             it.store(value.state, "escaped", TRUE)
         for leaf in leaves(value, 1):
-            module = (
-                leaf.candidate if isinstance(leaf, Built) else leaf if isinstance(leaf, Module) else leaf.known_module
-            )
-            if module and not it.calling and module is not it.receiver:
+            module = leaf.candidate if isinstance(leaf, Built) else leaf.known_module or leaf
+            if isinstance(module, Module) and not it.calling and module is not it.receiver:
                 for part in module.tree():
                     part.built = False
                     if part.device == CPU:
@@ -241,7 +240,7 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
     if name in ("children", "modules", "named_children", "named_modules"):
         parts = module.tree() if name.endswith("modules") else module.children()
         child = Part(module) if module.opaque else join_all(parts)
-        return Sequence((Sequence((UNKNOWN, child)) if name.startswith("named") else child,), exact=False)
+        return Sequence.of(child, keyed=name.startswith("named"))
     if name == "set_submodule" and isinstance(added := call.get(1, "module"), Module):
         insert(it, module, added, call.site)
         return NONE
@@ -295,7 +294,7 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
             it.mismatch(call.site, module, gpu)
         return tensors.operate(it, "mse_loss", call, call.args)
     graph = frozenset().union(*(tensor.graph for tensor in inputs))
-    varies = next(filter(None, (tensor.varies for tensor in inputs)), None)
+    varies = varies_in(inputs)
     if not (module.weighted or module.opaque or module.cls):
         keeps_device = module.type.startswith("torch.nn.") and inputs
         return tensors.meet(it, inputs[:1], call.site).but(dims=1) if keeps_device else UNKNOWN
@@ -311,7 +310,7 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
                 stray, other = (module, tensor) if forgotten else (tensor, module)
                 it.mismatch(call.site, stray, other)
                 device = tensor.device if forgotten else own if tensor.device == CPU else None
-    elif not (device and device.is_gpu and module.noted("moved")):
+    elif not (module.on_gpu and module.noted("moved")):
         device = None
     result = Tensor(device, 0, Origin("layer", call.site), graph=graph, varies=varies, evidence=PLACED, site=call.site)
     if module.weighted and module.type.startswith("torch.nn."):
@@ -319,8 +318,7 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
         keeps_layout = module.type in ("torch.nn.Linear", "torch.nn.Embedding")
         if inputs and keeps_layout and (inputs[0].marked("ragged") or inputs[0].marked("scattered")):
             result.mark = inputs[0].mark
-        pair = module.type in RECURRENT or module.type.endswith(("LSTMCell", "MultiheadAttention"))
-        if pair:
+        if module.type in RECURRENT or module.type.endswith(("LSTMCell", "MultiheadAttention")):
             return Sequence((result.but(evidence=SURE), result))
         result.evidence = SURE
     return result
@@ -360,11 +358,10 @@ def _unknown_output(value: Value, module: Module, call: Call) -> Value:
 
 def _own_forward(it: Interpreter, module: Module, own: Function, call: Call) -> Value:
     device = module.device
-    if device and (device.is_gpu or it.world.uses_gpu) and not it.alone and module.cls:
-        it.project.exercised.update((cls.scope.source.path, cls.node.lineno) for cls in (module.cls, own.owner) if cls)
-    if device and device.is_gpu and call.args and call.args[0] is UNKNOWN:
-        given = Tensor(device, evidence=GUESS)
-        call = Call(call.name, call.site, [given, *call.args[1:]], call.kwargs, open=call.open)
+    if device and (device.is_gpu or it.world.uses_gpu) and not it.alone:
+        it.project.exercised.update(cls.site.whole_line for cls in (module.cls, own.owner) if cls)
+    if module.on_gpu and call.args and call.args[0] is UNKNOWN:
+        call = Call(call.name, call.site, [Tensor(device, evidence=GUESS), *call.args[1:]], call.kwargs, open=call.open)
     result = it.call(own.bound(module), call)
     return _unknown_output(result, module, call) if result is UNKNOWN else result
 
@@ -392,15 +389,14 @@ def _through_wrapper(it: Interpreter, wrapper: Module, inner: Module, call: Call
         relocate(it, inner, REPLICA, None)
         return forward(it, inner, call)
 
-    result, _ = it.attempt(replica)  # whatever a replica changes is lost with it
+    result = it.attempt(replica).result  # whatever a replica changes is lost with it
     it.tell("gather", result, call.site)
     home = wrapper.device if wrapper.on_gpu else None
 
     def gathered(tensor: Tensor) -> Tensor:
-        what: Mark | None = (
-            "gathered" if tensor.marked("scalar") else "gathered outputs" if tensor.evidence < SURE else None
-        )
-        return tensor.but(device=home, mark=(what, call.site) if what else None)
+        if tensor.marked("scalar"):
+            return tensor.but(device=home, mark=("gathered", call.site))
+        return tensor.but(device=home, mark=("gathered outputs", call.site) if tensor.evidence < SURE else None)
 
     return map_tensors(result, gathered)
 

@@ -32,42 +32,28 @@ _OUTPUT_FIELDS = re.compile(r"loss|logits|\w*hidden_state|\w+_output|sample")
 
 
 def look_up(it: Interpreter, name: str, scope: Scope | None = None) -> Value:
-    scope = scope or it.frame.scope
-    while True:
-        value = scope.names.get(name)
-        if value is not None:
-            return it.project.resolve(value) if type(value) is Import else value
-        if scope.parent is None:
-            return _BUILTINS.get(name) or (scope.stars and it.project.starred(scope, name)) or UNKNOWN
-        scope = scope.parent
+    scope = (scope or it.frame.scope).defining(name)
+    value = scope.names.get(name)
+    if value is None:
+        return _BUILTINS.get(name) or (scope.stars and it.project.starred(scope, name)) or UNKNOWN
+    return it.project.resolve(value) if type(value) is Import else value
 
 
 def bind(it: Interpreter, name: str, value: Value) -> None:
     scope = it.frame.scope
-    if name in scope.outer_names:
-        while scope.parent and (scope is it.frame.scope or name not in scope.names):
-            scope = scope.parent
+    if name in scope.outer_names and scope.parent:
+        scope = scope.parent.defining(name)
     it.store(scope.names, name, value)
 
 
 def refine(it: Interpreter, node: ast.AST | None, value: Value) -> None:
     """More has been learnt about what a variable, or an attribute of one, holds."""
     if isinstance(node, ast.Name):
-        scope = it.frame.scope
-        while scope.parent and node.id not in scope.names:
-            scope = scope.parent
-        it.store(scope.names, node.id, value)
+        it.store(it.frame.scope.defining(node.id).names, node.id, value)
     elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
         owner = look_up(it, node.value.id)
         if isinstance(owner, Object):
             it.store(owner.attributes, node.attr, value)
-
-
-def is_global(it: Interpreter, name: str) -> bool:
-    scope = it.frame.scope
-    while scope.parent and name not in scope.names:
-        scope = scope.parent
-    return scope.parent is None
 
 
 def lineage(it: Interpreter, cls: Class) -> list[Class | str]:
@@ -128,12 +114,11 @@ def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site:
     if isinstance(owner, Module):
         if isinstance(value, Function):
             value = dataclasses.replace(value, stored=site)
-        elif isinstance(value, Tensor) and isinstance(previous, Tensor) and previous.role:
-            value = value.but(role=previous.role, origin=Origin("weight", site, None, owner))
         elif isinstance(value, Tensor):
-            own = value.but(role=value.role, origin=Origin("weight", site, None, owner))
-            origin = value.origin and value.origin._replace(holder=Holder(owner, name, site))
-            value = own if value.role else value.but(origin=origin)
+            if role := (isinstance(previous, Tensor) and previous.role) or value.role:
+                value = value.but(role=role, origin=Origin("weight", site, owner))
+            else:
+                value = value.but(origin=value.origin and value.origin._replace(holder=Holder(owner, name, site)))
         elif isinstance(value, (Sequence, Mapping)):
             owner.containers = {**owner.containers, name: site}
             for leaf in leaves(value):
@@ -208,13 +193,13 @@ def _of_object(it: Interpreter, owner: Object, name: str, node: ast.expr) -> Val
             return value
         else:
             return value.bound(owner.cls if owner.cls and "classmethod" in value.decorators else owner)
-    elif value is not None and not isinstance(value, Const):
+    elif value is not None:
         return value
     if isinstance(owner, Module) and owner.type != EITHER:
         if owner.inner:
             it.tell("missing_attribute", Lookup(it.site(node), owner, name))
         elif name == "weight" and owner.weighted:
-            return Tensor(owner.device, 1, Origin("weight", owner.site, None, owner), role="parameter")
+            return owner.any_weight()
         elif name == "device" and owner.device:
             return owner.device
     found = Device("some") if name == "device" else by_name(it, name, it.site(node))

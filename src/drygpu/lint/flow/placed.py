@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -65,14 +66,16 @@ CPU = Device("cpu")
 REPLICA = Device("cuda", "replica")
 HOME = Device("some", label="the module's device")  # of a module that is checked without its program
 
+How = Literal["factory", "loader", "move", "layer", "weight", "load", "none"]  # "none" is a `.to(None)`
+
 
 class Origin(NamedTuple):
     """Why a tensor is on its device."""
 
-    how: Literal["factory", "loader", "move", "layer", "weight", "load", "none"]
+    how: How
     site: SourceNode
-    holder: Holder | None = None
     receiver: Value | None = None  # the `self` of the method that made it, or the module whose weight it is
+    holder: Holder | None = None
 
 
 class Holder(NamedTuple):
@@ -128,8 +131,18 @@ class Tensor(Value):
     def placed_at(self) -> SourceNode | None:
         return self.origin.site if self.origin else None
 
+    def comes_from(self, *hows: How) -> bool:
+        return self.origin is not None and self.origin.how in hows
+
+    @property
+    def layer(self) -> Module | None:
+        """The module whose parameter or buffer it is."""
+        owner = self.origin.receiver if self.origin and self.origin.how == "weight" else None
+        return owner if isinstance(owner, Module) else None
+
     def marked(self, what: Mark) -> SourceNode | None:
-        return self.mark[1] if self.mark and self.mark[0] == what else None
+        mark, site = self.mark or (None, None)
+        return site if mark == what else None
 
 
 @dataclass(eq=False)
@@ -186,6 +199,9 @@ class Module(Object):
     def placed_at(self) -> SourceNode:
         return self.noted("moved") or self.site
 
+    def any_weight(self) -> Tensor:
+        return Tensor(self.device, 1, Origin("weight", self.site, self), role="parameter")
+
     def noted(self, what: Note) -> SourceNode | None:
         """Where that last happened to it, if that is certain."""
         site = self.state.get(what)
@@ -216,6 +232,11 @@ def modules_in(*values: Value) -> list[Module]:
     return [module for value in values if (module := value if isinstance(value, Module) else value.known_module)]
 
 
+def varies_in(values: Iterable[Value]) -> Varies:
+    """How something that is computed from these values differs between ranks."""
+    return next((value.varies for value in values if value.varies), None)
+
+
 def tensors_in(*values: Value) -> list[Tensor]:
     found = []
     for value in values:
@@ -226,7 +247,7 @@ def tensors_in(*values: Value) -> list[Tensor]:
     return found
 
 
-def map_tensors(value: Value, change: Any, depth: int = 2) -> Value:
+def map_tensors(value: Value, change: Callable[[Tensor], Tensor], depth: int = 2) -> Value:
     """A copy of a batch with `change` applied to each of its tensors."""
     if isinstance(value, Tensor):
         return change(value)

@@ -14,6 +14,7 @@ from drygpu.lint.flow import paths
 from drygpu.lint.flow.definitions import Import, Scope, external
 from drygpu.lint.flow.values import UNKNOWN, Value
 from drygpu.lint.source import Source, SourceNode, Unreadable
+from drygpu.protocol.site import Site
 
 _MAX_STARS = 32  # a package with more `import *` lines is a catalogue, and one unknown name would load all of it
 _KEPT_FILES = 96  # a syntax tree is some 25 times the size of its text, so a large project's cannot all stay
@@ -46,7 +47,7 @@ class Project:
         self._scopes: dict[Path, Scope | None] = {}
         self._searching: set[Scope] = set()
         self.sources: list[Source] = []  # the file, and those that it has been seen to use
-        self.exercised: set[tuple[Path, int]] = set()  # the classes and lines that a program was seen to run on a GPU
+        self.exercised: set[Site] = set()  # the classes and lines that a program was seen to run on a GPU
         self.reached: dict[ast.AST, paths.Path] = {}  # the turns that were taken every time a statement ran
         self.blamed: dict[SourceNode | None, str] = {}  # the causes of the findings so far, with their severities
         self.is_cpu_only = False  # the file belongs to a program that never uses a GPU

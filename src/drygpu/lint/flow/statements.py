@@ -9,13 +9,13 @@ from typing import Any
 from drygpu.idioms import MOVES
 from drygpu.lint.flow import containers, control, modules
 from drygpu.lint.flow.definitions import Class, External, Function, Import, Scope
-from drygpu.lint.flow.events import Assignment, Call
+from drygpu.lint.flow.events import Assignment, Call, Exit
 from drygpu.lint.flow.expressions import combine, condition
-from drygpu.lint.flow.interpreter import Exit, Interpreter
+from drygpu.lint.flow.interpreter import Interpreter, VisibleDevices
 from drygpu.lint.flow.names import bind, refine, set_attribute
 from drygpu.lint.flow.placed import CPU, SURE, Module, Object, Origin, Part, Tensor
 from drygpu.lint.flow.values import NONE, UNKNOWN, Mapping, Sequence, Slots, Value, constant
-from drygpu.lint.source import SourceNode, last_name
+from drygpu.lint.source import SourceNode, last_name, targets_of
 
 _EXITS = ("exit", "quit", "_exit", "abort")
 
@@ -46,12 +46,12 @@ def _assign_attribute(it: Interpreter, target: ast.Attribute, value: Value) -> N
             _adopt_weight(it, owner, value)
     elif isinstance(owner, Tensor) and target.attr == "data":
         owner.device = value.device if isinstance(value, Tensor) else None
-        layer = owner.origin.receiver if owner.origin and owner.origin.how == "weight" else None
-        if isinstance(layer, Module) and isinstance(target.value, ast.Attribute):
-            owner.origin = Origin("weight", it.site(target), None, layer)
+        layer = owner.layer
+        if layer and isinstance(target.value, ast.Attribute):
+            owner.origin = Origin("weight", it.site(target), layer)
             it.store(layer.attributes, target.value.attr, owner)
             _adopt_weight(it, layer, value)
-        elif isinstance(layer, Module) and owner.device != layer.device:  # moved by hand, one parameter at a time
+        elif layer and owner.device != layer.device:  # moved by hand, one parameter at a time
             modules.relocate(it, layer, None, None)
     elif isinstance(value, Module):
         _assign_inside(it, owner, value, it.site(target))
@@ -94,13 +94,14 @@ def _assign_item(it: Interpreter, target: ast.Subscript, value: Value) -> None:
     elif isinstance(value, Module):
         _assign_inside(it, container, value, it.site(target))
     elif isinstance(container, External) and constant(key) == "CUDA_VISIBLE_DEVICES":
-        it.remember(visible_devices=(constant(value), it.site(target)))
+        numbers = constant(value) if isinstance(constant(value), str) else None
+        it.remember(visible_devices=VisibleDevices(numbers, it.site(target)))
 
 
 def _assignment(it: Interpreter, node: ast.Assign | ast.AnnAssign) -> None:
     if node.value is not None:
         value = it.evaluate(node.value)
-        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+        for target in targets_of(node):
             assign(it, target, value)
 
 

@@ -10,7 +10,7 @@ from drygpu.lint.flow.devices import CURRENT, as_device, default_device, settle
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.names import refine
-from drygpu.lint.flow.placed import CPU, GUESS, PLACED, SURE, Device, Mark, Origin, Tensor, tensors_in
+from drygpu.lint.flow.placed import CPU, GUESS, PLACED, SURE, Device, Origin, Tensor, tensors_in, varies_in
 from drygpu.lint.flow.values import NONE, TRUE, UNKNOWN, Const, Sequence, Unknown, Value, constant, is_none
 from drygpu.lint.source import SourceNode, last_name
 
@@ -28,12 +28,12 @@ ELEMENTWISE = _words(
     exp2 logsigmoid mish hardswish hardtanh relu6 selu floor_divide true_divide logaddexp hypot xlogy fmax fmin isclose
     bitwise_and bitwise_or bitwise_not logical_xor log_prob"""
 )
-PRODUCTS = _words("matmul mm bmm mv dot addmm baddbmm einsum linear conv1d conv2d conv3d outer tensordot")
-COMBINING = PRODUCTS | _words(
-    """cat concat concatenate stack hstack vstack gather scatter scatter_add index_select index_add index_fill
+COMBINING = _words(
+    """matmul mm bmm mv dot addmm baddbmm einsum linear conv1d conv2d conv3d outer tensordot
+    cat concat concatenate stack hstack vstack gather scatter scatter_add index_select index_add index_fill
     index_copy masked_select masked_scatter embedding conv_transpose1d conv_transpose2d grid_sample cdist
-    cosine_similarity scaled_dot_product_attention layer_norm kron cross
-    pairwise_distance take_along_dim group_norm batch_norm searchsorted bucketize"""
+    cosine_similarity scaled_dot_product_attention layer_norm kron cross pairwise_distance take_along_dim
+    group_norm batch_norm searchsorted bucketize"""
 )
 LOSSES = _words(
     """cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy
@@ -78,16 +78,14 @@ def meet(it: Interpreter, operands: list[Tensor], site: SourceNode, *, scalars_p
         return Tensor(lead.device, lead.dims, lead.origin, None, None, lead.graph, lead.varies, lead.evidence, site)
     sure = [tensor for tensor in operands if tensor.evidence > GUESS] or operands
     on_gpu = [tensor for tensor in sure if tensor.on_gpu]
-    lead = next(
-        (tensor for tensor in on_gpu if tensor.origin and tensor.origin.how in ("layer", "weight")), (on_gpu or sure)[0]
-    )
+    lead = next((tensor for tensor in on_gpu if tensor.comes_from("layer", "weight")), (on_gpu or sure)[0])
     device = lead.device
     if on_gpu and lead.device:
         for tensor in sure:
             exempt = tensor.device == CPU and scalars_pass and not tensor.dims
             if tensor.device and tensor.device.differs_from(lead.device) and not exempt:
                 it.mismatch(site, tensor, lead)
-                if tensor.device == CPU and tensor.origin and tensor.origin.how == "move":
+                if tensor.device == CPU and tensor.comes_from("move"):
                     device = None  # the program may mean to go on with the CPU
     elif any(tensor.device != device for tensor in operands):
         device = None
@@ -173,10 +171,10 @@ def operate(it: Interpreter, name: str, call: Call, values: list[Value]) -> Valu
     if name == "detach" or (first.marked("ragged") and name in ELEMENTWISE):
         result.mark = first.mark
     if name in _SPLITTING:
-        return Sequence((result.but(dims=int(name != "unbind")),), exact=False)
+        return Sequence.of(result.but(dims=int(name != "unbind")))
     if name == "pad_packed_sequence":
         return Sequence((result, Tensor(CPU, 1)))
-    if name in ("max", "min", "median", "topk", "sort", "unique", "where") and name not in ELEMENTWISE:
+    if name in ("max", "min", "median", "topk", "sort", "unique"):
         result.evidence = PLACED if len(values) > 1 or call.kwargs or name == "sort" else SURE  # maybe a pair
     return result
 
@@ -192,7 +190,7 @@ def function(it: Interpreter, name: str, call: Call) -> Value:
         device = settle(it, CURRENT, call.site, None, None) if name.startswith("cuda.") else default_device(it)
         if call.args and isinstance(call.args[0], Tensor):
             return call.args[0].but()
-        origin = Origin("factory", call.site, None, it.receiver)
+        origin = Origin("factory", call.site, it.receiver)
         return Tensor(device, 1, origin, dtype_of(External(call.name)), call.site, site=call.site)
     name = name.rpartition(".")[2]
     return operate(it, name, call, call.args) if name in METHODS or name in LOSSES else UNKNOWN
@@ -216,11 +214,8 @@ def method(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
     if name == "get_device":
         return tensor.device or UNKNOWN
     if name in ("items", "values", "get", "pop") and tensor.evidence < SURE:  # a batch
-        from_loader = tensor.origin is not None and tensor.origin.how == "loader"
-        part = tensor.but(dims=0, dtype=None, evidence=SURE if from_loader else tensor.evidence)
-        if name in ("get", "pop"):
-            return part
-        return Sequence((Sequence((UNKNOWN, part)) if name == "items" else part,), exact=False)
+        part = tensor.but(dims=0, dtype=None, evidence=SURE if tensor.comes_from("loader") else tensor.evidence)
+        return part if name in ("get", "pop") else Sequence.of(part, keyed=name == "items")
     plain = name.removesuffix("_")
     if plain not in METHODS or (tensor.evidence < SURE and name in ("copy", "split", "sort")):
         return UNKNOWN
@@ -228,7 +223,7 @@ def method(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
     if plain == name:
         return result
     if plain in ("copy", "fill"):
-        tensor.varies = next(filter(None, (value.varies for value in call.values)), tensor.varies)
+        tensor.varies = varies_in(call.values) or tensor.varies
     return tensor
 
 
@@ -284,11 +279,11 @@ def _borrowed_origin(it: Interpreter, device: Device | None, written: ast.expr |
 
 def index(it: Interpreter, tensor: Tensor, key: Value, node: ast.Subscript) -> Value:
     site = it.site(node)
-    is_batch = tensor.evidence == PLACED and tensor.origin is not None and tensor.origin.how == "loader"
+    is_batch = tensor.evidence == PLACED and tensor.comes_from("loader")
     if is_batch and not isinstance(node.slice, ast.Slice):
         return tensor.but(evidence=SURE, site=site)
-    if constant(key) == "loss" and tensor.marked("gathered outputs"):
-        return tensor.but(mark=("gathered", tensor.marked("gathered outputs")))
+    if constant(key) == "loss" and (gathered := tensor.marked("gathered outputs")):
+        return tensor.but(mark=("gathered", gathered))
     if isinstance(constant(key), str):
         return tensor.but(dims=0, dtype=None, evidence=GUESS if tensor.evidence == GUESS else PLACED, site=site)
     parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
@@ -299,7 +294,7 @@ def index(it: Interpreter, tensor: Tensor, key: Value, node: ast.Subscript) -> V
         result.mark = None
     if len(parts) > 1:
         result.evidence = SURE
-    elif tensor.evidence == PLACED and picks and constant(key) != 0 and tensor.origin and tensor.origin.how == "layer":
+    elif tensor.evidence == PLACED and picks and constant(key) != 0 and tensor.comes_from("layer"):
         result.evidence = GUESS
     for position in tensors_in(key):
         # A CPU index may pick from any tensor, and one with no dimensions is just a number.
@@ -315,7 +310,7 @@ def index(it: Interpreter, tensor: Tensor, key: Value, node: ast.Subscript) -> V
 
 def _is_batch(tensor: Tensor) -> bool:
     """Whether it has come straight from a move, as the inputs of a model do. Those have dimensions."""
-    return tensor.origin is not None and tensor.origin.how == "move" and tensor.site == tensor.origin.site
+    return tensor.comes_from("move") and tensor.site == tensor.placed_at
 
 
 def _has_size(size: Value | None) -> bool:
@@ -326,12 +321,12 @@ def _make(it: Interpreter, name: str, call: Call) -> Tensor:
     data = call.get(1 if name == "randint" and len(call.args) == 2 else 2 if name == "randint" else 0, "size", "data")
     dtype = "int64" if name in ("randint", "randperm") else None
     dims = 2 if name == "eye" else 1
-    varies = next(filter(None, (value.varies for value in call.args)), None)
+    varies = varies_in(call.args)
     device = CPU if name == "from_numpy" else default_device(it)
     if name in FACTORIES_FROM_DATA:
         dims = int(isinstance(data, Sequence))
         if isinstance(data, Sequence):
-            varies = next(filter(None, (item.varies for item in data.row.items)), None)
+            varies = varies_in(data.row.items)
         elif isinstance(data, Tensor):
             device = data.device
         elif name != "tensor" and not isinstance(data, Const):
@@ -339,7 +334,7 @@ def _make(it: Interpreter, name: str, call: Call) -> Tensor:
     elif name in FACTORIES_FROM_SIZES or name == "randint":
         dims = len(data.row.items) if isinstance(data, Sequence) and data.row.exact else 1
         if name in FACTORIES_FROM_SIZES and name != "full":
-            dims, dtype = max(dims, len(call.args) * (len(call.args) > 1)), "float32"
+            dims, dtype = max(dims, len(call.args)) if len(call.args) > 1 else dims, "float32"
     if name.startswith("rand") and "generator" not in call.kwargs and it.world.seeded_by_rank is True:
         varies = "data"
     if "dtype" in call.kwargs or call.open or it.world.default_dtype:
@@ -348,13 +343,9 @@ def _make(it: Interpreter, name: str, call: Call) -> Tensor:
         device = _requested_device(it, call, device)
     elif "out" in call.kwargs or any(keyword.arg is None for keyword in getattr(call.site.node, "keywords", ())):
         device = None
-    origin = _borrowed_origin(it, device, call.node_of(None, "device")) or Origin(
-        "factory", call.site, None, it.receiver
-    )
-    mark: tuple[Mark, SourceNode] | None = (
-        ("leaf", call.site) if constant(call.kwargs.get("requires_grad")) is True else None
-    )
-    return Tensor(device, dims, origin, dtype, call.site, varies=varies, site=call.site, mark=mark)
+    origin = _borrowed_origin(it, device, call.node_of(None, "device")) or Origin("factory", call.site, it.receiver)
+    result = Tensor(device, dims, origin, dtype, call.site, varies=varies, site=call.site)
+    return result.but(mark=("leaf", call.site)) if constant(call.kwargs.get("requires_grad")) is True else result
 
 
 def _make_like(it: Interpreter, like: Tensor, call: Call) -> Tensor:

@@ -58,13 +58,7 @@ class Assumed(Const):
 
 
 NONE, TRUE, FALSE = Const(None), Const(True), Const(False)
-
-
-class Several(Value):
-    """A count of GPUs or ranks, which is taken to be more than one."""
-
-
-SEVERAL = Several()
+SEVERAL = Value()  # a count of GPUs or ranks, which is taken to be more than one
 
 
 @dataclass(eq=False)
@@ -83,6 +77,9 @@ class Row(Value):
     items: tuple[Value, ...]
     exact: bool
 
+    def has_position(self, position: object) -> bool:
+        return self.exact and type(position) is int and -len(self.items) <= position < len(self.items)
+
 
 class Sequence(Value):
     __slots__ = ("state",)
@@ -94,6 +91,11 @@ class Sequence(Value):
     @property
     def row(self) -> Row:
         return self.state["row"]
+
+    @staticmethod
+    def of(item: Value, *, keyed: bool = False) -> Sequence:
+        """Any number of values like `item`. If `keyed`, each comes in a pair with its name, as from `dict.items`."""
+        return Sequence((Sequence((UNKNOWN, item)) if keyed else item,), exact=False)
 
 
 class Mapping(Value):

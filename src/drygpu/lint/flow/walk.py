@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +14,16 @@ from drygpu.idioms import GPU_WORDS
 from drygpu.lint.flow import calls, modules, statements
 from drygpu.lint.flow.definitions import Class, Function, Import, Scope
 from drygpu.lint.flow.devices import FIRST
-from drygpu.lint.flow.events import Call
+from drygpu.lint.flow.events import Call, Exit
 from drygpu.lint.flow.expressions import EXPRESSIONS
-from drygpu.lint.flow.interpreter import SHALLOW_BUDGET, Exit, Interpreter
+from drygpu.lint.flow.interpreter import SHALLOW_BUDGET, Interpreter
 from drygpu.lint.flow.names import is_module_class
 from drygpu.lint.flow.placed import GUESS, HOME, PLACED, SURE, Module, Object, Tensor
 from drygpu.lint.flow.project import Project
 from drygpu.lint.flow.statements import STATEMENTS
 from drygpu.lint.flow.values import UNKNOWN, Const, Value
 from drygpu.lint.source import DEFINITIONS, Source, SourceNode, statements_in
+from drygpu.protocol.site import Site
 
 # Code that trains or runs a model is worth following deeply.
 _PROGRAM = r"\.backward\(|Parallel\(|DDP\(|init_process_group\(|DataLoader\(|\.cuda\(|__main__"
@@ -61,7 +62,7 @@ class Walk(Interpreter):
 class Usage(NamedTuple):
     """How programs use the project's classes. That outranks what is guessed from a class alone."""
 
-    exercised: frozenset[tuple[Path, int]] = frozenset()  # as in `Project`
+    exercised: frozenset[Site] = frozenset()  # as in `Project`
     cpu_only: frozenset[Path] = frozenset()  # the files of programs that never use a GPU
 
 
@@ -89,7 +90,7 @@ def walk_file(path: Path, contents: Mapping[Path, Source], usage: Usage, listen:
     places_on_gpu = walker.top.uses_gpu or (walker.uses_gpu and walker.top.methods <= {"__init__"})
     may_use_gpu = places_on_gpu or any(used.mentions(GPU_WORDS) for used in project.sources)
     cpu_only = [used.path for used in project.sources] if is_script and not may_use_gpu else []
-    limits = {limit: site.source.locate(site.node.lineno) for limit, site in project.limits.items()}
+    limits = {limit: site.location() for limit, site in project.limits.items()}
     shown = Usage(frozenset(project.exercised), frozenset(cpu_only))
     return Walked(shown, may_use_gpu, imports, limits, source.text.count("\n"))
 
@@ -144,7 +145,7 @@ class _FileWalker:
 
     def _function(self, function: Function) -> None:
         if function.node not in self.visits:
-            self._run(lambda it: self._enter(it, function, []), deep=function.site.mentions(_PROGRAM))
+            self._run(lambda it: _enter(it, function), deep=function.site.mentions(_PROGRAM))
         self._nested(function)
 
     def _nested(self, function: Function) -> None:
@@ -159,24 +160,20 @@ class _FileWalker:
         self._walk_definitions(_definitions(node.body))
         self.scope = outer
 
-    def _enter(self, it: Walk, function: Function, arguments: list[Value]) -> None:
-        calls.follow(it, function, Call("", function.site, arguments, open=True))
-
     def _class(self, node: ast.ClassDef) -> None:
         cls = self.scope.names.get(node.name)
         if not (isinstance(cls, Class) and cls.node is node):
             cls = statements.class_of(node, self.scope)
         methods = [method for method in cls.members.values() if isinstance(method, Function)]
         if methods:
-            deep = SourceNode(self.source, node).mentions(_PROGRAM)
-            self._run(lambda it: self._instance(it, cls, methods), deep=deep)
+            self._run(lambda it: self._instance(it, cls, methods), deep=cls.site.mentions(_PROGRAM))
         for method in methods:
             self._nested(method)
 
     def _instance(self, it: Walk, cls: Class, methods: list[Function]) -> None:
         """Make an instance from unknown arguments, put it on a GPU if it is a module, and call its methods."""
-        site = SourceNode(self.source, cls.node)
-        is_known = self.project.is_cpu_only or (self.source.path, cls.node.lineno) in self.project.exercised
+        site = cls.site
+        is_known = self.project.is_cpu_only or site.whole_line in self.project.exercised
         alone = not is_known and is_module_class(it, cls)
         pending = [method for method in methods if alone or method.node not in self.visits]
         if not pending:
@@ -200,19 +197,23 @@ class _FileWalker:
 
     def _method(self, it: Walk, instance: Object, method: Function) -> None:
         if "staticmethod" in method.decorators or "classmethod" in method.decorators:
-            self._enter(it, method, [])
+            _enter(it, method)
         elif not isinstance(instance, Module):
-            self._enter(it, method.bound(instance), [])
+            _enter(it, method.bound(instance))
         elif _BEFORE_THE_MOVE.search(method.name) or not it.alone or self._is_constructor_helper(method):
             modules.relocate(it, instance, None, None)
-            self._enter(it, method.bound(instance), [])
+            _enter(it, method.bound(instance))
         else:
             if not any(part.noted("moved") and part.on_gpu for part in instance.tree()):
                 modules.relocate(it, instance, HOME, instance.site)
             is_step = bool(_STEP.match(method.name))
             it.calling = [instance] if is_step else []
-            self._enter(it, method.bound(instance), list(_inputs(method)) if is_step else [])
+            _enter(it, method.bound(instance), _inputs(method) if is_step else ())
             it.calling = []
+
+
+def _enter(it: Walk, function: Function, arguments: Iterable[Value] = ()) -> None:
+    calls.follow(it, function, Call("", function.site, list(arguments), open=True))
 
 
 def _calling_functions(file: SourceNode) -> dict[str, set[str]]:

@@ -30,14 +30,11 @@ class AutocastRefusal(Rule):
         ),
     )
 
-    def on_call(self, call: Call) -> None:
-        self._check(call)
-
     def on_forward(self, event: Forward) -> None:
         if event.module.type == "torch.nn.BCELoss":
-            self._check(event.call)
+            self.on_call(event.call)
 
-    def _check(self, call: Call) -> None:
+    def on_call(self, call: Call) -> None:
         autocast = self.it.world.autocast
         if isinstance(autocast, SourceNode) and all(tensor.device != CPU for tensor in tensors_in(*call.args)):
             self.report(

@@ -50,13 +50,7 @@ class CollectiveMismatch(Rule):
     def on_collective(self, collective: Collective) -> None:
         if collective.call and collective.everyone and collective.name in ("broadcast", "reduce"):
             root = collective.call.get(1, "src", "dst")
-            if (
-                isinstance(root, Rank)
-                and root.scope == "global"
-                and root.site
-                and isinstance(root.site.node, ast.Call)
-                and not collective.site.conditions()
-                and not self.it.callers()
-            ):
+            asked = root.site if isinstance(root, Rank) and root.scope == "global" else None
+            if asked and isinstance(asked.node, ast.Call) and not (collective.site.conditions() or self.it.callers()):
                 message = f"Every rank names itself as the root of this {collective.name}."
                 self.report(collective.site, message, "Pass the same root on every rank.", crash=collective.site)

@@ -40,12 +40,12 @@ class CollectiveNotAwaited(Rule):
 
     def on_collective(self, collective: Collective) -> None:
         call = collective.call
-        if call is None or constant(call.kwargs.get("async_op")) is not True:
-            self._pending.clear()  # waiting for a later collective waits for the earlier ones
-        elif isinstance(call.site.ancestors()[0], ast.Expr) and not call.site.source.mentions("_coalescing_manager"):
+        is_async = call and constant(call.kwargs.get("async_op")) is True
+        is_dropped = is_async and isinstance(collective.site.ancestors()[0], ast.Expr)
+        if call and is_dropped and not call.site.source.mentions("_coalescing_manager"):
             self._pending.update(dict.fromkeys(tensors_in(*call.args[:1]), call.site))
         else:
-            self._pending.clear()
+            self._pending.clear()  # waiting for a later collective waits for the earlier ones
 
     def on_call(self, call: Call) -> None:
         if call.name == "torch.cuda.synchronize":

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections import defaultdict
 
 from drygpu.idioms import BARRIERS, RANK_WORDS
 from drygpu.lint.flow.definitions import Function
-from drygpu.lint.flow.events import Collective, Divergence
+from drygpu.lint.flow.events import Collective, Divergence, first_for_everyone
 from drygpu.lint.questions import one_sided
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import SourceNode
@@ -70,10 +69,10 @@ class CollectiveOnSomeRanks(Rule):
     def on_divergence(self, divergence: Divergence) -> None:
         if divergence.condition.varies == "rank" and (unmatched := one_sided(divergence)):
             collective, side = unmatched
-            self._unmatched.append((divergence, collective, f"{side} {ast.unparse(divergence.site.node.test)}"))
+            self._unmatched.append((divergence, collective, f"{side} {divergence.test.code}"))
 
     def on_one_rank_only(self, function: Function, collectives: list[Collective]) -> None:
-        for collective in [collective for collective in collectives if collective.everyone][:1]:
+        if collective := first_for_everyone(collectives):
             self.report(
                 function.site,
                 f"{function.name} runs on one rank only, which then waits in {collective.name} forever.",
@@ -90,10 +89,10 @@ class CollectiveOnSomeRanks(Rule):
             has_partner = len(callers[collective.name]) > 1
             if has_partner or (collective.name in _PAIRED and _has_partner_elsewhere(divergence.site, collective.name)):
                 continue
-            test = divergence.site.at(divergence.site.node.test)
             self.report(
                 divergence.site,
-                f"Only some ranks reach {collective.name}, depending on `{test.brief}`. They wait there forever.",
+                f"Only some ranks reach {collective.name}, depending on `{divergence.test.brief}`. "
+                "They wait there forever.",
                 "Let every rank make the call, and keep only the printing or saving under the test."
                 if not collective.name.startswith("DDP")
                 else "Run model.module here, which does not communicate.",

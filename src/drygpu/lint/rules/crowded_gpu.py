@@ -35,10 +35,10 @@ class CrowdedGpu(Rule):
             self._early.append(placement.site)
 
     def on_set_device(self, device: Device, site: SourceNode) -> None:
-        is_child = any(
-            last_name(caller.node) in ("spawn", "start_processes", "Process") for caller in self.it.callers()
-        )
-        for early in self._early if device.index == "rank" and not sees_one_gpu(self.it) else ():
+        if device.index != "rank":
+            return
+        is_child = any(last_name(call.node) in ("spawn", "start_processes", "Process") for call in self.it.callers())
+        for early in () if sees_one_gpu(self.it) else self._early:
             if not is_child or early.enclosing(ast.FunctionDef):
                 self.report(
                     early,
@@ -47,5 +47,4 @@ class CrowdedGpu(Rule):
                     related={"the rank's GPU is chosen here": site},
                     group=site,
                 )
-        if device.index == "rank":
-            self._early.clear()
+        self._early.clear()

@@ -47,16 +47,15 @@ class CudaAfterFork(Rule):
 
     def on_call(self, call: Call) -> None:
         workers = constant(call.kwargs.get("num_workers"))
-        spawns = constant(
-            call.kwargs.get("multiprocessing_context", Const("fork"))
-        ) != "fork" or call.site.source.mentions(r"set_start_method|\.spawn\(")
+        context = constant(call.kwargs.get("multiprocessing_context", Const("fork")))
+        spawns = context != "fork" or call.site.source.mentions(r"set_start_method|\.spawn\(")
         if not (type(workers) is int and workers > 0 and isinstance(call.result, Loader)) or spawns:
             return
         for tensor in tensors_in(call.result.sample):
-            if tensor.on_gpu and tensor.origin:
+            if tensor.on_gpu and (placed := tensor.placed_at):
                 self.report(
-                    tensor.origin.site,
-                    f"{tensor.origin.site.brief} puts the data on {tensor.device}, but forked workers cannot use CUDA.",
+                    placed,
+                    f"{placed.brief} puts the data on {tensor.device}, but forked workers cannot use CUDA.",
                     "Keep the data set on the CPU and move each batch in the training loop, or use num_workers=0.",
                     related={"the workers are asked for here": call.site},
                 )

@@ -52,10 +52,8 @@ class DeviceMismatch(Rule):
         stray, origin = mismatch.stray, mismatch.origin
         if not (isinstance(stray, Tensor) and origin) or origin.holder:
             return
-        if stray.device == CPU and origin.how in ("factory", "loader", "weight"):
-            return
-        if origin.how in ("load", "none"):
-            return
+        if origin.how in ("load", "none") or (stray.device == CPU and origin.how in ("factory", "loader", "weight")):
+            return  # other rules name these causes
         placed = mismatch.other.placed_at
         if placed and placed in self._bare and origin.site not in self._bare and stray.on_gpu:
             message = f"{placed.brief} is on the current GPU, {mismatch.other.device}, but meets {stray.device}."

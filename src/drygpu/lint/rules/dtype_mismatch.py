@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from drygpu.lint.flow.events import Call, Forward
 from drygpu.lint.flow.objects import Optimizer, Scaler
 from drygpu.lint.flow.placed import Tensor
@@ -53,13 +51,9 @@ class DtypeMismatch(Rule):
     def on_forward(self, event: Forward) -> None:
         layer, given = event.module, event.call.get(0)
         cast = layer.noted("cast")
-        if (
-            cast
-            and isinstance(given, Tensor)
-            and given.dtype == "float32"
-            and self.it.world.autocast is FALSE
-            and re.match(r"torch\.nn\.(Linear|Conv)", layer.type)
-        ):
+        if not (cast and isinstance(given, Tensor) and given.dtype == "float32"):
+            return
+        if self.it.world.autocast is FALSE and layer.type.startswith(("torch.nn.Linear", "torch.nn.Conv")):
             self.report(
                 cast,
                 f"{cast.brief} makes the weights float16, but the input is float32.",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.placed import tensors_in
-from drygpu.lint.flow.tensors import INTEGERS, PRODUCTS
+from drygpu.lint.flow.tensors import INTEGERS
 from drygpu.lint.rule import Clean, Faulty, Rule
 
-_PRODUCTS = sorted(PRODUCTS & {"matmul", "mm", "bmm", "mv", "dot", "addmm"})
+_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "addmm")
 
 
 class DtypeNotOnCuda(Rule):

@@ -6,7 +6,7 @@ from drygpu.lint.flow.devices import FIRST
 from drygpu.lint.flow.events import Collective
 from drygpu.lint.flow.modules import DDP
 from drygpu.lint.flow.placed import Device, Module, tensors_in
-from drygpu.lint.questions import is_guarded_by, is_one_process, sees_one_gpu, uses_nccl
+from drygpu.lint.questions import is_guarded_by, needs_gpu_per_rank
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import SourceNode
 
@@ -31,18 +31,13 @@ class DuplicateGpu(Rule):
     def on_collective(self, collective: Collective) -> None:
         if collective.call and collective.everyone:
             for tensor in tensors_in(*collective.call.values):
-                self._check(tensor.device, tensor.origin.site if tensor.origin else None, collective.site)
+                self._check(tensor.device, tensor.placed_at, collective.site)
 
     def _check(self, device: Device | None, placed: SourceNode | None, crash: SourceNode) -> None:
         # FIRST itself is the current device that nobody has set, which missing-set-device reports.
         if not (device and placed and isinstance(device.index, int)) or device is FIRST:
             return
-        if (
-            uses_nccl(self.it)
-            and not sees_one_gpu(self.it)
-            and not is_guarded_by(placed, "rank")
-            and not is_one_process(self.it)
-        ):
+        if needs_gpu_per_rank(self.it) and not is_guarded_by(placed, "rank"):
             self.report(
                 placed,
                 f"{placed.brief} uses {device} on every rank, and NCCL refuses two ranks on one GPU.",

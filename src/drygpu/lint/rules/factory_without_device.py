@@ -76,13 +76,8 @@ class FactoryWithoutDevice(Rule):
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
         origin = mismatch.origin
-        if (
-            not origin
-            or origin.how != "factory"
-            or origin.holder
-            or mismatch.stray.device != CPU
-            or is_model_input(self.it, mismatch)
-        ):
+        is_new_on_cpu = origin and origin.how == "factory" and not origin.holder and mismatch.stray.device == CPU
+        if not (origin and is_new_on_cpu) or is_model_input(self.it, mismatch):
             return
         site = origin.site
         partner = _partner(site, mismatch)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import DDP
-from drygpu.lint.flow.placed import Tensor
 from drygpu.lint.rule import Clean, Faulty, Rule
+
+# The program averages the gradients itself, or wants those of an input and not of the weights.
+_HANDLES_GRADIENTS = r"all_reduce\(.*grad|requires_grad_?\(?\s*=?\s*True\)?\s*\n.*\.grad"
 
 
 class ForwardBypassesDdp(Rule):
@@ -32,19 +34,12 @@ class ForwardBypassesDdp(Rule):
     )
 
     def on_call(self, call: Call) -> None:
-        graph = call.receiver.graph if isinstance(call.receiver, Tensor) else frozenset()
-        if any(step.module.type == DDP for step in graph):
+        if any(step.module.type == DDP for step in call.graph):
             return  # a wrapped model is being trained, and others may be only part of its loss, as in a GAN
-        for step in graph:
+        for step in call.graph:
             wrapper = step.module.ddp
-            if (
-                wrapper
-                and wrapper.type == DDP
-                and step.outermost
-                and (step.module.has_weights() or step.module.opaque)
-                and not step.eval_site
-                and not call.site.source.mentions(r"all_reduce\(.*grad|requires_grad_?\(?\s*=?\s*True\)?\s*\n.*\.grad")
-            ):
+            is_trained = step.outermost and not step.eval_site and (step.module.has_weights() or step.module.opaque)
+            if wrapper and wrapper.type == DDP and is_trained and not call.site.source.mentions(_HANDLES_GRADIENTS):
                 self.report(
                     step.site,
                     f"{step.site.brief} runs the model without its DistributedDataParallel, so the "

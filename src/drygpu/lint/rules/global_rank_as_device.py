@@ -39,11 +39,8 @@ class GlobalRankAsDevice(Rule):
 
     def on_rank_as_device(self, rank: Rank, site: SourceNode) -> None:
         is_same_line = rank.site and rank.site.node.lineno == site.node.lineno
-        if (
-            rank.scope == "global"
-            and not site.enclosing(ast.Assert, ast.Compare)
-            and self.it.world.rank_is_local is not True
-        ):
+        is_only_tested = site.enclosing(ast.Assert, ast.Compare)
+        if rank.scope == "global" and not is_only_tested and self.it.world.rank_is_local is not True:
             self.report(
                 site,
                 f"{site.brief} takes the GPU's number from the global rank. On a second machine there is no such GPU.",

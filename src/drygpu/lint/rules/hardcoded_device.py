@@ -7,12 +7,12 @@ import ast
 from drygpu.findings import Severity
 from drygpu.idioms import DEVICE_WORDS
 from drygpu.lint.flow.events import Placement
-from drygpu.lint.flow.names import is_global, look_up
+from drygpu.lint.flow.names import look_up
 from drygpu.lint.flow.placed import HOME, REPLICA, Module
 from drygpu.lint.flow.values import Unknown
-from drygpu.lint.questions import is_guarded_by
+from drygpu.lint.questions import inside_device_call, is_guarded_by
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import SourceNode, last_name
+from drygpu.lint.source import SourceNode
 
 
 class HardcodedDevice(Rule):
@@ -110,9 +110,7 @@ class HardcodedDevice(Rule):
 
     def _source(self, placement: Placement) -> str | None:
         """Where the device is taken from, unless that follows the input or the weights."""
-        node = placement.written
-        while isinstance(node, ast.Call) and last_name(node) == "device" and node.args:
-            node = node.args[0]
+        node = placement.written and inside_device_call(placement.written)
         if node is None or isinstance(node, ast.Constant):
             return None if isinstance(placement.subject, Unknown) else "literal"
         root = node
@@ -120,7 +118,7 @@ class HardcodedDevice(Rule):
             root = root.value
         if not isinstance(root, ast.Name):
             return None
-        if is_global(self.it, root.id):
+        if self.it.frame.scope.defining(root.id).parent is None:
             return "global"
         owner = look_up(self.it, root.id)
         is_stored = (

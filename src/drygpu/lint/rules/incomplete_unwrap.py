@@ -8,7 +8,7 @@ import re
 from drygpu.findings import Severity
 from drygpu.lint.flow.definitions import External
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.modules import APEX, DDP, DP
+from drygpu.lint.flow.modules import PLAIN_WRAPPERS
 from drygpu.lint.flow.names import COMPILED
 from drygpu.lint.flow.placed import Module
 from drygpu.lint.flow.values import UNKNOWN, leaves
@@ -58,7 +58,7 @@ class IncompleteUnwrap(Rule):
     def on_call(self, call: Call) -> None:
         model = call.get(0)
         known = [option.name for option in leaves(call.get(1) or UNKNOWN) if isinstance(option, External)]
-        if not known or not set(known) <= {DP, DDP, APEX} or len(known) != len(list(leaves(call.args[-1]))):
+        if not known or not set(known) <= set(PLAIN_WRAPPERS) or len(known) != len(list(leaves(call.args[-1]))):
             return
         site, choice = call.site, next(iter(call.site.conditions()), None)
         subject = site.at(site.node.args[0]).code
@@ -68,9 +68,8 @@ class IncompleteUnwrap(Rule):
         around = site.at(function).code if function else choice.code
         if len(re.findall(rf"(isinstance|hasattr|getattr|type)\({re.escape(subject)}\b", around)) > 1:
             return
-        here = (site.source.path, site.node.lineno)
         if isinstance(model, Module) and not model.opaque:
-            self.it.project.exercised.add(here)
+            self.it.project.exercised.add(site.whole_line)
             missed = [each for each in (model, *model.rivals) if _is_wrapper(each) and each.type not in known]
             if missed:
                 wrapper = COMPILED if missed[0].type == COMPILED else missed[0].name
@@ -80,7 +79,7 @@ class IncompleteUnwrap(Rule):
             len(known) == 1
             and function
             and _only_unwraps(function)
-            and here not in self.it.project.exercised
+            and site.whole_line not in self.it.project.exercised
             and not site.source.mentions(rf"({known[0].rpartition('.')[2]}|DDP)\(")
         ):
             self._report(site, f"{site.brief} knows one class of wrapper, and leaves any other on.", None, "warning")

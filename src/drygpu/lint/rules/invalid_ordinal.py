@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Placement
+from drygpu.lint.flow.interpreter import VisibleDevices
 from drygpu.lint.flow.placed import Device
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import SourceNode
@@ -30,14 +31,14 @@ class InvalidOrdinal(Rule):
 
     def on_set_device(self, device: Device, site: SourceNode) -> None:
         visible = self.it.world.visible_devices
-        if isinstance(visible, tuple) and isinstance(visible[0], str) and isinstance(device.index, int):
-            count = len(visible[0].split(","))
+        if isinstance(visible, VisibleDevices) and visible.numbers is not None and isinstance(device.index, int):
+            count = len(visible.numbers.split(","))
             if device.index >= count:
                 self.report(
                     site,
-                    f"{device} does not exist: CUDA_VISIBLE_DEVICES={visible[0]} leaves {count}, numbered from 0.",
+                    f"{device} does not exist: CUDA_VISIBLE_DEVICES={visible.numbers} leaves {count}, numbered from 0.",
                     f"Use a number below {count}.",
                     crash=site,
-                    related={"the GPUs are narrowed here": visible[1]},
-                    group=visible[1],
+                    related={"the GPUs are narrowed here": visible.site},
+                    group=visible.site,
                 )

@@ -53,9 +53,8 @@ class LayerReplaced(Rule):
                 part.is_late = True
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        origin = mismatch.origin
-        owner = origin.receiver if origin and origin.how == "weight" and mismatch.stray.device == CPU else None
-        if origin and isinstance(owner, Module) and owner.on_gpu:
+        origin, owner = mismatch.origin, mismatch.layer
+        if origin and owner and owner.on_gpu and mismatch.stray.device == CPU:
             self.report(
                 origin.site,
                 f"{origin.site.brief} is set after the module was moved: it {mismatch.summary}.",

@@ -48,7 +48,7 @@ class LoadWithoutMapLocation(Rule):
                 self._report(call.site, None)
             return
         checkpoint = call.get(0, "state_dict") if may_load_tensors(call) else None
-        if not (isinstance(checkpoint, Checkpoint)) or checkpoint.mapped:
+        if not isinstance(checkpoint, Checkpoint) or checkpoint.mapped:
             return
         site, saved = checkpoint.site, checkpoint.saved
         may_start_unseen = saved is None and self.it.world.process_group is None

@@ -8,7 +8,7 @@ from drygpu.lint.flow.distributed import on_default_group
 from drygpu.lint.flow.events import Collective
 from drygpu.lint.flow.modules import DP
 from drygpu.lint.flow.placed import Module, tensors_in
-from drygpu.lint.questions import is_one_process, sees_one_gpu, uses_nccl
+from drygpu.lint.questions import needs_gpu_per_rank
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import SourceNode
 
@@ -42,11 +42,8 @@ class MissingSetDevice(Rule):
     def on_collective(self, collective: Collective) -> None:
         if collective.call is None or not on_default_group(collective):
             return
-        if (
-            collective.name in OBJECT_COLLECTIVES
-            and "device" not in collective.call.kwargs
-            and self.it.world.current_device is FIRST
-        ):
+        uses_current_device = collective.name in OBJECT_COLLECTIVES and "device" not in collective.call.kwargs
+        if uses_current_device and self.it.world.current_device is FIRST:
             self._report(f"{collective.name} goes through", collective.site, None)
         for tensor in tensors_in(*collective.call.values):
             if tensor.device is FIRST and tensor.origin:
@@ -59,11 +56,7 @@ class MissingSetDevice(Rule):
 
     def _report(self, what: str, crash: SourceNode, placed: SourceNode | None) -> None:
         started = self.it.world.process_group
-        if (
-            isinstance(started, SourceNode)
-            and uses_nccl(self.it)
-            and not (sees_one_gpu(self.it) or is_one_process(self.it))
-        ):
+        if isinstance(started, SourceNode) and needs_gpu_per_rank(self.it):
             self.report(
                 started,
                 f"No rank has called torch.cuda.set_device, so {what} cuda:0 on all of them.",

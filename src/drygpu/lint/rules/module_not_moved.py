@@ -47,19 +47,11 @@ class ModuleNotMoved(Rule):
     )
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        layer, origin = mismatch.stray, mismatch.origin
-        if origin and origin.how == "weight" and isinstance(origin.receiver, Module) and origin.receiver.device == CPU:
-            layer = origin.receiver
-        if not isinstance(layer, Module) or layer.is_late or moved_to_none(mismatch):
+        layer = mismatch.layer
+        if layer is None or (mismatch.origin and layer.device != CPU) or layer.is_late or moved_to_none(mismatch):
             return
-        whole = next(
-            (
-                module
-                for module in self.it.calling
-                if module.device == CPU and module.type != EITHER and layer in module.tree()
-            ),
-            layer,
-        )
+        on_cpu = (module for module in self.it.calling if module.device == CPU and module.type != EITHER)
+        whole = next((module for module in on_cpu if layer in module.tree()), layer)
         running = [frame.function for frame in self.it.frames if frame.function]
         made_late = any(each.receiver in self.it.calling and each.site == whole.site.function() for each in running)
         self.report(
@@ -75,9 +67,8 @@ class ModuleNotMoved(Rule):
     def on_wrap(self, wrapper: Module, inner: Module) -> None:
         if wrapper.type == DDP and wrapper.scatters and wrapper.first_device and _is_still_on_cpu(inner):
             message = "DistributedDataParallel is given device_ids, but the module is still on the CPU."
-            self.report(
-                wrapper.site, message, "Move the module with .to(device) before wrapping it.", crash=wrapper.site
-            )
+            fix = "Move the module with .to(device) before wrapping it."
+            self.report(wrapper.site, message, fix, crash=wrapper.site)
             relocate(self.it, wrapper, wrapper.first_device, None)
 
     def on_forward(self, event: Forward) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from drygpu.lint.flow.definitions import Function
 from drygpu.lint.flow.events import Call, Mismatch
-from drygpu.lint.questions import is_guarded_by, moved_to_none
+from drygpu.lint.questions import inside_device_call, is_guarded_by, moved_to_none
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import SourceNode, last_name
+from drygpu.lint.source import SourceNode, last_name, targets_of
 
 
 class MoveToNone(Rule):
@@ -59,7 +59,6 @@ class MoveToNone(Rule):
         self._checked: set[tuple[SourceNode, str]] = set()
 
     def on_function(self, function: Function) -> None:
-        signature = function.node.args
         if not function.site.mentions(r"\.to\("):
             return
         text = function.site.lines
@@ -67,7 +66,7 @@ class MoveToNone(Rule):
             tested = re.search(
                 rf"\b{name} (or|else|is|==|!=)\b|\bif (not )?{name}\b|(?<!to)(?<!device)\({name}\)", text
             )
-            if tested and name in _optional(signature):
+            if tested and name in _optional(function.node.args):
                 self._check(function.site, name)
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
@@ -93,21 +92,20 @@ class MoveToNone(Rule):
         resolved = next((node for node in nodes if _resolves(function.at(node), name)), None)
         if resolved is None:
             return
-        target = function.at(resolved.targets[0] if isinstance(resolved, ast.Assign) else resolved.target)
+        target = function.at(targets_of(resolved)[0])
         for call in nodes:
             if not (isinstance(call, ast.Call) and last_name(call) == "to"):
                 continue
             given = [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "device")]
-            if given and ast.unparse(given[0]) == name:
-                site = function.at(call)
-                if not is_guarded_by(site, rf"(?<![.\w]){name}\b"):
-                    self.report(
-                        site,
-                        f"{name} may be None, and then {site.brief} moves nothing. The device in use is {target.code}.",
-                        f"Move to {target.code}.",
-                        related={"the device is chosen here": target},
-                        group=target,
-                    )
+            site = function.at(call)
+            if given and ast.unparse(given[0]) == name and not is_guarded_by(site, rf"(?<![.\w]){name}\b"):
+                self.report(
+                    site,
+                    f"{name} may be None, and then {site.brief} moves nothing. The device in use is {target.code}.",
+                    f"Move to {target.code}.",
+                    related={"the device is chosen here": target},
+                    group=target,
+                )
 
 
 def _optional(signature: ast.arguments) -> set[str]:
@@ -125,11 +123,9 @@ def _resolves(site: SourceNode, name: str) -> bool:
     node = site.node
     if not isinstance(node, (ast.Assign, ast.AnnAssign)) or node.value is None:
         return False
-    target, value = node.targets[0] if isinstance(node, ast.Assign) else node.target, node.value
+    target, value = targets_of(node)[0], inside_device_call(node.value)
     if not (isinstance(target, (ast.Name, ast.Attribute)) and re.search("dev|gpu|target", last_name(target))):
         return False
-    while isinstance(value, ast.Call) and last_name(value) == "device" and value.args:
-        value = value.args[0]
     asks = rf"(not )?{name}( (is|is not|==|!=) None)?"
     if isinstance(value, ast.BoolOp):
         return isinstance(value.op, ast.Or) and ast.unparse(value.values[0]) == name
@@ -139,4 +135,4 @@ def _resolves(site: SourceNode, name: str) -> bool:
     if isinstance(value, ast.Call) and re.search("(resolve|pick|choose|select|default|get)_?device", last_name(value)):
         return name in map(ast.unparse, value.args)
     is_fallback = name not in ast.unparse(value) and getattr(value, "value", 0) is not None
-    return is_fallback and any(re.fullmatch(asks, ast.unparse(outer.node.test)) for outer in site.conditions()[:1])
+    return is_fallback and any(re.fullmatch(asks, test) for test in site.tests()[:1])

@@ -79,15 +79,12 @@ class MustBeOnCpu(Rule):
         if isinstance(value, Checkpoint):
             device, placed = value.onto, value.site
         elif isinstance(value, Tensor) and (value.evidence > GUESS or call.name == ".numpy"):
-            device, placed = value.device, value.origin.site if value.origin else None
+            device, placed = value.device, value.placed_at
         else:
             return
-        if (
-            node is None
-            or not (device and device.is_gpu)
-            or device.is_borrowed
-            or is_guarded_by(call.site, f"cpu|{DEVICE_WORDS}")
-        ):
+        if not (node and device and device.is_gpu) or device.is_borrowed:
+            return
+        if is_guarded_by(call.site, f"cpu|{DEVICE_WORDS}"):
             return
         subject = call.site.at(node)
         is_atom = isinstance(node, (ast.Name, ast.Attribute, ast.Call, ast.Subscript)) or node is call.subject.node

@@ -59,13 +59,8 @@ class NondeterministicOperator(Rule):
 
     def _record(self, call: Call, site: SourceNode) -> None:
         given = call.get(0)
-        if (
-            isinstance(given, Tensor)
-            and given.device
-            and given.device.is_gpu
-            and self.it.world.grad is TRUE
-            and (given.marked("leaf") or (given.origin and given.origin.how == "layer"))
-        ):
+        needs_grad = isinstance(given, Tensor) and given.on_gpu and (given.marked("leaf") or given.comes_from("layer"))
+        if needs_grad and self.it.world.grad is TRUE:
             self._recorded.append(site)
 
 

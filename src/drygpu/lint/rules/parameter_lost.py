@@ -57,7 +57,7 @@ class ParameterLost(Rule):
         if not (isinstance(made, Tensor) and made.role == "parameter" and made.site and isinstance(moved, Tensor)):
             return
         creation = made.site.node
-        if last_name(creation) != "Parameter" or made.device == moved.device or not (moved.on_gpu):
+        if last_name(creation) != "Parameter" or made.device == moved.device or not moved.on_gpu:
             return
         parent = call.site.ancestors()[0]
         is_kept = isinstance(parent, (ast.Assign, ast.AnnAssign))
@@ -65,10 +65,8 @@ class ParameterLost(Rule):
         kept_in_init = is_kept and getattr(call.site.enclosing(ast.FunctionDef), "name", "") == "__init__"
         if kept_in_init and not direct:  # unless the parameter itself is kept too
             is_same_place = call.subject.code in map(ast.unparse, getattr(parent, "targets", ()))
-            is_local = isinstance(call.subject.node, ast.Name) and not call.site.function().mentions(
-                rf"(?m)= {call.subject.code} *$"
-            )
-            kept_in_init = is_local or is_same_place
+            is_also_stored = call.site.function().mentions(rf"(?m)= {re.escape(call.subject.code)} *$")
+            kept_in_init = is_same_place or (isinstance(call.subject.node, ast.Name) and not is_also_stored)
         if not (direct or kept_in_init) or re.search(r"requires_grad=False|, False\)$", made.site.code):
             return
         self.report(

@@ -43,9 +43,8 @@ class ReplicaUsesOriginal(Rule):
     def on_use(self, lookup: Lookup) -> None:
         site, module, name = lookup
         used = module.attributes[name]
-        if not self.it.replicating or not (
-            (isinstance(used, Module) and used.has_weights()) or getattr(used, "role", None)
-        ):
+        has_weights = used.has_weights() if isinstance(used, Module) else getattr(used, "role", None)
+        if not (self.it.replicating and has_weights):
             return
         for frame in self.it.frames:
             function = frame.function

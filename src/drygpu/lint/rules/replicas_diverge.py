@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call, Collective, Divergence
-from drygpu.lint.flow.placed import Module, Tensor
+from drygpu.lint.flow.placed import Module
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import SourceNode
 
@@ -51,7 +51,7 @@ class ReplicasDiverge(Rule):
         if call.name == ".load_state_dict" and isinstance(call.receiver, Module) and (wrapper := call.receiver.ddp):
             self._loaded.append((wrapper, call.site))
             self._one_sided.pop(wrapper, None)
-        for step in call.receiver.graph if isinstance(call.receiver, Tensor) else ():
+        for step in call.graph:
             if site := self._one_sided.get(step.module):
                 self.report(
                     site,

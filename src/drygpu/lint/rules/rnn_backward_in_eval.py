@@ -35,8 +35,8 @@ class RnnBackwardInEval(Rule):
     def on_call(self, call: Call) -> None:
         for loss in tensors_in(call.receiver, *call.args[:1]):
             for step in loss.graph:
-                on_gpu = step.module.on_gpu
-                if step.eval_site and step.module.type in RECURRENT and on_gpu and not _may_avoid_cudnn(call.site):
+                is_rnn_on_gpu = step.module.type in RECURRENT and step.module.on_gpu
+                if step.eval_site and is_rnn_on_gpu and not _may_avoid_cudnn(call.site):
                     self.report(
                         step.eval_site,
                         f"{step.eval_site.brief} is still in force when the {step.module.name} runs for a backward "

@@ -60,17 +60,13 @@ class SendRecvDeadlock(Rule):
         places = (*(each.site for each in exchanges), *self.it.callers())
         is_tested = any(is_guarded_by(place, "^(?!__name__)") for place in places)
         has_left = self._ranks_differ or any(frame.divergences for frame in self.it.frames)
-        if (
-            not (is_tested or has_left)
-            and is_distributed(self.it)
-            and not collective.site.source.mentions(r"Process\(")
-        ):
+        if not (is_tested or has_left or collective.site.source.mentions(r"Process\(")) and is_distributed(self.it):
             self._report(exchanges[0].site, exchanges[0].site)
 
     def on_divergence(self, divergence: Divergence) -> None:
         self._ranks_differ = True
         first, second = ([collective.name for collective in side] for side in divergence.sides)
-        is_whole_choice = not any(divergence.exits) and len(divergence.site.conditions()) == 0
+        is_whole_choice = not any(divergence.exits) and not divergence.site.conditions()
         nested = any(len(collective.site.conditions()) > 1 for side in divergence.sides for collective in side)
         if first == second == ["recv", "send"] and is_whole_choice and not nested:
             self._report(divergence.site, divergence.sides[0][0].site)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from drygpu.lint.flow.events import Collective, Divergence
+from drygpu.lint.flow.events import Collective, Divergence, first_for_everyone
 from drygpu.lint.questions import one_sided
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import SourceNode
@@ -40,7 +40,7 @@ class UnevenSteps(Rule):
     )
 
     def on_uneven_loop(self, loop: SourceNode, collectives: list[Collective]) -> None:
-        for collective in [collective for collective in collectives if collective.everyone][:1]:
+        if collective := first_for_everyone(collectives):
             self.report(
                 loop,
                 f"The number of passes depends on the rank, and each pass has {collective.name}.",
@@ -50,11 +50,11 @@ class UnevenSteps(Rule):
 
     def on_divergence(self, divergence: Divergence) -> None:
         if divergence.condition.varies == "data" and (unmatched := one_sided(divergence)):
-            test = divergence.site.at(divergence.site.node.test)
+            collective, _ = unmatched
             self.report(
                 divergence.site,
-                f"`{test.brief}` depends on each rank's own data, so some ranks can miss {unmatched[0].name} while the "
-                "others wait in it.",
+                f"`{divergence.test.brief}` depends on each rank's own data, so some ranks can miss "
+                f"{collective.name} while the others wait in it.",
                 "Agree first: all_reduce the value, or broadcast the decision from one rank.",
-                crash=unmatched[0].site,
+                crash=collective.site,
             )

@@ -76,8 +76,6 @@ class UngatherableOutput(Rule):
                     "Pass total_length, the length of the padded input.",
                     crash=site,
                 )
-            elif tensor.device == CPU and tensor.origin:
-                message = (
-                    f"{tensor.origin.site.brief} leaves an output on the CPU, and DataParallel gathers only from GPUs."
-                )
-                self.report(tensor.origin.site, message, "Return it on the input's device.", crash=site)
+            elif tensor.device == CPU and (placed := tensor.placed_at):
+                message = f"{placed.brief} leaves an output on the CPU, and DataParallel gathers only from GPUs."
+                self.report(placed, message, "Return it on the input's device.", crash=site)

@@ -13,7 +13,7 @@ from drygpu.lint.flow.placed import CPU, Module, modules_in
 from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Sequence, leaves
 from drygpu.lint.repairs import Repair, is_seen_to_crash, spelling_of_nn, wrap
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import SourceNode
+from drygpu.lint.source import SourceNode, targets_of
 
 
 class UnregisteredModule(Rule):
@@ -96,20 +96,18 @@ class UnregisteredModule(Rule):
         # Layers that are moved by hand work, and then only an optimizer that misses them shows a fault.
         if not (has_weights and (left_behind or self._is_untrained(owner, name, layer))):
             return
-        container = owner.attributes[name]
+        container, called, is_error = owner.attributes[name], event.call.site, left_behind and not layer.built
         plain, proper = ("dict", "ModuleDict") if isinstance(container, Mapping) else ("list", "ModuleList")
         self.report(
             site,
             f"self.{name} is a plain {plain}, so .to(), parameters() and state_dict() miss the layers in it.",
             f"Hold them in nn.{proper}.",
-            crash=event.call.site if left_behind else None,
-            related={"a layer is called here": None if left_behind else event.call.site},
-            severity="error" if left_behind and not layer.built else "warning",
+            crash=called if left_behind else None,
+            related={"a layer is called here": None if left_behind else called},
+            severity="error" if is_error else "warning",
             group=_class_around(site),
             explains=[layer.noted("moved"), layer.site],
-            repair=_wrapped(site, container, proper)
-            if left_behind and not layer.built and is_seen_to_crash(self.it, event.call.site)
-            else None,
+            repair=_wrapped(site, container, proper) if is_error and is_seen_to_crash(self.it, called) else None,
         )
         if left_behind:
             relocate(self.it, layer, owner.device, None)  # go on as if it were mended, so that one bug is one finding
@@ -139,7 +137,7 @@ def _wrapped(site: SourceNode, container: Mapping | Sequence, proper: str) -> Re
     items = container.entries.values() if isinstance(container, Mapping) else container.row.items
     keys = container.entries if isinstance(container, Mapping) else ()
     fits = all(isinstance(item, Module) for item in items) and all(isinstance(key, str) for key in keys)
-    if not (nn and fits and site.node in getattr(statement, "targets", [getattr(statement, "target", None)])):
+    if not (nn and fits and site.node in targets_of(statement)):
         return None
     if isinstance(statement.value, ast.Tuple) and "= (" not in site.lines:
         return None

@@ -8,7 +8,7 @@ from collections import Counter
 from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import DDP
 from drygpu.lint.flow.names import lineage
-from drygpu.lint.flow.placed import Module, Tensor
+from drygpu.lint.flow.placed import Module
 from drygpu.lint.rule import Clean, Faulty, Rule
 from drygpu.lint.source import SourceNode
 
@@ -55,12 +55,9 @@ class UnusedParameter(Rule):
     )
 
     def on_call(self, call: Call) -> None:
-        for step in call.receiver.graph if isinstance(call.receiver, Tensor) and self.it.loops else ():
-            made = step.module.made
-            if step.module.type == DDP and not (
-                made.open or {"find_unused_parameters", "static_graph"} & made.kwargs.keys()
-            ):
-                self._judge(step.module, call.site)
+        for wrapper in (step.module for step in call.graph if self.it.loops and step.module.type == DDP):
+            if not (wrapper.made.open or {"find_unused_parameters", "static_graph"} & wrapper.made.kwargs.keys()):
+                self._judge(wrapper, call.site)
 
     def _judge(self, wrapper: Module, backward: SourceNode) -> None:
         tree = wrapper.tree()
@@ -71,9 +68,7 @@ class UnusedParameter(Rule):
         holders = Counter(child for part in tree for child in part.children())
         for part in tree:
             # Only a class whose whole text is here: a base class might use the layer.
-            is_whole = (
-                part.cls is not None and not part.opaque and lineage(self.it, part.cls)[1:] == ["torch.nn.Module"]
-            )
+            is_whole = part.cls and not part.opaque and lineage(self.it, part.cls)[1:] == ["torch.nn.Module"]
             for name, layer in part.attributes.items() if is_whole else ():
                 is_layer = isinstance(layer, Module) and layer.weighted and holders[layer] == 1
                 if is_layer and sum(counts[name] for counts in words) == 1:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 import re
 
 from drygpu.idioms import RANK_WORDS
 from drygpu.lint.flow.events import Assignment, Lookup
-from drygpu.lint.flow.modules import APEX, DDP, DP
+from drygpu.lint.flow.modules import DP, PLAIN_WRAPPERS
 from drygpu.lint.flow.names import member
 from drygpu.lint.flow.placed import Module
 from drygpu.lint.questions import handles_both_cases
@@ -54,7 +53,7 @@ class WrapperAttribute(Rule):
 
     def on_assignment(self, event: Assignment) -> None:
         site, wrapper, name, value, _ = event
-        inner = wrapper.inner if wrapper.type in (DP, DDP, APEX) else None
+        inner = wrapper.inner if wrapper.type in PLAIN_WRAPPERS else None
         replaces = inner is not None and (inner.opaque or name in inner.attributes) and name not in ("", "module")
         if replaces and isinstance(value, Module) and not handles_both_cases(site):
             self.report(
@@ -69,7 +68,7 @@ class WrapperAttribute(Rule):
     def on_missing_attribute(self, lookup: Lookup) -> None:
         site, wrapper, name = lookup
         forwards = wrapper.cls is not None and member(self.it, wrapper.cls, "__getattr__") is not None
-        if wrapper.type not in (DP, DDP, APEX) or forwards or name.startswith(("_", "register_")):
+        if wrapper.type not in PLAIN_WRAPPERS or forwards or name.startswith(("_", "register_")):
             return
         if (name in _WRAPPER_ATTRIBUTES and (name, wrapper.type) != ("device", DP)) or handles_both_cases(site):
             return
@@ -88,5 +87,4 @@ class WrapperAttribute(Rule):
 
 def _is_under_setting(site: SourceNode) -> bool:
     """Whether the node is under a test of a setting, as opposed to one of the rank, the machine or the progress."""
-    tests = (ast.unparse(choice.node.test) for choice in site.conditions())
-    return any(not re.search(rf"__main__|{RANK_WORDS}|%|best|is_available|device_count", test) for test in tests)
+    return any(not re.search(rf"__main__|{RANK_WORDS}|%|best|is_available|device_count", test) for test in site.tests())

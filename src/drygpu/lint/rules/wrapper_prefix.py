@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.modules import APEX, DDP, DP
+from drygpu.lint.flow.modules import PLAIN_WRAPPERS
 from drygpu.lint.flow.objects import Checkpoint, StateDict
 from drygpu.lint.flow.placed import Module
 from drygpu.lint.flow.values import UNKNOWN, leaves
@@ -101,4 +101,4 @@ class WrapperPrefix(Rule):
 
 
 def _adds_prefix(module: Module) -> bool:
-    return module.type in (DP, DDP, APEX)
+    return module.type in PLAIN_WRAPPERS
