@@ -53,7 +53,7 @@ OTHER_RANK_NAMES = (
 # Libraries' decorators that run a function on one rank only.
 ON_ONE_RANK = frozenset({"rank_zero_only", "master_only", "on_main_process", "on_local_main_process"})
 
-# The collectives after which every rank holds the same value, and those whose ranks all pass like tensors.
+# The collectives after which every rank holds the same value, and those to which all ranks pass tensors of one shape.
 AGREEING_COLLECTIVES = frozenset("all_reduce broadcast all_gather all_gather_object broadcast_object_list".split())
 SYMMETRIC_COLLECTIVES = frozenset("all_reduce reduce all_gather gather reduce_scatter broadcast".split())
 
@@ -77,7 +77,8 @@ CHECKPOINT_COLLECTIVES = {"checkpoint.save", "checkpoint.load", "checkpoint.asyn
 FRAMEWORK_COLLECTIVES = frozenset({"wait_for_everyone", "gather_for_metrics", "barrier", "all_gather", "all_reduce"})
 COLLECTIVE_WORDS = re.compile(r"reduce|gather|broadcast|sync|barrier")  # in the name of a function that may make one
 
-# The checker has no run to confirm a guess, so it trusts fewer names than those above: `is_zero3` is about no rank.
+# The checker has no run to confirm a guess, so it trusts fewer names than the diagnosis does with the patterns above,
+# which also match a name such as `is_zero3`. None means that the rank may be global or local.
 RANK_NAMES: dict[str, Literal["global", "local"] | None] = {
     "rank": None,
     **dict.fromkeys(("global_rank", "world_rank", "process_index"), "global"),
@@ -97,7 +98,7 @@ GPU_SWITCHES |= dict.fromkeys(("no_cuda", "use_cpu", "no_gpu"), False)
 DEVICE_TYPES = ("cpu", "cuda", "mps")
 GPU_TEMPLATES = ("cuda:", "cuda:%d", "cuda:%s", "cuda:%i")  # `+` or `%` puts the GPU's number into them
 
-# Patterns to search code for: it asks about the rank, asks about the device, may move something, may use a GPU.
+# Patterns for code that asks about the rank, asks about the device, may move something, or may use a GPU.
 RANK_WORDS = r"rank|main(?!__)|master|zero"
 DEVICE_WORDS = r"cuda|gpu|device"
 MAY_MOVE = rf"{DEVICE_WORDS}|\.to\("

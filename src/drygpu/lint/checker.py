@@ -54,7 +54,7 @@ def check(
     forget_files()
     outcomes = _check_files(paths, contents, Usage(), jobs)
     checked = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, _Checked)}
-    # A problem may rest on a guess about a class, which a program in another file has now settled.
+    # A class was checked on a guess about its use. Where another file shows the real use, check it again.
     usage = _usage({path: outcome.walked for path, outcome in checked.items()})
     doubtful = [
         path
@@ -81,6 +81,7 @@ def _check_files(
 ) -> dict[Path, _Checked | Unreadable]:
     check_file = functools.partial(_check_file, contents=contents, usage=usage)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A worker has to parse the shared imports for itself, so one is started only for two batches or more.
     jobs = min(jobs or min(cores, _MAX_JOBS), len(paths) // (2 * FILES_PER_BATCH))
     if jobs <= 1:
         return {path: check_file(path) for path in paths}
@@ -138,7 +139,7 @@ def _wanted(
         config = config_for(problem.path)
         return config is not None and bool(config.keep([problem.finding], suppressions_of))
 
-    # Of several accounts of one line the gravest is kept, whichever file was walked first.
+    # If several walks report one line, an error is kept rather than a warning, whichever file was walked first.
     unique: dict[tuple[Site, str], Problem] = {}
     for problem in sorted(filter(is_on, problems), key=_order):
         unique.setdefault((problem.place, problem.finding.kind), problem)

@@ -79,7 +79,7 @@ def _spec(lines: tuple[str, ...]) -> GitIgnoreSpec:
 
 
 def _ignored(path: Path, is_folder: bool, layers: Patterns) -> bool:
-    for folder, spec in reversed(layers):  # the nearest one with an opinion decides
+    for folder, spec in reversed(layers):  # the nearest list with a matching pattern decides
         if path.is_relative_to(folder):
             verdict = spec.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
             if verdict is not None:

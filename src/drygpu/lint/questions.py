@@ -1,4 +1,4 @@
-"""Questions that several rules ask."""
+"""Questions about the program that several rules ask."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def is_model_input(it: Interpreter, mismatch: Mismatch) -> bool:
 
 
 def is_guarded_by(site: SourceNode, pattern: str) -> bool:
-    """Whether the test of an `if` around the node mentions something."""
+    """Whether the test of an `if` around the node matches the pattern, in any case."""
     return any(re.search(pattern, test, re.IGNORECASE) for test in site.tests())
 
 

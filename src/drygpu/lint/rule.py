@@ -28,14 +28,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 """
-# What examples on several ranks go on with.
+# An example with `on_ranks` continues with these.
 ON_RANKS = """
 local_rank = int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(local_rank)
 dist.init_process_group("nccl")
 rank, device = dist.get_rank(), torch.device("cuda", local_rank)
 """
-_SHORT_TRY = 3  # statements; a longer `try` guards against anything, and not against this failure
+_SHORT_TRY = 3  # statements; a longer `try` is taken to be a general safeguard that does not expect this failure
 _EXPECTING = ("raises", "assertRaises", "assertRaisesRegex", "suppress")
 
 

@@ -17,8 +17,8 @@ from drygpu.findings import Location
 from drygpu.lint.notebook import Notebook, NotebookError
 from drygpu.protocol.site import Site
 
-MAX_CODE_BYTES = 2 << 20
-MAX_NOTEBOOK_BYTES = 64 << 20  # mostly pictures
+MAX_CODE_BYTES = 2 << 20  # bounds the time and memory that one file, perhaps a generated one, can take
+MAX_NOTEBOOK_BYTES = 64 << 20  # most of a large notebook is pictures, which are not parsed as code
 _STRING = r"""(?P<quote>\"\"\"|'''|"|')[^"'\\]*(?:(?:\\[\s\S]|(?!(?P=quote))["'])[^"'\\]*)*(?P=quote)"""
 _STRING_OR_COMMENT = re.compile(f"#.*|{_STRING}")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -52,7 +52,7 @@ class Source:
             raise Unreadable(path, f"it has more than {MAX_CODE_BYTES >> 20} MiB of code")
 
     def __reduce__(self) -> tuple[type[Source], tuple[Path, bytes]]:
-        return Source, (self.path, self.content)  # a worker parses it again sooner than it would unpickle the tree
+        return Source, (self.path, self.content)  # parsing it again is faster than unpickling its tree
 
     @staticmethod
     def read(path: Path) -> Source:
@@ -109,7 +109,7 @@ class Source:
 
 
 class SourceNode(NamedTuple):
-    """A node, with the file that it is in."""
+    """A node of the syntax tree, with the file that it is in. Variables call it a site."""
 
     source: Source
     node: Any

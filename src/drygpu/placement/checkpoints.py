@@ -20,7 +20,7 @@ M = TypeVar("M", bound=nn.Module)
 
 _MISSING, _UNEXPECTED, _MISSHAPEN = "missing from the checkpoint", "not in the model", "of another shape"
 _LOADING_METHODS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
-_LISTED = 3
+_LISTED = 3  # names of each fault in a message, since a wrong checkpoint can differ in every key
 
 
 class CheckpointMismatch(RuntimeError):

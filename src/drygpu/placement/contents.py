@@ -31,10 +31,10 @@ IMMUTABLE = (tuple, frozenset, types.MappingProxyType)
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device})
 
 _IMMUTABLE_TYPE_FLAG = 1 << 8  # set on the types that Python defines in C
-# These lead to the whole program, and hold nobody's batch or weights.
+# These are not searched: they refer to the whole program, and hold no batch or weights of their own.
 _MACHINERY = (type, types.ModuleType, types.FrameType, logging.Logger, logging.Handler, threading.Thread, io.IOBase)
 _TORCH_MACHINERY = ("torch._", "torch.distributed.", "torch.export.", "torch.fx.graph", "torch.fx.node", "torch.jit.")
-# Other threads and processes use these, or they are known by identity.
+# These are neither copied nor changed: other threads and processes use them, or they are compared by identity.
 _SHARED = (Dataset, DataLoader, queue.Queue, queue.SimpleQueue, enum.Enum)
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 

@@ -24,7 +24,7 @@ from drygpu.placement.contents import Part, is_a
 T = TypeVar("T")
 
 _CONTAINERS = (MutableMapping, list, deque, set, frozenset, tuple, types.MappingProxyType, types.SimpleNamespace)
-_LISTED = 5
+_LISTED = 5  # tensors that a warning names, to keep it short
 
 
 class NotMovedWarning(UserWarning):
@@ -229,7 +229,7 @@ def _has_to_method(obj: Any) -> bool:
 
 
 def _moves_itself(obj: Any) -> bool:
-    """Whether this is a library's own kind of batch."""
+    """Whether it has a `.to()` of its own and is no plain container, like a library's batch object."""
     return _has_to_method(obj) and not _is_container(obj)
 
 
@@ -250,7 +250,7 @@ def _parts_to_move(path: str, obj: Any) -> list[Part]:
 
 
 def _parts_out_of_reach(path: str, obj: Any) -> list[Part]:
-    """What `obj` has or gives out, and `place` does not replace."""
+    """What `obj` holds or hands out in places that `place` does not write to."""
     if is_a(obj, nn.Module):  # whose own `.to()` decides about these
         return [(f"{path}.{name}", tensor) for name, tensor in contents.own_tensors(obj)]
     base = contents.storage(obj)

@@ -92,6 +92,6 @@ def _by_bare_path(paths: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _without_wrappers(paths: list[str], metadata: Mapping[str, Any], count: int) -> list[str]:
-    """`count` of the paths. The outer ones go first, and among them those with no metadata of their own."""
+    """Keep `count` of the paths. Outer ones are dropped, starting with those that have only a wrapper's metadata."""
     surplus = sorted(paths[:-1], key=lambda path: metadata[path] != _WRAPPER_METADATA)[: len(paths) - count]
     return [path for path in paths if path not in surplus]

@@ -197,7 +197,7 @@ def _size(function: SourceNode) -> int:
 
 
 def _may_follow(it: Interpreter, function: Function, call: Call) -> bool:
-    """Whether the limits allow a call to be followed. If they do not, the user is told."""
+    """Whether the limits allow a call to be followed. A limit that loses something is recorded for the report."""
     if any(frame.function and frame.function.node is function.node for frame in it.frames):
         return False  # recursion: its body is being walked already
     visits = it.visits.get(function.node, 0)
@@ -208,7 +208,7 @@ def _may_follow(it: Interpreter, function: Function, call: Call) -> bool:
     elif it.deep or (
         it.budget > 0
         and len(it.frames) <= _SHALLOW_CALLS
-        and visits < 2
+        and visits < 2  # a limit for each function, so that one helper cannot use up the budget
         and (function.scope.source is it.frames[0].scope.source or function.site.cached(_size) <= _HELPER_STATEMENTS)
     ):
         return True

@@ -92,7 +92,7 @@ def item(it: Interpreter, container: Value, key: Value, node: ast.Subscript) -> 
 
 
 def _any_entry(it: Interpreter, mapping: Mapping) -> Value:
-    """Any class of a registry may be the one that a constructor is asked for, so checking the first is sound."""
+    """The entry under an unknown key. A constructor may pick any class of a registry, so the first one is checked."""
     entries = list(mapping.entries.values())
     is_registry = entries and it.is_constructing and all(isinstance(entry, (Class, External)) for entry in entries)
     return entries[0] if is_registry else join_all(entries)

@@ -19,6 +19,7 @@ from drygpu.lint.flow.placed import CPU, Device, Object, Tensor, tensors_in
 from drygpu.lint.flow.values import UNKNOWN, Const, Row, Unknown, Value, clock, constant, unknown
 from drygpu.lint.source import SourceNode, statements_in, targets_of
 
+# The context managers that are known to leave autograd and autocast as they are.
 _KEEPS_GRAD = re.compile(r"open|tqdm|Temporary|record_function|profile|stream|state_dict_type")
 
 
@@ -69,7 +70,7 @@ def _rejoin(it: Interpreter, first: Attempt, second: Attempt, since: int) -> Exi
             it.apply(other_changes.values())
             return other_exit
         if exit == "return" and other_exit != "return":
-            # Its variables end with it, but the caller sees what it did to objects.
+            # The side that returns leaves no local variables behind, but the caller sees what it did to objects.
             names = it.frame.scope.names
             for place in [place for place, change in changes.items() if change.slots is names]:
                 del changes[place]
@@ -134,7 +135,7 @@ def loop(it: Interpreter, node: ast.For | ast.AsyncFor | ast.While) -> Exit:
 
 
 def _repeat(it: Interpreter, node: Any, row: Row) -> None:
-    """The body stands for every pass. It is taken to run at least once, or there would be nothing to check."""
+    """Walk a loop's body once for all of its passes. The loop is assumed to run at least once."""
     names = it.frame.scope.names
     assigned = set(_assigned(node.body))
     changing = [name for name in assigned if isinstance(names.get(name), Const)]
@@ -144,7 +145,8 @@ def _repeat(it: Interpreter, node: Any, row: Row) -> None:
     changes = it.attempt(lambda: _iterate(it, node, containers.element(row))).changes.values()
     it.apply(changes)
     if it.deep and len(it.loops) <= 2 and any(change.key == "eval" and change.value for change in changes):
-        _iterate(it, node, containers.element(row))  # a second pass starts in the mode that the first one left
+        # A second pass starts in the eval mode that the first one left. Each level of nesting would double the work.
+        _iterate(it, node, containers.element(row))
     for name in changing:
         if isinstance(names.get(name), Const):
             bind(it, name, UNKNOWN)

@@ -12,7 +12,7 @@ from drygpu.lint.source import SourceNode
 
 _ADAPTER = "(?i:lora|adapter|peft)"
 _TAKES_SIZES = rf"Linear|Conv\dd|Embedding|zeros|ones|empty|randn?|\w*{_ADAPTER}\w*"
-_POSITIVE = r"""\brank(?:["']:|(?:: *int)? *=) *[1-9]"""  # a default or a setting; a process's would be 0 or -1
+_POSITIVE = r"""\brank(?:["']:|(?:: *int)? *=) *[1-9]"""  # a process's rank would default to 0 or -1
 _OPTION = rf"""["']--rank["']|dest=["']rank["']|{_POSITIVE}"""
 _PICKS_PROCESS = (
     r"""\brank["'\]]* *([=!]=|%|(not )?in\b)|not [\w.]*rank\b|(\.to|cuda|device|device_ids)\W+[\w.]*rank\b"""

@@ -12,11 +12,11 @@ from drygpu.lint.flow.values import Const, Rank, Unknown, Value
 from drygpu.lint.source import SourceNode, last_name
 
 CURRENT = Device("cuda", "current")
-FIRST = Device("cuda", 0)
+FIRST = Device("cuda", 0)  # the current device until the program sets one; `is` tells it from a written "cuda:0"
 
 
 def as_device(it: Interpreter, value: Value | None, node: ast.AST | None, *, sure: bool = True) -> Device | None:
-    """The device that a value names. Unless it is `sure` to be one, an unknown value has to be called like one."""
+    """The device that a value names. Without `sure`, an unknown value counts only if its name suggests a device."""
     if isinstance(value, Device):
         return value
     if isinstance(value, Tensor):

@@ -38,6 +38,7 @@ def function(it: Interpreter, name: str, call: Call) -> Value:
     if name == "init_process_group":
         is_local = getattr(call.kwargs.get("rank"), "scope", None) == "local"
         it.remember(process_group=call.site, backend=call.get(0, "backend") or UNKNOWN, rank_is_local=is_local)
+        # If the walk's first function starts the group, it is taken to be the program's entry, with no GPU chosen yet.
         if not it.world.current_device and len(it.frames) == 2 and not call.site.source.mentions("set_device"):
             it.remember(current_device=FIRST)
         return NONE

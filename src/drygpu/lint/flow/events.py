@@ -117,7 +117,7 @@ class Lookup(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """An operation that every rank of a group has to join. Sends and receives are not `everyone`'s."""
+    """A collective, a send or a receive. `everyone` means that all ranks of the job are known to have to join it."""
 
     name: str
     site: SourceNode

@@ -38,7 +38,8 @@ from drygpu.lint.flow.values import (
 )
 from drygpu.lint.source import SourceNode, last_name
 
-MAX_UNROLLED = 4  # a loop over no more items than this is followed item by item; nested loops multiply
+MAX_UNROLLED = 4  # the most items of a loop that are walked one by one; it is small because nested loops multiply
+_MAX_WRITTEN_ITEMS = 4 * MAX_ITEMS  # of a list or dict that is written out; it bounds the work on long tables
 
 
 def condition(it: Interpreter, node: ast.expr) -> tuple[Value, bool | None]:
@@ -226,7 +227,7 @@ def _sequence(it: Interpreter, node: ast.List | ast.Tuple | ast.Set) -> Value:
             items.append(it.evaluate(element))
     if len(node.elts) > MAX_ITEMS:
         kept: list[Value] = [item for item in items if isinstance(item, (Module, Tensor))]
-        items = kept[: 4 * MAX_ITEMS] or [UNKNOWN]
+        items = kept[:_MAX_WRITTEN_ITEMS] or [UNKNOWN]
     return Sequence(tuple(items), exact)
 
 
@@ -240,7 +241,7 @@ def _dict(it: Interpreter, node: ast.Dict) -> Value:
         key, value = key_node and it.evaluate(key_node), it.evaluate(value_node)
         if key is None:
             entries |= value.entries if isinstance(value, Mapping) else dict.fromkeys((*entries, ...), UNKNOWN)
-        elif len(entries) < 4 * MAX_ITEMS:
+        elif len(entries) < _MAX_WRITTEN_ITEMS:
             entries[key.value if isinstance(key, Const) else ...] = value
         else:
             entries[...] = UNKNOWN

@@ -112,7 +112,7 @@ class Interpreter(ABC):
         self.uses_gpu = False  # on any branch, and in any process
         self.methods: set[str] = set()  # the names of the modules' methods that have run
         self.is_script = False  # the walk started at the top level of a file
-        self.alone = False  # a module class that no program uses is being checked, on the device HOME
+        self.alone = False  # the walk checks a module class that no program uses, on the device HOME
         self.world = World()
         self._epoch = 0
         self._trail: Changes = {}
@@ -177,11 +177,12 @@ class Interpreter(ABC):
         self.tell(f"call {call.name.partition('.')[0]}.*", call)
 
     def turn(self, choice: ast.AST, way: int) -> None:
-        """Note a way through a choice whose test is not known. It holds until the end of the block or attempt."""
+        """Record which side of an undecided test is being walked, until the end of the block or attempt."""
         if len(self.path) < _MAX_TURNS:
             self.path |= {Turn(self.site(choice), way)}
 
     def reach(self, node: ast.AST) -> None:
+        """Keep for this node the turns that were taken on every way to it so far."""
         before = self.project.reached.setdefault(node, self.path)
         if before is not self.path:
             self.project.reached[node] = before & self.path

@@ -12,11 +12,11 @@ from drygpu.lint.flow.placed import GUESS, Built, Device, Module, Tensor
 from drygpu.lint.flow.values import UNKNOWN, Const, Mapping, Rank, Row, Sequence, Unknown, Value, is_none, unknown
 
 EITHER = "either"  # the type of a module that stands for one of its children
-MAX_ITEMS = 16  # of a list that are kept apart; more would slow each join, and rarely differ
+MAX_ITEMS = 16  # how many items of a list are tracked one by one; more would slow each join, and rarely differ
 
 
 def join(one: Any, other: Any, since: int = 0) -> Any:
-    """`since` is the time when the paths split."""
+    """What holds for a value that is `one` or `other`. `since` is the `clock`'s time when the paths split."""
     if one is other:
         return one
     if not (isinstance(one, Value) and isinstance(other, Value)):
@@ -72,7 +72,7 @@ def _is_device(value: Value) -> bool:
 
 
 def _join_modules(one: Module, other: Module, since: int) -> Module:
-    """Wrapping on one path means that the program must cope with the wrapper; unwrapping on one path is coping."""
+    """If one path wraps the module, the wrapper is checked from here on. If one unwraps it, the plain module is."""
     for wrapper, plain in ((one, other), (other, one)):
         if wrapper.inner is plain:
             return wrapper if wrapper.state.born > since > 0 else plain

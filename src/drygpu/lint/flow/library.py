@@ -60,6 +60,7 @@ from drygpu.lint.flow.values import (
 from drygpu.lint.source import last_name
 
 LOADER = "torch.utils.data.DataLoader"
+# The packages that neither move a module nor choose a GPU.
 _NEVER_MOVE = frozenset({"numpy", "tqdm", "matplotlib", "sklearn", "scipy", "pandas", *sys.stdlib_module_names})
 _MODEL_FACTORY = re.compile(r"torchvision\.models\.(\w+\.)?(?!get_|list_|create_)[a-z]\w+$|timm\.create_model$")
 _PRETRAINED = re.compile(r"transformers\.\w*(Model|For[A-Z])\w*\.from_(pretrained|config)$")

@@ -51,7 +51,7 @@ _WEIGHTED = re.compile(
     r"torch\.nn\.(Lazy)?(Linear|Bilinear|Conv\w+|Embedding\w*|\w*BatchNorm\w*|(Layer|Group|RMS)Norm|PReLU"
     r"|(RNN|LSTM|GRU)(Cell)?|MultiheadAttention|Transformer\w*)$"
 )
-_LAYER_ALLOWANCE = 2000  # calls of layers past the budget: they cost little, and most faults show in one
+_LAYER_ALLOWANCE = 2000  # layers are still called this far past the budget: they cost little and show most faults
 _RETURNING_SELF = ("requires_grad_", "apply", "share_memory", "double", "float", "half", "bfloat16")
 _KEEPS_DEVICE = re.compile(r"_*(load_(checkpoint|state_dict|weights|pretrained\w*)|init_weights|freeze\w*)$")
 _BUILDS_MODEL = re.compile(r"(build|create|make|get|load)_(\w+_)?(model|backbone|teacher|net|network|encoder)$")
@@ -73,7 +73,7 @@ def opaque_module(it: Interpreter, site: SourceNode, device: Device | None) -> M
 
 
 def as_module(it: Interpreter, value: Value | None, site: SourceNode) -> Module | None:
-    """A value that is used as only a module can be, even though its making was not seen."""
+    """The module behind a value that the program uses as a module, even if its construction was not seen."""
     if value and value.known_module:
         return value.known_module
     if isinstance(value, Built):
@@ -89,7 +89,7 @@ def as_module(it: Interpreter, value: Value | None, site: SourceNode) -> Module 
 
 
 def built(it: Interpreter, call: Call, builder: Function | None = None) -> Value:
-    """The result of a call that says nothing about what it returns. In a constructor that is often a module."""
+    """The result of a call whose value is not known. In a constructor, or from a builder, it may be a module."""
     is_builder = it.is_constructing or _BUILDS_MODEL.search(last_name(call.site.node))
     if not is_builder or any(site.mentions(MAY_MOVE) for site in (call.site, builder and builder.site) if site):
         return UNKNOWN
@@ -103,7 +103,7 @@ def built(it: Interpreter, call: Call, builder: Function | None = None) -> Value
 
 
 def insert(it: Interpreter, owner: Value, layer: Module, site: SourceNode) -> None:
-    """Set a layer into a model, at a place that is not known."""
+    """Add a layer to a model, under a name that is not known."""
     model = owner.whole if isinstance(owner, Part) else as_module(it, owner, site)
     while model and (model.type == EITHER or model.type in WRAPPERS) and model.children():
         model = model.children()[0]
@@ -180,7 +180,7 @@ def place(it: Interpreter, call: Call) -> Value:
 
 
 def escape(it: Interpreter, values: list[Value]) -> None:
-    """Code that is not followed gets these values, and may move or switch the modules among them."""
+    """Forget the device, mode and dtype of the modules among values that are passed to code that is not followed."""
     for value in values:
         if isinstance(value, Tensor):
             value.varies = None  # it may be reduced in place

@@ -47,7 +47,7 @@ def bind(it: Interpreter, name: str, value: Value) -> None:
 
 
 def refine(it: Interpreter, node: ast.AST | None, value: Value) -> None:
-    """More has been learnt about what a variable, or an attribute of one, holds."""
+    """Replace what a variable, or an attribute of one, is known to hold, without telling the rules."""
     if isinstance(node, ast.Name):
         it.store(it.frame.scope.defining(node.id).names, node.id, value)
     elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
@@ -130,6 +130,7 @@ def set_attribute(it: Interpreter, owner: Object, name: str, value: Value, site:
 
 
 def _record_holder(container: Value, holder: Holder) -> None:
+    """Note on the contents of a plain list or dict which attribute of a module holds them."""
     for leaf in leaves(container):
         if isinstance(leaf, Tensor) and leaf.origin and not leaf.origin.holder:
             leaf.origin = leaf.origin._replace(holder=holder)

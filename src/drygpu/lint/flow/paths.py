@@ -40,7 +40,7 @@ def are_compatible(paths: Iterable[Path]) -> bool:
 
 
 def _claims(choice: SourceNode, way: int) -> list[_Claim]:
-    """What a turn says about the program's settings. It says nothing lasting about a variable that it then sets."""
+    """What a turn implies about the program's settings, apart from variables that the `if` itself assigns to."""
     changed = {last_name(node) for node in ast.walk(choice.node) if isinstance(getattr(node, "ctx", None), ast.Store)}
     claims = () if isinstance(choice.node, ast.Match) else _claims_of_test(choice.node.test, bool(way), changed)
     return [_Claim(choice.node, frozenset([way])), *claims]

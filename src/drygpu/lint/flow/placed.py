@@ -51,7 +51,7 @@ class Device(Value):
 
     @property
     def is_borrowed(self) -> bool:
-        """Whether it is the device of some unknown tensor, which may always be the CPU."""
+        """Whether it is the device of an unknown tensor, and so may be the CPU in every run."""
         return self.type == "some" and not self.label
 
     def differs_from(self, other: Device) -> bool:
@@ -98,7 +98,9 @@ class Pass(NamedTuple):
 # How sure it is that a value is a tensor. A guess is an argument of `forward`: if it is a tensor, it is on the
 # module's device. A placed value was moved or came out of a module: a tensor, a batch of them, or a module.
 GUESS, PLACED, SURE = range(3)
-# "scattered" is a replica's share of an input, and "gathered" a loss with one number for each replica.
+# What a rule needs to know about a tensor besides its device. "strided" is not contiguous, "ragged" is padded to a
+# length of the replica's own, "in flight" is still being copied to the CPU, "scattered" is a replica's share of an
+# input, "gathered" is a loss with one number for each replica, and "gathered outputs" may hold such a loss.
 Mark = Literal[
     "scalar", "strided", "ragged", "leaf", "copy of a leaf", "in flight", "scattered", "gathered", "gathered outputs"
 ]
@@ -165,7 +167,7 @@ Note = Literal["moved", "moved to None", "cast", "eval", "sharded", "synchronise
 
 
 class Module(Object):
-    """An nn.Module. The insides of an `opaque` one were not seen."""
+    """An nn.Module. The layers of an `opaque` one are not known."""
 
     opaque = False
     built = False  # whether it comes straight from a builder, which is taken to give it weights and not to move it
@@ -173,7 +175,7 @@ class Module(Object):
     is_late = False  # whether it was set into a model that had been moved already
     is_watched = False  # whether the rules want to hear of each read of an attribute
     rivals: tuple[Module, ...] = ()  # the wrappers that other branches choose in this one's place
-    ddp: Module | None = None  # the DistributedDataParallel that it was in when that was made
+    ddp: Module | None = None  # the DistributedDataParallel that has wrapped it
     first_device: Device | None = None  # of a wrapper's `device_ids`
     scatters = False  # whether a wrapper moves its inputs
     weighted = False  # whether it is a layer with tensors of its own
@@ -203,7 +205,7 @@ class Module(Object):
         return Tensor(self.device, 1, Origin("weight", self.site, self), role="parameter")
 
     def noted(self, what: Note) -> SourceNode | None:
-        """Where that last happened to it, if that is certain."""
+        """Where it was last moved, cast and so on, if that is certain."""
         site = self.state.get(what)
         return site if isinstance(site, SourceNode) else None
 
@@ -248,7 +250,7 @@ def tensors_in(*values: Value) -> list[Tensor]:
 
 
 def map_tensors(value: Value, change: Callable[[Tensor], Tensor], depth: int = 2) -> Value:
-    """A copy of a batch with `change` applied to each of its tensors."""
+    """A copy of a batch with `change` applied to each of its tensors. `depth` stops at a list that holds itself."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Sequence) and depth:

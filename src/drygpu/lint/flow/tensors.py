@@ -131,7 +131,7 @@ def operate(it: Interpreter, name: str, call: Call, values: list[Value]) -> Valu
     if not operands:
         return Tensor(dims=int(name in RESHAPING), site=call.site)
     first = operands[0]
-    if name in COMBINING or name in LOSSES:  # these take nothing but tensors, so a guess is right
+    if name in COMBINING or name in LOSSES:  # these take only tensors, so each operand is one
         operands = [tensor.but(evidence=SURE) if tensor.evidence == GUESS else tensor for tensor in operands]
     elif first.evidence == GUESS and first is values[0]:
         operands[0] = first.but(evidence=SURE)
@@ -208,7 +208,7 @@ def method(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
     if name in NEW_METHODS:
         return _make_like(it, tensor.but(dims=int(name != "new_tensor" and _has_size(call.get(0)))), call)
     if name in ("item", "tolist", "numpy"):
-        return Unknown(tensor.varies)  # one of its own, which a rule can recognise later
+        return Unknown(tensor.varies)  # a new object, so that a rule can recognise it later
     if name == "requires_grad_" and constant(call.get(0) or TRUE) is True:
         tensor.mark = ("leaf", call.site)
     if name == "get_device":
@@ -228,7 +228,7 @@ def method(it: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
 
 
 def destination(it: Interpreter, name: str, call: Call) -> tuple[bool, Device | None, ast.expr | None]:
-    """Whether a `.to()` or its like may change the device, the new device if it is known, and how it is written."""
+    """Whether a call such as `.to()` may change the device, the new device if it is known, and how it is written."""
     if name == "cpu":
         return True, CPU, None
     value, node = call.get(0, "device"), call.node_of(0, "device")

@@ -12,14 +12,14 @@ from drygpu.lint.source import SourceNode
 if TYPE_CHECKING:
     from drygpu.lint.flow.placed import Module
 
-clock = itertools.count(1)
+clock = itertools.count(1)  # orders the making of objects and the starts of branches
 
 # Why a value differs between ranks: it is computed from the rank, or from the rank's own share of the data.
 Varies = Literal["rank", "data"] | None
 
 
 class Slots(dict[Any, Any]):
-    """Mutable state. `born` lets a branch tell what it made from what it changed, and so has to undo."""
+    """Mutable state. `born` is the time of its making: a branch undoes changes only to slots older than itself."""
 
     __slots__ = ("born",)
 
@@ -72,7 +72,7 @@ class Rank(Value):
 
 @dataclass(eq=False)
 class Row(Value):
-    """The contents of a sequence. When not `exact`, each item stands for any number of its like."""
+    """The contents of a sequence. When not `exact`, each item stands for any number of similar ones."""
 
     items: tuple[Value, ...]
     exact: bool
@@ -117,7 +117,7 @@ def constant(value: Value | None, default: Any = None) -> Any:
 
 
 def leaves(value: Value, depth: int = 3) -> Iterator[Value]:
-    """The value itself, or what its lists and dicts hold."""
+    """The value itself, or what its lists and dicts hold. `depth` stops at a list that holds itself."""
     if isinstance(value, (Sequence, Mapping)):
         if depth:
             for item in value.row.items if isinstance(value, Sequence) else tuple(value.entries.values()):

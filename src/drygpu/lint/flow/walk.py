@@ -60,7 +60,7 @@ class Walk(Interpreter):
 
 
 class Usage(NamedTuple):
-    """How programs use the project's classes. That outranks what is guessed from a class alone."""
+    """How programs use the project's classes. Where that is known, it replaces the guess from a class alone."""
 
     exercised: frozenset[Site] = frozenset()  # as in `Project`
     cpu_only: frozenset[Path] = frozenset()  # the files of programs that never use a GPU
@@ -149,7 +149,7 @@ class _FileWalker:
         self._nested(function)
 
     def _nested(self, function: Function) -> None:
-        """Functions and classes inside a function, which were not reached. Its variables are not known to them."""
+        """Walk the functions and classes inside a function. The outer function's variables are unknown to them."""
         node = function.node
         if isinstance(node, ast.Lambda) or not _definitions(node.body):
             return

@@ -75,7 +75,7 @@ class MoveToNone(Rule):
             self.report(move, message, "Work out the device before the move.", crash=mismatch.site)
 
     def on_call(self, call: Call) -> None:
-        """An option such as `args.device`, which the fallback itself shows to be optional."""
+        """Check a move to an option such as `args.device`. A fallback for it nearby shows that it may be None."""
         node, function = call.node_of(0, "device"), self.it.frame.function
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
             name, scope = f"{node.value.id}.{node.attr}", function.site if function else call.site.source.whole

@@ -1,4 +1,4 @@
-"""A parameter that joins a model after DistributedDataParallel has taken stock of them."""
+"""A parameter that joins a model after DistributedDataParallel has listed the ones that it averages."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""DistributedDataParallel copies the weights once, when it wraps. What one rank does to them later stays its own."""
+"""DistributedDataParallel copies the weights once, when it wraps. A later change on one rank reaches no other."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class ReplicasDiverge(Rule):
     )
 
     def start(self) -> None:
-        self._loaded: list[tuple[Module, SourceNode]] = []  # since the last test on the rank
+        self._loaded: list[tuple[Module, SourceNode]] = []  # each load into a wrapped model, with the wrapper
         self._one_sided: dict[Module, SourceNode] = {}
 
     def on_divergence(self, divergence: Divergence) -> None:

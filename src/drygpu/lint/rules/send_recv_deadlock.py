@@ -51,7 +51,7 @@ class SendRecvDeadlock(Rule):
         self._exchanges: list[Collective] = []
 
     def on_collective(self, collective: Collective) -> None:
-        """The same lines on every rank, as in a ring."""
+        """Report a `recv` and then a `send` that every rank runs, as in a ring."""
         exchanges = self._exchanges
         if collective.name in POINT_TO_POINT:
             exchanges.append(collective)

@@ -145,7 +145,7 @@ def _wrapped(site: SourceNode, container: Mapping | Sequence, proper: str) -> Re
 
 
 def _holders(it: Interpreter, running: Module) -> Iterator[tuple[Module, str, Module]]:
-    """Each module whose method is running and that hides this layer: with the plain container, and the item of it."""
+    """Each running module that holds this layer only in a plain container, with the container's name and item."""
     for owner in modules_in(*(frame.function.receiver or UNKNOWN for frame in it.frames if frame.function)):
         for name in owner.containers:
             for hidden in modules_in(*leaves(owner.attributes.get(name, UNKNOWN))):

@@ -67,7 +67,7 @@ class UnusedParameter(Rule):
         words = [source.whole.cached(_words) for source in sources]
         holders = Counter(child for part in tree for child in part.children())
         for part in tree:
-            # Only a class whose whole text is here: a base class might use the layer.
+            # Only direct subclasses of nn.Module are judged, because another base class might use the layer.
             is_whole = part.cls and not part.opaque and lineage(self.it, part.cls)[1:] == ["torch.nn.Module"]
             for name, layer in part.attributes.items() if is_whole else ():
                 is_layer = isinstance(layer, Module) and layer.weighted and holders[layer] == 1

@@ -32,4 +32,4 @@ class WrongFirstDevice(Rule):
                 crash=event.call.site,
                 related={"the module is moved here": wrapper.inner.noted("moved")},
             )
-            relocate(self.it, wrapper, None, None)  # either fix may be chosen, so nothing more follows from it
+            relocate(self.it, wrapper, None, None)  # the device after the fix is not known, so forget it
