@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 
 from drygpu.idioms import RANK_WORDS
@@ -19,6 +20,7 @@ _WRAPPER_ATTRIBUTES = frozenset(
     output_device process_group require_backward_grad_sync require_forward_param_sync src_device_obj training
     broadcast_buffers static_graph gather scatter replicate parallel_apply logger reducer device_type""".split()
 )
+_NO_SETTING = rf"__main__|{RANK_WORDS}|%|best|is_available|device_count"
 
 
 class WrapperAttribute(Rule):
@@ -72,7 +74,10 @@ class WrapperAttribute(Rule):
             return
         if (name in _WRAPPER_ATTRIBUTES and (name, wrapper.type) != ("device", DP)) or handles_both_cases(site):
             return
-        if _is_under_setting(wrapper.site) and any(_is_under_setting(place) for place in (site, *self.it.callers())):
+        wrapped_if, used_if = _setting_tests(wrapper.site), _setting_tests(site, *self.it.callers())
+        if self.it.loops and not any(map(_compares_counter, wrapped_if)):
+            used_if = [test for test in used_if if not _compares_counter(test)]
+        if wrapped_if and used_if:
             return  # each depends on a setting, and the two settings may exclude each other
         subject = site.node.value
         self.report(
@@ -85,6 +90,22 @@ class WrapperAttribute(Rule):
         )
 
 
-def _is_under_setting(site: SourceNode) -> bool:
-    """Whether the node is under a test of a setting, as opposed to one of the rank, the machine or the progress."""
-    return any(not re.search(rf"__main__|{RANK_WORDS}|%|best|is_available|device_count", test) for test in site.tests())
+def _setting_tests(*sites: SourceNode) -> list[SourceNode]:
+    """The tests around the nodes that may ask about a setting, as opposed to the rank, the machine or the progress."""
+    tests = (site.at(choice.node.test) for site in sites for choice in site.conditions())
+    return [test for test in tests if not re.search(_NO_SETTING, test.code)]
+
+
+def _compares_counter(test: SourceNode) -> bool:
+    """Whether a test only waits for a number that the file counts up, as `step >= args.warmup` does."""
+    node = test.node
+    if isinstance(node, ast.BoolOp):
+        combine = all if isinstance(node.op, ast.And) else any
+        return combine(_compares_counter(test.at(part)) for part in node.values)
+    sides = (node.left, *node.comparators) if isinstance(node, ast.Compare) else ()
+    return any(ast.unparse(side) in test.source.whole.cached(_counters) for side in sides)
+
+
+def _counters(file: SourceNode) -> set[str]:
+    loops = re.findall(r"\bfor \(?(\w+).* in .*(?:range|enumerate|count)\(", file.lines)
+    return {*loops, *re.findall(r"(?m)^[ \t]*([\w.]+) *\+=", file.lines)}
