@@ -19,8 +19,9 @@ from drygpu.findings import Location
 from drygpu.lint.files import is_excluded
 from drygpu.lint.flow.project import forget_files
 from drygpu.lint.flow.walk import Usage, Walked, walk_file
-from drygpu.lint.rule import Found, Place, Problem, audience
+from drygpu.lint.rule import Found, Problem, announcer
 from drygpu.lint.source import Source, Unreadable
+from drygpu.protocol.site import Site
 
 FILES_PER_BATCH = 32  # a worker gets neighbours, which tend to import the same files
 _MAX_JOBS = 8  # each worker parses the shared imports again, and keeps them in memory
@@ -53,7 +54,7 @@ def check(
     forget_files()
     outcomes = _check_files(paths, contents, Usage(), jobs)
     checked = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, _Checked)}
-    # A problem may rest on a guess about a class, which a program in another file has now settled.
+    # A class was checked on a guess about its use. Where another file shows the real use, check it again.
     usage = _usage({path: outcome.walked for path, outcome in checked.items()})
     doubtful = [
         path
@@ -80,6 +81,7 @@ def _check_files(
 ) -> dict[Path, _Checked | Unreadable]:
     check_file = functools.partial(_check_file, contents=contents, usage=usage)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A worker has to parse the shared imports for itself, so one is started only for two batches or more.
     jobs = min(jobs or min(cores, _MAX_JOBS), len(paths) // (2 * FILES_PER_BATCH))
     if jobs <= 1:
         return {path: check_file(path) for path in paths}
@@ -94,7 +96,7 @@ def _check_file(path: Path, contents: Mapping[Path, Source], usage: Usage) -> _C
     found: Found = {}
     with collector.paused():  # a syntax tree is very many small objects, which it would scan again and again
         try:
-            walked = walk_file(path, contents, usage, functools.partial(audience, found=found))
+            walked = walk_file(path, contents, usage, functools.partial(announcer, found=found))
         except Unreadable as error:
             return error
         except RecursionError:
@@ -109,7 +111,7 @@ def _check_file(path: Path, contents: Mapping[Path, Source], usage: Usage) -> _C
 def _usage(walks: Mapping[Path, Walked]) -> Usage:
     """A file is for the CPU only if a program without a GPU uses it, and no file that names a GPU leads to it."""
     on_gpu: set[Path] = set()
-    reached = {path for path, walked in walks.items() if walked.names_gpu}
+    reached = {path for path, walked in walks.items() if walked.may_use_gpu}
     while reached:
         on_gpu |= reached
         reached = {file for path in reached if path in walks for file in walks[path].imports} - on_gpu
@@ -134,12 +136,15 @@ def _wanted(
         return None if is_excluded(path, config) else config
 
     def is_on(problem: Problem) -> bool:
-        config = config_for(problem.place.path)
+        config = config_for(problem.path)
         return config is not None and bool(config.keep([problem.finding], suppressions_of))
 
-    # Of several accounts of one line the gravest is kept, whichever file was walked first.
-    kept = sorted(filter(is_on, problems), key=lambda each: (each.place, each.finding.severity, each.finding.message))
-    unique: dict[tuple[Place, str], Problem] = {}
-    for problem in kept:
+    # If several walks report one line, an error is kept rather than a warning, whichever file was walked first.
+    unique: dict[tuple[Site, str], Problem] = {}
+    for problem in sorted(filter(is_on, problems), key=_order):
         unique.setdefault((problem.place, problem.finding.kind), problem)
     return list(unique.values())
+
+
+def _order(problem: Problem) -> tuple[Path, int, str, str]:
+    return problem.path, problem.place.line, problem.finding.severity, problem.finding.message

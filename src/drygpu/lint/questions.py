@@ -1,4 +1,4 @@
-"""Questions that several rules ask."""
+"""Questions about the program that several rules ask."""
 
 from __future__ import annotations
 
@@ -7,19 +7,18 @@ import re
 from typing import Any
 
 from drygpu.idioms import POINT_TO_POINT
-from drygpu.lint.flow.events import Assignment, Call, Collective, Divergence, Mismatch
-from drygpu.lint.flow.interpreter import Interpreter
+from drygpu.lint.flow.events import Assignment, Call, Collective, Divergence, Mismatch, first_for_everyone
+from drygpu.lint.flow.interpreter import Interpreter, VisibleDevices
 from drygpu.lint.flow.placed import CPU, Module, Tensor
 from drygpu.lint.flow.values import constant
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 
-def moved_to_none(mismatch: Mismatch) -> Site | None:
+def moved_to_none(mismatch: Mismatch) -> SourceNode | None:
     """The `.to(None)` that should have moved the stray tensor or layer."""
-    origin = mismatch.origin
-    layer = origin.receiver if origin and origin.how == "weight" else mismatch.stray
-    if isinstance(layer, Module):
+    if layer := mismatch.layer:
         return layer.noted("moved to None") if layer.device == CPU else None
+    origin = mismatch.origin
     return origin.site if origin and origin.how == "none" else None
 
 
@@ -32,9 +31,16 @@ def is_model_input(it: Interpreter, mismatch: Mismatch) -> bool:
     return origin.how == "loader" or (origin.how == "factory" and handed_over and isinstance(mismatch.other, Module))
 
 
-def is_guarded_by(site: Site, pattern: str) -> bool:
-    """Whether the test of an `if` around the node mentions something."""
-    return any(re.search(pattern, ast.unparse(outer.node.test), re.IGNORECASE) for outer in site.conditions())
+def is_guarded_by(site: SourceNode, pattern: str) -> bool:
+    """Whether the test of an `if` around the node matches the pattern, in any case."""
+    return any(re.search(pattern, test, re.IGNORECASE) for test in site.tests())
+
+
+def inside_device_call(node: ast.expr) -> ast.expr:
+    """The `x` of `torch.device(x)`. Any other expression is returned as it is."""
+    while isinstance(node, ast.Call) and last_name(node) == "device" and node.args:
+        node = node.args[0]
+    return node
 
 
 def uses_nccl(it: Interpreter) -> bool:
@@ -48,12 +54,14 @@ def is_distributed(it: Interpreter) -> bool:
 def sees_one_gpu(it: Interpreter) -> bool:
     """Whether each rank has narrowed CUDA_VISIBLE_DEVICES to a GPU of its own, which it then calls cuda:0."""
     visible = it.world.visible_devices
-    return visible is not None and not (isinstance(visible, tuple) and isinstance(visible[0], str))
+    return visible is not None and not (isinstance(visible, VisibleDevices) and visible.numbers is not None)
 
 
-def is_one_process(it: Interpreter) -> bool:
+def needs_gpu_per_rank(it: Interpreter) -> bool:
+    """Whether NCCL joins several ranks that all see the same GPUs, so that each has to choose its own."""
     started = it.world.process_group
-    return isinstance(started, Site) and "world_size=1" in re.findall(r"world_size=\w+", started.code)
+    is_one_process = isinstance(started, SourceNode) and re.search(r"world_size=1\b", started.code)
+    return uses_nccl(it) and not (sees_one_gpu(it) or is_one_process)
 
 
 def is_trainable(assignment: Assignment) -> bool:
@@ -68,24 +76,24 @@ def is_trainable(assignment: Assignment) -> bool:
     return is_new and made.node.lineno >= getattr(assignment.site.enclosing(ast.FunctionDef), "lineno", 0)  # type: ignore[union-attr]
 
 
-def holds_tensors(call: Call) -> bool:
+def may_load_tensors(call: Call) -> bool:
     """Whether the receiver of `load_state_dict` may be a model or an optimizer, by its name."""
     return not re.search("sched|scaler|sampler|loader|meter|logger", call.subject.code, re.IGNORECASE)
 
 
-def handles_both_cases(site: Site) -> bool:
+def handles_both_cases(site: SourceNode) -> bool:
     """Whether the code chooses between a wrapped and a plain model here, so that this line gets the plain one."""
     exits = site.at(site.statement().ancestors()[0]).cached(_early_returns)
     choices = site.conditions() + [site.at(node) for node in exits if node.end_lineno < site.node.lineno]
-    return any(_is_opposite(choice, site) for choice in choices)
+    return any(_chooses_by_wrapper(choice, site) for choice in choices)
 
 
-def _early_returns(block: Site) -> list[Any]:
+def _early_returns(block: SourceNode) -> list[Any]:
     statements = getattr(block.node, "body", [])
     return [node for node in statements if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return)]
 
 
-def _is_opposite(choice: Site, site: Site) -> bool:
+def _chooses_by_wrapper(choice: SourceNode, site: SourceNode) -> bool:
     """Whether the test asks about the model, or the side that `site` is not on goes through `.module`."""
     node, around = choice.node, [site.node, *site.ancestors()]
     sides = [side if isinstance(side, list) else [side] for side in (node.body, node.orelse)]
@@ -103,7 +111,7 @@ def one_sided(divergence: Divergence) -> tuple[Collective, int] | None:
         for side, exit in zip(divergence.sides, divergence.exits, strict=True)
     ]
     for side, (own, other) in enumerate((paths, reversed(paths))):
-        needed = next((collective for collective in own if collective.everyone), None)
+        needed = first_for_everyone(own)
         if needed and all(collective.name in POINT_TO_POINT for collective in other):
             node = divergence.site.node
             opposite = "\n".join(map(ast.unparse, node.body if side else node.orelse))
@@ -114,7 +122,7 @@ def one_sided(divergence: Divergence) -> tuple[Collective, int] | None:
     return None
 
 
-def straight_sequences(divergence: Divergence) -> tuple[list[str], list[str]]:
+def unconditional_collectives(divergence: Divergence) -> tuple[list[str], list[str]]:
     """The collectives on the two sides of a test on the rank, if both sides make theirs unconditionally."""
     first, second = divergence.sides
     depth = len(divergence.site.conditions()) + 1 if first and second else 0

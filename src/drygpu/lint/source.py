@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from drygpu.findings import Location
 from drygpu.lint.notebook import Notebook, NotebookError
+from drygpu.protocol.site import Site
 
-MAX_CODE_BYTES = 2 << 20
-MAX_NOTEBOOK_BYTES = 64 << 20  # mostly pictures
+MAX_CODE_BYTES = 2 << 20  # bounds the time and memory that one file, perhaps a generated one, can take
+MAX_NOTEBOOK_BYTES = 64 << 20  # most of a large notebook is pictures, which are not parsed as code
 _STRING = r"""(?P<quote>\"\"\"|'''|"|')[^"'\\]*(?:(?:\\[\s\S]|(?!(?P=quote))["'])[^"'\\]*)*(?P=quote)"""
 _STRING_OR_COMMENT = re.compile(f"#.*|{_STRING}")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -51,7 +52,7 @@ class Source:
             raise Unreadable(path, f"it has more than {MAX_CODE_BYTES >> 20} MiB of code")
 
     def __reduce__(self) -> tuple[type[Source], tuple[Path, bytes]]:
-        return Source, (self.path, self.content)  # a worker parses it again sooner than it would unpickle the tree
+        return Source, (self.path, self.content)  # parsing it again is faster than unpickling its tree
 
     @staticmethod
     def read(path: Path) -> Source:
@@ -94,8 +95,8 @@ class Source:
         return _STRING_OR_COMMENT.sub(blank, self.text).split("\n")
 
     @property
-    def whole(self) -> Site:
-        return Site(self, self.tree)
+    def whole(self) -> SourceNode:
+        return SourceNode(self, self.tree)
 
     def mentions(self, pattern: str) -> bool:
         return self.whole.mentions(pattern)
@@ -107,14 +108,22 @@ class Source:
         return Location(str(self.path), line, note)
 
 
-class Site(NamedTuple):
-    """A node, with the file that it is in."""
+class SourceNode(NamedTuple):
+    """A node of the syntax tree, with the file that it is in. Variables call it a site."""
 
     source: Source
     node: Any
 
-    def at(self, node: ast.AST) -> Site:
-        return Site(self.source, node)
+    def at(self, node: ast.AST) -> SourceNode:
+        return SourceNode(self.source, node)
+
+    @property
+    def whole_line(self) -> Site:
+        """The node's first line. In a notebook it counts the lines of the code, not those of the JSON file."""
+        return Site(str(self.source.path), getattr(self.node, "lineno", 0))
+
+    def location(self, note: str | None = None) -> Location:
+        return self.source.locate(self.node.lineno, note)
 
     @property
     def code(self) -> str:
@@ -156,14 +165,14 @@ class Site(NamedTuple):
     def enclosing(self, *kinds: type) -> Any:
         return next((node for node in self.ancestors() if isinstance(node, kinds)), None)
 
-    def function(self) -> Site:
+    def function(self) -> SourceNode:
         """The function that the node is in, or else the whole file."""
         return self.at(self.enclosing(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module))
 
-    def statement(self) -> Site:
+    def statement(self) -> SourceNode:
         return self if isinstance(self.node, ast.stmt) else self.at(self.enclosing(ast.stmt))
 
-    def conditions(self) -> list[Site]:
+    def conditions(self) -> list[SourceNode]:
         """The `if` statements and expressions of this function that the node is under."""
         found = []
         for node in self.ancestors():
@@ -172,6 +181,10 @@ class Site(NamedTuple):
             if isinstance(node, (ast.If, ast.IfExp)):
                 found.append(self.at(node))
         return found
+
+    def tests(self) -> list[str]:
+        """The code of the tests of its `conditions`."""
+        return [ast.unparse(choice.node.test) for choice in self.conditions()]
 
 
 def last_name(node: ast.AST | None) -> str:
@@ -188,6 +201,13 @@ def last_name(node: ast.AST | None) -> str:
     return ""
 
 
+def targets_of(statement: ast.AST) -> list[Any]:
+    """What a statement assigns to. It is empty unless the statement is an assignment."""
+    if isinstance(statement, (ast.AugAssign, ast.AnnAssign)):
+        return [statement.target]
+    return statement.targets if isinstance(statement, ast.Assign) else []
+
+
 def statements_in(block: list[Any]) -> Iterator[Any]:
     """The statements of a block and of its branches and loops, but not those inside a function or a class."""
     for statement in block:
@@ -197,7 +217,7 @@ def statements_in(block: list[Any]) -> Iterator[Any]:
                 yield from statements_in(getattr(statement, part, []))
 
 
-def _mentions(site: Site, pattern: str) -> bool:
+def _mentions(site: SourceNode, pattern: str) -> bool:
     return re.search(pattern, site.lines) is not None
 
 
@@ -205,7 +225,7 @@ def _end(node: Any) -> tuple[int, int]:
     return node.end_lineno, node.end_col_offset
 
 
-def _parents(site: Site) -> dict[ast.AST, ast.AST]:
+def _parents(site: SourceNode) -> dict[ast.AST, ast.AST]:
     return {child: parent for parent in ast.walk(site.node) for child in ast.iter_child_nodes(parent)}
 
 

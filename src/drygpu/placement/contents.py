@@ -31,10 +31,10 @@ IMMUTABLE = (tuple, frozenset, types.MappingProxyType)
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device})
 
 _IMMUTABLE_TYPE_FLAG = 1 << 8  # set on the types that Python defines in C
-# These lead to the whole program, and hold nobody's batch or weights.
+# These are not searched: they refer to the whole program, and hold no batch or weights of their own.
 _MACHINERY = (type, types.ModuleType, types.FrameType, logging.Logger, logging.Handler, threading.Thread, io.IOBase)
 _TORCH_MACHINERY = ("torch._", "torch.distributed.", "torch.export.", "torch.fx.graph", "torch.fx.node", "torch.jit.")
-# Other threads and processes use these, or they are known by identity.
+# These are neither copied nor changed: other threads and processes use them, or they are compared by identity.
 _SHARED = (Dataset, DataLoader, queue.Queue, queue.SimpleQueue, enum.Enum)
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 
@@ -125,12 +125,12 @@ def parts(path: str, obj: Any) -> list[Part]:
     """The entries and attributes of `obj`, and a module's layers. Numbers and text are left out."""
     if not is_a(obj, nn.Module) and storage(obj) is None:
         return []
-    found = [(_step(path, key), value) for key, value in items(obj) if type(value) not in SCALARS]
+    found = [(_path_to_entry(path, key), value) for key, value in items(obj) if type(value) not in SCALARS]
     named = [*attributes(obj).items(), *(obj.named_children() if is_a(obj, nn.Module) else ())]
     return found + [(f"{path}.{name}", value) for name, value in named if type(value) not in SCALARS]
 
 
-def _step(path: str, key: Any) -> str:
+def _path_to_entry(path: str, key: Any) -> str:
     if path.endswith(".__dict__"):
         return f"{path.removesuffix('__dict__')}{key}"
     return f"{path}[{key!r}]" if type(key) in SCALARS else f"{path}[a {type(key).__name__}]"

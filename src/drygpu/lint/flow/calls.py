@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ast
 import functools
-import re
 
-from drygpu.idioms import FRAMEWORK_COLLECTIVES, MOVES, ON_ONE_RANK
+from drygpu.idioms import COLLECTIVE_WORDS, FRAMEWORK_COLLECTIVES, MOVES, ON_ONE_RANK
 from drygpu.lint.flow import containers, library, modules, tensors
 from drygpu.lint.flow.conventions import by_name
 from drygpu.lint.flow.definitions import Class, External, Function, Scope
@@ -32,25 +31,25 @@ from drygpu.lint.flow.values import (
     constant,
     unknown,
 )
-from drygpu.lint.source import Site, last_name, statements_in
+from drygpu.lint.source import SourceNode, last_name, statements_in
 
 # How many calls deep a deep and a shallow walk go. Each call takes a dozen frames of Python's own limited stack.
 _DEEP_CALLS, _SHALLOW_CALLS = 16, 3
 _HELPER_STATEMENTS = 15  # a shallow walk follows a function of another file only if it is a small helper
-_ONLY_MODULES = frozenset(
+_MODULE_ONLY_METHODS = frozenset(
     """parameters named_parameters eval train state_dict load_state_dict modules named_modules named_children
     get_submodule add_module""".split()
 )
 _NO_GRAD = ("no_grad", "inference_mode")
-_TRANSPARENT = frozenset({"property", "cached_property", "staticmethod", "classmethod", "override", "main", "record"})
-_COMMUNICATES = re.compile(r"reduce|gather|broadcast|sync|barrier")
+# The decorators that are known to leave autograd's mode as it is.
+_KEEPS_GRAD = frozenset({"property", "cached_property", "staticmethod", "classmethod", "override", "main", "record"})
 
 
 def evaluate_call(it: Interpreter, node: ast.Call) -> Value:
     target = node.func
     owner = it.evaluate(target.value) if type(target) is ast.Attribute else None
     callee = it.evaluate(target) if owner is None else UNKNOWN
-    call = Call("", Site(it.frame.scope.source, node), [], {})
+    call = Call("", it.site(node), [])
     for argument in node.args:
         if type(argument) is ast.Starred:
             row = containers.items_of(it, it.evaluate(argument.value))
@@ -99,9 +98,8 @@ def invoke(it: Interpreter, callee: Value, call: Call) -> Value:
 def instantiate(it: Interpreter, cls: Class, call: Call, *, always: bool = False) -> Value:
     if not (it.deep or always or cls.scope.source is it.frame.scope.source or "forward" in cls.members):
         return _not_followed(it, call)
-    is_module = is_module_class(it, cls)
+    instance = modules.new_module(it, call.site, cls) if is_module_class(it, cls) else Object(call.site, cls=cls)
     initialiser = member(it, cls, "__init__")
-    instance = modules.new_module(it, "", call.site, cls) if is_module else Object(call.site, cls=cls)
     if isinstance(initialiser, Function):
         if always or (it.deep and _may_follow(it, initialiser, call)):
             follow(it, initialiser.bound(instance), call)
@@ -113,12 +111,11 @@ def instantiate(it: Interpreter, cls: Class, call: Call, *, always: bool = False
             return _not_followed(it, call)
     elif isinstance(instance, Module):
         _initialise_base(it, instance, call)
-    elif cls.node.decorator_list or "typing.NamedTuple" in lineage(it, cls):  # a dataclass, or like one
+    elif "typing.NamedTuple" in lineage(it, cls) or (cls.node.decorator_list and "__post_init__" in cls.members):
+        return _not_followed(it, call)
+    elif cls.node.decorator_list:  # a dataclass, or like one
         fields = [item.target.id for item in cls.node.body if isinstance(item, ast.AnnAssign)]  # type: ignore[union-attr]
-        instance.attributes.update(zip(fields, call.args, strict=False))
-        instance.attributes.update(call.kwargs)
-        if "__post_init__" in cls.members or "typing.NamedTuple" in lineage(it, cls):
-            return _not_followed(it, call)
+        instance.attributes.update(dict(zip(fields, call.args, strict=False)) | call.kwargs)
     return instance
 
 
@@ -138,7 +135,7 @@ def follow(it: Interpreter, function: Function, call: Call) -> Value:
     _bind_arguments(it, function, call)
     if any(name in _NO_GRAD for name in function.decorators):
         it.world.grad = FALSE
-    elif not _TRANSPARENT.issuperset(function.decorators):
+    elif not _KEEPS_GRAD.issuperset(function.decorators):
         it.world.grad = UNKNOWN
     if isinstance(node, ast.Lambda):
         frame.returned.append(it.evaluate(node.body))
@@ -179,7 +176,7 @@ def _bind_arguments(it: Interpreter, function: Function, call: Call) -> None:
         if value is None and default is not None and not call.open:
             value = it.evaluate(default)
         if value is None or value is UNKNOWN:
-            value = by_name(it, parameter.arg, Site(function.scope.source, parameter))
+            value = by_name(it, parameter.arg, SourceNode(function.scope.source, parameter))
             if value is UNKNOWN and _is_tensor_annotation(parameter.annotation):
                 value = Tensor()
         names[parameter.arg] = value
@@ -195,12 +192,12 @@ def _is_tensor_annotation(annotation: ast.expr | None) -> bool:
     return isinstance(annotation, (ast.Name, ast.Attribute)) and last_name(annotation).endswith("Tensor")
 
 
-def _size(function: Site) -> int:
+def _size(function: SourceNode) -> int:
     return 1 if isinstance(function.node, ast.Lambda) else len(list(statements_in(function.node.body)))
 
 
 def _may_follow(it: Interpreter, function: Function, call: Call) -> bool:
-    """Whether the limits allow a call to be followed. If they do not, the user is told."""
+    """Whether the limits allow a call to be followed. A limit that loses something is recorded for the report."""
     if any(frame.function and frame.function.node is function.node for frame in it.frames):
         return False  # recursion: its body is being walked already
     visits = it.visits.get(function.node, 0)
@@ -211,7 +208,7 @@ def _may_follow(it: Interpreter, function: Function, call: Call) -> bool:
     elif it.deep or (
         it.budget > 0
         and len(it.frames) <= _SHALLOW_CALLS
-        and visits < 2
+        and visits < 2  # a limit for each function, so that one helper cannot use up the budget
         and (function.scope.source is it.frames[0].scope.source or function.site.cached(_size) <= _HELPER_STATEMENTS)
     ):
         return True
@@ -226,7 +223,7 @@ def _not_followed(it: Interpreter, call: Call, function: Function | None = None)
     if function is not None:
         lose_track(it)
     modules.pass_on(it, call)
-    if _COMMUNICATES.search(name):
+    if COLLECTIVE_WORDS.search(name):
         it.collectives.append(Collective(name, call.site, everyone=False))
     named = by_name(it, name.removeprefix("get_"), call.site)
     return modules.built(it, call, function) if named is UNKNOWN else named
@@ -271,7 +268,7 @@ def _call_method(it: Interpreter, owner: Value, target: ast.Attribute, call: Cal
                 is_layer = isinstance(callee, Unknown) and it.calling[-1:] == [owner]
                 return _layer_output(call) if result is UNKNOWN and is_layer else result
     elif (
-        name in _ONLY_MODULES
+        name in _MODULE_ONLY_METHODS
         and (module := modules.as_module(it, owner, call.site))
         and (name != "load_state_dict" or "optim" not in last_name(target.value))
     ):
@@ -288,7 +285,7 @@ def _part_method(it: Interpreter, part: Part, name: str, call: Call) -> Value:
         modules.escape(it, [part.whole])  # it may hold whatever is still on the CPU
     elif name == "add_module" and isinstance(layer := call.get(1, "module"), Module):
         modules.insert(it, part, layer, call.site)
-    return Sequence((Sequence((UNKNOWN, part)),), exact=False) if name.startswith("named") else part
+    return Sequence.of(part, keyed=True) if name.startswith("named") else part
 
 
 def _layer_output(call: Call) -> Value:

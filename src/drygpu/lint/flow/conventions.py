@@ -8,18 +8,18 @@ import re
 from drygpu.idioms import FIRST_RANK_FLAGS, RANK_NAMES
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.values import UNKNOWN, Rank, Unknown, Value, unknown
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _ADAPTER = "(?i:lora|adapter|peft)"
 _TAKES_SIZES = rf"Linear|Conv\dd|Embedding|zeros|ones|empty|randn?|\w*{_ADAPTER}\w*"
-_POSITIVE = r"""\brank(?:["']:|(?:: *int)? *=) *[1-9]"""  # a default or a setting; a process's would be 0 or -1
+_POSITIVE = r"""\brank(?:["']:|(?:: *int)? *=) *[1-9]"""  # a process's rank would default to 0 or -1
 _OPTION = rf"""["']--rank["']|dest=["']rank["']|{_POSITIVE}"""
 _PICKS_PROCESS = (
     r"""\brank["'\]]* *([=!]=|%|(not )?in\b)|not [\w.]*rank\b|(\.to|cuda|device|device_ids)\W+[\w.]*rank\b"""
 )
 
 
-def by_name(it: Interpreter, name: str, site: Site) -> Value:
+def by_name(it: Interpreter, name: str, site: SourceNode) -> Value:
     if name == "rank":
         return _plain_rank(it, site)
     if name in RANK_NAMES:
@@ -27,7 +27,7 @@ def by_name(it: Interpreter, name: str, site: Site) -> Value:
     return unknown("rank") if FIRST_RANK_FLAGS.fullmatch(name) else UNKNOWN
 
 
-def _plain_rank(it: Interpreter, site: Site) -> Value:
+def _plain_rank(it: Interpreter, site: SourceNode) -> Value:
     """`rank` may be a process's number, or the rank of a matrix, as in LoRA. The code around it has to show which."""
     is_parameter = isinstance(site.node, ast.arg)
     spelling = "rank" if is_parameter else site.code

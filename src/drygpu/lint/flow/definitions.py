@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass, field
 
 from drygpu.lint.flow.values import Slots, Value
-from drygpu.lint.source import Site, Source
+from drygpu.lint.source import Source, SourceNode
 
 
 @dataclass(eq=False)
@@ -34,7 +34,14 @@ class Scope:
     parent: Scope | None = None
     names: Slots = field(default_factory=Slots)
     outer_names: frozenset[str] = frozenset()  # declared global or nonlocal
-    stars: tuple[Import, ...] = ()
+    stars: tuple[Import, ...] = ()  # from its `import *` lines
+
+    def defining(self, name: str) -> Scope:
+        """The nearest scope that has this name, or else the file's."""
+        scope = self
+        while scope.parent and name not in scope.names:
+            scope = scope.parent
+        return scope
 
 
 @dataclass(eq=False)
@@ -55,15 +62,15 @@ class Function(Value):
     decorators: tuple[str, ...] = ()
     owner: Class | None = None
     receiver: Value | None = None  # set once it is bound
-    stored: Site | None = None  # the assignment that made it an attribute of a module
+    stored: SourceNode | None = None  # the assignment that made it an attribute of a module
 
     @property
     def name(self) -> str:
         return getattr(self.node, "name", "<lambda>")
 
     @property
-    def site(self) -> Site:
-        return Site(self.scope.source, self.node)
+    def site(self) -> SourceNode:
+        return SourceNode(self.scope.source, self.node)
 
     def bound(self, receiver: Value) -> Function:
         return Function(self.node, self.scope, self.decorators, self.owner, receiver)
@@ -75,3 +82,7 @@ class Class(Value):
     scope: Scope
     members: Slots
     lineage: list[Class | str] | None = None  # filled on first use: it may take other files to know the bases
+
+    @property
+    def site(self) -> SourceNode:
+        return SourceNode(self.scope.source, self.node)

@@ -9,14 +9,14 @@ from drygpu.lint.flow.events import Placement
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.placed import CPU, REPLICA, Device, Tensor
 from drygpu.lint.flow.values import Const, Rank, Unknown, Value
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 CURRENT = Device("cuda", "current")
-FIRST = Device("cuda", 0)
+FIRST = Device("cuda", 0)  # the current device until the program sets one; `is` tells it from a written "cuda:0"
 
 
 def as_device(it: Interpreter, value: Value | None, node: ast.AST | None, *, sure: bool = True) -> Device | None:
-    """The device that a value names. Unless it is `sure` to be one, an unknown value has to be called like one."""
+    """The device that a value names. Without `sure`, an unknown value counts only if its name suggests a device."""
     if isinstance(value, Device):
         return value
     if isinstance(value, Tensor):
@@ -46,7 +46,7 @@ def current_device(it: Interpreter) -> Device:
     return device if isinstance(device, Device) else Device("cuda")
 
 
-def settle(it: Interpreter, device: Device, site: Site, subject: Value | None, written: ast.expr | None) -> Device:
+def settle(it: Interpreter, device: Device, site: SourceNode, subject: Value | None, node: ast.expr | None) -> Device:
     """Put something on a device. This is when a bare "cuda" becomes the current device."""
     bare = device.index == "current"
     if bare:
@@ -54,7 +54,7 @@ def settle(it: Interpreter, device: Device, site: Site, subject: Value | None, w
     if device.is_gpu:
         it.remember(uses_gpu=site)
         it.uses_gpu |= not (device.is_borrowed or it.alone)
-        it.tell("placement", Placement(site, subject, device, written, bare))
+        it.tell("placement", Placement(site, subject, device, node, bare))
     return device
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.idioms import OBJECT_COLLECTIVES, POINT_TO_POINT, RANK_VARIABLES, TENSOR_COLLECTIVES
+from drygpu import idioms
 from drygpu.lint.flow.definitions import External
 from drygpu.lint.flow.devices import FIRST
 from drygpu.lint.flow.events import Call, Collective
@@ -12,32 +12,18 @@ from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.names import look_up
 from drygpu.lint.flow.objects import Pool
 from drygpu.lint.flow.placed import Tensor, tensors_in
-from drygpu.lint.flow.values import (
-    NONE,
-    SEVERAL,
-    UNKNOWN,
-    Assumed,
-    Rank,
-    Row,
-    Sequence,
-    Value,
-    constant,
-    is_none,
-    unknown,
-)
+from drygpu.lint.flow.values import NONE, SEVERAL, UNKNOWN, Assumed, Rank, Row, Sequence, Value, constant, is_none
+from drygpu.lint.source import SourceNode
 
-PREFIX = "torch.distributed."
-_GROUP_POSITIONS = {**TENSOR_COLLECTIVES, **OBJECT_COLLECTIVES, "barrier": 0, "monitored_barrier": 0, "new_group": None}
-_FSDP_COLLECTIVES = ("optim_state_dict", "full_optim_state_dict", "summon_full_params")
-CHECKPOINTING = {"checkpoint.save", "checkpoint.load", "checkpoint.async_save"}
-CHECKPOINTING |= {f"fsdp.FullyShardedDataParallel.{name}" for name in _FSDP_COLLECTIVES}
+_GROUP_POSITIONS: dict[str, int | None] = {**idioms.TENSOR_COLLECTIVES, **idioms.OBJECT_COLLECTIVES, "new_group": None}
+_GROUP_POSITIONS |= dict.fromkeys(idioms.BARRIERS, 0)
 
 
-def environment_variable(name: Value | None, call: Call) -> Value:
+def environment_variable(name: Value | None, site: SourceNode) -> Value:
     key = constant(name)
-    if key in RANK_VARIABLES:
-        return Rank(RANK_VARIABLES[key], call.site)
-    return SEVERAL if key in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS") else UNKNOWN
+    if key in idioms.RANK_VARIABLES:
+        return Rank(idioms.RANK_VARIABLES[key], site)
+    return SEVERAL if key in idioms.WORLD_SIZE_VARIABLES else UNKNOWN
 
 
 def function(it: Interpreter, name: str, call: Call) -> Value:
@@ -52,6 +38,7 @@ def function(it: Interpreter, name: str, call: Call) -> Value:
     if name == "init_process_group":
         is_local = getattr(call.kwargs.get("rank"), "scope", None) == "local"
         it.remember(process_group=call.site, backend=call.get(0, "backend") or UNKNOWN, rank_is_local=is_local)
+        # If the walk's first function starts the group, it is taken to be the program's entry, with no GPU chosen yet.
         if not it.world.current_device and len(it.frames) == 2 and not call.site.source.mentions("set_device"):
             it.remember(current_device=FIRST)
         return NONE
@@ -59,11 +46,11 @@ def function(it: Interpreter, name: str, call: Call) -> Value:
         return UNKNOWN
     group = call.get(_GROUP_POSITIONS[name], "group")
     everyone = is_none(group) or (isinstance(group, External) and group.name.endswith("WORLD"))
-    everyone = everyone and name not in POINT_TO_POINT and not call.kwargs.get("use_local_synchronization")
+    everyone = everyone and name not in idioms.POINT_TO_POINT and "use_local_synchronization" not in call.kwargs
     collective = Collective(name, call.site, everyone, call)
     it.collectives.append(collective)
     it.tell("collective", collective)
-    _agree(it, call)
+    _forget_variation(it, call)
     return UNKNOWN
 
 
@@ -73,7 +60,7 @@ def on_default_group(collective: Collective) -> bool:
 
 def spawn(it: Interpreter, call: Call) -> Value:
     """`torch.multiprocessing.spawn`. The index that it passes counts within one machine."""
-    return _child(it, call.get(0, "fn"), [Rank("local")], call.get(1, "args"), call, forked=False)
+    return _run_child(it, call.get(0, "fn"), [Rank("local")], call.get(1, "args"), call, forked=False)
 
 
 def process(it: Interpreter, call: Call) -> Value:
@@ -81,14 +68,14 @@ def process(it: Interpreter, call: Call) -> Value:
     forks = it.has_happened(it.world.uses_gpu) and not call.site.source.mentions("set_start_method")
     if call.name.endswith("Pool"):
         return Pool(call.site, forks)
-    return _child(it, call.get(None, "target"), [], call.get(None, "args"), call, forked=forks)
+    return _run_child(it, call.get(None, "target"), [], call.get(None, "args"), call, forked=forks)
 
 
 def pooled(it: Interpreter, pool: Pool, call: Call) -> Value:
-    return _child(it, call.get(0, "func"), [], UNKNOWN, Call("", pool.site, []), forked=pool.forked)
+    return _run_child(it, call.get(0, "func"), [], UNKNOWN, Call("", pool.site, []), forked=pool.forked)
 
 
-def _child(
+def _run_child(
     it: Interpreter, target: Value | None, first: list[Value], given: Value | None, call: Call, forked: bool
 ) -> Value:
     exact = given is None or (isinstance(given, Sequence) and given.row.exact)
@@ -105,17 +92,14 @@ def _child(
     return UNKNOWN
 
 
-def _agree(it: Interpreter, call: Call) -> None:
+def _forget_variation(it: Interpreter, call: Call) -> None:
     """After a collective, what it was given no longer differs between ranks."""
-    for tensor in tensors_in(*call.values):
-        tensor.varies = None
     node = call.node_of(0, "tensor")
     while isinstance(node, (ast.Call, ast.Attribute, ast.Subscript)):  # `loss.detach()` shares the memory of `loss`
         node = node.func if isinstance(node, ast.Call) else node.value
-    if isinstance(node, ast.Name):
-        for tensor in tensors_in(look_up(it, node.id)):
-            tensor.varies = None
+    for tensor in tensors_in(*call.values, look_up(it, node.id) if isinstance(node, ast.Name) else UNKNOWN):
+        tensor.varies = None
     for value in call.values:
         if isinstance(value, Sequence):
-            items = tuple(item if isinstance(item, Tensor) else unknown(None) for item in value.row.items)
+            items = tuple(item if isinstance(item, Tensor) else UNKNOWN for item in value.row.items)
             it.store(value.state, "row", Row(items, value.row.exact))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-from drygpu.lint.flow.placed import Device, Module, Origin, Tensor
+from drygpu.lint.flow.placed import Device, Module, Origin, Pass, Tensor
 from drygpu.lint.flow.values import UNKNOWN, Value
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
+
+Exit = Literal["return", "break", "continue", "raise"] | None  # how a block is left before its end
 
 
 @dataclass(eq=False)
@@ -16,7 +18,7 @@ class Call:
     """A call. `name` is "torch.load" for a library's function, and ".numpy" for a method of `receiver`."""
 
     name: str
-    site: Site
+    site: SourceNode
     args: list[Value]
     kwargs: dict[str, Value] = field(default_factory=dict)
     receiver: Value = UNKNOWN
@@ -41,9 +43,14 @@ class Call:
         return node.args[position] if position is not None and position < len(node.args) else None
 
     @property
-    def subject(self) -> Site:
+    def subject(self) -> SourceNode:
         """The `x` of `x.method()`."""
         return self.site.at(getattr(getattr(self.site.node, "func", None), "value", self.site.node))
+
+    @property
+    def graph(self) -> frozenset[Pass]:
+        """The calls of modules that autograd recorded for the receiver, as for the `loss` of `loss.backward()`."""
+        return self.receiver.graph if isinstance(self.receiver, Tensor) else frozenset()
 
     @property
     def values(self) -> list[Value]:
@@ -53,7 +60,7 @@ class Call:
 class Placement(NamedTuple):
     """Something is moved to a device, or made there. `written` is None for `.cuda()`, which names none."""
 
-    site: Site
+    site: SourceNode
     subject: Value | None  # None for a new tensor
     device: Device
     written: ast.expr | None
@@ -63,7 +70,7 @@ class Placement(NamedTuple):
 class Mismatch(NamedTuple):
     """An operation has operands on two devices. `stray` is the one that is in the wrong place."""
 
-    site: Site
+    site: SourceNode
     stray: Tensor | Module
     other: Tensor | Module
 
@@ -71,6 +78,11 @@ class Mismatch(NamedTuple):
     def origin(self) -> Origin | None:
         """Why the stray is where it is, if it is a tensor."""
         return self.stray.origin if isinstance(self.stray, Tensor) else None
+
+    @property
+    def layer(self) -> Module | None:
+        """The stray itself if it is a module, or else the module whose weight it is."""
+        return self.stray if isinstance(self.stray, Module) else self.stray.layer
 
     @property
     def summary(self) -> str:
@@ -89,7 +101,7 @@ class Forward(NamedTuple):
 class Assignment(NamedTuple):
     """An attribute or an item of a module is set. `name` is empty for an item."""
 
-    site: Site
+    site: SourceNode
     owner: Module
     name: str
     value: Value
@@ -99,27 +111,35 @@ class Assignment(NamedTuple):
 class Lookup(NamedTuple):
     """An attribute is read from a module."""
 
-    site: Site
+    site: SourceNode
     module: Module
     name: str
 
 
 class Collective(NamedTuple):
-    """An operation that every rank of a group has to join. Sends and receives are not `everyone`'s."""
+    """A collective, a send or a receive. `everyone` means that all ranks of the job are known to have to join it."""
 
     name: str
-    site: Site
+    site: SourceNode
     everyone: bool
     call: Call | None = None
+
+
+def first_for_everyone(collectives: list[Collective]) -> Collective | None:
+    return next((collective for collective in collectives if collective.everyone), None)
 
 
 @dataclass(eq=False)
 class Divergence:
     """Ranks take different sides of an `if`. A side that leaves early also misses the collectives in `skipped`."""
 
-    site: Site
+    site: SourceNode
     condition: Value
     sides: tuple[list[Collective], list[Collective]]
-    exits: tuple[Any, Any]
+    exits: tuple[Exit, Exit]
     position: int  # in the interpreter's list of collectives, after the `if`
     skipped: list[Collective] = field(default_factory=list)
+
+    @property
+    def test(self) -> SourceNode:
+        return self.site.at(self.site.node.test)

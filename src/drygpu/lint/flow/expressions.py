@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import ast
-import operator
 from collections.abc import Callable
 from typing import Any
 
-from drygpu.idioms import COMPARISONS, GPU_SWITCHES
+from drygpu.idioms import COMPARISONS, GPU_SWITCHES, GPU_TEMPLATES
 from drygpu.lint.flow import containers, distributed, tensors
 from drygpu.lint.flow.calls import evaluate_call
 from drygpu.lint.flow.conventions import by_name
 from drygpu.lint.flow.definitions import Class, External, Function, Scope
 from drygpu.lint.flow.devices import numbered_gpu
-from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.interpreter import Interpreter
 from drygpu.lint.flow.joins import MAX_ITEMS, join
 from drygpu.lint.flow.names import attribute, look_up
 from drygpu.lint.flow.objects import Parameters
-from drygpu.lint.flow.placed import GUESS, Device, Module, Object, Tensor
+from drygpu.lint.flow.placed import GUESS, Device, Module, Object, Tensor, varies_in
 from drygpu.lint.flow.values import (
     FALSE,
     NONE,
@@ -38,9 +36,10 @@ from drygpu.lint.flow.values import (
     is_none,
     unknown,
 )
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
-MAX_UNROLLED = 4  # a loop over no more items than this is followed item by item; nested loops multiply
+MAX_UNROLLED = 4  # the most items of a loop that are walked one by one; it is small because nested loops multiply
+_MAX_WRITTEN_ITEMS = 4 * MAX_ITEMS  # of a list or dict that is written out; it bounds the work on long tables
 
 
 def condition(it: Interpreter, node: ast.expr) -> tuple[Value, bool | None]:
@@ -58,7 +57,7 @@ def condition(it: Interpreter, node: ast.expr) -> tuple[Value, bool | None]:
     return value, None
 
 
-def note_fallback(it: Interpreter, test: Value, site: Site) -> None:
+def note_fallback(it: Interpreter, test: Value, site: SourceNode) -> None:
     if isinstance(test, Assumed) and site.mentions("cpu") and site.source.mentions("is_available"):
         it.remember(cpu_fallback=site)
 
@@ -89,16 +88,14 @@ def _subscript(it: Interpreter, node: ast.Subscript) -> Value:
     if isinstance(container, Tensor):
         return tensors.index(it, container, key, node)
     if isinstance(container, External):
-        if container.name == "os.environ":
-            return distributed.environment_variable(key, Call("", it.site(node), []))
-        return UNKNOWN
+        return distributed.environment_variable(key, it.site(node)) if container.name == "os.environ" else UNKNOWN
     found = containers.item(it, container, key, node)
     return by_name(it, constant(key), it.site(node)) if found is UNKNOWN and type(constant(key)) is str else found
 
 
 def _slice(it: Interpreter, node: ast.Slice) -> Value:
     bounds = [it.evaluate(bound) for bound in (node.lower, node.upper, node.step) if bound]
-    return unknown("data" if any(bound.varies for bound in bounds) else None)
+    return unknown("data" if varies_in(bounds) else None)
 
 
 def combine(it: Interpreter, op: ast.operator, left: Value, right: Value, node: Any) -> Value:
@@ -108,7 +105,7 @@ def combine(it: Interpreter, op: ast.operator, left: Value, right: Value, node: 
         return tensors.arithmetic(it, op, left, right, it.site(node))
     if left is UNKNOWN and right is UNKNOWN:
         return UNKNOWN
-    if constant(left) in ("cuda:", "cuda:%d", "cuda:%s", "cuda:%i"):
+    if constant(left) in GPU_TEMPLATES:
         return numbered_gpu(it, right, node)
     if isinstance(left, Sequence) or isinstance(right, Sequence) or isinstance(left, Parameters):
         return _combine_lists(it, op, left, right)
@@ -123,15 +120,18 @@ def combine(it: Interpreter, op: ast.operator, left: Value, right: Value, node: 
 
 
 def _combine_lists(it: Interpreter, op: ast.operator, left: Value, right: Value) -> Value:
-    rows = [
-        Row((side,), False) if isinstance(side, Parameters) else containers.items_of(it, side) for side in (left, right)
-    ]
+    rows = [_spread(it, left), _spread(it, right)]
     if isinstance(op, ast.Add):
         row = containers.extended(*rows)
         return Sequence(row.items, row.exact and not it.frame.loops)
     if isinstance(op, ast.Mult):
         return Sequence(rows[0 if isinstance(left, Sequence) else 1].items, exact=False)
     return UNKNOWN
+
+
+def _spread(it: Interpreter, value: Value) -> Row:
+    """What a value adds to a new list. A module's parameters stay whole, so that an optimizer can tell their owner."""
+    return Row((value,), False) if isinstance(value, Parameters) else containers.items_of(it, value)
 
 
 def _binary(it: Interpreter, node: ast.BinOp) -> Value:
@@ -166,7 +166,7 @@ def _boolean(it: Interpreter, node: ast.BoolOp) -> Value:
         return undecided[0] if undecided else value
     if any(isinstance(option, Device) for option in undecided):
         return Device("some")
-    return unknown(next(filter(None, (option.varies for option in undecided)), None))
+    return unknown(varies_in(undecided))
 
 
 def _compare(it: Interpreter, node: ast.Compare) -> Value:
@@ -174,11 +174,8 @@ def _compare(it: Interpreter, node: ast.Compare) -> Value:
     others = [it.evaluate(other) for other in node.comparators]
     op, right = node.ops[0], others[0]
     if isinstance(op, (ast.Is, ast.IsNot)):
-        certain = isinstance(left, (Const, Object, Device, Sequence, Mapping, Function))
-        certain = certain or (
-            isinstance(left, Tensor) and left.device is not None and left.evidence > GUESS and it.deep
-        )
-        if is_none(right) and certain:
+        is_tensor = isinstance(left, Tensor) and left.device is not None and left.evidence > GUESS and it.deep
+        if is_none(right) and (is_tensor or isinstance(left, (Const, Object, Device, Sequence, Mapping, Function))):
             return TRUE if is_none(left) == isinstance(op, ast.Is) else FALSE
         return UNKNOWN
     compare = COMPARISONS.get(type(op)) if len(others) == 1 else None
@@ -189,9 +186,10 @@ def _compare(it: Interpreter, node: ast.Compare) -> Value:
             return Assumed(compare(2, right.value))
         if isinstance(left, Rank) and (right.value == -1 or (right.value == 0 and isinstance(op, (ast.GtE, ast.Lt)))):
             return UNKNOWN  # a rank of -1 stands for "not distributed", on every process alike
-        if isinstance(left, Const) and (type(left.value) is type(right.value) or compare in (operator.eq, operator.ne)):
-            ordered = isinstance(left.value, (int, float, str)) or compare in (operator.eq, operator.ne)
-            return type(left)(compare(left.value, right.value)) if ordered else UNKNOWN
+        if isinstance(left, Const):
+            are_ordered = type(left.value) is type(right.value) and isinstance(left.value, (int, float, str))
+            if are_ordered or isinstance(op, (ast.Eq, ast.NotEq)):
+                return type(left)(compare(left.value, right.value))
     return unknown(left.varies or right.varies)
 
 
@@ -219,18 +217,17 @@ def _sequence(it: Interpreter, node: ast.List | ast.Tuple | ast.Set) -> Value:
     items: list[Value] = []
     exact = len(node.elts) <= MAX_ITEMS
     if not exact and _is_literal(node.elts[0]) and _is_literal(node.elts[-1]):
-        return Sequence((UNKNOWN,), exact=False)  # a table of data, which can be very long
+        return Sequence.of(UNKNOWN)  # a table of data, which can be very long
     for element in node.elts:
         if type(element) is ast.Starred:
-            value = it.evaluate(element.value)
-            row = Row((value,), False) if isinstance(value, Parameters) else containers.items_of(it, value)
+            row = _spread(it, it.evaluate(element.value))
             items += row.items
             exact = exact and row.exact
         else:
             items.append(it.evaluate(element))
     if len(node.elts) > MAX_ITEMS:
         kept: list[Value] = [item for item in items if isinstance(item, (Module, Tensor))]
-        items = kept[: 4 * MAX_ITEMS] or [UNKNOWN]
+        items = kept[:_MAX_WRITTEN_ITEMS] or [UNKNOWN]
     return Sequence(tuple(items), exact)
 
 
@@ -244,7 +241,7 @@ def _dict(it: Interpreter, node: ast.Dict) -> Value:
         key, value = key_node and it.evaluate(key_node), it.evaluate(value_node)
         if key is None:
             entries |= value.entries if isinstance(value, Mapping) else dict.fromkeys((*entries, ...), UNKNOWN)
-        elif len(entries) < 4 * MAX_ITEMS:
+        elif len(entries) < _MAX_WRITTEN_ITEMS:
             entries[key.value if isinstance(key, Const) else ...] = value
         else:
             entries[...] = UNKNOWN

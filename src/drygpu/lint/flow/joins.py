@@ -6,16 +6,17 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+from drygpu.idioms import DEVICE_TYPES
 from drygpu.lint.flow.definitions import External, Function, Import
 from drygpu.lint.flow.placed import GUESS, Built, Device, Module, Tensor
 from drygpu.lint.flow.values import UNKNOWN, Const, Mapping, Rank, Row, Sequence, Unknown, Value, is_none, unknown
 
 EITHER = "either"  # the type of a module that stands for one of its children
-MAX_ITEMS = 16  # of a list that are kept apart; more would slow each join, and rarely differ
+MAX_ITEMS = 16  # how many items of a list are tracked one by one; more would slow each join, and rarely differ
 
 
 def join(one: Any, other: Any, since: int = 0) -> Any:
-    """`since` is the time when the paths split."""
+    """What holds for a value that is `one` or `other`. `since` is the `clock`'s time when the paths split."""
     if one is other:
         return one
     if not (isinstance(one, Value) and isinstance(other, Value)):
@@ -32,12 +33,10 @@ def join(one: Any, other: Any, since: int = 0) -> Any:
         return _join_sequences(one, other, since)
     if isinstance(one, Rank) and isinstance(other, Rank):
         return one if one.scope == other.scope else Rank(None)
-    if (
-        isinstance(one, Function)
-        and isinstance(other, Function)
-        and (one.node is other.node or (one.receiver and one.receiver is other.receiver))
-    ):
-        return one  # of two methods of one object, either may run, so checking one is sound
+    if isinstance(one, Function) and isinstance(other, Function):
+        are_methods_of_one_object = one.receiver and one.receiver is other.receiver
+        if one.node is other.node or are_methods_of_one_object:
+            return one  # either may run, so a fault in one of them is a fault of the program
     if isinstance(one, Built) and isinstance(other, Built):
         return one
     if _is_device(one) and _is_device(other):
@@ -68,12 +67,12 @@ def _may_be_module(value: Value) -> bool:
 
 def _is_device(value: Value) -> bool:
     if isinstance(value, Const):
-        return isinstance(value.value, str) and value.value.partition(":")[0] in ("cpu", "cuda", "mps")
+        return isinstance(value.value, str) and value.value.partition(":")[0] in DEVICE_TYPES
     return isinstance(value, Device)
 
 
 def _join_modules(one: Module, other: Module, since: int) -> Module:
-    """Wrapping on one path means that the program must cope with the wrapper; unwrapping on one path is coping."""
+    """If one path wraps the module, the wrapper is checked from here on. If one unwraps it, the plain module is."""
     for wrapper, plain in ((one, other), (other, one)):
         if wrapper.inner is plain:
             return wrapper if wrapper.state.born > since > 0 else plain

@@ -23,7 +23,6 @@ from drygpu.lint.flow.placed import (
     SURE,
     Built,
     Device,
-    Mark,
     Module,
     Object,
     Origin,
@@ -32,9 +31,10 @@ from drygpu.lint.flow.placed import (
     Tensor,
     map_tensors,
     tensors_in,
+    varies_in,
 )
 from drygpu.lint.flow.values import NONE, TRUE, UNKNOWN, Mapping, Row, Sequence, Value, constant, is_none, leaves
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name
 
 DP = "torch.nn.DataParallel"
 DDP = "torch.nn.DistributedDataParallel"
@@ -42,6 +42,7 @@ FSDP = "torch.distributed.fsdp.FullyShardedDataParallel"
 APEX = "apex.parallel.DistributedDataParallel"
 ON_RANKS = (DDP, FSDP, APEX)
 WRAPPERS = (DP, *ON_RANKS)
+PLAIN_WRAPPERS = (DP, DDP, APEX)  # unlike FSDP, they hide the model's attributes and put "module." before its keys
 RECURRENT = ("torch.nn.RNN", "torch.nn.LSTM", "torch.nn.GRU")
 CONTAINERS = [
     f"torch.nn.{name}" for name in ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
@@ -50,7 +51,7 @@ _WEIGHTED = re.compile(
     r"torch\.nn\.(Lazy)?(Linear|Bilinear|Conv\w+|Embedding\w*|\w*BatchNorm\w*|(Layer|Group|RMS)Norm|PReLU"
     r"|(RNN|LSTM|GRU)(Cell)?|MultiheadAttention|Transformer\w*)$"
 )
-_LAYER_ALLOWANCE = 2000  # calls of layers past the budget: they cost little, and most faults show in one
+_LAYER_ALLOWANCE = 2000  # layers are still called this far past the budget: they cost little and show most faults
 _RETURNING_SELF = ("requires_grad_", "apply", "share_memory", "double", "float", "half", "bfloat16")
 _KEEPS_DEVICE = re.compile(r"_*(load_(checkpoint|state_dict|weights|pretrained\w*)|init_weights|freeze\w*)$")
 _BUILDS_MODEL = re.compile(r"(build|create|make|get|load)_(\w+_)?(model|backbone|teacher|net|network|encoder)$")
@@ -58,28 +59,28 @@ _NAMES_NO_WEIGHTS = re.compile(r"(^|[_.])act|loss|pool|drop|config|name|_fn|func
 _MOVE_OVERRIDES = ("to", "_apply", "cuda")
 
 
-def new_module(it: Interpreter, type: str, site: Site, cls: Class | None = None) -> Module:
-    module = Module(site, type=type, cls=cls)
+def new_module(it: Interpreter, site: SourceNode, cls: Class | None = None) -> Module:
+    module = Module(site, cls=cls)
     module.state.update(device=default_device(it), moved=None, eval=None, cast=None)
     return module
 
 
-def opaque_module(it: Interpreter, site: Site, device: Device | None, cls: Class | None = None) -> Module:
-    module = new_module(it, "", site, cls)
+def opaque_module(it: Interpreter, site: SourceNode, device: Device | None) -> Module:
+    module = new_module(it, site)
     module.opaque = True
     module.state.update(device=device, moved=site if device and device.is_gpu else None)
     return module
 
 
-def as_module(it: Interpreter, value: Value | None, site: Site) -> Module | None:
-    """A value that is used as only a module can be, even though its making was not seen."""
+def as_module(it: Interpreter, value: Value | None, site: SourceNode) -> Module | None:
+    """The module behind a value that the program uses as a module, even if its construction was not seen."""
     if value and value.known_module:
         return value.known_module
     if isinstance(value, Built):
         value.known_module = value.candidate
         return value.known_module
     if isinstance(value, Tensor) and value.evidence < SURE and not value.dims:
-        moved = value.placed_at if value.origin and value.origin.how == "move" else None
+        moved = value.placed_at if value.comes_from("move") else None
         value.known_module = opaque_module(it, moved or site, value.device if moved else None)
         return value.known_module
     if value is UNKNOWN or isinstance(value, Part):
@@ -88,7 +89,7 @@ def as_module(it: Interpreter, value: Value | None, site: Site) -> Module | None
 
 
 def built(it: Interpreter, call: Call, builder: Function | None = None) -> Value:
-    """The result of a call that says nothing about what it returns. In a constructor that is often a module."""
+    """The result of a call whose value is not known. In a constructor, or from a builder, it may be a module."""
     is_builder = it.is_constructing or _BUILDS_MODEL.search(last_name(call.site.node))
     if not is_builder or any(site.mentions(MAY_MOVE) for site in (call.site, builder and builder.site) if site):
         return UNKNOWN
@@ -101,8 +102,8 @@ def built(it: Interpreter, call: Call, builder: Function | None = None) -> Value
     return result
 
 
-def insert(it: Interpreter, owner: Value, layer: Module, site: Site) -> None:
-    """Set a layer into a model, at a place that is not known."""
+def insert(it: Interpreter, owner: Value, layer: Module, site: SourceNode) -> None:
+    """Add a layer to a model, under a name that is not known."""
     model = owner.whole if isinstance(owner, Part) else as_module(it, owner, site)
     while model and (model.type == EITHER or model.type in WRAPPERS) and model.children():
         model = model.children()[0]
@@ -144,7 +145,7 @@ def initialise(it: Interpreter, module: Module, type: str, call: Call) -> Module
     return module
 
 
-def relocate(it: Interpreter, module: Module, device: Device | None, site: Site | None) -> None:
+def relocate(it: Interpreter, module: Module, device: Device | None, site: SourceNode | None) -> None:
     """What `.to()` does: it reaches registered modules, parameters and buffers, and nothing else."""
     for part in module.tree():
         it.store(part.state, "device", device)
@@ -154,12 +155,12 @@ def relocate(it: Interpreter, module: Module, device: Device | None, site: Site 
         if row and any(isinstance(item, Tensor) for item in row.items):  # a ParameterList
             items = tuple(Tensor(device, 1, Origin("layer", part.site), role="parameter") for _ in row.items)
             it.store(part.state, "row", Row(items, row.exact))
-        own_way = part.cls is not None and any(name in part.cls.members for name in _MOVE_OVERRIDES)
+        overrides_move = part.cls is not None and any(name in part.cls.members for name in _MOVE_OVERRIDES)
         for name, value in tuple(part.attributes.items()):
             if isinstance(value, Tensor) and value.role:
-                origin = Origin("weight", part.site, None, part)
+                origin = Origin("weight", part.site, part)
                 it.store(part.attributes, name, value.but(device=device, role=value.role, origin=origin))
-            elif own_way and not isinstance(value, Module):
+            elif overrides_move and not isinstance(value, Module):
                 it.store(part.attributes, name, UNKNOWN)
 
 
@@ -179,17 +180,15 @@ def place(it: Interpreter, call: Call) -> Value:
 
 
 def escape(it: Interpreter, values: list[Value]) -> None:
-    """Code that is not followed gets these values, and may move or switch the modules among them."""
+    """Forget the device, mode and dtype of the modules among values that are passed to code that is not followed."""
     for value in values:
         if isinstance(value, Tensor):
             value.varies = None  # it may be reduced in place
         elif isinstance(value, Object) and not isinstance(value, Module):
             it.store(value.state, "escaped", TRUE)
         for leaf in leaves(value, 1):
-            module = (
-                leaf.candidate if isinstance(leaf, Built) else leaf if isinstance(leaf, Module) else leaf.known_module
-            )
-            if module and not it.calling and module is not it.receiver:
+            module = leaf.candidate if isinstance(leaf, Built) else leaf.known_module or leaf
+            if isinstance(module, Module) and not it.calling and module is not it.receiver:
                 for part in module.tree():
                     part.built = False
                     if part.device == CPU:
@@ -241,7 +240,7 @@ def method(it: Interpreter, module: Module, name: str, call: Call) -> Value | No
     if name in ("children", "modules", "named_children", "named_modules"):
         parts = module.tree() if name.endswith("modules") else module.children()
         child = Part(module) if module.opaque else join_all(parts)
-        return Sequence((Sequence((UNKNOWN, child)) if name.startswith("named") else child,), exact=False)
+        return Sequence.of(child, keyed=name.startswith("named"))
     if name == "set_submodule" and isinstance(added := call.get(1, "module"), Module):
         insert(it, module, added, call.site)
         return NONE
@@ -295,7 +294,7 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
             it.mismatch(call.site, module, gpu)
         return tensors.operate(it, "mse_loss", call, call.args)
     graph = frozenset().union(*(tensor.graph for tensor in inputs))
-    varies = next(filter(None, (tensor.varies for tensor in inputs)), None)
+    varies = varies_in(inputs)
     if not (module.weighted or module.opaque or module.cls):
         keeps_device = module.type.startswith("torch.nn.") and inputs
         return tensors.meet(it, inputs[:1], call.site).but(dims=1) if keeps_device else UNKNOWN
@@ -311,7 +310,7 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
                 stray, other = (module, tensor) if forgotten else (tensor, module)
                 it.mismatch(call.site, stray, other)
                 device = tensor.device if forgotten else own if tensor.device == CPU else None
-    elif not (device and device.is_gpu and module.noted("moved")):
+    elif not (module.on_gpu and module.noted("moved")):
         device = None
     result = Tensor(device, 0, Origin("layer", call.site), graph=graph, varies=varies, evidence=PLACED, site=call.site)
     if module.weighted and module.type.startswith("torch.nn."):
@@ -319,8 +318,7 @@ def layer(it: Interpreter, module: Module, call: Call) -> Value:
         keeps_layout = module.type in ("torch.nn.Linear", "torch.nn.Embedding")
         if inputs and keeps_layout and (inputs[0].marked("ragged") or inputs[0].marked("scattered")):
             result.mark = inputs[0].mark
-        pair = module.type in RECURRENT or module.type.endswith(("LSTMCell", "MultiheadAttention"))
-        if pair:
+        if module.type in RECURRENT or module.type.endswith(("LSTMCell", "MultiheadAttention")):
             return Sequence((result.but(evidence=SURE), result))
         result.evidence = SURE
     return result
@@ -346,12 +344,12 @@ def inherited_forward(it: Interpreter, module: Module, call: Call) -> Value:
         value = call.args[0] if call.args else UNKNOWN
         for step in module.state["row"].items:
             known = isinstance(step, Module)
-            value = it.call(step, Call("", call.site, [value])) if known else _output(value, module, call)
-        return value if module.state["row"].exact else _output(value, module, call)
+            value = it.call(step, Call("", call.site, [value])) if known else _unknown_output(value, module, call)
+        return value if module.state["row"].exact else _unknown_output(value, module, call)
     return layer(it, module, call)
 
 
-def _output(value: Value, module: Module, call: Call) -> Value:
+def _unknown_output(value: Value, module: Module, call: Call) -> Value:
     """What comes out of layers that are not known."""
     device = module.device if module.on_gpu else None
     graph = value.graph if isinstance(value, Tensor) else frozenset()
@@ -360,13 +358,12 @@ def _output(value: Value, module: Module, call: Call) -> Value:
 
 def _own_forward(it: Interpreter, module: Module, own: Function, call: Call) -> Value:
     device = module.device
-    if device and (device.is_gpu or it.world.uses_gpu) and not it.alone and module.cls:
-        it.project.exercised.update((cls.scope.source.path, cls.node.lineno) for cls in (module.cls, own.owner) if cls)
-    if device and device.is_gpu and call.args and call.args[0] is UNKNOWN:
-        given = Tensor(device, evidence=GUESS)
-        call = Call(call.name, call.site, [given, *call.args[1:]], call.kwargs, open=call.open)
+    if device and (device.is_gpu or it.world.uses_gpu) and not it.alone:
+        it.project.exercised.update(cls.site.whole_line for cls in (module.cls, own.owner) if cls)
+    if module.on_gpu and call.args and call.args[0] is UNKNOWN:
+        call = Call(call.name, call.site, [Tensor(device, evidence=GUESS), *call.args[1:]], call.kwargs, open=call.open)
     result = it.call(own.bound(module), call)
-    return _output(result, module, call) if result is UNKNOWN else result
+    return _unknown_output(result, module, call) if result is UNKNOWN else result
 
 
 def _through_wrapper(it: Interpreter, wrapper: Module, inner: Module, call: Call) -> Value:
@@ -392,15 +389,14 @@ def _through_wrapper(it: Interpreter, wrapper: Module, inner: Module, call: Call
         relocate(it, inner, REPLICA, None)
         return forward(it, inner, call)
 
-    result, _ = it.attempt(replica)  # whatever a replica changes is lost with it
+    result = it.attempt(replica).result  # whatever a replica changes is lost with it
     it.tell("gather", result, call.site)
     home = wrapper.device if wrapper.on_gpu else None
 
     def gathered(tensor: Tensor) -> Tensor:
-        what: Mark | None = (
-            "gathered" if tensor.marked("scalar") else "gathered outputs" if tensor.evidence < SURE else None
-        )
-        return tensor.but(device=home, mark=(what, call.site) if what else None)
+        if tensor.marked("scalar"):
+            return tensor.but(device=home, mark=("gathered", call.site))
+        return tensor.but(device=home, mark=("gathered outputs", call.site) if tensor.evidence < SURE else None)
 
     return map_tensors(result, gathered)
 
@@ -427,6 +423,6 @@ def _wrap(it: Interpreter, wrapper: Module, call: Call) -> Module:
     return wrapper
 
 
-def _cast(it: Interpreter, module: Module, dtype: str | None, site: Site) -> None:
+def _cast(it: Interpreter, module: Module, dtype: str | None, site: SourceNode) -> None:
     for part in module.tree():
         it.store(part.state, "cast", site if dtype == "float16" else UNKNOWN)

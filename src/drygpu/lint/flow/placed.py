@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from drygpu.lint.flow.definitions import Class
 from drygpu.lint.flow.values import Mapping, Sequence, Slots, Unknown, Value, Varies, leaves
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class Built(Unknown):
@@ -50,7 +51,7 @@ class Device(Value):
 
     @property
     def is_borrowed(self) -> bool:
-        """Whether it is the device of some unknown tensor, which may always be the CPU."""
+        """Whether it is the device of an unknown tensor, and so may be the CPU in every run."""
         return self.type == "some" and not self.label
 
     def differs_from(self, other: Device) -> bool:
@@ -65,14 +66,16 @@ CPU = Device("cpu")
 REPLICA = Device("cuda", "replica")
 HOME = Device("some", label="the module's device")  # of a module that is checked without its program
 
+How = Literal["factory", "loader", "move", "layer", "weight", "load", "none"]  # "none" is a `.to(None)`
+
 
 class Origin(NamedTuple):
     """Why a tensor is on its device."""
 
-    how: Literal["factory", "loader", "move", "layer", "weight", "load", "none"]
-    site: Site
-    holder: Holder | None = None
+    how: How
+    site: SourceNode
     receiver: Value | None = None  # the `self` of the method that made it, or the module whose weight it is
+    holder: Holder | None = None
 
 
 class Holder(NamedTuple):
@@ -80,22 +83,24 @@ class Holder(NamedTuple):
 
     module: Module
     name: str
-    site: Site
+    site: SourceNode
 
 
 class Pass(NamedTuple):
     """A call of a module that autograd recorded."""
 
     module: Module
-    site: Site
+    site: SourceNode
     outermost: bool
-    eval_site: Site | None  # the `.eval()` that was in force
+    eval_site: SourceNode | None  # the `.eval()` that was in force
 
 
 # How sure it is that a value is a tensor. A guess is an argument of `forward`: if it is a tensor, it is on the
 # module's device. A placed value was moved or came out of a module: a tensor, a batch of them, or a module.
 GUESS, PLACED, SURE = range(3)
-# "scattered" is a replica's share of an input, and "gathered" a loss with one number for each replica.
+# What a rule needs to know about a tensor besides its device. "strided" is not contiguous, "ragged" is padded to a
+# length of the replica's own, "in flight" is still being copied to the CPU, "scattered" is a replica's share of an
+# input, "gathered" is a loss with one number for each replica, and "gathered outputs" may hold such a loss.
 Mark = Literal[
     "scalar", "strided", "ragged", "leaf", "copy of a leaf", "in flight", "scattered", "gathered", "gathered outputs"
 ]
@@ -107,13 +112,13 @@ class Tensor(Value):
     dims: int = 0  # at least this many; CUDA accepts a CPU tensor that has none
     origin: Origin | None = None
     dtype: str | None = None
-    typed_at: Site | None = None
+    typed_at: SourceNode | None = None
     graph: frozenset[Pass] = frozenset()
     varies: Varies = None
     evidence: int = SURE
-    site: Site | None = None  # the last operation
+    site: SourceNode | None = None  # the last operation
     role: Literal["parameter", "buffer"] | None = None
-    mark: tuple[Mark, Site] | None = None  # with the place where it became so
+    mark: tuple[Mark, SourceNode] | None = None  # with the place where it became so
 
     @property
     def on_gpu(self) -> bool:
@@ -125,18 +130,28 @@ class Tensor(Value):
         return copy
 
     @property
-    def placed_at(self) -> Site | None:
+    def placed_at(self) -> SourceNode | None:
         return self.origin.site if self.origin else None
 
-    def marked(self, what: Mark) -> Site | None:
-        return self.mark[1] if self.mark and self.mark[0] == what else None
+    def comes_from(self, *hows: How) -> bool:
+        return self.origin is not None and self.origin.how in hows
+
+    @property
+    def layer(self) -> Module | None:
+        """The module whose parameter or buffer it is."""
+        owner = self.origin.receiver if self.origin and self.origin.how == "weight" else None
+        return owner if isinstance(owner, Module) else None
+
+    def marked(self, what: Mark) -> SourceNode | None:
+        mark, site = self.mark or (None, None)
+        return site if mark == what else None
 
 
 @dataclass(eq=False)
 class Object(Value):
     """An instance of one of the project's classes (`cls`), or of a library's (`type`)."""
 
-    site: Site
+    site: SourceNode
     _: KW_ONLY
     type: str = ""
     cls: Class | None = None
@@ -152,7 +167,7 @@ Note = Literal["moved", "moved to None", "cast", "eval", "sharded", "synchronise
 
 
 class Module(Object):
-    """An nn.Module. The insides of an `opaque` one were not seen."""
+    """An nn.Module. The layers of an `opaque` one are not known."""
 
     opaque = False
     built = False  # whether it comes straight from a builder, which is taken to give it weights and not to move it
@@ -160,12 +175,12 @@ class Module(Object):
     is_late = False  # whether it was set into a model that had been moved already
     is_watched = False  # whether the rules want to hear of each read of an attribute
     rivals: tuple[Module, ...] = ()  # the wrappers that other branches choose in this one's place
-    ddp: Module | None = None  # the DistributedDataParallel that it was in when that was made
+    ddp: Module | None = None  # the DistributedDataParallel that has wrapped it
     first_device: Device | None = None  # of a wrapper's `device_ids`
     scatters = False  # whether a wrapper moves its inputs
     weighted = False  # whether it is a layer with tensors of its own
     made: Any = None  # the Call of one of PyTorch's own classes that made it
-    containers: dict[str, Site] = {}  # noqa: RUF012 (replaced, never changed) its plain lists and dicts, by name
+    containers: dict[str, SourceNode] = {}  # noqa: RUF012 (replaced, never changed) its plain lists and dicts, by name
 
     @property
     def device(self) -> Device | None:
@@ -183,13 +198,16 @@ class Module(Object):
         return inner if isinstance(inner, Module) else None
 
     @property
-    def placed_at(self) -> Site:
+    def placed_at(self) -> SourceNode:
         return self.noted("moved") or self.site
 
-    def noted(self, what: Note) -> Site | None:
-        """Where that last happened to it, if that is certain."""
+    def any_weight(self) -> Tensor:
+        return Tensor(self.device, 1, Origin("weight", self.site, self), role="parameter")
+
+    def noted(self, what: Note) -> SourceNode | None:
+        """Where it was last moved, cast and so on, if that is certain."""
         site = self.state.get(what)
-        return site if isinstance(site, Site) else None
+        return site if isinstance(site, SourceNode) else None
 
     def children(self) -> list[Module]:
         members = self.state["row"].items if "row" in self.state else ()
@@ -216,6 +234,11 @@ def modules_in(*values: Value) -> list[Module]:
     return [module for value in values if (module := value if isinstance(value, Module) else value.known_module)]
 
 
+def varies_in(values: Iterable[Value]) -> Varies:
+    """How something that is computed from these values differs between ranks."""
+    return next((value.varies for value in values if value.varies), None)
+
+
 def tensors_in(*values: Value) -> list[Tensor]:
     found = []
     for value in values:
@@ -226,8 +249,8 @@ def tensors_in(*values: Value) -> list[Tensor]:
     return found
 
 
-def map_tensors(value: Value, change: Any, depth: int = 2) -> Value:
-    """A copy of a batch with `change` applied to each of its tensors."""
+def map_tensors(value: Value, change: Callable[[Tensor], Tensor], depth: int = 2) -> Value:
+    """A copy of a batch with `change` applied to each of its tensors. `depth` stops at a list that holds itself."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Sequence) and depth:

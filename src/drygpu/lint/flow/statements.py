@@ -9,13 +9,13 @@ from typing import Any
 from drygpu.idioms import MOVES
 from drygpu.lint.flow import containers, control, modules
 from drygpu.lint.flow.definitions import Class, External, Function, Import, Scope
-from drygpu.lint.flow.events import Assignment, Call
+from drygpu.lint.flow.events import Assignment, Call, Exit
 from drygpu.lint.flow.expressions import combine, condition
-from drygpu.lint.flow.interpreter import Exit, Interpreter
+from drygpu.lint.flow.interpreter import Interpreter, VisibleDevices
 from drygpu.lint.flow.names import bind, refine, set_attribute
 from drygpu.lint.flow.placed import CPU, SURE, Module, Object, Origin, Part, Tensor
 from drygpu.lint.flow.values import NONE, UNKNOWN, Mapping, Sequence, Slots, Value, constant
-from drygpu.lint.source import Site, last_name
+from drygpu.lint.source import SourceNode, last_name, targets_of
 
 _EXITS = ("exit", "quit", "_exit", "abort")
 
@@ -46,12 +46,12 @@ def _assign_attribute(it: Interpreter, target: ast.Attribute, value: Value) -> N
             _adopt_weight(it, owner, value)
     elif isinstance(owner, Tensor) and target.attr == "data":
         owner.device = value.device if isinstance(value, Tensor) else None
-        layer = owner.origin.receiver if owner.origin and owner.origin.how == "weight" else None
-        if isinstance(layer, Module) and isinstance(target.value, ast.Attribute):
-            owner.origin = Origin("weight", it.site(target), None, layer)
+        layer = owner.layer
+        if layer and isinstance(target.value, ast.Attribute):
+            owner.origin = Origin("weight", it.site(target), layer)
             it.store(layer.attributes, target.value.attr, owner)
             _adopt_weight(it, layer, value)
-        elif isinstance(layer, Module) and owner.device != layer.device:  # moved by hand, one parameter at a time
+        elif layer and owner.device != layer.device:  # moved by hand, one parameter at a time
             modules.relocate(it, layer, None, None)
     elif isinstance(value, Module):
         _assign_inside(it, owner, value, it.site(target))
@@ -63,7 +63,7 @@ def _adopt_weight(it: Interpreter, layer: Module, weight: Value) -> None:
         it.store(layer.state, "device", None)
 
 
-def _assign_inside(it: Interpreter, owner: Value, layer: Module, site: Site) -> None:
+def _assign_inside(it: Interpreter, owner: Value, layer: Module, site: SourceNode) -> None:
     """`model.classifier[6] = layer`, where the insides of `model` are not known."""
     root = site.node.value
     while owner is UNKNOWN and isinstance(root, (ast.Attribute, ast.Subscript)):
@@ -94,13 +94,14 @@ def _assign_item(it: Interpreter, target: ast.Subscript, value: Value) -> None:
     elif isinstance(value, Module):
         _assign_inside(it, container, value, it.site(target))
     elif isinstance(container, External) and constant(key) == "CUDA_VISIBLE_DEVICES":
-        it.remember(visible_devices=(constant(value), it.site(target)))
+        numbers = constant(value) if isinstance(constant(value), str) else None
+        it.remember(visible_devices=VisibleDevices(numbers, it.site(target)))
 
 
 def _assignment(it: Interpreter, node: ast.Assign | ast.AnnAssign) -> None:
     if node.value is not None:
         value = it.evaluate(node.value)
-        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+        for target in targets_of(node):
             assign(it, target, value)
 
 
@@ -215,6 +216,6 @@ STATEMENTS: dict[type, Callable[[Interpreter, Any], Exit]] = {
     **dict.fromkeys((ast.FunctionDef, ast.AsyncFunctionDef), _function),
     **dict.fromkeys((ast.Global, ast.Nonlocal), _declaration),
     **dict.fromkeys((ast.For, ast.AsyncFor, ast.While), control.loop),
-    **dict.fromkeys((ast.Try, getattr(ast, "TryStar", ast.Try)), control.guarded),
-    **dict.fromkeys((ast.With, ast.AsyncWith), control.managed),
+    **dict.fromkeys((ast.Try, getattr(ast, "TryStar", ast.Try)), control.try_statement),
+    **dict.fromkeys((ast.With, ast.AsyncWith), control.with_statement),
 }

@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 if TYPE_CHECKING:
     from drygpu.lint.flow.placed import Module
 
-clock = itertools.count(1)
+clock = itertools.count(1)  # orders the making of objects and the starts of branches
 
 # Why a value differs between ranks: it is computed from the rank, or from the rank's own share of the data.
 Varies = Literal["rank", "data"] | None
 
 
 class Slots(dict[Any, Any]):
-    """Mutable state. `born` lets a branch tell what it made from what it changed, and so has to undo."""
+    """Mutable state. `born` is the time of its making: a branch undoes changes only to slots older than itself."""
 
     __slots__ = ("born",)
 
@@ -58,13 +58,7 @@ class Assumed(Const):
 
 
 NONE, TRUE, FALSE = Const(None), Const(True), Const(False)
-
-
-class Several(Value):
-    """A count of GPUs or ranks, which is taken to be more than one."""
-
-
-SEVERAL = Several()
+SEVERAL = Value()  # a count of GPUs or ranks, which is taken to be more than one
 
 
 @dataclass(eq=False)
@@ -72,16 +66,19 @@ class Rank(Value):
     """This process's number. `scope` is None where it may be either."""
 
     scope: Literal["global", "local"] | None
-    site: Site | None = None
+    site: SourceNode | None = None
     varies: Varies = "rank"
 
 
 @dataclass(eq=False)
 class Row(Value):
-    """The contents of a sequence. When not `exact`, each item stands for any number of its like."""
+    """The contents of a sequence. When not `exact`, each item stands for any number of similar ones."""
 
     items: tuple[Value, ...]
     exact: bool
+
+    def has_position(self, position: object) -> bool:
+        return self.exact and type(position) is int and -len(self.items) <= position < len(self.items)
 
 
 class Sequence(Value):
@@ -94,6 +91,11 @@ class Sequence(Value):
     @property
     def row(self) -> Row:
         return self.state["row"]
+
+    @staticmethod
+    def of(item: Value, *, keyed: bool = False) -> Sequence:
+        """Any number of values like `item`. If `keyed`, each comes in a pair with its name, as from `dict.items`."""
+        return Sequence((Sequence((UNKNOWN, item)) if keyed else item,), exact=False)
 
 
 class Mapping(Value):
@@ -115,7 +117,7 @@ def constant(value: Value | None, default: Any = None) -> Any:
 
 
 def leaves(value: Value, depth: int = 3) -> Iterator[Value]:
-    """The value itself, or what its lists and dicts hold."""
+    """The value itself, or what its lists and dicts hold. `depth` stops at a list that holds itself."""
     if isinstance(value, (Sequence, Mapping)):
         if depth:
             for item in value.row.items if isinstance(value, Sequence) else tuple(value.entries.values()):

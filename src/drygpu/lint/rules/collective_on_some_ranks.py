@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections import defaultdict
 
-from drygpu.idioms import RANK_WORDS
+from drygpu.idioms import BARRIERS, RANK_WORDS
 from drygpu.lint.flow.definitions import Function
-from drygpu.lint.flow.events import Collective, Divergence
+from drygpu.lint.flow.events import Collective, Divergence, first_for_everyone
 from drygpu.lint.questions import one_sided
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
-_PAIRED = ("barrier", "wait_for_everyone", "monitored_barrier")
+_PAIRED = (*BARRIERS, "wait_for_everyone")
 
 
 class CollectiveOnSomeRanks(Rule):
@@ -65,15 +64,15 @@ class CollectiveOnSomeRanks(Rule):
     )
 
     def start(self) -> None:
-        self._lonely: list[tuple[Divergence, Collective, str]] = []
+        self._unmatched: list[tuple[Divergence, Collective, str]] = []
 
     def on_divergence(self, divergence: Divergence) -> None:
-        if divergence.condition.varies == "rank" and (lonely := one_sided(divergence)):
-            collective, side = lonely
-            self._lonely.append((divergence, collective, f"{side} {ast.unparse(divergence.site.node.test)}"))
+        if divergence.condition.varies == "rank" and (unmatched := one_sided(divergence)):
+            collective, side = unmatched
+            self._unmatched.append((divergence, collective, f"{side} {divergence.test.code}"))
 
     def on_one_rank_only(self, function: Function, collectives: list[Collective]) -> None:
-        for collective in [collective for collective in collectives if collective.everyone][:1]:
+        if collective := first_for_everyone(collectives):
             self.report(
                 function.site,
                 f"{function.name} runs on one rank only, which then waits in {collective.name} forever.",
@@ -83,17 +82,17 @@ class CollectiveOnSomeRanks(Rule):
 
     def on_finish(self) -> None:
         callers = defaultdict(set)
-        for _, collective, ranks in self._lonely:
+        for _, collective, ranks in self._unmatched:
             callers[collective.name].add(ranks)
-        for divergence, collective, _ in self._lonely:
+        for divergence, collective, _ in self._unmatched:
             # The other ranks may make the same call under a test of their own.
             has_partner = len(callers[collective.name]) > 1
             if has_partner or (collective.name in _PAIRED and _has_partner_elsewhere(divergence.site, collective.name)):
                 continue
-            test = divergence.site.at(divergence.site.node.test)
             self.report(
                 divergence.site,
-                f"Only some ranks reach {collective.name}, depending on `{test.brief}`. They wait there forever.",
+                f"Only some ranks reach {collective.name}, depending on `{divergence.test.brief}`. "
+                "They wait there forever.",
                 "Let every rank make the call, and keep only the printing or saving under the test."
                 if not collective.name.startswith("DDP")
                 else "Run model.module here, which does not communicate.",
@@ -101,12 +100,12 @@ class CollectiveOnSomeRanks(Rule):
             )
 
 
-def _has_partner_elsewhere(site: Site, name: str) -> bool:
+def _has_partner_elsewhere(site: SourceNode, name: str) -> bool:
     """Whether the file has the other half of "the first rank goes first": the same barrier for the other ranks."""
     tests = site.source.whole.cached(_tests_before, name)
     own = site.source.lines[site.node.lineno - 1]
     return any(test not in own for test in tests) and (len(tests) > 1 or not site.node.orelse)
 
 
-def _tests_before(file: Site, name: str) -> set[str]:
+def _tests_before(file: SourceNode, name: str) -> set[str]:
     return set(re.findall(rf"\bif (.*(?:{RANK_WORDS}|first).*):\s*\n.*\b{name}\(", file.lines))

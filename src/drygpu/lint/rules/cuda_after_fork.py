@@ -8,7 +8,7 @@ from drygpu.lint.flow.objects import Loader
 from drygpu.lint.flow.placed import tensors_in
 from drygpu.lint.flow.values import Const, constant
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class CudaAfterFork(Rule):
@@ -35,7 +35,7 @@ class CudaAfterFork(Rule):
 
     def on_placement(self, placement: Placement) -> None:
         fork = self.it.world.forked_after_cuda
-        if isinstance(fork, Site):
+        if isinstance(fork, SourceNode):
             self.report(
                 placement.site,
                 f"{placement.site.brief} runs in a process that was forked after its parent had used CUDA.",
@@ -47,16 +47,15 @@ class CudaAfterFork(Rule):
 
     def on_call(self, call: Call) -> None:
         workers = constant(call.kwargs.get("num_workers"))
-        spawns = constant(
-            call.kwargs.get("multiprocessing_context", Const("fork"))
-        ) != "fork" or call.site.source.mentions(r"set_start_method|\.spawn\(")
+        context = constant(call.kwargs.get("multiprocessing_context", Const("fork")))
+        spawns = context != "fork" or call.site.source.mentions(r"set_start_method|\.spawn\(")
         if not (type(workers) is int and workers > 0 and isinstance(call.result, Loader)) or spawns:
             return
         for tensor in tensors_in(call.result.sample):
-            if tensor.on_gpu and tensor.origin:
+            if tensor.on_gpu and (placed := tensor.placed_at):
                 self.report(
-                    tensor.origin.site,
-                    f"{tensor.origin.site.brief} puts the data on {tensor.device}, but forked workers cannot use CUDA.",
+                    placed,
+                    f"{placed.brief} puts the data on {tensor.device}, but forked workers cannot use CUDA.",
                     "Keep the data set on the CPU and move each batch in the training loop, or use num_workers=0.",
                     related={"the workers are asked for here": call.site},
                 )

@@ -6,7 +6,7 @@ from drygpu.lint.flow.events import Assignment, Forward, Mismatch
 from drygpu.lint.flow.modules import DDP
 from drygpu.lint.flow.placed import CPU, Module
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class LayerReplaced(Rule):
@@ -40,7 +40,7 @@ class LayerReplaced(Rule):
     )
 
     def start(self) -> None:
-        self._late: list[tuple[Assignment, Site]] = []
+        self._late: list[tuple[Assignment, SourceNode]] = []
 
     def on_assignment(self, event: Assignment) -> None:
         owner, layer = event.owner, event.value
@@ -53,9 +53,8 @@ class LayerReplaced(Rule):
                 part.is_late = True
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        origin = mismatch.origin
-        owner = origin.receiver if origin and origin.how == "weight" and mismatch.stray.device == CPU else None
-        if origin and isinstance(owner, Module) and owner.on_gpu:
+        origin, owner = mismatch.origin, mismatch.layer
+        if origin and owner and owner.on_gpu and mismatch.stray.device == CPU:
             self.report(
                 origin.site,
                 f"{origin.site.brief} is set after the module was moved: it {mismatch.summary}.",
@@ -74,7 +73,7 @@ class LayerReplaced(Rule):
     def on_finish(self) -> None:
         self._judge(None, None)
 
-    def _judge(self, crash: Site | None, running: set[Module] | None) -> None:
+    def _judge(self, crash: SourceNode | None, running: set[Module] | None) -> None:
         late, self._late = self._late, []
         for event, moved in late:
             layer, owner = event.value, event.owner

@@ -7,10 +7,10 @@ from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.objects import Checkpoint, StateDict
 from drygpu.lint.flow.placed import CPU, Tensor
 from drygpu.lint.flow.values import UNKNOWN, constant, leaves
-from drygpu.lint.questions import holds_tensors, is_distributed, is_guarded_by, sees_one_gpu
+from drygpu.lint.questions import is_distributed, is_guarded_by, may_load_tensors, sees_one_gpu
 from drygpu.lint.repairs import Repair, location_repair
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class LoadWithoutMapLocation(Rule):
@@ -47,8 +47,8 @@ class LoadWithoutMapLocation(Rule):
             if on_gpu and call.get(1, "map_location") is None and not path.varies and self._on_all_ranks(call.site):
                 self._report(call.site, None)
             return
-        checkpoint = call.get(0, "state_dict") if holds_tensors(call) else None
-        if not (isinstance(checkpoint, Checkpoint)) or checkpoint.mapped:
+        checkpoint = call.get(0, "state_dict") if may_load_tensors(call) else None
+        if not isinstance(checkpoint, Checkpoint) or checkpoint.mapped:
             return
         site, saved = checkpoint.site, checkpoint.saved
         may_start_unseen = saved is None and self.it.world.process_group is None
@@ -61,10 +61,10 @@ class LoadWithoutMapLocation(Rule):
         if not (was_on_cpu or checkpoint.per_rank) and self._on_all_ranks(site):
             self._report(site, location_repair(site, call))
 
-    def _on_all_ranks(self, site: Site) -> bool:
+    def _on_all_ranks(self, site: SourceNode) -> bool:
         return not any(is_guarded_by(place, RANK_WORDS) for place in (site, *self.it.callers()))
 
-    def _report(self, site: Site, repair: Repair | None) -> None:
+    def _report(self, site: SourceNode, repair: Repair | None) -> None:
         self.report(
             site,
             f"On every rank, {site.brief} puts the tensors on the GPU that they were saved from, which fills up.",

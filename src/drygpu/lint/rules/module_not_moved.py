@@ -47,19 +47,11 @@ class ModuleNotMoved(Rule):
     )
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
-        layer, origin = mismatch.stray, mismatch.origin
-        if origin and origin.how == "weight" and isinstance(origin.receiver, Module) and origin.receiver.device == CPU:
-            layer = origin.receiver
-        if not isinstance(layer, Module) or layer.is_late or moved_to_none(mismatch):
+        layer = mismatch.layer
+        if layer is None or (mismatch.origin and layer.device != CPU) or layer.is_late or moved_to_none(mismatch):
             return
-        whole = next(
-            (
-                module
-                for module in self.it.calling
-                if module.device == CPU and module.type != EITHER and layer in module.tree()
-            ),
-            layer,
-        )
+        on_cpu = (module for module in self.it.calling if module.device == CPU and module.type != EITHER)
+        whole = next((module for module in on_cpu if layer in module.tree()), layer)
         running = [frame.function for frame in self.it.frames if frame.function]
         made_late = any(each.receiver in self.it.calling and each.site == whole.site.function() for each in running)
         self.report(
@@ -73,16 +65,15 @@ class ModuleNotMoved(Rule):
         relocate(self.it, whole, mismatch.other.device, None)  # go on as if it were mended
 
     def on_wrap(self, wrapper: Module, inner: Module) -> None:
-        if wrapper.type == DDP and wrapper.scatters and wrapper.first_device and _is_left(inner):
+        if wrapper.type == DDP and wrapper.scatters and wrapper.first_device and _is_still_on_cpu(inner):
             message = "DistributedDataParallel is given device_ids, but the module is still on the CPU."
-            self.report(
-                wrapper.site, message, "Move the module with .to(device) before wrapping it.", crash=wrapper.site
-            )
+            fix = "Move the module with .to(device) before wrapping it."
+            self.report(wrapper.site, message, fix, crash=wrapper.site)
             relocate(self.it, wrapper, wrapper.first_device, None)
 
     def on_forward(self, event: Forward) -> None:
         layer = event.module
-        if layer.type == DP and layer.inner and _is_left(layer.inner) and layer.inner.has_weights():
+        if layer.type == DP and layer.inner and _is_still_on_cpu(layer.inner) and layer.inner.has_weights():
             message = "DataParallel needs the module on its first GPU, but it is on the CPU."
             self.report(layer.site, message, "Add .cuda() or .to(device).", crash=event.call.site)
             relocate(self.it, layer, layer.first_device, None)
@@ -96,5 +87,5 @@ class ModuleNotMoved(Rule):
             )
 
 
-def _is_left(module: Module) -> bool:
+def _is_still_on_cpu(module: Module) -> bool:
     return module.device == CPU and not module.noted("moved to None")

@@ -6,7 +6,7 @@ from drygpu.lint.flow.events import Call, Forward
 from drygpu.lint.flow.placed import Tensor
 from drygpu.lint.flow.values import TRUE, UNKNOWN, Value, constant, leaves
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _POOLS = ("adaptive_avg_pool2d", "adaptive_avg_pool3d")
 
@@ -32,19 +32,19 @@ class NondeterministicOperator(Rule):
     )
 
     def start(self) -> None:
-        self._recorded: list[Site] = []
+        self._recorded: list[SourceNode] = []
 
     def on_forward(self, event: Forward) -> None:
         if event.module.type in ("torch.nn.AdaptiveAvgPool2d", "torch.nn.AdaptiveAvgPool3d"):
             made = event.module.made
             if made and _is_more_than_one(made.get(0, "output_size")):
-                self._note(event.call, event.module.site)
+                self._record(event.call, event.module.site)
 
     def on_call(self, call: Call) -> None:
         if call.name.endswith("grid_sample") or (
             call.name.endswith(_POOLS) and _is_more_than_one(call.get(1, "output_size"))
         ):
-            self._note(call, call.site)
+            self._record(call, call.site)
         mode = self.it.world.use_deterministic_algorithms
         strict = isinstance(mode, Call) and constant(mode.get(0, "mode")) is True and "warn_only" not in mode.kwargs
         while self._recorded and call.name == ".backward" and strict:
@@ -57,15 +57,10 @@ class NondeterministicOperator(Rule):
                 related={"deterministic mode is switched on here": mode.site},  # type: ignore[union-attr]
             )
 
-    def _note(self, call: Call, site: Site) -> None:
+    def _record(self, call: Call, site: SourceNode) -> None:
         given = call.get(0)
-        if (
-            isinstance(given, Tensor)
-            and given.device
-            and given.device.is_gpu
-            and self.it.world.grad is TRUE
-            and (given.marked("leaf") or (given.origin and given.origin.how == "layer"))
-        ):
+        needs_grad = isinstance(given, Tensor) and given.on_gpu and (given.marked("leaf") or given.comes_from("layer"))
+        if needs_grad and self.it.world.grad is TRUE:
             self._recorded.append(site)
 
 

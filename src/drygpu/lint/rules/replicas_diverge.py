@@ -1,11 +1,11 @@
-"""DistributedDataParallel copies the weights once, when it wraps. What one rank does to them later stays its own."""
+"""DistributedDataParallel copies the weights once, when it wraps. A later change on one rank reaches no other."""
 
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call, Collective, Divergence
-from drygpu.lint.flow.placed import Module, Tensor
+from drygpu.lint.flow.placed import Module
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class ReplicasDiverge(Rule):
@@ -34,8 +34,8 @@ class ReplicasDiverge(Rule):
     )
 
     def start(self) -> None:
-        self._loaded: list[tuple[Module, Site]] = []  # since the last test on the rank
-        self._one_sided: dict[Module, Site] = {}
+        self._loaded: list[tuple[Module, SourceNode]] = []  # each load into a wrapped model, with the wrapper
+        self._one_sided: dict[Module, SourceNode] = {}
 
     def on_divergence(self, divergence: Divergence) -> None:
         node = divergence.site.node
@@ -51,7 +51,7 @@ class ReplicasDiverge(Rule):
         if call.name == ".load_state_dict" and isinstance(call.receiver, Module) and (wrapper := call.receiver.ddp):
             self._loaded.append((wrapper, call.site))
             self._one_sided.pop(wrapper, None)
-        for step in call.receiver.graph if isinstance(call.receiver, Tensor) else ():
+        for step in call.graph:
             if site := self._one_sided.get(step.module):
                 self.report(
                     site,

@@ -6,7 +6,7 @@ from drygpu.lint.flow.events import Call
 from drygpu.lint.flow.modules import RECURRENT
 from drygpu.lint.flow.placed import tensors_in
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class RnnBackwardInEval(Rule):
@@ -35,8 +35,8 @@ class RnnBackwardInEval(Rule):
     def on_call(self, call: Call) -> None:
         for loss in tensors_in(call.receiver, *call.args[:1]):
             for step in loss.graph:
-                on_gpu = step.module.on_gpu
-                if step.eval_site and step.module.type in RECURRENT and on_gpu and not _may_avoid_cudnn(call.site):
+                is_rnn_on_gpu = step.module.type in RECURRENT and step.module.on_gpu
+                if step.eval_site and is_rnn_on_gpu and not _may_avoid_cudnn(call.site):
                     self.report(
                         step.eval_site,
                         f"{step.eval_site.brief} is still in force when the {step.module.name} runs for a backward "
@@ -47,5 +47,5 @@ class RnnBackwardInEval(Rule):
                     )
 
 
-def _may_avoid_cudnn(site: Site) -> bool:
+def _may_avoid_cudnn(site: SourceNode) -> bool:
     return site.source.mentions(r"cudnn\.(enabled|flags)|isinstance\(.*(RNN|LSTM|GRU)")

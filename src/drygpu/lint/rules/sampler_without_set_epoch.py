@@ -7,7 +7,7 @@ from drygpu.lint.flow.objects import DistributedSampler, Loader
 from drygpu.lint.flow.placed import Object
 from drygpu.lint.flow.values import FALSE
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 
 class SamplerWithoutSetEpoch(Rule):
@@ -39,13 +39,13 @@ class SamplerWithoutSetEpoch(Rule):
     )
 
     def start(self) -> None:
-        self._repeated: dict[Object, tuple[Site, Site]] = {}
-        self._told = False
+        self._repeated: dict[Object, tuple[SourceNode, SourceNode]] = {}
+        self._epoch_is_set = False
 
     def on_call(self, call: Call) -> None:
-        self._told = True
+        self._epoch_is_set = True
 
-    def on_epoch(self, loader: Loader, site: Site) -> None:
+    def on_epoch(self, loader: Loader, site: SourceNode) -> None:
         sampler = loader.attributes["sampler"]
         if not (isinstance(sampler, DistributedSampler) and self.it.loops):
             return
@@ -54,9 +54,9 @@ class SamplerWithoutSetEpoch(Rule):
             self._repeated.setdefault(sampler, (site, self.it.loops[-1]))
 
     def on_finish(self) -> None:
-        for sampler, (site, epochs) in () if self._told else self._repeated.items():
-            told_unseen = any(place.source.mentions(r"set_epoch\(") for place in (site, epochs))
-            if not told_unseen and "escaped" not in sampler.state:
+        for sampler, (site, epochs) in () if self._epoch_is_set else self._repeated.items():
+            is_set_in_unfollowed_code = any(place.source.mentions(r"set_epoch\(") for place in (site, epochs))
+            if not is_set_in_unfollowed_code and "escaped" not in sampler.state:
                 self.report(
                     sampler.site,
                     "Nothing calls set_epoch on this DistributedSampler, so every epoch has the same order and shares.",

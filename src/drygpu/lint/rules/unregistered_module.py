@@ -13,7 +13,7 @@ from drygpu.lint.flow.placed import CPU, Module, modules_in
 from drygpu.lint.flow.values import FALSE, UNKNOWN, Mapping, Sequence, leaves
 from drygpu.lint.repairs import Repair, is_seen_to_crash, spelling_of_nn, wrap
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode, targets_of
 
 
 class UnregisteredModule(Rule):
@@ -96,20 +96,18 @@ class UnregisteredModule(Rule):
         # Layers that are moved by hand work, and then only an optimizer that misses them shows a fault.
         if not (has_weights and (left_behind or self._is_untrained(owner, name, layer))):
             return
-        container = owner.attributes[name]
+        container, called, is_error = owner.attributes[name], event.call.site, left_behind and not layer.built
         plain, proper = ("dict", "ModuleDict") if isinstance(container, Mapping) else ("list", "ModuleList")
         self.report(
             site,
             f"self.{name} is a plain {plain}, so .to(), parameters() and state_dict() miss the layers in it.",
             f"Hold them in nn.{proper}.",
-            crash=event.call.site if left_behind else None,
-            related={"a layer is called here": None if left_behind else event.call.site},
-            severity="error" if left_behind and not layer.built else "warning",
+            crash=called if left_behind else None,
+            related={"a layer is called here": None if left_behind else called},
+            severity="error" if is_error else "warning",
             group=_class_around(site),
             explains=[layer.noted("moved"), layer.site],
-            repair=_wrapped(site, container, proper)
-            if left_behind and not layer.built and is_seen_to_crash(self.it, event.call.site)
-            else None,
+            repair=_wrapped(site, container, proper) if is_error and is_seen_to_crash(self.it, called) else None,
         )
         if left_behind:
             relocate(self.it, layer, owner.device, None)  # go on as if it were mended, so that one bug is one finding
@@ -130,16 +128,16 @@ class UnregisteredModule(Rule):
         return not (is_frozen or any(source.mentions(by_hand) for source in self.it.project.sources))
 
 
-def _class_around(site: Site) -> Site:
+def _class_around(site: SourceNode) -> SourceNode:
     return site.at(site.enclosing(ast.ClassDef, ast.Module))
 
 
-def _wrapped(site: Site, container: Mapping | Sequence, proper: str) -> Repair | None:
+def _wrapped(site: SourceNode, container: Mapping | Sequence, proper: str) -> Repair | None:
     statement, nn = site.statement().node, site.source.whole.cached(spelling_of_nn)
     items = container.entries.values() if isinstance(container, Mapping) else container.row.items
     keys = container.entries if isinstance(container, Mapping) else ()
     fits = all(isinstance(item, Module) for item in items) and all(isinstance(key, str) for key in keys)
-    if not (nn and fits and site.node in getattr(statement, "targets", [getattr(statement, "target", None)])):
+    if not (nn and fits and site.node in targets_of(statement)):
         return None
     if isinstance(statement.value, ast.Tuple) and "= (" not in site.lines:
         return None
@@ -147,7 +145,7 @@ def _wrapped(site: Site, container: Mapping | Sequence, proper: str) -> Repair |
 
 
 def _holders(it: Interpreter, running: Module) -> Iterator[tuple[Module, str, Module]]:
-    """Each module whose method is running and that hides this layer: with the plain container, and the item of it."""
+    """Each running module that holds this layer only in a plain container, with the container's name and item."""
     for owner in modules_in(*(frame.function.receiver or UNKNOWN for frame in it.frames if frame.function)):
         for name in owner.containers:
             for hidden in modules_in(*leaves(owner.attributes.get(name, UNKNOWN))):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from drygpu.lint.flow.events import Call
-from drygpu.lint.flow.modules import APEX, DDP, DP
+from drygpu.lint.flow.modules import PLAIN_WRAPPERS
 from drygpu.lint.flow.objects import Checkpoint, StateDict
 from drygpu.lint.flow.placed import Module
 from drygpu.lint.flow.values import UNKNOWN, leaves
 from drygpu.lint.questions import handles_both_cases
 from drygpu.lint.repairs import is_seen_to_crash, wrap
 from drygpu.lint.rule import Clean, Faulty, Rule
-from drygpu.lint.source import Site
+from drygpu.lint.source import SourceNode
 
 _HANDLES_PREFIX = r"""["'^]module\\?\.|\[7:\]|consume_prefix|\bload_state\("""
 
@@ -83,7 +83,7 @@ class WrapperPrefix(Rule):
             if not (source.mentions(_HANDLES_PREFIX) or loads_elsewhere):
                 self._report_saving(state, None)
 
-    def _report_saving(self, state: StateDict, crash: Site | None) -> None:
+    def _report_saving(self, state: StateDict, crash: SourceNode | None) -> None:
         wrapper, subject = state.module, state.site.node.func.value
         if handles_both_cases(state.site):
             return
@@ -101,4 +101,4 @@ class WrapperPrefix(Rule):
 
 
 def _adds_prefix(module: Module) -> bool:
-    return module.type in (DP, DDP, APEX)
+    return module.type in PLAIN_WRAPPERS
