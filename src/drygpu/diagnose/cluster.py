@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from drygpu.diagnose.source.syntax import Sources
-from drygpu.findings import Location
 from drygpu.protocol.observations import Joined, Switched
 from drygpu.protocol.site import CallStack, Site
 from drygpu.protocol.snapshot import Switch
@@ -134,38 +133,3 @@ class _Files(Mapping[str, str]):
 
     def __len__(self) -> int:
         return len(self._texts)
-
-
-def line_of(site: CallStack, note: str | None = None) -> Location | None:
-    return Location(site.frames[-1].file, site.frames[-1].line, note) if site.frames else None
-
-
-def others(shown: Iterable[Location | None], *places: Location | None) -> tuple[Location, ...]:
-    """The places that are worth a line of their own."""
-    seen = {(place.file, place.line) for place in shown if place}
-    kept = []
-    for place in places:
-        if place and (place.file, place.line) not in seen:
-            seen.add((place.file, place.line))
-            kept.append(place)
-    return tuple(kept)
-
-
-def spans(ranks: Iterable[int]) -> str:
-    runs: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
-
-
-def named(ranks: Iterable[int], one: str = "", several: str = "") -> str:
-    """ "rank 0 waits", or "ranks 1-3 wait"."""
-    ranks = set(ranks)
-    return (f"rank {spans(ranks)} {one}" if len(ranks) == 1 else f"ranks {spans(ranks)} {several}").strip()
-
-
-def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:]

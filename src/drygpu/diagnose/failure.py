@@ -8,16 +8,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Finding, Location
 from drygpu.protocol.events import Failed
 from drygpu.protocol.records import Event, Record, of
 from drygpu.protocol.site import Site
 from drygpu.protocol.snapshot import Switch, Thing
-
-
-def located(site: Site | None, note: str | None = None) -> Location | None:
-    return site.location(note) if site else None
 
 
 @dataclass(eq=False)

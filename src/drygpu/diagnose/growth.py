@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.diagnose.failure import Value, located
+from drygpu.diagnose.failure import Value
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 

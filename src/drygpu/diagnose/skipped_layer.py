@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from drygpu.diagnose.hangs.divergence import guards
 from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.branches import guards
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Location
 from drygpu.protocol.site import Site

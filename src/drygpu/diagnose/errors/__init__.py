@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from drygpu.diagnose import rank_devices
 from drygpu.diagnose.errors import (
     autocast_refusal,
     checkpoint_device,
@@ -15,6 +14,7 @@ from drygpu.diagnose.errors import (
     dtype_mismatch,
     dtype_not_on_cuda,
     generator_device,
+    global_rank_as_device,
     graph_capture,
     invalid_ordinal,
     kernel_limit,
@@ -44,10 +44,10 @@ from drygpu.findings import Finding
 CAUSES: list[Callable[[Failure], Finding | None]] = [
     unsupported.explain,
     # Causes that only a process group has come early, since they refine the general ones.
-    nccl_refusal.refusal,
+    nccl_refusal.explain,
     nccl_refusal.gloo_only,
-    rank_devices.global_rank_as_device,
-    unused_parameter.unused_parameter,
+    global_rank_as_device.explain,
+    unused_parameter.explain,
     parameter_lost.explain,
     wrapper_prefix.explain,
     wrapper_attribute.explain,

@@ -6,8 +6,9 @@ import ast
 import re
 from dataclasses import dataclass
 
-from drygpu.diagnose.failure import Failure, Operator, Value, located
+from drygpu.diagnose.failure import Failure, Operator, Value
 from drygpu.diagnose.misplaced import family
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Finding, Location

@@ -8,9 +8,10 @@ import dataclasses
 import re
 
 from drygpu.diagnose import misplaced
-from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.failure import Failure, Value
 from drygpu.diagnose.misplaced import advice, family
 from drygpu.diagnose.misplaced.verdict import CHOICE, DEFECT, NEUTRAL, OMISSION, Verdict
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Finding

@@ -6,8 +6,9 @@ import ast
 import re
 
 from drygpu.diagnose import misplaced
-from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.failure import Failure, Value
 from drygpu.diagnose.misplaced import family, spellings
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Finding, Location

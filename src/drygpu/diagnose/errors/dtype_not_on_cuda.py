@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from drygpu.diagnose.failure import Failure, located
+from drygpu.diagnose.failure import Failure
+from drygpu.diagnose.reporting import located
 from drygpu.findings import Finding
 
 _DTYPE = re.compile(r"\"([^\"]+)\" not implemented for '(\w+)'")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from drygpu.diagnose.failure import Failure, located
+from drygpu.diagnose.failure import Failure
+from drygpu.diagnose.reporting import located
 from drygpu.findings import Finding
 
 _SPLIT = "Run it on pieces of the batch (`x.split(n)`), and join the results with `torch.cat`."

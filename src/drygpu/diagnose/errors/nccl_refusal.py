@@ -6,11 +6,11 @@ import ast
 import itertools
 import re
 
-from drygpu.diagnose import misplaced, rank_devices
-from drygpu.diagnose.cluster import named, sentence
+from drygpu.diagnose import duplicate_gpu, misplaced
 from drygpu.diagnose.errors.invalid_ordinal import narrowings
-from drygpu.diagnose.failure import Failure, located
+from drygpu.diagnose.failure import Failure
 from drygpu.diagnose.misplaced import family
+from drygpu.diagnose.reporting import located, named, sentence
 from drygpu.diagnose.source.flow import Flow, tensor_arguments
 from drygpu.diagnose.source.syntax import called, file_of, header, literal, sole, start, statement_of, where, word
 from drygpu.findings import Finding, Location
@@ -35,7 +35,7 @@ _FIXES = {
 }
 
 
-def refusal(failure: Failure) -> Finding | None:
+def explain(failure: Failure) -> Finding | None:
     own = (each.event for each in reversed(failure.records_of(NcclRefusal)) if each.pid == failure.pid)
     record = next((each for each in own if each.rule == failure.rule), None)
     if record is None:
@@ -148,7 +148,7 @@ def _wrong_gpu(failure: Failure, record: NcclRefusal, call: str) -> Finding:
     model = wrapping.locals.get("module") if wrapping else None
     origins = (*(tensor.origin for _, tensor in (model.state() if model else ())), record.origin, _site(failure))
     set_at = failure.snapshot.switches.get("current device", ())
-    wrong = rank_devices.wrong_gpu(failure.sources, call, next(filter(None, origins), None), choice, set_at)
+    wrong = duplicate_gpu.wrong_gpu(failure.sources, call, next(filter(None, origins), None), choice, set_at)
     return failure.finding(wrong.kind, f"{message} {wrong.why}".strip(), wrong.cause, wrong.fix, wrong.related)
 
 

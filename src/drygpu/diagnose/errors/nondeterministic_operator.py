@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import re
 
-from drygpu.diagnose.failure import Failure, located
+from drygpu.diagnose.failure import Failure
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding, Location

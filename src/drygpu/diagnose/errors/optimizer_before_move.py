@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from drygpu.diagnose.errors.device_mismatch import is_mismatch
-from drygpu.diagnose.failure import Failure, located
+from drygpu.diagnose.failure import Failure
 from drygpu.diagnose.misplaced import family, placed
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 

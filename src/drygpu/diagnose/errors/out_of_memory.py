@@ -7,7 +7,8 @@ import re
 from pathlib import PurePath
 
 from drygpu.diagnose import growth
-from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.failure import Failure, Value
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding, Location

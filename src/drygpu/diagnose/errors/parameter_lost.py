@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 from drygpu.diagnose.errors.wrapper_prefix import keys
-from drygpu.diagnose.failure import Failure, located
+from drygpu.diagnose.failure import Failure
 from drygpu.diagnose.misplaced import spellings
+from drygpu.diagnose.reporting import located, warning
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 from drygpu.protocol import observations as seen
+from drygpu.protocol.records import Record, of
 
 _KIND = "parameter-lost"
-FIX = "Make the tensor on its device and wrap it last, `nn.Parameter(tensor.to(device))`, or just move the module."
+_FIX = "Make the tensor on its device and wrap it last, `nn.Parameter(tensor.to(device))`, or just move the module."
 
 
 def explain(failure: Failure) -> Finding | None:
@@ -28,7 +33,7 @@ def explain(failure: Failure) -> Finding | None:
             )
     if headline.startswith("cannot assign 'torch.cuda.") and "as parameter" in headline:
         message = "A tensor that was moved or computed is assigned to a parameter's name, and it is no nn.Parameter."
-        return failure.finding(_KIND, message, failure.crash, FIX)
+        return failure.finding(_KIND, message, failure.crash, _FIX)
     if "NoneType" in headline and flow.crash is not None:
         for node in flow.upstream(flow.crash):
             tensor = flow.value(getattr(node, "value", None)) if getattr(node, "attr", "") == "grad" else None
@@ -44,13 +49,19 @@ def explain(failure: Failure) -> Finding | None:
     for lost in failure.records_of(seen.ParameterLost):
         if lost.event.attribute in unexpected or "empty parameter list" in headline:
             return failure.finding(
-                _KIND, describe(lost.event.module, lost.event.attribute), located(lost.event.site), FIX
+                _KIND, _describe(lost.event.module, lost.event.attribute), located(lost.event.site), _FIX
             )
     return None
 
 
-def describe(module: str, attribute: str) -> str:
+def _describe(module: str, attribute: str) -> str:
     return (
         f"`self.{attribute}` of {module} is a moved copy of an nn.Parameter, "
         "not a parameter, so it is neither trained nor saved."
     )
+
+
+def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
+    for record in of(seen.ParameterLost, records):
+        message = _describe(record.event.module, record.event.attribute)
+        yield warning(record, "parameter-lost", message, record.event.site, _FIX)

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from drygpu.diagnose.failure import Failure, located
+import ast
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from drygpu.diagnose.failure import Failure
 from drygpu.diagnose.misplaced import family
+from drygpu.diagnose.reporting import located, warning
+from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Finding
 from drygpu.protocol import observations as seen
+from drygpu.protocol.records import Record, of
 
-WHY = "Inside a DataParallel replica, `parameters()` is empty."
-FIX = "Take the device or dtype from an input, or name the weight directly, as in `self.linear.weight`."
+_WHY = "Inside a DataParallel replica, `parameters()` is empty."
+_FIX = "Take the device or dtype from an input, or name the weight directly, as in `self.linear.weight`."
 
 
 def explain(failure: Failure) -> Finding | None:
@@ -20,7 +28,22 @@ def explain(failure: Failure) -> Finding | None:
         if located(each.event.site) in [frame.location() for frame in failure.user_frames]
     ]
     if failure.type == "StopIteration" or "raised StopIteration" in failure.headline:
-        return failure.finding("replica-parameters", WHY, failure.crash, FIX)
+        return failure.finding("replica-parameters", _WHY, failure.crash, _FIX)
     if listed and (failure.type == "IndexError" or "non-empty" in failure.headline):
-        return failure.finding("replica-parameters", WHY, located(listed[-1].event.site), FIX)
+        return failure.finding("replica-parameters", _WHY, located(listed[-1].event.site), _FIX)
     return None
+
+
+def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
+    for record in of(seen.ReplicaListing, records):
+        statement = Sources(record.event.sources).statement(record.event.site)
+        if statement is not None and not _expects_nothing(statement):
+            fix = "Name the weights directly, as in `self.linear.weight`, or compute this outside forward."
+            yield warning(record, "replica-parameters", _WHY, record.event.site, fix)
+
+
+def _expects_nothing(statement: ast.AST) -> bool:
+    """Whether the code has a way out for an empty list, or only takes a first item and so fails loudly."""
+    guarded = any(isinstance(above, ast.Try) for above in syntax.ancestors(statement))
+    leaves = isinstance(statement, ast.For) and isinstance(statement.body[-1], ast.Return | ast.Break)
+    return guarded or leaves or any(syntax.called(node) in ("next", "chain") for node in ast.walk(statement))

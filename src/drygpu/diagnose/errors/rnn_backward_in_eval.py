@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.diagnose.failure import Failure, located
+from drygpu.diagnose.failure import Failure
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import re
 
-from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.failure import Failure, Value
 from drygpu.diagnose.misplaced import family
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, returned
 from drygpu.findings import Finding, Location

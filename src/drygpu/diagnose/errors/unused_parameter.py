@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 
 from drygpu.diagnose import skipped_layer
-from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.failure import Failure, Value
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 from drygpu.protocol import observations as seen
@@ -14,7 +15,7 @@ from drygpu.protocol.layers import unused_parts
 from drygpu.protocol.site import Site
 
 
-def unused_parameter(failure: Failure) -> Finding | None:
+def explain(failure: Failure) -> Finding | None:
     if "Expected to have finished reduction in the prior iteration" not in failure.message:
         return None
     wrapper = failure.instance("DistributedDataParallel")

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.errors import incomplete_unwrap
+from drygpu.diagnose.failure import Failure, Value
 from drygpu.diagnose.misplaced import family
+from drygpu.diagnose.reporting import located, warning
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Finding
+from drygpu.protocol import observations as seen
+from drygpu.protocol.records import Record, of
 
 _MISSING = re.compile(r"'(\w+)' object has no attribute '(\w+)'")
 _PROTOCOL = re.compile(
     r"'(\w*DataParallel)' (?:object is not (?:subscriptable|iterable)|object does not support item|has no len)"
 )
-_INNER = ("module", "_orig_mod")
 _WRAPPERS = re.compile(r"Parallel|DDP|FSDP|\bDP\b|OptimizedModule")
 
 
@@ -37,7 +43,7 @@ def explain(failure: Failure) -> Finding | None:
         f"`{name}` belongs to the {inner.type} inside {holder.type}, and the wrapper does not pass attributes on."
     )
     start = flow.crash.value if isinstance(flow.crash, ast.Attribute) else flow.crash
-    if start and (finding := incomplete_unwrap(flow, start, holder.type, situation)):
+    if start and (finding := incomplete_unwrap.explain(flow, start, holder.type, situation)):
         return finding
     fix = f"Ask the model inside: `drygpu.unwrap(model).{name}`, or `model.module.{name}` if it is always wrapped."
     return failure.finding(
@@ -48,34 +54,11 @@ def explain(failure: Failure) -> Finding | None:
 def _inner(wrapper: Value) -> Value | None:
     """The model at the bottom of one or more wrappers."""
     names = wrapper.registered
-    known = [name for name in names if name in _INNER] or (
+    known = [name for name in names if name in incomplete_unwrap.INNER] or (
         names if len(names) == 1 and _WRAPPERS.search(wrapper.type) else []
     )
     child = wrapper.members.get(known[0]) if known else None
     return (_inner(child) or child) if child and child.is_module else None
-
-
-def incomplete_unwrap(flow: Flow, start: ast.AST, wrapper: str, situation: str) -> Finding | None:
-    """On the way to `start`, code takes `.module` under a condition, and the model stayed wrapped all the same."""
-    for node in flow.upstream(start):
-        choice = next(
-            (above for above in (node, *syntax.ancestors(node)) if isinstance(above, ast.If | ast.IfExp | ast.While)),
-            None,
-        )
-        if isinstance(node, ast.Attribute) and node.attr in _INNER and choice and _tests_for_wrapper(choice.test):
-            why = f"The test `{syntax.text(choice.test, 90)}` lets this {wrapper} through still wrapped."
-            fix = "Unwrap by structure instead of by class, and repeatedly: `drygpu.unwrap(model)` does both."
-            return flow.failure.finding("incomplete-unwrap", f"{situation} {why}", syntax.where(choice.test), fix)
-    return None
-
-
-def _tests_for_wrapper(test: ast.AST) -> bool:
-    return any(
-        syntax.called(node) in ("isinstance", "type", "hasattr")
-        or "parallel" in syntax.called(node).lower()
-        or getattr(node, "attr", "") == "__class__"
-        for node in ast.walk(test)
-    )
 
 
 def _not_wrapped(failure: Failure, model: Value) -> Finding | None:
@@ -93,3 +76,17 @@ def _not_wrapped(failure: Failure, model: Value) -> Finding | None:
         fix,
         [syntax.where(wraps[0], "the model is wrapped here, in some runs")],
     )
+
+
+def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
+    for record in of(seen.WrapperWrite, records):
+        name, wrapper, module = record.event.attribute, record.event.wrapper, record.event.module
+        if any(map(_is_set_inside, Sources(record.event.sources).named(name))):
+            continue  # the program keeps both in step
+        message = f"`{name}` is set on the {wrapper} wrapper. The {module} inside keeps using its own."
+        yield warning(record, "wrapper-attribute", message, record.event.site, f"Set `model.module.{name}` instead.")
+
+
+def _is_set_inside(node: ast.AST) -> bool:
+    stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    return stored and getattr(getattr(node, "value", None), "attr", "") == "module"

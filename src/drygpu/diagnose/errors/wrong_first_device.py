@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 
 from drygpu.diagnose import misplaced
-from drygpu.diagnose.failure import Failure, located
+from drygpu.diagnose.failure import Failure
 from drygpu.diagnose.misplaced import family, tree
+from drygpu.diagnose.reporting import located
 from drygpu.findings import Finding
 
 _WORDS = re.compile(r"must have its parameters and buffers on device (\S+) .* on device: (\S+)")

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.failure import Failure, Value
 from drygpu.diagnose.misplaced import family, spellings
+from drygpu.diagnose.reporting import located, warning
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding, Location
+from drygpu.protocol import observations as seen
+from drygpu.protocol.records import Record, of
 from drygpu.protocol.snapshot import Split
 
 _KIND = "wrong-split"
-ALONG_TIME_FIX = "Pass `dim=1` to DataParallel, or make the model `batch_first`."
+_ALONG_TIME_FIX = "Pass `dim=1` to DataParallel, or make the model `batch_first`."
 _SHAPES = re.compile(r"\bsizes?\b|shape|batch_size|dimension|lengths", re.I)
 
 
@@ -151,9 +155,15 @@ def _sequence_first(failure: Failure, wrapper: Value, split: Split) -> Finding |
     return _along_time(failure, wrapper, shape) if {shape[1], shape[1] * split.parts} <= numbers else None
 
 
-def along_time(shape: list[int]) -> str:
+def _describe_along_time(shape: list[int]) -> str:
     return f"The input has shape {shape} with the batch second, and DataParallel cuts dimension 0, the sequence."
 
 
 def _along_time(failure: Failure, wrapper: Value, shape: list[int]) -> Finding:
-    return failure.finding(_KIND, along_time(shape), located(wrapper.made), ALONG_TIME_FIX)
+    return failure.finding(_KIND, _describe_along_time(shape), located(wrapper.made), _ALONG_TIME_FIX)
+
+
+def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
+    for split in of(seen.SequenceSplit, records):
+        message = _describe_along_time(list(split.event.shape))
+        yield warning(split, "wrong-split", message, split.event.site, _ALONG_TIME_FIX)

@@ -5,11 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from drygpu.diagnose.cluster import Standing
+from drygpu.diagnose import skipped_layer
+from drygpu.diagnose.cluster import Cluster, Knot, Standing
+from drygpu.diagnose.hangs import (
+    collective_on_some_ranks,
+    scene,
+)
+from drygpu.diagnose.hangs.divergence import SOME_RANKS
+from drygpu.diagnose.reporting import Reason
+from drygpu.diagnose.source.flow import Flow
 from drygpu.protocol.observations import UnitRan
 
 
-def first(ranks: Sequence[Standing]) -> tuple[int, UnitRan] | None:
+def _first(ranks: Sequence[Standing]) -> tuple[int, UnitRan] | None:
     """The rank that skipped a unit, and that unit."""
     passes = {rank.rank: {unit.number: unit for unit in rank.noted(UnitRan).values()} for rank in ranks}
     for one, other in itertools.chain(*(((ranks[0], each), (each, ranks[0])) for each in ranks[1:])):
@@ -31,3 +39,18 @@ def _left_out(mine: dict[int, UnitRan], theirs: dict[int, UnitRan], other: Stand
             order = [(each.position <= before.position, each.position) for each in (unit, instead)]
             return unit if unit.position and order[0] < order[1] else None
     return None
+
+
+def explain(cluster: Cluster, knot: Knot) -> Reason | None:
+    """FSDP gathers a unit's weights when the unit runs, so a rank that skips one is a collective short."""
+    if not (found := _first([cluster.ranks[member] for member in knot.calls[0].part.channel.members])):
+        return None
+    rank, unit = found
+    skip = skipped_layer.explain(Flow(cluster.sources), unit.path, used_elsewhere=True)
+    message = f"Rank {rank} skipped `{unit.name}`, whose weights FSDP gathers from every rank when it runs."
+    message = " ".join(filter(None, (message, skip.why, scene.describe(cluster, knot))))
+    fix = "Run the layer on every rank, on an empty batch if need be, or let all ranks skip the same layers."
+    diverged = (
+        None if skip.cause else collective_on_some_ranks.explain(cluster, knot)
+    )  # the unit may be called from outside its model
+    return Reason(SOME_RANKS, message, diverged.cause if diverged else skip.cause, fix, tuple(skip.related))

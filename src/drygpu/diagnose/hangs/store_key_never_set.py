@@ -6,10 +6,11 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
-from drygpu.diagnose.cluster import Call, Cluster, line_of
-from drygpu.diagnose.hangs.divergence import guards
+from drygpu.diagnose.cluster import Call, Cluster, Knot
 from drygpu.diagnose.hangs.rank_dependence import dependence
+from drygpu.diagnose.reporting import Reason, line_of
 from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.branches import guards
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Location
 
@@ -18,7 +19,7 @@ FIX = "Set the key on every path that leads another rank to wait for it, and bef
 _SETTERS = ("set", "add", "append", "compare_set", "multi_set")
 
 
-def explain(cluster: Cluster, wait: Call) -> tuple[Location | None, str, list[Location]]:
+def _cause(cluster: Cluster, wait: Call) -> tuple[Location | None, str, list[Location]]:
     """The cause, a sentence on it, and related lines. Unless a test can skip the key, the cause is the wait."""
     flow, here = Flow(cluster.sources), line_of(wait.site)
     statement = cluster.sources.statement(here)
@@ -77,3 +78,12 @@ def _skipping(flow: Flow, setter: ast.AST, waits: Sequence[ast.AST | None]) -> l
 
     shared = [each for wait in waits if wait for each in tests(wait)]
     return [each for each in tests(setter) if each not in shared and not is_of_the_rank(each.test)]
+
+
+def explain(cluster: Cluster, knot: Knot) -> Reason | None:
+    wait = knot.calls[0]
+    if wait.part.channel.purpose != "key":
+        return None
+    cause, why, related = _cause(cluster, wait)
+    message = f"Rank {wait.rank} waits in {wait.title} for {wait.payload}, and no rank can go on to set it. {why}"
+    return Reason(KIND, message.strip(), cause, FIX, tuple(related))

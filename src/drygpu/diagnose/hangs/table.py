@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 
-from drygpu.diagnose.cluster import Call, Cluster, Standing, line_of, named, spans
+from drygpu.diagnose.cluster import Call, Cluster, Standing
+from drygpu.diagnose.reporting import line_of, named, spans
 from drygpu.protocol.site import CallStack
 
 _STATES = {

@@ -6,7 +6,8 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.failure import Failure, Value
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.findings import Location
 from drygpu.protocol.snapshot import Move

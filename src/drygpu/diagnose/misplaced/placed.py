@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.diagnose.failure import Value, located
+from drygpu.diagnose.failure import Value
 from drygpu.diagnose.misplaced import advice, family, spellings
 from drygpu.diagnose.misplaced.verdict import CHOICE, DOUBTFUL, LIKELY, OMISSION, SUSPECT, Verdict
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, returned
 from drygpu.findings import Location

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import dataclasses
 
-from drygpu.diagnose.failure import Failure, Value, located
+from drygpu.diagnose.failure import Failure, Value
 from drygpu.diagnose.misplaced import advice, family, placed, spellings, tree
 from drygpu.diagnose.misplaced.family import Hold
 from drygpu.diagnose.misplaced.verdict import CHOICE, DEFECT, LIKELY, NEUTRAL, OMISSION, SUSPECT, Verdict
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import bindings, syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Location

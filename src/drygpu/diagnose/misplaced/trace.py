@@ -6,9 +6,10 @@ import ast
 import dataclasses
 from collections.abc import Iterable
 
-from drygpu.diagnose.failure import Value, located
-from drygpu.diagnose.misplaced import advice, attributes, family, missed, placed, registered, spellings
+from drygpu.diagnose.failure import Value
+from drygpu.diagnose.misplaced import advice, family, missed, placed, registered, spellings, unregistered_tensor
 from drygpu.diagnose.misplaced.verdict import DOUBTFUL, NEUTRAL, OMISSION, Verdict
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import bindings, syntax
 from drygpu.diagnose.source.bindings import Binding
 from drygpu.diagnose.source.flow import Flow, operands
@@ -56,7 +57,7 @@ class Trace:
         for alias in same:
             if family.registrar(alias):
                 return registered.explain(self.flow, alias)
-        kept = next(filter(None, (attributes.explain(self.flow, alias) for alias in same)), None)
+        kept = next(filter(None, (unregistered_tensor.explain(self.flow, alias) for alias in same)), None)
         return missed.of_tensor(self.flow, tensor) or (kept and self._unless_discarded(kept))
 
     def _unless_discarded(self, verdict: Verdict) -> Verdict:

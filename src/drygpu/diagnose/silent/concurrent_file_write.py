@@ -6,7 +6,8 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from drygpu.diagnose.cluster import Cluster, line_of, named, others, sentence
+from drygpu.diagnose.cluster import Cluster
+from drygpu.diagnose.reporting import line_of, named, others, sentence
 from drygpu.findings import Finding
 from drygpu.protocol.observations import FileWrite
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from drygpu.diagnose.hangs.divergence import guards
 from drygpu.diagnose.hangs.rank_dependence import dependence, rank_use
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.between import Reached, between
+from drygpu.diagnose.source.branches import guards
 from drygpu.diagnose.source.flow import Flow, operands
 from drygpu.findings import Location
 from drygpu.protocol.observations import Weights

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from drygpu.diagnose.cluster import Cluster, line_of, others
+from drygpu.diagnose.cluster import Cluster
+from drygpu.diagnose.reporting import line_of, others
 from drygpu.findings import Finding
 from drygpu.protocol.observations import CutGradient, Gradients
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from drygpu.diagnose.cluster import Cluster, line_of, others
+from drygpu.diagnose.cluster import Cluster
+from drygpu.diagnose.reporting import line_of, others
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.between import between
 from drygpu.diagnose.source.flow import Flow

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from drygpu.diagnose import faults, rank_devices
-from drygpu.diagnose.cluster import Cluster, line_of
-from drygpu.diagnose.hangs import causes, groups, pairing
+from drygpu.diagnose import faults
+from drygpu.diagnose.cluster import Cluster
+from drygpu.diagnose.hangs import collective_order, new_group, send_recv_deadlock
 from drygpu.diagnose.silent import (
     concurrent_file_write,
+    crowded_gpu,
     gather_without_gradient,
+    identical_batches,
     padded_samples_in_metric,
-    repeated_data,
     replicas_diverge,
-    uneven_shards,
+    sampler_without_set_epoch,
+    uneven_steps,
 )
 from drygpu.findings import Finding
 
@@ -22,27 +22,18 @@ def warnings(cluster: Cluster) -> list[Finding]:
     """Those that spoil the results come before those that waste the machine."""
     found: list[Finding] = []
     for check in (
-        pairing.warnings,
+        collective_order.warnings,
         replicas_diverge.warnings,
         gather_without_gradient.warnings,
         concurrent_file_write.warnings,
-        uneven_shards.warnings,
-        _buffered,
-        groups.warnings,
-        repeated_data.warnings,
+        uneven_steps.warnings,
+        send_recv_deadlock.warnings,
+        new_group.warnings,
+        sampler_without_set_epoch.warnings,
+        identical_batches.warnings,
         padded_samples_in_metric.warnings,
-        rank_devices.warnings,
+        crowded_gpu.warnings,
     ):
         with faults.guard(f"comparing the ranks with {check.__module__}"):
             found.extend(check(cluster))
     return found
-
-
-def _buffered(cluster: Cluster) -> Iterator[Finding]:
-    for send in cluster.buffered[:1]:
-        message = (
-            f"Rank {send.rank}'s {send.name} to rank {send.peer} has no receive to meet it when it is needed. That "
-            "passes only while the message fits NCCL's buffers, so it may hang at another size or on another network."
-        )
-        ranks = tuple(sorted({each.rank for each in cluster.buffered}))
-        yield Finding(causes.DEADLOCK, "warning", message, line_of(send.site), None, (), causes.PAIR_UP, ranks)

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 
 from drygpu.diagnose import faults
-from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
-from drygpu.diagnose.failure import located
+from drygpu.diagnose.cluster import Cluster, Standing
+from drygpu.diagnose.reporting import line_of, located, others
 from drygpu.diagnose.silent import first_difference
 from drygpu.diagnose.silent.first_difference import Difference
 from drygpu.diagnose.source.between import between

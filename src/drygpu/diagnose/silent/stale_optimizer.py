@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from drygpu.diagnose.failure import located
-from drygpu.diagnose.silent.warning import warning
+from drygpu.diagnose.reporting import located, warning
 from drygpu.findings import Finding
 from drygpu.protocol import observations as seen
 from drygpu.protocol.records import Record, of

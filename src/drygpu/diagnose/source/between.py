@@ -16,16 +16,16 @@ Reached = dict[ast.AST, ast.AST | None]  # each node, with the call through whic
 def between(flow: Flow, earlier: CallStack, later: CallStack) -> Reached:
     """If `later` is not further down than `earlier`, a loop has gone round. If it is empty, the program has ended."""
     pairs = list(zip(earlier.frames, later.frames, strict=False))
-    fork = next((depth for depth, (one, other) in enumerate(pairs) if one.site != other.site), len(pairs))
+    depth = next((depth for depth, (one, other) in enumerate(pairs) if one.site != other.site), len(pairs))
     statements = [[flow.sources.statement(frame) for frame in site.frames] for site in (earlier, later)]
-    after, before = ([each for each in side[fork:] if each] for side in statements)
+    after, before = ([each for each in side[depth:] if each] for side in statements)
     shared = after and before and syntax.scope_of(after[0]) is syntax.scope_of(before[0])
     nodes: list[ast.AST] = []
     if shared and syntax.start(after[0]) < syntax.start(before[0]):
         nodes += _part(after.pop(0), before.pop(0))
     elif later.frames and (shared or not after):
         around = [
-            above for each in statements[1][: fork + 1] if each for above in reversed(list(syntax.enclosing(each)))
+            above for each in statements[1][: depth + 1] if each for above in reversed(list(syntax.enclosing(each)))
         ]
         outermost = next((above for above in around if isinstance(above, syntax.Loop)), None)
         nodes += ast.walk(outermost) if outermost else ()
@@ -46,3 +46,9 @@ def _part(after: ast.AST | None, before: ast.AST | None) -> list[ast.AST]:
     nodes = syntax.within(syntax.scope_of(anchor)) if anchor else []
     nodes = [node for node in nodes if after is None or syntax.start(node)[0] > syntax.start(after)[0]]
     return [node for node in nodes if before is None or syntax.start(node)[0] < syntax.start(before)[0]]
+
+
+def fork(one: CallStack, other: CallStack) -> int:
+    """How many outer frames two stacks share."""
+    pairs = zip(one.lines, other.lines, strict=False)
+    return next((depth for depth, (a, b) in enumerate(pairs) if a != b), min(len(one.frames), len(other.frames)))

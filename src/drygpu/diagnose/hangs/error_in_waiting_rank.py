@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 from drygpu.diagnose import faults
-from drygpu.diagnose.cluster import Cluster, line_of, others
+from drygpu.diagnose.cluster import Cluster
 from drygpu.diagnose.errors import CAUSES
 from drygpu.diagnose.failure import Failure
+from drygpu.diagnose.reporting import line_of, others
 from drygpu.findings import Finding
 from drygpu.protocol.observations import Handling
 from drygpu.protocol.records import Record

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
+from drygpu.diagnose.cluster import Cluster, Knot, Standing
+from drygpu.diagnose.hangs import scene
 from drygpu.diagnose.hangs.divergence import SOME_RANKS, divergences
+from drygpu.diagnose.reporting import Reason, line_of, others
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import NewGroup
 from drygpu.protocol.site import CallStack
@@ -68,3 +70,19 @@ def _slip(cluster: Cluster, counter: int, one: Standing, other: Standing) -> Sli
     found = divergences(cluster, one, site, other, CallStack() if same_line else their_site)
     found = [each for each in found if not same_line or each.is_strong]
     return Slip(counter, (one.rank, other.rank), message, found[0].place if found else line_of(site), call)
+
+
+def explain(cluster: Cluster, knot: Knot) -> Reason | None:
+    slip = first_slip(cluster)
+    calls = (*knot.calls, *(cluster.ranks[rank].call for rank in knot.missing))
+    names = [call.part.channel.group for call in calls if call and call.part.channel.purpose == "connect"]
+    if slip is None or not any(name.isdecimal() and int(name) >= slip.counter for name in names):
+        return None
+    involved = [cluster.ranks[rank].noted(NewGroup) for rank in knot.calls[0].part.channel.members]
+    if all(made.keys() == involved[0].keys() for made in involved) and not _differ(involved):
+        return None  # only outsiders have slipped
+    return Reason(SOME_RANKS, f"{slip.message} {scene.describe(cluster, knot)}", slip.cause, FIX, (slip.call,))
+
+
+def _differ(histories: list[Mapping[int, NewGroup]]) -> bool:
+    return len({tuple(call.members for call in made.values()) for made in histories}) > 1

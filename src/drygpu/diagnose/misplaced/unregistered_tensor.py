@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.diagnose.failure import Value, located
+from drygpu.diagnose.failure import Value
 from drygpu.diagnose.misplaced import advice, family, registered, spellings, tree
 from drygpu.diagnose.misplaced.family import Hold
 from drygpu.diagnose.misplaced.verdict import DEFECT, SUSPECT, Verdict
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 

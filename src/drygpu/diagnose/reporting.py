@@ -1,0 +1,66 @@
+"""What the rules share in writing a finding: its lines, the names of ranks, and warnings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from drygpu.findings import Finding, Location
+from drygpu.protocol.records import Record
+from drygpu.protocol.site import CallStack, Site
+
+
+def located(site: Site | None, note: str | None = None) -> Location | None:
+    return site.location(note) if site else None
+
+
+def line_of(site: CallStack, note: str | None = None) -> Location | None:
+    return Location(site.frames[-1].file, site.frames[-1].line, note) if site.frames else None
+
+
+def others(shown: Iterable[Location | None], *places: Location | None) -> tuple[Location, ...]:
+    """The places that are worth a line of their own."""
+    seen = {(place.file, place.line) for place in shown if place}
+    kept = []
+    for place in places:
+        if place and (place.file, place.line) not in seen:
+            seen.add((place.file, place.line))
+            kept.append(place)
+    return tuple(kept)
+
+
+def spans(ranks: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+
+
+def named(ranks: Iterable[int], one: str = "", several: str = "") -> str:
+    """ "rank 0 waits", or "ranks 1-3 wait"."""
+    ranks = set(ranks)
+    return (f"rank {spans(ranks)} {one}" if len(ranks) == 1 else f"ranks {spans(ranks)} {several}").strip()
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+@dataclass
+class Reason:
+    kind: str
+    message: str
+    cause: Location | None
+    fix: str
+    related: tuple[Location | None, ...] = ()
+
+
+def warning(
+    record: Record[Any], kind: str, message: str, site: Site | None, fix: str, related: Location | None = None
+) -> Finding:
+    ranks = () if record.rank is None else (record.rank,)
+    return Finding(kind, "warning", message, located(site), None, (related,) if related else (), fix, ranks)
