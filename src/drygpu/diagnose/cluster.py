@@ -59,9 +59,8 @@ class Standing:
     node: int = 0
     call: Call | None = None  # the oldest that has not ended
     site: CallStack = field(default_factory=CallStack)  # where it waits, or left
-    visited: Mapping[tuple[Site, ...], CallStack] = field(
-        default_factory=dict
-    )  # every place of a call, as it was the first time
+    # Every place from which it has made a call, with the values that the frames had the first time.
+    visited: Mapping[tuple[Site, ...], CallStack] = field(default_factory=dict)
     notes: Mapping[type, Mapping[Any, Any]] = field(default_factory=dict)
 
     @property

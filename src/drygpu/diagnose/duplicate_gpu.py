@@ -5,24 +5,12 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from drygpu.diagnose.cluster import Cluster, Knot
 from drygpu.diagnose.hangs.rank_dependence import is_rank
 from drygpu.diagnose.reporting import Reason, line_of, located
+from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import (
-    Sources,
-    called,
-    header,
-    keyword,
-    literal,
-    parent,
-    statement_of,
-    text,
-    where,
-)
-from drygpu.findings import Location
 from drygpu.protocol import observations as seen
 from drygpu.protocol.observations import Communicator
 from drygpu.protocol.site import Site
@@ -31,91 +19,86 @@ SET_DEVICE = "Call torch.cuda.set_device(local_rank) first thing, before init_pr
 OWN_GPU = "Give each rank its own GPU: torch.device('cuda', int(os.environ['LOCAL_RANK']))."
 
 
-@dataclass
-class WrongGpu:
-    kind: str
-    why: str
-    cause: Location | None
-    fix: str
-    related: tuple[Location | None, ...] = ()
-
-
 def wrong_gpu(
-    sources: Sources, call: str, origin: Site | None, facts: seen.GpuChoice, set_at: Sequence[Site]
-) -> WrongGpu:
+    sources: syntax.Sources, call: str, origin: Site | None, facts: seen.GpuChoice, set_at: Sequence[Site]
+) -> Reason:
     """Why a collective is on GPU `facts.gpu`. Its tensor was made at `origin`, and set_device ran at `set_at`."""
     flow, index = Flow(sources), facts.gpu
     init = located(facts.init, "the process group starts here, with no GPU chosen")
     made = located(origin, "the tensor is made here")
-    settings = [
-        node for node in header(sources.statement(set_at[-1]) if set_at else None) if isinstance(node, ast.Call)
-    ]
-    settings = [call for call in settings if called(call) == "set_device"]
+    on_line = syntax.calls_among(sources.on_line(set_at[-1] if set_at else None))
+    settings = [each for each in on_line if syntax.called(each) == "set_device"]
     node = sources.at(origin)
-    roots = [] if node is None else header(node)[:1] if isinstance(node, ast.stmt) else [node]
+    roots = [] if node is None else syntax.header(node)[:1] if isinstance(node, ast.stmt) else [node]
     choice = None if "object" in call else next(filter(chooses_gpu, flow.upstream(*roots)), None)
     if choice is not None and fixed_index(choice) == index:
-        why = f"`{text(choice)}` is the same GPU on every rank."
-        return WrongGpu("duplicate-gpu", why, where(choice), OWN_GPU, (made,))
+        why = f"`{syntax.text(choice)}` is the same GPU on every rank."
+        return Reason("duplicate-gpu", why, syntax.where(choice), OWN_GPU, (made,))
     for setting in settings:
         given = list(flow.upstream(*setting.args))
         if facts.current == index and not any(is_rank(flow, each) for each in given):
-            constant = next((each for each in given if index in (literal(each), fixed_index(each))), None)
+            constant = next((each for each in given if index in (syntax.literal(each), fixed_index(each))), None)
             if constant is not None:
-                why = f"`{text(setting)}` picks the same GPU on every rank."
-                return WrongGpu("duplicate-gpu", why, where(constant), OWN_GPU, (where(setting), made))
+                why = f"`{syntax.text(setting)}` picks the same GPU on every rank."
+                return Reason("duplicate-gpu", why, syntax.where(constant), OWN_GPU, (syntax.where(setting), made))
     bare = choice is not None and fixed_index(choice) is None
     if call == "barrier":
         why = "A barrier picks its GPU from the global rank, until the group has used one."
-        return WrongGpu("duplicate-gpu", why, None, "Pass device_id= to init_process_group, or device_ids= to barrier.")
+        return Reason("duplicate-gpu", why, None, "Pass device_id= to init_process_group, or device_ids= to barrier.")
     if index == 0 and facts.current == 0 and (bare or "object" in call):
-        why = f"{call} stages objects on" if "object" in call else f"`{text(choice) if choice else ''}` means"
+        why = f"{call} stages objects on" if "object" in call else f"`{syntax.text(choice) if choice else ''}` means"
         why += " the current GPU, which is cuda:0 until set_device is called."
         named_once = bare and choice is not None and _defines_device(choice)
-        cause = where(choice) if choice is not None and named_once else init or made
-        return WrongGpu("missing-set-device", why, cause, SET_DEVICE, (init, made))
+        cause = syntax.where(choice) if choice is not None and named_once else init or made
+        return Reason("missing-set-device", why, cause, SET_DEVICE, (init, made))
     if bare and choice is not None and index != facts.current:
-        why = f"`{text(choice)}` ran before set_device, when the current GPU was still cuda:0."
-        return WrongGpu(
-            "missing-set-device",
-            why,
-            where(choice),
-            "Call torch.cuda.set_device earlier, before this line, or name the GPU here.",
-            tuple(where(each, "too late") for each in settings[:1]),
-        )
-    return WrongGpu("duplicate-gpu", "", made, OWN_GPU)
+        why = f"`{syntax.text(choice)}` ran before set_device, when the current GPU was still cuda:0."
+        fix = "Call torch.cuda.set_device earlier, before this line, or name the GPU here."
+        late = tuple(syntax.where(each, "too late") for each in settings[:1])
+        return Reason("missing-set-device", why, syntax.where(choice), fix, late)
+    return Reason("duplicate-gpu", "", made, OWN_GPU)
 
 
 def chooses_gpu(node: ast.AST) -> bool:
     """An expression that names a GPU without regard to the rank."""
-    if called(node) == "cuda" or (called(node) == "to" and type(literal(first_argument(node))) is int):
-        return first_argument(node) is None or literal(first_argument(node)) is not None
-    if called(node) == "device" and literal(first_argument(node)) == "cuda" and len(node.args) > 1:  # type: ignore[attr-defined]
-        return literal(node.args[1]) is not None  # type: ignore[attr-defined]
-    above = parent(node)
+    if syntax.called(node) == "cuda" or (
+        syntax.called(node) == "to" and type(syntax.literal(first_argument(node))) is int
+    ):
+        return first_argument(node) is None or syntax.literal(first_argument(node)) is not None
+    if (
+        syntax.called(node) == "device"
+        and syntax.literal(first_argument(node)) == "cuda"
+        and (index := syntax.argument(node, 1))
+    ):
+        return syntax.literal(index) is not None
+    above = syntax.parent(node)
     numbered = isinstance(above, ast.JoinedStr | ast.BinOp) or (
-        len(getattr(above, "args", ())) > 1 and called(above or node) == "device"
+        len(getattr(above, "args", ())) > 1 and syntax.called(above or node) == "device"
     )
-    numbered = numbered or keyword(above or node, "index") is not None
-    return not numbered and isinstance(literal(node), str) and bool(re.fullmatch(r"cuda(:\d+)?", literal(node)))
+    numbered = numbered or syntax.keyword(above or node, "index") is not None
+    return (
+        not numbered
+        and isinstance(syntax.literal(node), str)
+        and bool(re.fullmatch(r"cuda(:\d+)?", syntax.literal(node)))
+    )
 
 
 def fixed_index(node: ast.AST) -> int | None:
-    last = literal(node.args[-1]) if isinstance(node, ast.Call) and node.args else literal(node)
+    last = syntax.literal(node.args[-1]) if isinstance(node, ast.Call) and node.args else syntax.literal(node)
     if isinstance(last, str):
         return int(last[5:]) if re.fullmatch(r"cuda:\d+", last) else None
     return last if isinstance(node, ast.Call) and type(last) is int else None
 
 
 def first_argument(call: ast.AST) -> ast.expr | None:
-    return next(iter(getattr(call, "args", ())), None) or keyword(call, "device")
+    return syntax.argument(call, 0) or syntax.keyword(call, "device")
 
 
 def _defines_device(node: ast.AST) -> bool:
     """`device = torch.device("cuda")`, as opposed to one of many `.cuda()` calls."""
-    statement = statement_of(node)
+    statement = syntax.statement_of(node)
     moves = any(
-        isinstance(each, ast.Call) and called(each) not in ("device", "is_available") for each in header(statement)
+        syntax.called(each) not in ("device", "is_available") for each in syntax.calls_among(syntax.header(statement))
     )
     return isinstance(statement, ast.Assign) and not moves
 
@@ -135,5 +118,5 @@ def second_communicator(cluster: Cluster, knot: Knot) -> Reason | None:
             )
             wrong = wrong_gpu(cluster.sources, call.name, call.part.origin, facts, standing.switched("current device"))
             related = (*wrong.related, line_of(call.site, f"rank {rank} waits here"))
-            return Reason(wrong.kind, f"{message} {wrong.why}".strip(), wrong.cause, wrong.fix, related)
+            return Reason(wrong.kind, f"{message} {wrong.message}".strip(), wrong.cause, wrong.fix, related)
     return None

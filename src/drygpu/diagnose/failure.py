@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -74,6 +75,10 @@ class Value(Thing):
             found += [child for child in children if child.is_module and child not in found]
         return found
 
+    def weights(self) -> list[Value]:
+        """A module's parameters and buffers."""
+        return [tensor for _, tensor in self.state()]
+
     def state(self, prefix: str = "", seen: set[Value] | None = None) -> Iterator[tuple[str, Value]]:
         """A module's parameters and buffers, by their dotted names."""
         seen = set() if seen is None else seen
@@ -100,6 +105,16 @@ class Frame:
 
     def location(self, note: str | None = None) -> Location:
         return Location(self.file, self.line, note)
+
+    @property
+    def module(self) -> Value | None:
+        """The nn.Module whose method this is."""
+        own = self.locals.get("self")
+        return own if own and own.is_module else None
+
+    def tensors(self) -> list[Value]:
+        """The tensors in the variables other than `self`."""
+        return [tensor for name, value in self.locals.items() if name != "self" for tensor in value.tensors()]
 
 
 @dataclass
@@ -155,8 +170,27 @@ class Failure:
         return [frame for frame in reversed(self.frames) if frame.user]
 
     @property
+    def library_frames(self) -> list[Frame]:
+        """The frames below the user's innermost one, innermost first."""
+        return list(itertools.takewhile(lambda frame: not frame.user, reversed(self.frames)))
+
+    @property
+    def running_model(self) -> Value | None:
+        """The outermost module on the stack."""
+        return next((frame.module for frame in self.frames if frame.module), None)
+
+    @property
+    def operands(self) -> list[Value]:
+        """The tensors that the failed kernel was given."""
+        return [tensor for _, tensor in self.operator.operands] if self.operator else []
+
+    @property
     def crash(self) -> Location | None:
         return next((frame.location() for frame in self.user_frames), None)
+
+    @property
+    def crash_site(self) -> Site | None:
+        return next((frame.site for frame in self.user_frames), None)
 
     @property
     def headline(self) -> str:

@@ -52,9 +52,8 @@ def _handler_gave_up(record: Record[Failed], run: Sequence[Record[Any]]) -> bool
     if of(Failed, later) or not record.event.handler or not statuses:
         return False
     statement = Failure(record).sources.statement(record.event.handler)
-    handlers = (
-        [above for above in syntax.ancestors(statement) if isinstance(above, ast.ExceptHandler)] if statement else []
-    )
+    around = syntax.ancestors(statement) if statement else ()
+    handlers = [above for above in around if isinstance(above, ast.ExceptHandler)]
     if not handlers:
         return False
     last = handlers[0].body[-1]

@@ -31,7 +31,7 @@ def store_into(flow: Flow, container: Value) -> ast.AST | None:
         found = list(filter(leads_to_an_item, named)) or [
             node for node in named if not flow.callers(syntax.scope_of(node))
         ]
-    return found[0] if syntax.sole(found, "")[0] else None
+    return found[0] if syntax.only_line(found) else None
 
 
 def _last_name(node: ast.AST) -> str:
@@ -44,7 +44,7 @@ def _stored(node: ast.AST) -> list[ast.expr]:
     outer = above and syntax.parent(above)
     if isinstance(above, ast.Attribute) and above.attr in ("append", "extend", "add", "setdefault"):
         return getattr(outer, "args", [])[-1:]
-    if isinstance(above, ast.Subscript) and above.value is node and isinstance(above.ctx, ast.Store):
+    if isinstance(above, ast.Subscript) and above.value is node and syntax.is_store(above):
         above = syntax.statement_of(above)
         return [above.value] if isinstance(above, ast.Assign | ast.AugAssign) else []
     return [above.value] if isinstance(above, ast.AugAssign) and above.target is node else []

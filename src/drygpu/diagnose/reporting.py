@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from drygpu.findings import Finding, Location
-from drygpu.protocol.records import Record
 from drygpu.protocol.site import CallStack, Site
 
 
@@ -60,7 +58,8 @@ class Reason:
 
 
 def warning(
-    record: Record[Any], kind: str, message: str, site: Site | None, fix: str, related: Location | None = None
+    kind: str, message: str, cause: Location | None, fix: str, ranks: Iterable[int | None], *related: Location | None
 ) -> Finding:
-    ranks = () if record.rank is None else (record.rank,)
-    return Finding(kind, "warning", message, located(site), None, (related,) if related else (), fix, ranks)
+    """A process outside a job has the rank None. Related lines that add nothing are dropped."""
+    known = tuple(rank for rank in ranks if rank is not None)
+    return Finding(kind, "warning", message, cause, None, others([cause], *related), fix, known)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.branches import guards
+from drygpu.diagnose.source.branches import tests_before
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Location
 from drygpu.protocol.site import Site
@@ -25,6 +25,7 @@ def explain(flow: Flow, path: Sequence[tuple[str, Site]], *, used_elsewhere: boo
 
     If another rank has used the layer, the line that made it is not to blame.
     """
+    names = [attribute for attribute, _ in path]
     for attribute, line in reversed(path):
         statement = flow.sources.statement(line)
         nodes = ast.walk(statement) if statement else ()
@@ -32,7 +33,7 @@ def explain(flow: Flow, path: Sequence[tuple[str, Site]], *, used_elsewhere: boo
         if store is None:
             continue  # a library's layer set it, on the way from this line
         made = syntax.where(store, "the layer is made here")
-        is_item = attribute != path[-1][0]
+        is_item = attribute != names[-1]
         found = [_branch_around(use) or (_index(use) if is_item else None) for use in _uses(flow, store)]
         tests = [test for test in found if test]
         cause, listed = syntax.sole(tests, "this can skip the layer")
@@ -47,10 +48,11 @@ def explain(flow: Flow, path: Sequence[tuple[str, Site]], *, used_elsewhere: boo
 def _uses(flow: Flow, store: ast.Attribute) -> Iterator[ast.AST]:
     """Where the class that sets an attribute uses it. For a loop over it, that is where the loop's variable is used."""
     for node in flow.sources.named(store.attr):
-        is_read = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)
-        if not is_read or syntax.scope_of(node) is syntax.scope_of(store) or not flow.are_kin(node, store):
+        if not isinstance(node, ast.Attribute) or not isinstance(node.ctx, ast.Load):
             continue
-        if syntax.word(getattr(node, "value", None)) != "self" or syntax.called(syntax.parent(node)) == "len":
+        if syntax.scope_of(node) is syntax.scope_of(store) or not flow.are_kin(node, store):
+            continue
+        if syntax.word(node.value) != "self" or syntax.called(syntax.parent(node)) == "len":
             continue
         statement = syntax.statement_of(node)
         if isinstance(statement, ast.For):
@@ -76,6 +78,8 @@ def _is_a_setting(test: ast.AST) -> bool:
 
 def _branch_around(use: ast.AST) -> ast.expr | None:
     """The test that is nearest before a use, of those that can keep the program from it."""
-    around = [above for above in syntax.enclosing(use) if isinstance(above, ast.If | ast.IfExp)]
-    around += [guard for guard, _ in guards(syntax.statement_of(use)) if isinstance(guard, ast.If)]
+    around: list[ast.If | ast.IfExp] = [
+        *tests_before(use),
+        *(above for above in syntax.enclosing(use) if isinstance(above, ast.IfExp)),
+    ]
     return max((each.test for each in around), key=syntax.start, default=None)

@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterable
 
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.between import between
 from drygpu.diagnose.source.flow import Flow
 from drygpu.protocol.site import CallStack, Site
 
@@ -28,7 +27,7 @@ def behind(flow: Flow, line: Site | None) -> list[ast.AST]:
 
 
 def behind_loss(flow: Flow, backward: CallStack) -> list[ast.AST]:
-    methods = [each for name in _LOSS_METHODS for each in flow.sources.named(name) if isinstance(each, ast.FunctionDef)]
+    methods = [each for name in _LOSS_METHODS for each in flow.sources.functions(name)]
     returns = (each.value for method in methods for each in syntax.within(method) if isinstance(each, ast.Return))
     starts = [*returns, *syntax.header(flow.sources.at(backward.innermost))]
     found = list(flow.upstream(*starts, entering=("forward",)))
@@ -46,7 +45,7 @@ def made_by(flow: Flow, line: Site) -> Callable[[ast.AST], bool]:
     statement = flow.sources.at(line)
     if statement is None:
         return lambda node: False
-    scope, calls = syntax.scope_of(statement), [each for each in syntax.header(statement) if isinstance(each, ast.Call)]
+    scope, calls = syntax.scope_of(statement), syntax.calls_among(syntax.header(statement))
     outermost = calls[0] if calls and isinstance(syntax.statement_of(statement), ast.Expr) else None
     place = int(syntax.called(outermost) in ("gather", "gather_object"))  # of the argument that gets the result
     changed = {syntax.text(each) for each in (outermost.args[place : place + 1] if outermost else ())}
@@ -82,18 +81,15 @@ def _calls_a_module(flow: Flow, node: ast.AST) -> bool:
     return is_member or (isinstance(node.func, ast.Name) and not hasattr(builtins, node.func.id))
 
 
-def ran_between(flow: Flow, earlier: CallStack, later: CallStack) -> list[ast.AST]:
-    return list(between(flow, earlier, later))
-
-
 def scaling_by(node: ast.AST) -> ast.AST | None:
     """What a node multiplies or divides by."""
     if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.Mult | ast.Div):
         if isinstance(node, ast.AugAssign):
             return node.value
         return node.left if isinstance(node.op, ast.Mult) and _is_world(node.left) else node.right
-    is_call = isinstance(node, ast.Call) and syntax.called(node) in ("div", "div_", "mul", "mul_") and node.args
-    return node.args[-1] if is_call else None  # type: ignore[attr-defined]
+    if isinstance(node, ast.Call) and syntax.called(node) in ("div", "div_", "mul", "mul_") and node.args:
+        return node.args[-1]
+    return None
 
 
 def scalings_by_world(nodes: Iterable[ast.AST]) -> list[ast.AST]:
@@ -108,16 +104,3 @@ def scalings_by_world(nodes: Iterable[ast.AST]) -> list[ast.AST]:
 
 def _is_world(node: ast.AST | None) -> bool:
     return node is not None and bool(_WORLD.search(syntax.text(node, 200)))
-
-
-def changes_in_place(node: ast.AST) -> ast.AST | None:
-    """The tensor that a node overwrites."""
-    if isinstance(node, ast.AugAssign):
-        return node.target
-    if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Attribute | ast.Subscript):
-        return node.targets[0]
-    name = syntax.called(node)
-    if name.endswith("_") and not name.endswith("__") and isinstance(node, ast.Call):
-        holder = syntax.receiver(node)
-        return holder if holder and not syntax.is_library(holder) else next(iter(node.args), None)
-    return None

@@ -13,10 +13,12 @@ from drygpu.diagnose.compare import code, numbers
 from drygpu.diagnose.compare.pairs import Field, Pair, View
 from drygpu.diagnose.compare.verdict import Cause
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.between import between
+from drygpu.diagnose.source.flow import Flow, overwritten
 from drygpu.protocol.site import Site
+from drygpu.protocol.training import Happening
 
-_REDUCTIONS = {"sum", "mean", "numel", "len", "norm", "count_nonzero"}
+_TOTALS = {"sum", "mean", "norm", "count_nonzero"}
 _STATISTICS = {"std", "var", "std_mean", "var_mean", "median", "cov", "quantile", "corrcoef", "cdist", "pdist"}
 _REDUCTION_SETTINGS = ("set_gradient_divide_factor", "set_reduce_scatter_divide_factor", "register_comm_hook")
 _NOTICEABLE = 0.03  # of the whole gradient
@@ -38,10 +40,8 @@ class Evidence:
         """The parameters whose gradients differ at that stage. None if a run has not recorded it."""
         if not (self.ours.wholes(what) and self.theirs.wholes(what)):
             return None
-        gaps, spreads = (
-            self.pair.gradient_gaps(self.ours.values(what), self.theirs.values(what)),
-            self.pair.spreads(what),
-        )
+        gaps = self.pair.gradient_gaps(self.ours.values(what), self.theirs.values(what))
+        spreads = self.pair.spreads(what)
         return [name for name, gap in gaps.items() if max(gap, spreads.get(name, 0.0)) > self.allowed]
 
     @functools.cached_property
@@ -108,7 +108,7 @@ class Evidence:
         step = self.ours.moment.step
         if step.backward.innermost == step.site.innermost:
             return []
-        return code.ran_between(self.flow, step.backward, step.site)
+        return list(between(self.flow, step.backward, step.site))
 
     @property
     def gathers(self) -> bool:
@@ -116,13 +116,13 @@ class Evidence:
         names = (syntax.word(each).lower() for each in self.loss)
         return any("gather" in name and name != "gather" for name in names)
 
-    def lines(self, what: str) -> list[Site]:
-        return [
-            clue.line
-            for step in self.ours.moment.steps.values()
-            for clue in step.clues
-            if clue.what == what and clue.line
-        ]
+    @property
+    def has_one_batch(self) -> bool:
+        """Whether all of our ranks have the same samples."""
+        return len({tuple(step.samples.histogram) for step in self.ours.moment.steps.values()}) == 1
+
+    def lines(self, what: Happening) -> list[Site]:
+        return [clue.line for clue in self.ours.moment.clues(what) if clue.line]
 
 
 def how(evidence: Evidence) -> str:
@@ -207,7 +207,7 @@ def _after_backward(evidence: Evidence) -> Cause | None:
         each
         for each in evidence.before_step
         if not syntax.called(each).startswith("clip_grad")
-        and any(syntax.word(source) == "grad" for source in evidence.flow.upstream(code.changes_in_place(each)))
+        and any(syntax.word(source) == "grad" for source in evidence.flow.upstream(overwritten(each)))
     ]
     ranks = len(evidence.ours.moment.steps)
     if evidence.has_ratio(ranks) and reductions:
@@ -274,8 +274,7 @@ def _custom_function(evidence: Evidence) -> Cause | None:
 
 def _combined_wrongly(evidence: Evidence) -> Cause | None:
     """Where every rank has the same samples, the model is what they share, and its collectives put it together."""
-    inputs = {tuple(step.samples.histogram) for step in evidence.ours.moment.steps.values()}
-    if evidence.has_same_loss or len(inputs) > 1:
+    if evidence.has_same_loss or not evidence.has_one_batch:
         return None
     why = "The loss differs already, and this is where the ranks' parts of the forward pass are put together."
     fix = "Sum over the ranks only what each holds a share of, and add a bias or a residual afterwards, once."
@@ -325,11 +324,8 @@ def _constant_factor(evidence: Evidence) -> Cause | None:
     ours, theirs = evidence.ours.moment, evidence.theirs.moment
     passes = ours.step.backwards / max(theirs.step.backwards, 1)
     ranks = len(ours.steps) / len(theirs.steps)
-    if (
-        passes != 1
-        and evidence.has_ratio(passes)
-        and not (passes == 1 / ranks and code.scalings_by_world(evidence.loss))
-    ):
+    is_scaled_by_world = passes == 1 / ranks and code.scalings_by_world(evidence.loss)
+    if passes != 1 and evidence.has_ratio(passes) and not is_scaled_by_world:
         why = f"The gradients of {ours.step.backwards} backward passes are summed, and not averaged."
         return Cause.among([ours.step.backward.innermost], why, "Divide each loss by the number of passes in a step.")
     hooks: list[ast.AST | Site | None] = [clue.line for clue in ours.clues("reduction") if clue.value]
@@ -387,25 +383,20 @@ def _mean_of_means(evidence: Evidence) -> Cause | None:
 
 def _couples_samples(evidence: Evidence) -> Cause | None:
     """A loss that is not a sum of one term for each sample changes with the split of the batch."""
-
-    inputs = {tuple(step.samples.histogram) for step in evidence.ours.moment.steps.values()}
-    if len(evidence.ours.moment.steps) > len(inputs) == 1 and not evidence.ours.moment.clues("pipeline"):
+    if len(evidence.ours.moment.steps) > 1 and evidence.has_one_batch and not evidence.ours.moment.clues("pipeline"):
         return None  # every rank has the whole batch
 
     def is_reduction(node: ast.AST) -> bool:
-        axis = syntax.keyword(node, "dim") or syntax.keyword(node, "axis")
-        given = getattr(node, "args", [])[
-            1 if syntax.is_library(syntax.receiver(node)) or syntax.called(node) == "len" else 0 :
-        ]
-        axis = axis or next(iter(given), None)
+        is_function = syntax.is_library(syntax.receiver(node))
+        axis = syntax.keyword(node, "dim") or syntax.argument(node, int(is_function), "axis")
         first = next(iter(axis.elts), None) if isinstance(axis, ast.Tuple | ast.List) else axis
         return axis is None or syntax.literal(first) == 0
 
-    def reduces(node: ast.AST | None, names: set[str]) -> bool:
+    def is_total(node: ast.AST | None) -> bool:
         near = evidence.flow.upstream(
             node, through=lambda each: syntax.called(each) in ("", "clamp", "clamp_min", "item", "float", "max")
         )
-        return any(syntax.called(each) in names and is_reduction(each) for each in near)
+        return any(syntax.called(each) in _TOTALS and is_reduction(each) for each in near)
 
     reduced = [line for turn in evidence.ours.moment.turns.values() for line in turn.combined]
 
@@ -414,16 +405,12 @@ def _couples_samples(evidence: Evidence) -> Cause | None:
         return not any(code.feeds(evidence.flow, line, near) for line in reduced)
 
     divisors = {each: code.scaling_by(each) for each in evidence.loss if isinstance(getattr(each, "op", None), ast.Div)}
-    ratios = [
-        each
-        for each, divisor in divisors.items()
-        if reduces(divisor, _REDUCTIONS - {"len", "numel"}) and is_local(divisor)
-    ]
-    calls = [each for each in evidence.loss if is_reduction(each)]
+    ratios = [each for each, divisor in divisors.items() if is_total(divisor) and is_local(divisor)]
+    calls = [each for each in syntax.calls_among(evidence.loss) if is_reduction(each)]
     statistics = [each for each in calls if syntax.called(each) in _STATISTICS]
     means = [each for each in calls if syntax.called(each) in ("mean", "max", "min")]
     masked = [each for each in means if isinstance(syntax.receiver(each), ast.Subscript)]
-    inner = [each for each in means if each.args or each.keywords] or means[1:]  # type: ignore[attr-defined]
+    inner = [each for each in means if syntax.arguments(each)] or means[1:]
     products = [each for each in evidence.loss if _multiplies_samples(each) and not evidence.gathers]
     why = "This is computed from several samples at once, and each part of the batch is taken by itself."
     fix = (
@@ -436,8 +423,8 @@ def _couples_samples(evidence: Evidence) -> Cause | None:
 
 def _multiplies_samples(node: ast.AST) -> bool:
     """As in `queries @ keys.T`, which a contrastive loss takes its negatives from."""
-    is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult)
-    return is_product and syntax.word(node.right) in ("T", "t") and "weight" not in syntax.text(node)  # type: ignore[attr-defined]
+    right = node.right if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) else None
+    return syntax.word(right) in ("T", "t") and "weight" not in syntax.text(node)
 
 
 _RULES: list[Callable[[Evidence], Cause | None]] = [

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from drygpu.diagnose import faults
 from drygpu.diagnose.compare import gradients, metrics, numbers, samples, weights
-from drygpu.diagnose.compare.pairs import Pair, Pairing, Quantity
+from drygpu.diagnose.compare.pairs import Field, Pair, Pairing, Quantity
 from drygpu.diagnose.compare.settings import Settings
 from drygpu.diagnose.compare.tolerance import BLIND, Noise, Tolerance
 from drygpu.diagnose.compare.traces import Trace
@@ -67,24 +67,23 @@ class _Judge:
         problems = [each for each in (problem, self._metrics.problem) if each]
         findings = [*of_epochs, *(each.finding for each in problems)]
         notes = [*self._notes, *filter(None, [self._settings.note, self._metrics.note])]
-        retry = next(((each.retry, each.amount) for each in problems if each.retry), None)
-        if retry is None and not findings and self._tolerance.has_crept:
-            retry = ("nudged", self._rounding)
-        return Verdict(findings, notes, self._summary(), *(retry or (None, 0.0)))
+        if doubted := next((each for each in problems if each.retry), None):
+            return Verdict(findings, notes, self._summary(), doubted.retry, doubted.amount)
+        if not findings and self._tolerance.has_crept:
+            return Verdict(findings, notes, self._summary(), "nudged", self._rounding)
+        return Verdict(findings, notes, self._summary())
 
     def _summary(self) -> str:
-        agreed, count = len(self._metrics.agreed), self._steps
-        parts = [f"{count} step{'s' * (count != 1)}"] * bool(count) + [f"{agreed} metric{'s' * (agreed != 1)}"] * bool(
-            agreed
-        )
+        counts = {"step": self._steps, "metric": len(self._metrics.agreed)}
+        parts = [f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count]
         worst = self._tolerance.worst["gradient"]
-        within = f"; the gradients are {f'within {worst:.0e} of each other' if worst else 'equal'}" if count else ""
-        return f"{' and '.join(parts)} compared{within}"
+        within = f"; the gradients are {f'within {worst:.0e} of each other' if worst else 'equal'}"
+        return f"{' and '.join(parts)} compared{within if self._steps else ''}"
 
     def _first_problem(self) -> Problem | None:
         pairs = Pairing(self._ours, self._theirs).pairs()
         first = next(pairs)
-        may_resume = self._terms.is_versus and first.has_steps and first.size("edit") and self._has_loaded_start(first)
+        may_resume = self._terms.is_versus and first.has_steps and first.size("edit") and any(_loaded(first))
         if may_resume and (skipped := Pairing(self._ours, self._theirs).resumed_after()):
             self._notes.append(f"One run begins where the other is after {max(skipped)} steps, so those are left out.")
             pairs = Pairing(self._ours, self._theirs).pairs(skipped)
@@ -133,22 +132,8 @@ class _Judge:
 
     def _check(self, pair: Pair) -> Problem | None:
         """In the order in which a step makes the quantities."""
-        for check in (
-            self._comparable,
-            self._mode,
-            self._edits,
-            self._gradients,
-            self._rates,
-            self._updates,
-            self._state,
-        ):
-            if problem := check(pair):
-                return problem
-        return None
-
-    @staticmethod
-    def _has_loaded_start(pair: Pair) -> bool:
-        return any(each.loaded for side in (pair.pairing.ours, pair.pairing.theirs) for each in side.entries.values())
+        checks = (self._comparable, self._mode, self._edits, self._gradients, self._rates, self._updates, self._state)
+        return next(filter(None, (check(pair) for check in checks)), None)
 
     def _comparable(self, pair: Pair) -> Problem | None:
         if names := list(dict.fromkeys(pair.pairing.unmatched)):
@@ -193,9 +178,9 @@ class _Judge:
             self._tolerance.passed(pair, quantity, max(gaps.values(), default=0.0))
         return names
 
-    def _unshared(self, pair: Pair, what: str) -> list[str]:
+    def _unshared(self, pair: Pair, what: Field) -> list[str]:
         """Copies on different ranks are computed alike, so rounding does not part them."""
-        spreads = pair.spreads("before" if what == "before" else "after")
+        spreads = pair.spreads(what)
         epsilons = pair.pairing.epsilons
         return [name for name, size in spreads.items() if pair.pairing.is_trained(name) and size > 4 * epsilons[name]]
 
@@ -218,9 +203,7 @@ class _Judge:
             return Problem(weights.at_start(pair, unshared, self._flow, is_split=True))
         if not names:
             return None
-        loaded = [
-            any(each.loaded for each in side.entries.values()) for side in (pair.pairing.ours, pair.pairing.theirs)
-        ]
+        loaded = _loaded(pair)
         if loaded == [False, True] or (self._terms.is_versus and any(loaded)):
             fix = "Let both begin without a checkpoint. To check a resume, put both of its parts in one command."
             return Problem(unlike("they begin from different checkpoints.", fix))
@@ -316,6 +299,11 @@ class _Judge:
             finding = weights.of_state(pair, names, self._flow)
             return Problem(finding) if pair.is_first else self._doubted(pair, "state", finding)
         return None
+
+
+def _loaded(pair: Pair) -> list[bool]:
+    """Whether our run, and whether the baseline, began from a checkpoint."""
+    return [any(each.loaded for each in side.entries.values()) for side in (pair.pairing.ours, pair.pairing.theirs)]
 
 
 def _table(pairs: list[Pair], first: Pair) -> str:

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 from drygpu.diagnose.compare import code, numbers, samples
 from drygpu.diagnose.compare.pairs import Pair, View
 from drygpu.diagnose.compare.verdict import Cause, Problem, Terms, differs
+from drygpu.diagnose.reporting import others
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
-from drygpu.findings import Location
 from drygpu.protocol.site import Site
 from drygpu.protocol.training import PRINTED, Read
 
@@ -78,11 +78,12 @@ class Metrics:
             if not apart:
                 self.agreed.add(line.whole_line)
             elif found := self._explain(pair, line, by_rank, apart, tolerance):
-                one, other = found[0]
+                (one, other), cause = found
                 when = f"After step {pair.number - 1}" if pair.number > 1 else "Before any step"
                 how = f"{when} the program reads {one:.6g} {pair.ours.where}, but {other:.6g} {pair.theirs.where}."
-                cause = found[1]._replace(related=(*found[1].related, *_unless(line, found[1])))
-                is_doubtful = found[1].line is None or not found[1].why
+                read = line.location("the number is read here")
+                cause = cause._replace(related=(*cause.related, *others([cause.line, *cause.related], read)))
+                is_doubtful = cause.line is None or not cause.why
                 self.problem = Problem(differs(how, cause), "nudged" if is_doubtful else None, pair.rounding)
 
     def _explain(
@@ -116,11 +117,12 @@ class Metrics:
             return None
         # The program may go on to divide a sum by the number of ranks, or one sum by another.
         factors = (ranks / len(pair.theirs.moment.turns), len(pair.theirs.moment.turns) / ranks)
-        unscaled = [each for each in apart if all(_gap(each[0], each[1] * factor) > tolerance for factor in factors)]
+        unscaled = [(one, other) for one, other in apart if all(_gap(one, other * by) > tolerance for by in factors)]
         if not unscaled and not self._is_shown_as_is(line):
             return None
         if not unscaled:
-            why = f"That is {numbers.times(apart[0][0] / apart[0][1], tolerance)} it."
+            one, other = apart[0]
+            why = f"That is {numbers.times(one / other, tolerance)} it."
             fix = "Average a mean over the ranks, and sum a count."
             return apart[0], Cause.at(feeding, why, fix)
         if ours and theirs and counts[0] != counts[1]:
@@ -144,8 +146,3 @@ class Metrics:
         nodes = syntax.header(self._flow.sources.at(line))
         is_shown = any(syntax.called(each) in _SHOWS for each in nodes)
         return is_shown and not any(isinstance(each, ast.BinOp) for each in nodes)
-
-
-def _unless(line: Site, cause: Cause) -> list[Location]:
-    shown = {Site(each.file, each.line) for each in (cause.line, *cause.related) if each}
-    return [] if line.whole_line in shown else [line.location("the number is read here")]

@@ -44,18 +44,11 @@ class Side:
         return found
 
     def at_start(self) -> dict[str, Whole]:
-        return {name: _whole_of(entries) for name, entries in self.described().items() if _has_values(entries)}
-
-
-def _has_values(entries: list[Entry]) -> bool:
-    return any(each.sketch for each in entries)
-
-
-def _whole_of(entries: list[Entry]) -> Whole:
-    whole = Whole()
-    for entry in (each for each in entries if each.sketch):
-        whole.add(Part(entry.region, entry.sketch))
-    return whole
+        found: dict[str, Whole] = {}
+        for name, entries in self.described().items():
+            for entry in (each for each in entries if each.sketch):
+                found.setdefault(name, Whole()).add(Part(entry.region, entry.sketch))
+        return found
 
 
 class View:
@@ -165,7 +158,7 @@ class Pairing:
         for name, entries in self.described.items():
             self.epsilons[name] = max(_EPSILONS.get(each.dtype, SINGLE) for each in (*entries, *theirs.get(name, ())))
         trained = (key for key, each in self.ours.entries.items() if each.role == "trained")
-        self.unmatched += [key[1] for key in trained if not self._our_name(*key)]
+        self.unmatched += [name for rank, name in trained if not self._our_name(rank, name)]
 
     def _our_name(self, rank: int, name: str) -> str | None:
         shared = self._links.get((rank, name)) if self._by_links else name

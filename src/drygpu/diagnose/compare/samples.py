@@ -11,6 +11,7 @@ from drygpu.diagnose.compare import code
 from drygpu.diagnose.compare.pairs import Pair, View
 from drygpu.diagnose.compare.traces import Trace
 from drygpu.diagnose.compare.verdict import Cause, Problem, Terms, differs, unlike
+from drygpu.diagnose.reporting import sentence
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
@@ -80,11 +81,8 @@ def _count(view: View) -> int:
 
 def _cause(pair: Pair, flow: Flow, dealer: Site | None, entrance: Site | None) -> Cause:
     if pair.loads():
-        why, fix = (
-            "The resumed run does not go on where the data had stopped.",
-            "Save and restore the loader's position.",
-        )
-        return Cause.at([dealer], why, fix)
+        why = "The resumed run does not go on where the data had stopped."
+        return Cause.at([dealer], why, "Save and restore the loader's position.")
     shares = [
         each
         for each in code.behind(flow, entrance)
@@ -120,7 +118,7 @@ def of_epochs(ours: Trace, theirs: Trace, flow: Flow) -> Iterator[Finding]:
         ):
             how = (
                 f"An epoch {ours.where} has {epoch.dealt} samples, of which {epoch.distinct} are distinct. "
-                f"{theirs.where[0].upper()}{theirs.where[1:]} it has {epoch.own_dealt}, all distinct."
+                f"{sentence(theirs.where)} it has {epoch.own_dealt}, all distinct."
             )
             why = (
                 "The ranks' shares overlap." if repeated > 0 else "The data is divided among the ranks more than once."

@@ -9,7 +9,7 @@ from drygpu.diagnose.compare import code, numbers
 from drygpu.diagnose.compare.pairs import Pair
 from drygpu.diagnose.compare.verdict import Cause, differs
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.flow import Flow, overwritten
 from drygpu.findings import Finding
 from drygpu.protocol.site import Site
 
@@ -36,12 +36,8 @@ class Settings:
             for key in wanted:
                 values = {rank: settings[key] for rank, settings in by_rank.items() if key in settings}
                 if not all(numbers.is_near(value, wanted[key], _EQUAL) for value in values.values()):
-                    is_all = all(
-                        key in each and each[key] == values[rank]
-                        for other in ours.values()
-                        for rank, each in other.items()
-                        if rank in values
-                    )
+                    everyone = [(rank, each) for other in ours.values() for rank, each in other.items()]
+                    is_all = all(each.get(key) == values[rank] for rank, each in everyone if rank in values)
                     return self._finding(pair, key, None if is_all else name, values, wanted[key])
         return self._check_own_rate(pair) if pair.theirs.moment.step.own_rate is not None else None
 
@@ -78,9 +74,7 @@ class Settings:
         )
         is_split = len(set(values.values())) > 1
         by_value = {value: rank for rank, value in reversed(values.items())}
-        shown = " and ".join(
-            f"{value:.4g} on rank {rank}" for value, rank in sorted(by_value.items(), key=lambda each: each[1])
-        )
+        shown = " and ".join(f"{values[rank]:.4g} on rank {rank}" for rank in sorted(by_value.values()))
         ours = shown if is_split else f"{next(iter(by_value)):.4g} {pair.ours.where}"
         how = f"At step {pair.number} {subject} is {ours}, but {wanted:.4g} {pair.theirs.where}."
         return differs(how, self._cause(pair))
@@ -109,7 +103,7 @@ class Settings:
         """The line that brings the number of GPUs, or the length of a rank's share, into the rate or its schedule."""
         flow, built = self._flow, pair.ours.moment.step.built
         nodes = [node for node in flow.sources.nodes("lr") if isinstance(node, ast.Assign | ast.AugAssign)]
-        by_hand = [each for each in nodes if "['lr']" in syntax.text(code.changes_in_place(each) or ast.Pass())]
+        by_hand = [each for each in nodes if "['lr']" in syntax.text(overwritten(each) or ast.Pass())]
         starts = [*dict.fromkeys(stepped), *map(code.line_of, by_hand), built]
         scalings = code.scalings_by_world([*by_hand, *(node for line in starts for node in code.behind(flow, line))])
         schedulers = [

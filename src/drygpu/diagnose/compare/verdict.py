@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -58,4 +59,4 @@ def differs(how: str, cause: Cause, ranks: Iterable[int] = ()) -> Finding:
 
 def unlike(reason: str, fix: str, line: Site | None = None) -> Finding:
     gap = not_checked(f"The runs cannot be compared: {reason}", fix)
-    return Finding(gap.kind, gap.severity, gap.message, related=(line.location(),) if line else (), fix=fix)
+    return dataclasses.replace(gap, related=(line.location(),) if line else ())

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import re
 
-from drygpu.diagnose.compare import code, numbers
+from drygpu.diagnose.compare import numbers
 from drygpu.diagnose.compare.pairs import Pair
 from drygpu.diagnose.compare.verdict import Cause, differs
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.between import between
+from drygpu.diagnose.source.flow import Flow, overwritten
 from drygpu.findings import Finding
 from drygpu.protocol.site import CallStack
 
@@ -42,7 +43,7 @@ def edited(pair: Pair, names: list[str], flow: Flow, earlier: CallStack) -> Find
     loads = [clue.line for clue in pair.loads("module")]
     fix = "Load on every rank the weights of the step at which training goes on."
     found = Cause.among(loads, "", fix)
-    reached = code.ran_between(flow, earlier, pair.ours.moment.step.site)
+    reached = between(flow, earlier, pair.ours.moment.step.site)
     edits = [each for each in reached if re.search(r"\.(data|weight|bias)\b|^(p|param\w*)$", _target(each))]
     fix = "Change the weights in the same way on every rank, from values of the whole batch and the whole tensor."
     return differs(how, found or Cause.at(edits, "", fix))
@@ -61,11 +62,9 @@ def updated(pair: Pair, names: list[str], size: float) -> Finding:
         lines = []
         is_sharded = any(whole.is_sharded for whole in pair.ours.wholes("after").values())
         why = "The optimizer sees only each rank's shard of a parameter." if is_sharded else ""
-        fix = (
-            "Use an optimizer that works element by element, or give it whole tensors."
-            if is_sharded
-            else ("Give both runs the same optimizer, and keep its state.")
-        )
+        fix = "Give both runs the same optimizer, and keep its state."
+        if is_sharded:
+            fix = "Use an optimizer that works element by element, or give it whole tensors."
     return differs(how, Cause.at(lines or [pair.ours.moment.step.built], why, fix))
 
 
@@ -79,13 +78,11 @@ def of_state(pair: Pair, names: list[str], flow: Flow) -> Finding:
         re.escape(each.name.split()[0].rpartition(".")[2]) for each in entries if each.role != "other"
     )
     pattern = rf"\.({attributes})\b" if attributes else r"ema|teacher|target|shadow|average"
-    writes = [
-        each
-        for each in flow.sources.nodes()
-        if re.search(pattern, _target(each), re.I) and getattr(syntax.scope_of(each), "name", "") != "__init__"
-    ]
-    loads = [clue.line for clue in pair.loads("module")]
-    if loads and (found := Cause.among(loads, "", "Save and load this state with the rest.")):
+    writes = [each for each in flow.sources.nodes() if re.search(pattern, _target(each), re.I)]
+    writes = [each for each in writes if syntax.function_name(each) != "__init__"]
+    if found := Cause.among(
+        (clue.line for clue in pair.loads("module")), "", "Save and load this state with the rest."
+    ):
         return differs(how, found)
     fix = "Update it once in each step, from sums that are all-reduced over the ranks."
     is_one_update = len({syntax.scope_of(each) for each in writes}) == 1
@@ -93,5 +90,5 @@ def of_state(pair: Pair, names: list[str], flow: Flow) -> Finding:
 
 
 def _target(node: ast.AST) -> str:
-    target = code.changes_in_place(node)
+    target = overwritten(node)
     return syntax.text(target, 200) if target else ""

@@ -14,7 +14,7 @@ def explain(failure: Failure) -> Finding | None:
         return None
     index = re.search(r"device (\d+)", failure.headline)
     gpu, count = f"cuda:{index[1]}" if index else "a GPU", failure.snapshot.gpus
-    call = failure.sources.at(failure.user_frames[0].site) if failure.crash else None
+    call = failure.sources.at(failure.crash_site)
     sees = f"this process sees {count or 'no'} GPU{'' if count == 1 else 's'}"
     if call is not None and syntax.keyword(call, "map_location"):
         message, fix = f"`map_location` sends the checkpoint to {gpu}, and {sees}.", "Map it to a device that exists."

@@ -24,8 +24,8 @@ def explain(failure: Failure) -> Finding | None:
     )
     forked_at, started = failure.switched("fork"), failure.switched("cuda", "CUDA is first used here")
     # A pool or a process forks when it is first used, but its start method is chosen where it is made.
-    statement = failure.sources.statement(forked_at)
-    nodes = Flow(failure).upstream(*syntax.header(statement), through=lambda node: syntax.called(node) not in _FORKERS)
+    starts = failure.sources.on_line(forked_at)
+    nodes = Flow(failure).upstream(*starts, through=lambda node: syntax.called(node) not in _FORKERS)
     made = next((syntax.where(node) for node in nodes if syntax.called(node) in _FORKERS), None)
     return failure.finding("cuda-after-fork", message, made or forked_at, fix, [started])
 

@@ -37,11 +37,11 @@ def explain(failure: Failure) -> Finding | None:
     call = located(operator.site, "the kernel that asserts is called here")
     if overrun := _overrun(operator):
         return _out_of_range(failure, operator, overrun, call)
-    given = [tensor for _, tensor in operator.operands if tensor.extremes]
-    odd = next((each for each in given if each.extremes and not 0 <= each.extremes[0] <= each.extremes[1] <= 1), None)
+    given = [tensor for tensor in failure.operands if tensor.extremes]
+    odd = next((each for each in given if not all(0 <= bound <= 1 for bound in each.extremes or ())), None)
     message = f"A kernel asserts in `{operator.name}`: {operator.message.strip().partition(chr(10))[0].rstrip('.')}."
     if odd and odd.extremes:
-        message += f" One operand ranges from {odd.extremes[0]:.4g} to {odd.extremes[1]:.4g}."
+        message += " One operand ranges from {:.4g} to {:.4g}.".format(*odd.extremes)
     fix = "Bring the values into range before this call."
     if "binary_cross_entropy" in operator.name:
         fix = "Give it probabilities and targets in [0, 1], or use `BCEWithLogitsLoss` on raw scores."
@@ -64,10 +64,7 @@ def _overrun(operator: Operator) -> _Overrun | None:
     size = int(stated[1]) if (stated := re.search(r"size (\d+)", operator.message)) else None
     if size is None and table and table.shape:
         size = table.shape[min(1, len(table.shape) - 1) if "loss" in operator.name else 0]
-    wraps = (
-        operator.name in ("aten::index", "aten::index_put_", "aten::_index_put_impl_")
-        or "index.Tensor" in operator.name
-    )
+    wraps = re.search(r"^aten::(index|index_put_|_index_put_impl_)$|index\.Tensor", operator.name)  # -1 is the last
     for indices in candidates:
         low, high = map(int, indices.extremes or ())
         if low < (-(size or 0) if wraps else 0):
@@ -93,35 +90,25 @@ def _out_of_range(failure: Failure, operator: Operator, overrun: _Overrun, call:
         )
     marker = next((node for node in nodes if syntax.literal(node) == value and _is_filler(node)), None)
     if marker is not None and (value < 0 or value != size or loss):
-        fix = (
-            f"Pass `ignore_index={value}` to the loss, or mark with -100."
-            if loss
-            else "Replace or mask this marker before the lookup."
-        )
+        fix = "Replace or mask this marker before the lookup."
+        if loss:
+            fix = f"Pass `ignore_index={value}` to the loss, or mark with -100."
         used = _first_use(flow, marker, nodes)
         return failure.finding(_KIND, f"{message} It is written into the data here.", syntax.where(used), fix, related)
     made = located(overrun.indices.origin, f"the {what} tensor is made here")
     if value < 0 or sized is None:
-        return failure.finding(
-            _KIND,
-            message,
-            _root(flow, nodes) or (made and Location(made.file, made.line)) or failure.crash,
-            "Keep the values in range.",
-            related,
-        )
+        # The nearest line that computes the values, as opposed to passing, reshaping or moving them.
+        arithmetic = next((syntax.where(node) for node in nodes[:_NEARBY] if isinstance(node, ast.BinOp)), None)
+        cause = arithmetic or located(overrun.indices.origin) or failure.crash
+        return failure.finding(_KIND, message, cause, "Keep the values in range.", related)
     fix = f"Give the layer at least {value + 1} {room}, or keep the values below {size}."
     return failure.finding(_KIND, f"{message} Its size is set here.", sized, fix, [call, made])
 
 
 def _history_of(flow: Flow, indices: Value) -> list[ast.AST]:
     """The expressions behind the indices. A loader hides its dataset from the source, so the walk enters it."""
-    starts = [
-        node
-        for _, now in flow.stack
-        for node in operands(now)
-        if (held := flow.value(node)) and held.is_tensor and held.same_memory(indices)
-    ]
-    outer = [now for _, now in flow.stack[-1:]] if flow.failure.library_frame("trainer.py") else []
+    starts = [node for now in flow.running_nodes for node in operands(now) if flow.holds(node, indices)]
+    outer = flow.running_nodes[-1:] if flow.failure.library_frame("trainer.py") else []
     return list(
         flow.upstream(*starts[:1], flow.sources.at(indices.origin), *outer, entering=("__getitem__", "__iter__"))
     )
@@ -132,16 +119,12 @@ def _counts_from_one(node: ast.AST) -> bool:
         return 1 in (syntax.literal(node.left), syntax.literal(node.right))
     if isinstance(node, ast.Dict | ast.List | ast.Tuple):
         numbers = [syntax.literal(each) for each in (node.values if isinstance(node, ast.Dict) else node.elts)]
-        return (
-            len(numbers) > 1
-            and all(type(each) is int for each in numbers)
-            and min(numbers) == 1
-            and set(numbers) == set(range(1, max(numbers) + 1))
-        )
+        are_integers = len(numbers) > 1 and all(type(each) is int for each in numbers)
+        return are_integers and set(numbers) == set(range(1, len(set(numbers)) + 1))
     if not isinstance(node, ast.Call):
         return False
     if syntax.called(node) == "enumerate":
-        return syntax.literal(syntax.keyword(node, "start") or next(iter(node.args[1:]), None)) == 1
+        return syntax.literal(syntax.argument(node, 1, "start")) == 1
     first = syntax.keyword(node, "low") or (node.args[0] if len(node.args) > 1 else None)
     return syntax.called(node) in ("range", "arange", "randint", "integers") and syntax.literal(first) == 1
 
@@ -166,29 +149,20 @@ def _first_use(flow: Flow, marker: ast.AST, nodes: list[ast.AST]) -> ast.AST:
     )
 
 
-def _root(flow: Flow, nodes: list[ast.AST]) -> Location | None:
-    """The nearest line that computes the values, as opposed to passing, reshaping or moving them."""
-    arithmetic = next((node for node in nodes[:_NEARBY] if isinstance(node, ast.BinOp)), None)
-    return syntax.where(arithmetic) if arithmetic else None
-
-
 def _sizing(failure: Failure, table: Value | None) -> Location | None:
     """The line that gave the indexed tensor its size: an embedding's or a classifier's constructor, or a factory."""
     if table is None:
         return None
-    for alias in family.aliases(failure, table):
-        if link := family.registrar(alias):
-            module = family.original(link[0], failure)
-            return (
-                located(module.made)
-                if module.made and not module.users
-                else family.assignment(module, link[1], failure)
-            )
+    if (weight := family.as_weight(failure, table)) and (link := family.registrar(weight)):
+        module = family.original(link.module, failure)
+        return (
+            located(module.made) if module.made and not module.users else family.assignment(module, link.name, failure)
+        )
     if not table.grad_fn and not (failure.operator and "loss" in failure.operator.name):
         return located(table.origin)
     classes = table.shape[min(1, len(table.shape) - 1)] if table.shape else None
     flow = Flow(failure)
-    calls = flow.upstream(failure.sources.at(table.origin), *(now for _, now in flow.stack))
+    calls = flow.upstream(failure.sources.at(table.origin), *flow.running_nodes)
     # The layer that is called nearest to the scores made them. Of a Sequential's layers, that is the last.
     for model in (flow.value(call.func) for call in calls if isinstance(call, ast.Call)):
         for head in reversed(model.modules() if model else ()):

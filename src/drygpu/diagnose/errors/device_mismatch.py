@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
-import collections
 import dataclasses
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from drygpu.diagnose import misplaced
 from drygpu.diagnose.failure import Failure, Value
@@ -13,7 +14,7 @@ from drygpu.diagnose.misplaced import advice, family
 from drygpu.diagnose.misplaced.verdict import CHOICE, DEFECT, NEUTRAL, OMISSION, Verdict
 from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.flow import Flow, operands
+from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 
 # How torch's own checks word a mismatch.
@@ -32,6 +33,16 @@ _NO_GRAPH = 0.2  # a constant follows an activation
 _EACH_LATER_GPU = -0.001  # in a pipeline, what is left behind is on the earlier GPU
 
 
+class _Account(NamedTuple):
+    """Why an operand is on `device` and not on `other`. `tensor` is None if the snapshot does not have it."""
+
+    blame: float
+    verdict: Verdict
+    tensor: Value | None
+    device: str
+    other: str
+
+
 def is_mismatch(failure: Failure) -> bool:
     in_torchs_words = _WORDS.search(failure.headline) and "generator" not in failure.headline
     return (failure.rule == "device" or bool(in_torchs_words)) and not failure.headline.startswith("Caught ")
@@ -42,37 +53,21 @@ def explain(failure: Failure) -> Finding | None:
         return None
     candidates = candidates_of(failure)
     devices = list(dict.fromkeys([*(tensor.device for tensor in candidates), *_named_devices(failure)]))
-    home = _home(failure)
-    accounts = []
-    for device in devices:
-        other = next((each for each in (home, *devices) if each in devices and each != device), "another device")
-        if device == family.replica_device(failure) and len(devices) > 1:
-            continue
-        here = [tensor for tensor in candidates if tensor.device == device][:_MAX_CANDIDATES]
-        for tensor in here or [None]:  # type: ignore[list-item]
-            verdict = (
-                misplaced.explain(failure, tensor, other)
-                if tensor
-                else misplaced.explain_unseen(failure, device, other)
-            )
-            if verdict and (verdict.cause or any(verdict.related)):
-                accounts.append((_blame(failure, verdict, tensor, device, other, home), verdict, tensor, device, other))
-    accounts = [account for account in accounts if account[0] > 0]  # the others are of tensors that are in place
-    kept = [tensor for _, verdict, tensor, *_ in accounts if verdict.deliberate and tensor]
-    if any(family.registrar(_kept_alias(failure, tensor)) for tensor in kept):
+    accounts = [each for each in _accounts(failure, candidates, devices) if each.blame > 0]  # the rest are in place
+    if any(each.verdict.deliberate and family.as_weight(failure, each.tensor) for each in accounts):
         # Weights that are kept on the CPU by design say nothing against a model on a GPU.
-        accounts = [account for account in accounts if not (account[1].fixed_gpu and account[1].subject)]
+        accounts = [each for each in accounts if not (each.verdict.fixed_gpu and each.verdict.subject)]
     if not accounts and len(devices) < 2 and failure.rule != "device" and "same device" not in failure.headline:
         return None
     if not accounts:
         fix = "Move one operand with `.to(other.device)`."
         return failure.finding("device-mismatch", f"Tensors on different devices meet: {failure.headline}", None, fix)
-    _, verdict, tensor, device, other = max(accounts, key=lambda account: account[0])
+    _, verdict, tensor, device, other = max(accounts, key=lambda each: each.blame)
     partner = max((each for each in candidates if each.device == other), key=lambda each: len(each.shape), default=None)
     is_in_place = verdict.weight <= (CHOICE if _has_weights(failure, device) else NEUTRAL)
-    if is_in_place and tensor and partner and family.registrar(_kept_alias(failure, partner)):
+    if is_in_place and tensor and partner and family.as_weight(failure, partner):
         verdict = _at_the_layer(failure, verdict, tensor, partner)
-    alike = [each.cause for _, each, _, there, _ in accounts if there == device and each.kind == verdict.kind]
+    alike = [each.verdict.cause for each in accounts if each.device == device and each.verdict.kind == verdict.kind]
     if verdict.kind == "factory-without-device":  # such as the two halves of an LSTM's state
         others = (place and dataclasses.replace(place, note="this needs the same change") for place in alike)
         verdict = dataclasses.replace(verdict, related=(*verdict.related, *others))
@@ -84,12 +79,21 @@ def explain(failure: Failure) -> Finding | None:
     return misplaced.finding(failure, verdict, f"{_quoted(subject)} is on {device} but meets {met}.")
 
 
+def _accounts(failure: Failure, candidates: list[Value], devices: list[str]) -> Iterator[_Account]:
+    home = _home(failure)
+    for device in devices:
+        if device == family.replica_device(failure) and len(devices) > 1:
+            continue
+        other = next((each for each in (home, *devices) if each in devices and each != device), "another device")
+        here: list[Value | None] = [tensor for tensor in candidates if tensor.device == device]
+        for tensor in here[:_MAX_CANDIDATES] or [None]:
+            verdict = misplaced.explain(failure, tensor, other, device)
+            if verdict and (verdict.cause or any(verdict.related)):
+                yield _Account(_blame(failure, verdict, tensor, device, other, home), verdict, tensor, device, other)
+
+
 def _quoted(subject: str | None) -> str:
     return "A tensor" if not subject else subject if subject.startswith("The ") else f"`{subject}`"
-
-
-def _kept_alias(failure: Failure, tensor: Value) -> Value:
-    return next((alias for alias in family.aliases(failure, tensor) if family.registrar(alias)), tensor)
 
 
 def _has_weights(failure: Failure, device: str) -> bool:
@@ -112,12 +116,9 @@ def _at_the_layer(failure: Failure, verdict: Verdict, tensor: Value, weight: Val
 def _at_the_meeting(failure: Failure, verdict: Verdict, kept: Value, partner: Value | None, gpu: str) -> Verdict:
     """What is kept on the CPU on purpose stays there. The line at which it meets a GPU tensor lacks a move."""
     flow = Flow(failure)
-    nodes = [node for node in syntax.header(flow.crash) if (value := flow.value(node)) and value.is_tensor]
-    mine, theirs = (
-        next((node for node in nodes if tensor and (held := flow.value(node)) and held.same_memory(tensor)), None)
-        for tensor in (kept, partner)
-    )
-    is_weight = any(each and family.registrar(_kept_alias(failure, each)) for each in (kept, partner))
+    nodes = syntax.header(flow.crash)
+    mine, theirs = (next((node for node in nodes if each and flow.holds(node, each)), None) for each in (kept, partner))
+    is_weight = any(family.as_weight(failure, each) for each in (kept, partner))
     is_written = isinstance(flow.crash, ast.AugAssign) or (
         mine and syntax.receiver(flow.crash or mine) is mine and syntax.called(flow.crash).endswith("_")
     )
@@ -134,18 +135,12 @@ def _at_the_meeting(failure: Failure, verdict: Verdict, kept: Value, partner: Va
 
 def candidates_of(failure: Failure) -> list[Value]:
     """The operands of the failed call: the kernel's own, or else those of the innermost frame that has a mix."""
-    groups = [[tensor for _, tensor in failure.operator.operands]] if failure.operator else []
     flow = Flow(failure)
-    shown = [value for node in (operands(flow.crash) if flow.crash else ()) for value in _values(flow, node)]
-    for frame in reversed(failure.frames):
-        if frame.user:
-            break
-        own = frame.locals.get("self")
-        held = [tensor for name, value in frame.locals.items() if name != "self" for tensor in value.tensors()]
+    shown = [value for node in flow.crash_operands for value in _values(flow, node)]
+    groups = [failure.operands]
+    for frame in failure.library_frames:
         groups.append(
-            held + [tensor for _, tensor in own.state()]
-            if own and own.is_module and frame.function == "forward"
-            else held
+            frame.tensors() + (frame.module.weights() if frame.module and frame.function == "forward" else [])
         )
     if failure.library_frame("_dynamo/convert_frame.py"):
         groups = []  # the compiler's stand-ins for the tensors
@@ -175,12 +170,12 @@ def _home(failure: Failure) -> str | None:
         return replica
     if failure.snapshot.device:
         return f"cuda:{failure.snapshot.device}"
-    running = [own for frame in failure.frames if (own := frame.locals.get("self")) and own.is_module]
-    placed = [model for model in running[:1] if any(tensor.on_gpu for _, tensor in model.state())]
-    models = placed or [*running[:1], *(failure.objects[each] for each in failure.snapshot.modules)]
-    counts = collections.Counter(tensor.device for model in models for _, tensor in model.state())
-    gpus = [device for device in counts if device.startswith("cuda")]
-    return gpus[0] if len(gpus) == 1 else "cpu" if counts and not gpus else None
+    models = [failure.running_model] if failure.running_model else []
+    if not any(tensor.on_gpu for model in models for tensor in model.weights()):
+        models += [failure.objects[each] for each in failure.snapshot.modules]
+    used = {tensor.device for model in models for tensor in model.weights()}
+    gpus = [device for device in used if device.startswith("cuda")]
+    return gpus[0] if len(gpus) == 1 else "cpu" if used and not gpus else None
 
 
 def _blame(

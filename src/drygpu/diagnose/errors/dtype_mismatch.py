@@ -8,32 +8,28 @@ import re
 from drygpu.diagnose import misplaced
 from drygpu.diagnose.failure import Failure, Value
 from drygpu.diagnose.misplaced import family, spellings
-from drygpu.diagnose.reporting import located
+from drygpu.diagnose.reporting import located, sentence
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.flow import Flow, operands
+from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding, Location
 from drygpu.protocol.site import Site
 
 _KIND = "dtype-mismatch"
 _HALF = re.compile(r"Half|BFloat16|b?float16")
 _SINGLE = re.compile(r"(?<![A-Za-z])(Float(Tensor)?|float|float32|torch\.float32)\b|CUDAFloatType")
+_DTYPE = re.compile(r"torch\.(?:cuda\.)?(half|float|b?float\d+|Half|Float)(?:Tensor)?")
 _LARGEST_HALF = 65504
 _CASTS = {"half": "float16", "bfloat16": "bfloat16", "float": "float32"}
 
 
 def explain(failure: Failure) -> Finding | None:
     headline = failure.headline
-    if "Attempting to unscale FP16 gradients" in headline or re.search(
-        r"unscale_cuda.* not implemented for 'BFloat16'", headline
-    ):
+    if re.search(r"Attempting to unscale FP16 gradients|unscale_cuda.* not implemented for 'BFloat16'", headline):
         return _scaler(failure)
     if "Half without overflow" in headline and failure.snapshot.device is not None:
         return _overflow(failure)
-    if not (_HALF.search(headline) and _SINGLE.search(headline)) or failure.type not in (
-        "RuntimeError",
-        "ValueError",
-        "TypeError",
-    ):
+    names_both = _HALF.search(headline) and _SINGLE.search(headline)
+    if not names_both or failure.type not in ("RuntimeError", "ValueError", "TypeError"):
         return None
     tensors = _operands(failure)
     halves = [tensor for tensor in tensors if tensor.dtype.endswith("float16")]
@@ -47,10 +43,9 @@ def explain(failure: Failure) -> Finding | None:
     half, single = halves[0], singles[0]
     names = [misplaced.name_of(failure, tensor) for tensor in (single, half)]
     single_name, half_name = (f"`{name}`" if name else "a tensor" for name in names)
-    message = f"{single_name} is float32 but meets {half_name}, which is {half.dtype}."
-    message = message[0].upper() + message[1:]
+    message = sentence(f"{single_name} is float32 but meets {half_name}, which is {half.dtype}.")
     cast = _cast_of_module(failure, half)
-    if weight := _registered(failure, single):
+    if weight := family.as_weight(failure, single):
         cause, why, fix = _single_weights(failure, weight, half)
     else:
         flow = Flow(failure)
@@ -59,7 +54,7 @@ def explain(failure: Failure) -> Finding | None:
             "Give it the dtype of what it meets (`dtype=x.dtype`), "
             "or keep the model in float32 and use `torch.autocast`."
         )
-        if any(_is_under_autocast(now) for _, now in flow.stack):
+        if any(_is_under_autocast(now) for now in flow.running_nodes):
             fix = "Autocast does not cast for this operator. Cast one operand with `.to(other.dtype)`."
     related = [located(cast, "the model is cast here"), located(half.origin, f"the {half.dtype} tensor is made here")]
     return failure.finding(_KIND, f"{message} {why}", cause, fix, related[:1] if cast else related)
@@ -67,30 +62,17 @@ def explain(failure: Failure) -> Finding | None:
 
 def _operands(failure: Failure) -> list[Value]:
     flow = Flow(failure)
-    groups = [[tensor for _, tensor in failure.operator.operands]] if failure.operator else []
-    for frame in reversed(failure.frames):
-        if frame.user:
-            break
-        own = frame.locals.get("self")
-        state = [tensor for _, tensor in own.state()] if own and own.is_module else []
-        groups.append(
-            [tensor for name, value in frame.locals.items() if name != "self" for tensor in value.tensors()] + state
-        )
-    values = [
-        flow.value(node) for operand in (operands(flow.crash) if flow.crash else ()) for node in ast.walk(operand)
-    ]
+    frames = failure.library_frames
+    groups = [failure.operands, *(each.tensors() + (each.module.weights() if each.module else []) for each in frames)]
+    values = [flow.value(node) for operand in flow.crash_operands for node in ast.walk(operand)]
     groups.append([value for value in values if value and value.is_tensor])
     mixed = (group for group in groups if len({tensor.dtype for tensor in group if "float" in tensor.dtype}) > 1)
     return next(mixed, groups[-1])
 
 
-def _registered(failure: Failure, tensor: Value) -> Value | None:
-    return next((alias for alias in family.aliases(failure, tensor) if family.registrar(alias)), None)
-
-
 def _cast_of_module(failure: Failure, tensor: Value) -> Site | None:
-    weight = _registered(failure, tensor)
-    moves = [move for module, _ in (family.lineage(weight) if weight else ()) for move in module.history.moves]
+    weight = family.as_weight(failure, tensor)
+    moves = [move for module in (family.modules_above(weight) if weight else ()) for move in module.history.moves]
     casts = [move for move in moves if move.dtype == tensor.dtype]
     return max(casts, key=lambda move: move.clock).site if casts else None
 
@@ -99,36 +81,22 @@ def _single_weights(failure: Failure, weight: Value, half: Value) -> tuple[Locat
     """A float32 layer got half-precision input."""
     flow, links = Flow(failure), family.lineage(weight)
     if site := _cast_of_module(failure, weight):
-        return (
-            located(site),
-            "The layer is cast to float32 here, and its input is not.",
-            "Cast the layer's input too, and its output back.",
-        )
+        why = "The layer is cast to float32 here, and its input is not."
+        return located(site), why, "Cast the layer's input too, and its output back."
     for module, name in links:
         casts = [move for move in module.history.moves if move.dtype == half.dtype]
         entry = module.history.assigned.get(name)
         if casts and entry and entry.clock > casts[-1].clock:
-            return (
-                located(entry.site),
-                "It was put into the model after the model was cast.",
-                f"Cast the new part to {half.dtype} too.",
-            )
+            why = "It was put into the model after the model was cast."
+            return located(entry.site), why, f"Cast the new part to {half.dtype} too."
     for hold in family.plain_holds(family.root(weight)):
-        cause = family.assignment(hold.module, hold.attribute, failure)
-        return (
-            cause,
-            "It is not registered, so casting the model misses it.",
-            "Hold it in an nn.ModuleList or nn.ModuleDict.",
-        )
+        why = "It is not registered, so casting the model misses it."
+        return hold.assignment(failure), why, "Hold it in an nn.ModuleList or nn.ModuleDict."
     for node in flow.upstream(failure.sources.at(half.origin)):
         if _cast_to(node) == half.dtype and not ((held := flow.value(syntax.receiver(node))) and held.is_module):
-            return (
-                syntax.where(node),
-                "The input is cast here, and the layer is not.",
-                "Drop the cast and use `torch.autocast`, or cast the layer too.",
-            )
-    given = operands(flow.crash) if flow.crash else []
-    passed = [node for node in given if not (held := flow.value(node)) or not held.is_module]
+            why = "The input is cast here, and the layer is not."
+            return syntax.where(node), why, "Drop the cast and use `torch.autocast`, or cast the layer too."
+    passed = [node for node in flow.crash_operands if not (held := flow.value(node)) or not held.is_module]
     lowered = next(filter(_is_under_autocast, flow.upstream(*passed, failure.sources.at(half.origin))), None)
     cause = syntax.where(lowered) if lowered else failure.crash
     fix = "Call the layer inside the same `torch.autocast` block, or pass it `.float()` of its input."
@@ -149,10 +117,8 @@ def _cast_to(node: ast.AST) -> str | None:
         return None
     if syntax.receiver(node) and syntax.called(node) in _CASTS:
         return _CASTS[syntax.called(node)]
-    for argument in (*node.args, *(given.value for given in node.keywords)):
-        if match := re.fullmatch(
-            r"torch\.(?:cuda\.)?(half|float|b?float\d+|Half|Float)(?:Tensor)?", syntax.imported(argument)
-        ):
+    for argument in syntax.arguments(node):
+        if match := _DTYPE.fullmatch(syntax.imported(argument)):
             return _CASTS.get(match[1].lower(), match[1])
     return None
 
@@ -162,22 +128,18 @@ def _single_made(flow: Flow, tensor: Value) -> Location | None:
     failure = flow.failure
     for alias in family.aliases(failure, tensor):
         for hold in family.plain_holds(alias):
-            return family.assignment(hold.module, hold.attribute, failure)
+            return hold.assignment(failure)
     made = failure.sources.at(tensor.origin)
     if made is not None and not spellings.is_move(made, flow) and not syntax.called(made).endswith("_like"):
         for node in flow.upstream(made, through=lambda each: each is made or _may_pass_on_float32(flow, each)):
             held = flow.value(node)
             holds = list(family.plain_holds(held)) if held and held.is_tensor and held.dtype == "float32" else []
             if holds:
-                return family.assignment(holds[0].module, holds[0].attribute, failure)
-            untyped = (
-                spellings.is_factory(node)
-                and not syntax.keyword(node, "dtype")
-                and syntax.called(node) not in ("arange", "randint", "randperm")
-            )
-            if _cast_to(node) == "float32" or (
-                untyped and _cast_to(syntax.parent(syntax.parent(node) or node) or node) is None
-            ):
+                return holds[0].assignment(failure)
+            is_floating = spellings.is_factory(node) and syntax.called(node) not in ("arange", "randint", "randperm")
+            method_call = syntax.parent(syntax.parent(node) or node) or node  # as in `torch.zeros(3).half()`
+            is_untyped = is_floating and not syntax.keyword(node, "dtype") and _cast_to(method_call) is None
+            if _cast_to(node) == "float32" or is_untyped:
                 return syntax.where(node)
     return located(tensor.origin)
 
@@ -205,11 +167,9 @@ def _scaler(failure: Failure) -> Finding:
     frame = failure.library_frame("grad_scaler.py", "_unscale_grads_")
     weight = frame and frame.locals.get("param")
     site = weight and (_cast_of_module(failure, weight) or weight.origin)
-    name = (
-        f"`{family.dotted(weight, failure)}` is {weight.dtype}"
-        if weight and family.registrar(weight)
-        else "a parameter is not"
-    )
+    name = "a parameter is not"
+    if weight and family.registrar(weight):
+        name = f"`{family.dotted(weight, failure)}` is {weight.dtype}"
     message = f"GradScaler needs float32 parameters, and {name}."
     fix = "Keep the trained parameters in float32 and let `torch.autocast` lower the precision, or drop the scaler."
     return failure.finding(_KIND, message, located(site or None), fix)

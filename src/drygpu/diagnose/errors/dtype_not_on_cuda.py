@@ -22,8 +22,7 @@ def explain(failure: Failure) -> Finding | None:
         return failure.finding("dtype-not-on-cuda", message, failure.crash, "Cast the operands with `.float()`.")
     if not (match := _DTYPE.search(failure.headline)) or not (failure.operator or "cuda" in match[1].lower()):
         return None
-    given = [tensor for _, tensor in failure.operator.operands] if failure.operator else []
-    related = [located(tensor.origin, f"this operand is {tensor.dtype}") for tensor in given[:2]]
+    related = [located(tensor.origin, f"this operand is {tensor.dtype}") for tensor in failure.operands[:2]]
     message = f"On a GPU, `{match[1]}` does not take {match[2]} tensors."
     fix = "Cast the operands to a dtype that it takes (`.float()` for most operators), or do this step on the CPU."
     if "nll_loss" in match[1] and match[2] != "Half":

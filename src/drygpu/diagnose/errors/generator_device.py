@@ -22,7 +22,7 @@ def explain(failure: Failure) -> Finding | None:
     message = f"A {found} generator is asked for a {wanted} tensor."
     flow = Flow(failure)
     given = syntax.keyword(flow.crash, "generator") if flow.crash else None
-    nodes = list(flow.upstream(*([given] if given else (now for _, now in flow.stack))))
+    nodes = list(flow.upstream(*([given] if given else flow.running_nodes)))
     made = [node for node in nodes if syntax.called(node) == "Generator"]
     if not made and wanted == "cuda" and (default := failure.switched("default device")):
         message += " The default device is a GPU, while samplers and other library code bring CPU generators."

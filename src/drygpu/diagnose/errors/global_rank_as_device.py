@@ -8,22 +8,18 @@ import re
 from drygpu.diagnose.failure import Failure
 from drygpu.diagnose.hangs.rank_dependence import is_global_rank
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import (
-    header,
-    text,
-    where,
-)
+from drygpu.diagnose.source.syntax import header, text, where
 from drygpu.findings import Finding
 
 
 def explain(failure: Failure) -> Finding | None:
     snapshot = failure.snapshot
-    if not re.search("invalid device ordinal|Invalid device id", failure.message) or not failure.user_frames:
+    if not re.search("invalid device ordinal|Invalid device id", failure.message):
         return None
     if not failure.node and snapshot.visible is None:
         return None  # on one machine the global rank is the local one, and there are simply too many ranks
-    flow, node = Flow(failure.sources), failure.sources.at(failure.user_frames[0].site)
-    roots = header(node) if isinstance(node, ast.stmt) else [node] if node else []
+    flow, node = Flow(failure.sources), failure.sources.at(failure.crash_site)
+    roots = header(node) if isinstance(node, ast.stmt) else [node]
 
     def keeps_index(each: ast.AST) -> bool:
         return not isinstance(each, ast.BinOp) or not isinstance(each.op, ast.Mod | ast.Sub)

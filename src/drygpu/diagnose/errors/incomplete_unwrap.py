@@ -14,10 +14,8 @@ INNER = ("module", "_orig_mod")
 def explain(flow: Flow, start: ast.AST, wrapper: str, situation: str) -> Finding | None:
     """On the way to `start`, code takes `.module` under a condition, and the model stayed wrapped all the same."""
     for node in flow.upstream(start):
-        choice = next(
-            (above for above in (node, *syntax.ancestors(node)) if isinstance(above, ast.If | ast.IfExp | ast.While)),
-            None,
-        )
+        around = (node, *syntax.ancestors(node))
+        choice = next((above for above in around if isinstance(above, ast.If | ast.IfExp | ast.While)), None)
         if isinstance(node, ast.Attribute) and node.attr in INNER and choice and _tests_for_wrapper(choice.test):
             why = f"The test `{syntax.text(choice.test, 90)}` lets this {wrapper} through still wrapped."
             fix = "Unwrap by structure instead of by class, and repeatedly: `drygpu.unwrap(model)` does both."

@@ -51,8 +51,7 @@ def explain(failure: Failure) -> Finding | None:
 def narrowings(flow: Flow) -> list[ast.AST]:
     """The assignments to CUDA_VISIBLE_DEVICES that may have run."""
     names = (node for node in flow.sources.nodes("CUDA_VISIBLE") if syntax.literal(node) == "CUDA_VISIBLE_DEVICES")
-    stored = (node for node in names if isinstance(getattr(syntax.parent(node), "ctx", None), ast.Store))
-    return list(filter(flow.may_run, stored))
+    return [node for node in names if syntax.is_store(syntax.parent(node)) and flow.may_run(node)]
 
 
 def _device_arguments(flow: Flow) -> list[ast.AST]:
@@ -61,10 +60,8 @@ def _device_arguments(flow: Flow) -> list[ast.AST]:
         return []
     named = [given.value for given in call.keywords if given.arg and re.search("device|gpu|map_location", given.arg)]
     takes_one = syntax.called(call) in ("to", "cuda") or "device" in syntax.called(call)
-    return [
-        *named,
-        *(call.args[:1] if takes_one else call.args[1:2] if syntax.called(call).endswith("Parallel") else ()),
-    ]
+    positional = call.args[:1] if takes_one else call.args[1:2] if syntax.called(call).endswith("Parallel") else []
+    return [*named, *positional]
 
 
 def _index(node: ast.AST) -> int | None:

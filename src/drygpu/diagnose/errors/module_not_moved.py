@@ -29,23 +29,15 @@ def explain(failure: Failure) -> Finding | None:
     if not any(words in failure.headline for words in _NEEDS_GPU) or not failure.snapshot.gpus:
         return None
     library = [frame for frame in failure.frames[::-1] if not frame.user][:3]
-    held = [
-        tensor
-        for frame in library
-        for name, value in frame.locals.items()
-        if name != "self"
-        for tensor in value.tensors()
-    ]
-    tensor = next((each for each in held if each.device == "cpu"), None)
-    verdict = misplaced.explain(failure, tensor, "cuda") if tensor else misplaced.explain_unseen(failure, "cpu", "cuda")
+    tensor = next((each for frame in library for each in frame.tensors() if each.device == "cpu"), None)
+    verdict = misplaced.explain(failure, tensor, "cuda")
     name = misplaced.name_of(failure, tensor) if tensor else None
     situation = f"{f'`{name}`' if name else 'A tensor'} is on cpu, but this call works only on GPUs."
     return misplaced.finding(failure, verdict, situation) if verdict else None
 
 
 def _wrapped_too_early(failure: Failure, module: Value) -> Finding | None:
-    state = [tensor for _, tensor in module.state()]
-    first = min(state, key=lambda tensor: (tensor.on_gpu, tensor.device), default=None)
+    first = min(module.weights(), key=lambda tensor: (tensor.on_gpu, tensor.device), default=None)
     if first is None or (first.on_gpu and len(family.devices(module)) == 1):
         return None
     verdict = misplaced.explain(failure, first, "cuda")

@@ -40,7 +40,7 @@ def _given(failure: Failure, name: str) -> Value | None:
         value = None if frame.user else frame.locals.get(name)
         if value and value.on_gpu and located(value.origin) != failure.crash:  # or else the library computed it
             return value
-    values = [flow.value(node) for node in operands(flow.crash)] if flow.crash else []
+    values = [flow.value(node) for node in flow.crash_operands]
     given = [
         tensor for value in values if value and value.sort != "object" for tensor in value.tensors() if tensor.on_gpu
     ]
@@ -60,25 +60,19 @@ def _moved(failure: Failure, what: str, name: str) -> Finding:
     if made is not None and (spellings.is_move(made, flow) or spellings.is_factory(made)):
         fix = "Leave it on the CPU, or call `.cpu()` on it where it is used."
         return failure.finding(_KIND, f"{message} `{syntax.text(made)}` puts it there.", syntax.where(made), fix)
-    if tensor and family.replica_device(failure) and not _is_in_a_module(made):
+    if tensor and family.replica_device(failure) and syntax.function_name(made) != "forward":
         why = "DataParallel moves every tensor argument to the replica's GPU."
         return failure.finding(_KIND, f"{message} {why}", failure.crash, "Call `.cpu()` on it in this call.")
-    reordered = made is not None and (
-        syntax.called(made) in ("sort", "index_select") or isinstance(made, ast.Subscript)
-    )
+    reordered = syntax.called(made) in ("sort", "index_select") or isinstance(made, ast.Subscript)
     if made is not None and not reordered:
         return failure.finding(_KIND, f"{message} It is computed there.", syntax.where(made), "Add `.cpu()` to it.")
     return failure.finding(_KIND, message, failure.crash, "Call `.cpu()` on it in this call.")
 
 
-def _is_in_a_module(node: ast.AST | None) -> bool:
-    return node is not None and getattr(syntax.scope_of(node), "name", "") == "forward"
-
-
 def _numpy(failure: Failure) -> Finding:
     flow = Flow(failure)
     message = "NumPy can read only CPU memory, and this call gives it a GPU tensor."
-    calls = failure.sources.candidates(failure.user_frames[0].site) if flow.crash else []
+    calls = failure.sources.candidates(failure.crash_site)
     given = [node for call in calls for node in operands(call)]
     elsewhere = [
         node for node in given if (value := flow.value(node)) and not any(each.on_gpu for each in value.tensors())
@@ -108,12 +102,13 @@ def _handed_over(flow: Flow, nodes: list[ast.AST], depth: int = 8) -> tuple[Loca
         elif isinstance(node, ast.Call) and syntax.called(node) in _JOINS:
             earlier = operands(node)
         elif isinstance(node, ast.Call):
-            returned = [each for each in flow.results(node) if not _is_in_a_module(each) and not _leaves_the_gpu(each)]
-            if returned:
-                found = _handed_over(flow, [*returned], depth - 1)
-                return found if found[0] else (syntax.where(returned[0]), False)
-        if (found := _handed_over(flow, earlier, depth - 1))[0]:
-            return found
+            of_helpers = (each for each in flow.results(node) if syntax.function_name(each) != "forward")
+            if returned := [each for each in of_helpers if not _leaves_the_gpu(each)]:
+                line, is_collected = _handed_over(flow, [*returned], depth - 1)
+                return line or syntax.where(returned[0]), is_collected
+        line, is_collected = _handed_over(flow, earlier, depth - 1)
+        if line:
+            return line, is_collected
     return None, False
 
 

@@ -11,12 +11,11 @@ from drygpu.diagnose.errors.invalid_ordinal import narrowings
 from drygpu.diagnose.failure import Failure
 from drygpu.diagnose.misplaced import family
 from drygpu.diagnose.reporting import located, named, sentence
+from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, tensor_arguments
-from drygpu.diagnose.source.syntax import called, file_of, header, literal, sole, start, statement_of, where, word
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import NcclRefusal
 from drygpu.protocol.records import of
-from drygpu.protocol.site import Site
 
 KIND = "nccl-refusal"
 _STRIDING = set(
@@ -63,7 +62,7 @@ def explain(failure: Failure) -> Finding | None:
     if rule == "sparse":
         cause, flags = failure.crash, []
         if failure.library_frame("autograd/graph.py"):  # DDP reduces the gradient of an embedding with sparse=True
-            flags = [where(node) for node in failure.sources.nodes("sparse") if _is_sparse_flag(node)]
+            flags = [syntax.where(node) for node in failure.sources.nodes("sparse") if _is_sparse_flag(node)]
             cause = flags[0] if len(flags) == 1 else None
         fix = "Make the tensor dense (sparse=False)."
         return failure.finding(KIND, "NCCL carries only dense tensors.", cause, fix, flags)
@@ -73,7 +72,7 @@ def explain(failure: Failure) -> Finding | None:
         fix = "For flags use MIN (all) or MAX (any). For bit masks, all_gather them and combine them locally."
         fix = fix if rule == "bitwise" else "Convert the tensor to a real floating-point dtype first."
         message = f"NCCL cannot reduce {record.dtype} with ReduceOp.{name}."
-        return failure.finding(KIND, message, where(use) if use else failure.crash, fix)
+        return failure.finding(KIND, message, syntax.where(use) if use else failure.crash, fix)
     if rule == "pair":
         message = f"The buffers of {call} do not fit together: {failure.headline.rstrip('.')}."
         fix = "Make the buffers from the tensor itself, with its device, dtype and shape, one for each member."
@@ -100,7 +99,9 @@ def explain(failure: Failure) -> Finding | None:
         fix += "drygpu names the line on which the ranks diverge."
         return failure.finding("collective-mismatch", failure.headline, made, fix)
     if rule == "variable":
-        settings = [where(node) for node in failure.sources.nodes(record.call) if literal(node) == record.call]
+        settings = [
+            syntax.where(node) for node in failure.sources.nodes(record.call) if syntax.literal(node) == record.call
+        ]
         message = f"torch cannot parse the value of {record.call}, and so cannot make an NCCL group."
         cause = settings[0] if len(settings) == 1 else None
         return failure.finding(KIND, message, cause, "Set it to 1 or 0, or leave it unset.", settings)
@@ -121,7 +122,7 @@ def _on_cpu(failure: Failure, call: str, made: Location | None) -> Finding:
     if wrapper := failure.library_frame("parallel/distributed.py", "__init__"):
         message = "DistributedDataParallel wraps a model that is on the CPU, but NCCL carries only GPU tensors."
         cause, fix = failure.crash, "Move the model to this rank's GPU before wrapping it."
-        tensors = [tensor for _, tensor in wrapper.locals["module"].state()] if "module" in wrapper.locals else []
+        tensors = wrapper.locals["module"].weights() if "module" in wrapper.locals else []
     else:
         frame = failure.library_frame("distributed_c10d.py", call)
         tensors = [tensor for value in (frame.locals.values() if frame else ()) for tensor in value.tensors()]
@@ -146,22 +147,18 @@ def _wrong_gpu(failure: Failure, record: NcclRefusal, call: str) -> Finding:
     # DDP's constructor makes its own tensors, on the GPU that the model was moved to.
     wrapping = failure.library_frame("parallel/distributed.py", "__init__")
     model = wrapping.locals.get("module") if wrapping else None
-    origins = (*(tensor.origin for _, tensor in (model.state() if model else ())), record.origin, _site(failure))
+    origins = (*(tensor.origin for tensor in (model.weights() if model else ())), record.origin, failure.crash_site)
     set_at = failure.snapshot.switches.get("current device", ())
     wrong = duplicate_gpu.wrong_gpu(failure.sources, call, next(filter(None, origins), None), choice, set_at)
-    return failure.finding(wrong.kind, f"{message} {wrong.why}".strip(), wrong.cause, wrong.fix, wrong.related)
+    return failure.finding(wrong.kind, f"{message} {wrong.message}".strip(), wrong.cause, wrong.fix, wrong.related)
 
 
 def _modulo(failure: Failure) -> tuple[Location | None, list[Location]]:
     """The line that folds more ranks onto fewer GPUs on the way to set_device, or the one that hides the others."""
     flow = Flow(failure)
-    nodes = flow.upstream(*header(failure.sources.statement(failure.switched("current device"))))
+    nodes = flow.upstream(*failure.sources.on_line(failure.switched("current device")))
     folds = [node for node in nodes if isinstance(getattr(node, "op", None), ast.Mod)]
-    return sole(folds or narrowings(flow), "this may leave the ranks one GPU")
-
-
-def _site(failure: Failure) -> Site | None:
-    return failure.user_frames[0].site if failure.user_frames else None
+    return syntax.sole(folds or narrowings(flow), "this may leave the ranks one GPU")
 
 
 def _called(failure: Failure, record: NcclRefusal) -> str:
@@ -171,31 +168,35 @@ def _called(failure: Failure, record: NcclRefusal) -> str:
 
 def _upstream(failure: Failure, *, every: bool = False) -> list[ast.AST]:
     """What the failing call's tensors, or `every` argument of it, are computed from."""
-    node = failure.sources.at(_site(failure))
-    calls = [each for each in (header(node) if isinstance(node, ast.stmt) else [node]) if isinstance(each, ast.Call)]
+    node = failure.sources.at(failure.crash_site)
+    calls = [
+        each for each in (syntax.header(node) if isinstance(node, ast.stmt) else [node]) if isinstance(each, ast.Call)
+    ]
     if not calls:
         return []
-    given = [*calls[0].args, *(each.value for each in calls[0].keywords)] if every else tensor_arguments(calls[0])
+    given = syntax.arguments(calls[0]) if every else tensor_arguments(calls[0])
     # An input says more than the buffers that were made like it, and comes after them.
-    upstream = Flow(failure.sources).upstream(*reversed(given), through=lambda each: called(each) != "contiguous")
+    upstream = Flow(failure.sources).upstream(
+        *reversed(given), through=lambda each: syntax.called(each) != "contiguous"
+    )
     return list(itertools.islice(upstream, 400))
 
 
 def _typed(failure: Failure, dtype: str) -> Location | None:
     wrapper = failure.instance("DistributedDataParallel")
-    for _, tensor in wrapper.state() if wrapper else ():
+    for tensor in wrapper.weights() if wrapper else ():
         if tensor.dtype == dtype and (link := family.registrar(tensor)):
             return family.assignment(*link, failure)
     words = (dtype, *_ALIASES.get(dtype, ()))
-    mentions = (node for node in _upstream(failure) if (word(node) or literal(node)) in words)
-    return next(map(where, mentions), None)
+    mentions = (node for node in _upstream(failure) if (syntax.word(node) or syntax.literal(node)) in words)
+    return next(map(syntax.where, mentions), None)
 
 
 def _reshaped(failure: Failure, record: NcclRefusal) -> Location | None:
     """The last step that shaped a view, on its way from the line that made its memory to the failing call."""
     origin, flow = failure.sources.at(record.origin), Flow(failure.sources)
-    views = (node for node in _upstream(failure) if called(node) in _RESHAPING or _is_slice(node))
-    return next((where(node) for node in views if origin and origin in flow.upstream(node)), None)
+    views = (node for node in _upstream(failure) if syntax.called(node) in _RESHAPING or _is_slice(node))
+    return next((syntax.where(node) for node in views if origin and origin in flow.upstream(node)), None)
 
 
 def _is_slice(node: ast.AST) -> bool:
@@ -208,42 +209,39 @@ def _strided(failure: Failure, record: NcclRefusal) -> Location | None:
     origin = failure.sources.at(record.origin)
     for node in nodes:
         if _makes_strides(node) and not _is_consumed(node, origin):
-            return where(node)
-    if origin is None or not isinstance(unpacked := statement_of(origin), ast.Assign):
+            return syntax.where(node)
+    if origin is None or not isinstance(unpacked := syntax.statement_of(origin), ast.Assign):
         return None
-    names = {
-        name.id
-        for target in unpacked.targets
-        if isinstance(target, ast.Tuple)
-        for name in target.elts
-        if isinstance(name, ast.Name)
-    }
-    kept = (node for node in nodes if getattr(node, "id", None) in names and file_of(node) == file_of(origin))
-    return next((where(node) for node in kept if getattr(statement_of(node), "value", None) is node), None)
+    tuples = (target for target in unpacked.targets if isinstance(target, ast.Tuple))
+    names = {name.id for target in tuples for name in target.elts if isinstance(name, ast.Name)}
+    kept = (
+        node for node in nodes if getattr(node, "id", None) in names and syntax.file_of(node) == syntax.file_of(origin)
+    )
+    return next(
+        (syntax.where(node) for node in kept if getattr(syntax.statement_of(node), "value", None) is node), None
+    )
 
 
 def _makes_strides(node: ast.AST) -> bool:
     if isinstance(node, ast.Subscript):
         return isinstance(node.slice, ast.Tuple) or getattr(node.slice, "step", None) is not None
-    if called(node) in _CUTTING and isinstance(node, ast.Call):
-        return len(node.args) + len(node.keywords) > 1 or called(node) == "unbind"
-    return (called(node) or getattr(node, "attr", "")) in _STRIDING
+    if syntax.called(node) in _CUTTING and isinstance(node, ast.Call):
+        return len(node.args) + len(node.keywords) > 1 or syntax.called(node) == "unbind"
+    return (syntax.called(node) or getattr(node, "attr", "")) in _STRIDING
 
 
 def _is_consumed(view: ast.AST, origin: ast.AST | None) -> bool:
     """A view that went into a product or a decomposition has no say in the strides of its result."""
     if origin is None:
         return False
-    dense = called(origin) in ("eigh", "eig", "svd", "qr", "inv", "inverse", "cholesky", "solve", "matmul", "mm")
+    dense = syntax.called(origin) in ("eigh", "eig", "svd", "qr", "inv", "inverse", "cholesky", "solve", "matmul", "mm")
     dense = dense or isinstance(getattr(origin, "op", None), ast.MatMult)
-    product = isinstance(getattr(vars(view).get("parent"), "op", None), ast.MatMult)
-    return product or (
-        dense
-        and file_of(view) == file_of(origin)
-        and start(view)[0] <= start(origin)[0]
-        and origin not in ast.walk(view)
+    product = isinstance(getattr(syntax.parent(view), "op", None), ast.MatMult)
+    comes_first = (
+        syntax.file_of(view) == syntax.file_of(origin) and syntax.where(view).line <= syntax.where(origin).line
     )
+    return product or (dense and comes_first and origin not in ast.walk(view))
 
 
 def _is_sparse_flag(node: ast.AST) -> bool:
-    return isinstance(node, ast.keyword) and node.arg == "sparse" and literal(node.value) is True
+    return isinstance(node, ast.keyword) and node.arg == "sparse" and syntax.literal(node.value) is True

@@ -48,17 +48,16 @@ def _forward_calls(failure: Failure, kernel: str) -> list[Location]:
         return spelling.lower().replace("_", "").startswith(words)
 
     flow = Flow(failure)
-    nodes = flow.upstream(*(now for _, now in flow.stack), entering=("forward", "training_step"))
-    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    nodes = flow.upstream(*flow.running_nodes, entering=("forward", "training_step"))
+    calls = syntax.calls_among(nodes)
     models = filter(None, (flow.value(call.func) for call in calls))
     layers = (layer.made for model in models for layer in model.modules() if fits(layer.type) and not layer.users)
-    statements = filter(None, map(failure.sources.statement, layers))
-    calls += [node for statement in statements for node in syntax.header(statement) if isinstance(node, ast.Call)]
+    calls += syntax.calls_among(node for line in layers for node in failure.sources.on_line(line))
     fitting = [call for call in calls if fits(syntax.called(call))]
     mode = re.search(r"(bi|tri)?(linear|cubic)", name)
     fitting = [call for call in fitting if not mode or mode[0] in ast.unparse(call)] or fitting
     # Pooling to a single value is a mean, which is deterministic.
     fitting = [call for call in fitting if not (call.args and syntax.text(call.args[-1]) in ("1", "(1, 1)"))] or fitting
-    origins = [located(tensor.origin) for _, tensor in failure.operator.operands] if failure.operator else []
+    origins = [located(tensor.origin) for tensor in failure.operands]
     places = [syntax.where(call) for call in fitting]
     return [place for place in places if place in origins] or places

@@ -20,8 +20,8 @@ def explain(failure: Failure) -> Finding | None:
     if not left or not parameters:
         return None
     link = family.registrar(parameters[0])
-    moved = link and family.last_move(link[0])
-    move = located(moved[1].site, "the model is moved here") if moved else None
+    moved = family.last_move(link.module) if link else None
+    move = moved.move.site if moved else None
     loaded, built = optimizer.history.loaded, optimizer.made
     situation = f"{optimizer.type}'s state is on {left[0].device} but its parameters are on {parameters[0].device}."
     if placed.is_copy_from_a_gpu(Flow(failure), left[0]) and not loaded:
@@ -37,8 +37,6 @@ def explain(failure: Failure) -> Finding | None:
         cause, fix = located(built), "Move the model first, then build the optimizer."
     else:
         why = "It had already taken steps when the model moved, and its state does not follow."
-        cause, fix = (
-            moved and located(moved[1].site),
-            "After the move, run `optimizer.load_state_dict(optimizer.state_dict())`.",
-        )
-    return failure.finding("optimizer-before-move", f"{situation} {why}", cause or None, fix, [move])
+        cause, fix = located(move), "After the move, run `optimizer.load_state_dict(optimizer.state_dict())`."
+    related = [located(move, "the model is moved here")]
+    return failure.finding("optimizer-before-move", f"{situation} {why}", cause, fix, related)

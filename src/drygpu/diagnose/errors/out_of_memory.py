@@ -7,7 +7,7 @@ import re
 from pathlib import PurePath
 
 from drygpu.diagnose import growth
-from drygpu.diagnose.failure import Failure, Value
+from drygpu.diagnose.failure import Failure, Frame, Value
 from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
@@ -45,19 +45,16 @@ def _by_line(rows: list[Held]) -> list[Held]:
 
 
 def _reason(flow: Flow, rows: list[Held], held: float, asked: float) -> tuple[Location | None, str, str]:
-    failure = flow.failure
     if kept := _hoard(flow, held):
         return kept
     if asked > held:
-        return failure.crash, "This one allocation is most of it.", "Compute this step in chunks, or on smaller inputs."
+        fix = "Compute this step in chunks, or on smaller inputs."
+        return flow.failure.crash, "This one allocation is most of it.", fix
     if carried := _carried(flow):
         return carried
-    if evaluation := _evaluation_with_graph(flow):
-        return (
-            evaluation,
-            "The model is in eval mode, yet autograd keeps every activation.",
-            "Run this call under `torch.no_grad()`.",
-        )
+    if evaluation := _evaluation_with_graph(flow.failure.frames):
+        why = "The model is in eval mode, yet autograd keeps every activation."
+        return evaluation, why, "Run this call under `torch.no_grad()`."
     top = next((row for row in rows if row.site), None)
     fix = "Use a smaller batch or model, mixed precision or activation checkpointing."
     if top is None or top.bytes < held * _NOTABLE_LINE:
@@ -67,22 +64,16 @@ def _reason(flow: Flow, rows: list[Held], held: float, asked: float) -> tuple[Lo
 
 def _hoard(flow: Flow, held: float) -> tuple[Location, str, str] | None:
     """A container that grows by a graph or a GPU tensor at every step."""
-    grown = [
-        value
-        for value in flow.failure.objects
-        if value.graphs > _FEW_GRAPHS or value.gpu_bytes > held * _NOTABLE_CONTAINER
-    ]
+    notable = held * _NOTABLE_CONTAINER
+    grown = [value for value in flow.failure.objects if value.graphs > _FEW_GRAPHS or value.gpu_bytes > notable]
     grown.sort(key=lambda value: (value.graphs > _FEW_GRAPHS, value.length), reverse=True)
     for container in grown:
         if node := growth.store_into(flow, container):
             name, count = syntax.text(node), container.length
             if container.graphs > _FEW_GRAPHS:
                 why = f"`{name}` keeps {count} results, each with its whole autograd graph."
-                return (
-                    syntax.where(node),
-                    why,
-                    "Store `.item()` or `.detach()` of the result, and evaluate under `torch.no_grad()`.",
-                )
+                fix = "Store `.item()` or `.detach()` of the result, and evaluate under `torch.no_grad()`."
+                return syntax.where(node), why, fix
             why = f"`{name}` keeps {count} results, {_size(container.gpu_bytes)} in all, on the GPU."
             return syntax.where(node), why, "Store `.cpu()` of each result, or only what is needed of it."
     return None
@@ -90,35 +81,31 @@ def _hoard(flow: Flow, held: float) -> tuple[Location, str, str] | None:
 
 def _carried(flow: Flow) -> tuple[Location, str, str] | None:
     """A running total or a recurrent state whose graph reaches back through every step so far."""
-    best: tuple[int, ast.AST, ast.AST] | None = None
-    for node in flow.sources.nodes():
-        if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript) or not isinstance(node.ctx, ast.Store):
-            continue
-        statement = syntax.statement_of(node)
-        reads = [
-            each
-            for each in ast.walk(statement)
-            if each is not node and type(each) is type(node) and syntax.text(each) == syntax.text(node)
-        ]
-        running = {above for _, now in flow.stack for above in syntax.ancestors(now)}
-        repeated = syntax.loop_of(node) in running or not isinstance(node, ast.Name)
-        if (
-            repeated
-            and (reads or isinstance(statement, ast.AugAssign))
-            and getattr(syntax.scope_of(node), "name", "") != "__init__"
-        ):
-            for value in _held(flow, node):
-                nodes = max((tensor.graph_nodes for tensor in value.tensors()), default=0)
-                local = isinstance(node, ast.Name) and getattr(syntax.scope_of(node), "name", "") == "forward"
-                if nodes > (best[0] if best else 0) and not local and not _is_reset_each_step(node):
-                    best = nodes, node, statement
-    if best is None:
+    sizes = {
+        node: max((tensor.graph_nodes for value in _held(flow, node) for tensor in value.tensors()), default=0)
+        for node in flow.sources.nodes()
+        if _is_carried(flow, node)
+    }
+    if not any(sizes.values()):
         return None
-    why = (
-        f"`{syntax.text(best[1])}` is carried from step to step with its autograd graph, "
-        "so no step's activations are freed."
-    )
-    return syntax.where(best[2]), why, "Carry `.item()` or `.detach()` of the value."
+    node = max(sizes, key=sizes.__getitem__)
+    why = f"`{syntax.text(node)}` is carried from step to step with its autograd graph, "
+    why += "so no step's activations are freed."
+    return syntax.where(syntax.statement_of(node)), why, "Carry `.item()` or `.detach()` of the value."
+
+
+def _is_carried(flow: Flow, target: ast.AST) -> bool:
+    """Whether an assignment computes its target from the value that it had in the step before."""
+    if not isinstance(target, ast.Name | ast.Attribute | ast.Subscript) or not syntax.is_store(target):
+        return False
+    statement, function = syntax.statement_of(target), syntax.function_name(target)
+    if isinstance(target, ast.Name):  # a variable lasts only while its loop runs
+        running = {above for now in flow.running_nodes for above in syntax.ancestors(now)}
+        if syntax.loop_of(target) not in running or function == "forward":
+            return False
+    alike = (each for each in ast.walk(statement) if each is not target and type(each) is type(target))
+    is_read = isinstance(statement, ast.AugAssign) or syntax.text(target) in map(syntax.text, alike)
+    return is_read and function != "__init__" and not _is_reset_each_step(target)
 
 
 def _held(flow: Flow, node: ast.AST) -> list[Value]:
@@ -134,29 +121,15 @@ def _held(flow: Flow, node: ast.AST) -> list[Value]:
 
 def _is_reset_each_step(target: ast.AST) -> bool:
     """`loss = f(x); loss = loss + penalty` and `x = x.cuda()` carry nothing from the step before."""
-    loop = syntax.loop_of(target)
-    earlier = (
-        node
-        for node in (ast.walk(loop) if loop else ())
-        if syntax.start(node) < syntax.start(syntax.statement_of(target))
-    )
-    return any(
-        isinstance(getattr(node, "ctx", None), ast.Store) and syntax.text(node) == syntax.text(target)
-        for node in earlier
-    )
+    loop, start = syntax.loop_of(target), syntax.start(syntax.statement_of(target))
+    stores = (node for node in (ast.walk(loop) if loop else ()) if syntax.is_store(node) and syntax.start(node) < start)
+    return syntax.text(target) in map(syntax.text, stores)
 
 
-def _evaluation_with_graph(flow: Flow) -> Location | None:
-    frames = flow.failure.frames
+def _evaluation_with_graph(frames: list[Frame]) -> Location | None:
     for position, frame in enumerate(frames):
-        own = frame.locals.get("self")
-        if own and own.is_module and frame.function == "_call_impl":
-            graphs = any(
-                tensor.grad_fn
-                for later in frames[position:]
-                for value in later.locals.values()
-                for tensor in value.tensors(0)
-            )
+        if (own := frame.module) and frame.function == "_call_impl":
+            graphs = any(value.grad_fn for later in frames[position:] for value in later.locals.values())
             caller = next((earlier for earlier in reversed(frames[:position]) if earlier.user), None)
             return caller.location() if caller and graphs and own.scalar("training") is False else None
     return None

@@ -16,6 +16,7 @@ from drygpu.protocol import observations as seen
 from drygpu.protocol.records import Record, of
 
 _KIND = "parameter-lost"
+_MOVE_FIRST = "Move it first, then call `.requires_grad_()`."
 _FIX = "Make the tensor on its device and wrap it last, `nn.Parameter(tensor.to(device))`, or just move the module."
 
 
@@ -28,9 +29,7 @@ def explain(failure: Failure) -> Finding | None:
             message = (
                 "The optimizer is given a moved copy of a tensor that requires gradients. Gradients go to the original."
             )
-            return failure.finding(
-                _KIND, message, located(tensor.origin), "Move it first, then call `.requires_grad_()`."
-            )
+            return failure.finding(_KIND, message, located(tensor.origin), _MOVE_FIRST)
     if headline.startswith("cannot assign 'torch.cuda.") and "as parameter" in headline:
         message = "A tensor that was moved or computed is assigned to a parameter's name, and it is no nn.Parameter."
         return failure.finding(_KIND, message, failure.crash, _FIX)
@@ -42,9 +41,7 @@ def explain(failure: Failure) -> Finding | None:
                 message = (
                     f"`{syntax.text(node)}` is None: the tensor is a moved copy, and gradients go to the original."
                 )
-                return failure.finding(
-                    _KIND, message, syntax.where(made), "Move it first, then call `.requires_grad_()`."
-                )
+                return failure.finding(_KIND, message, syntax.where(made), _MOVE_FIRST)
     unexpected = {key.rpartition(".")[2] for key in keys(failure.message, "Unexpected")}
     for lost in failure.records_of(seen.ParameterLost):
         if lost.event.attribute in unexpected or "empty parameter list" in headline:
@@ -64,4 +61,4 @@ def _describe(module: str, attribute: str) -> str:
 def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
     for record in of(seen.ParameterLost, records):
         message = _describe(record.event.module, record.event.attribute)
-        yield warning(record, "parameter-lost", message, record.event.site, _FIX)
+        yield warning("parameter-lost", message, located(record.event.site), _FIX, [record.rank])

@@ -22,11 +22,8 @@ _FIX = "Take the device or dtype from an input, or name the weight directly, as 
 def explain(failure: Failure) -> Finding | None:
     if not family.replica_device(failure):
         return None
-    listed = [
-        each
-        for each in failure.records_of(seen.ReplicaListing)
-        if located(each.event.site) in [frame.location() for frame in failure.user_frames]
-    ]
+    running = [frame.location() for frame in failure.user_frames]
+    listed = [each for each in failure.records_of(seen.ReplicaListing) if located(each.event.site) in running]
     if failure.type == "StopIteration" or "raised StopIteration" in failure.headline:
         return failure.finding("replica-parameters", _WHY, failure.crash, _FIX)
     if listed and (failure.type == "IndexError" or "non-empty" in failure.headline):
@@ -39,7 +36,7 @@ def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
         statement = Sources(record.event.sources).statement(record.event.site)
         if statement is not None and not _expects_nothing(statement):
             fix = "Name the weights directly, as in `self.linear.weight`, or compute this outside forward."
-            yield warning(record, "replica-parameters", _WHY, record.event.site, fix)
+            yield warning("replica-parameters", _WHY, located(record.event.site), fix, [record.rank])
 
 
 def _expects_nothing(statement: ast.AST) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from drygpu.diagnose import growth
@@ -13,7 +13,7 @@ from drygpu.diagnose.failure import Failure
 from drygpu.diagnose.misplaced import family, placed
 from drygpu.diagnose.reporting import located, warning
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.flow import Flow, walk
 from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Finding
 from drygpu.protocol import observations as seen
@@ -63,12 +63,8 @@ def explain(failure: Failure) -> Finding | None:
     for write in writes:
         missing = f"'{write.event.module}' object has no attribute '{write.event.attribute}'" in failure.headline
         if missing or ("NoneType" in failure.headline and write.event.attribute in read):
-            return failure.finding(
-                "replica-state-lost",
-                _describe(write.event.module, write.event.attribute),
-                located(write.event.site),
-                _FIX,
-            )
+            message = _describe(write.event.module, write.event.attribute)
+            return failure.finding("replica-state-lost", message, located(write.event.site), _FIX)
     return None
 
 
@@ -80,7 +76,7 @@ def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
             message = _describe(write.event.module, write.event.attribute)
             elsewhere = syntax.statement_of(read) is not statement
             related = syntax.where(read, "the old value is read here") if elsewhere else None
-            yield warning(write, "replica-state-lost", message, write.event.site, _FIX, related)
+            yield warning("replica-state-lost", message, located(write.event.site), _FIX, [write.rank], related)
 
 
 def _later_read(sources: Sources, write: ast.AST, record: Record[seen.ReplicaWrite]) -> ast.AST | None:
@@ -91,15 +87,15 @@ def _later_read(sources: Sources, write: ast.AST, record: Record[seen.ReplicaWri
     if record.event.is_state and not _is_cache_or_move(write, name):
         return write
     in_forward = _reachable(owner, record.event.running) if owner else set()
-    for read in sources.nodes(name):
-        if not (isinstance(read, ast.Attribute) and read.attr == name and isinstance(read.ctx, ast.Load)):
+    for read in sources.named(name):
+        if not (isinstance(read, ast.Attribute) and isinstance(read.ctx, ast.Load)):
             continue
         scope = syntax.scope_of(read)
         if syntax.text(read.value) != "self":
-            if getattr(scope, "name", "") not in record.event.running and _is_of_a_model(read):
+            if syntax.function_name(read) not in record.event.running and _is_of_a_model(read):
                 return read
         elif syntax.class_of(read) is owner:
-            if scope not in in_forward and getattr(scope, "name", "") != "__init__" and _is_used(sources, scope):
+            if scope not in in_forward and syntax.function_name(read) != "__init__" and _is_used(sources, scope):
                 return read
             if scope is syntax.scope_of(write) and _carries_over(read, write, name):
                 return read
@@ -110,14 +106,10 @@ def _later_read(sources: Sources, write: ast.AST, record: Record[seen.ReplicaWri
 
 def _tests_a_flag(read: ast.AST, write: ast.AST, name: str) -> bool:
     """`if not self.ready: self.start()`, where `start` is the only method that sets the flag after `__init__`."""
-    stores = [
-        node
-        for node in ast.walk(syntax.class_of(write) or write)
-        if isinstance(node, ast.Attribute) and node.attr == name and isinstance(node.ctx, ast.Store)
-    ]
-    later = [node for node in stores if getattr(syntax.scope_of(node), "name", "") != "__init__"]
+    stores = _stores(ast.walk(syntax.class_of(write) or write), name)
+    later = [node for node in stores if syntax.function_name(node) != "__init__"]
     guard = syntax.statement_of(read)
-    setter = getattr(syntax.scope_of(write), "name", "")
+    setter = syntax.function_name(write)
     calls_setter = isinstance(guard, ast.If) and any(syntax.called(node) == setter for node in ast.walk(guard))
     return calls_setter and len(later) == 1 and isinstance(syntax.literal(getattr(write, "value", None)), bool)
 
@@ -133,13 +125,13 @@ def _is_used(sources: Sources, method: ast.AST) -> bool:
     return any(getattr(node, "attr", "") == name for node in sources.nodes(name))
 
 
+def _stores(nodes: Iterable[ast.AST], attribute: str) -> list[ast.AST]:
+    return [node for node in nodes if getattr(node, "attr", "") == attribute and syntax.is_store(node)]
+
+
 def _is_set_before(node: ast.AST, name: str) -> bool:
     statement = syntax.statement_of(node)
-    stores = (
-        each
-        for each in syntax.within(syntax.scope_of(node))
-        if isinstance(each, ast.Attribute) and each.attr == name and isinstance(each.ctx, ast.Store)
-    )
+    stores = _stores(syntax.within(syntax.scope_of(node)), name)
     return any(syntax.start(syntax.statement_of(each)) < syntax.start(statement) for each in stores)
 
 
@@ -165,11 +157,5 @@ def _is_cache_or_move(write: ast.AST, name: str) -> bool:
 def _reachable(owner: ast.ClassDef, running: list[str]) -> set[ast.AST]:
     """The methods that run as part of forward."""
     methods = {node.name: node for node in owner.body if isinstance(node, ast.FunctionDef)}
-    pending, found = [name for name in ("forward", *running) if name in methods], set()
-    while pending:
-        if (method := methods[pending.pop()]) not in found:
-            found.add(method)
-            pending += [
-                node.attr for node in ast.walk(method) if isinstance(node, ast.Attribute) and node.attr in methods
-            ]
-    return {*found}
+    starts = map(methods.get, ("forward", *running))
+    return set(walk(starts, lambda method: (methods.get(getattr(node, "attr", "")) for node in ast.walk(method))))

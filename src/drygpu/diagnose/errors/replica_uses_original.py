@@ -21,7 +21,7 @@ def explain(failure: Failure) -> Finding | None:
             continue
         stored = family.original(replica, failure).members.get(read.attr)
         for store in flow.stores(read) if stored and stored.is_tensor else ():
-            if hook := hooks.get(getattr(syntax.scope_of(store.target), "name", "")):
+            if hook := hooks.get(syntax.function_name(store.target)):
                 message = (
                     f"The hook `{syntax.text(hook)}` is bound to the original {replica.type}, "
                     f"so the DataParallel replica never gets `{syntax.text(read)}`."
@@ -36,5 +36,5 @@ def _hooks(failure: Failure) -> dict[str, ast.Attribute]:
     """The methods on the lines that were seen to register a hook, by name."""
     entries = (item for value in failure.objects for item in value.history.assigned.items())
     lines = {entry.site for name, entry in entries if name.endswith("_hooks")}
-    nodes = (node for line in lines for node in syntax.header(failure.sources.statement(line)))
+    nodes = (node for line in lines for node in failure.sources.on_line(line))
     return {node.attr: node for node in nodes if isinstance(node, ast.Attribute)}

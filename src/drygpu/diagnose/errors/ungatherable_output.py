@@ -38,12 +38,8 @@ def explain(failure: Failure) -> Finding | None:
             "DataParallel can gather only tensors, in tuples, "
             f"lists and dicts of the same form, and forward returns {what}."
         )
-        return failure.finding(
-            _KIND,
-            message,
-            _source_of_plain(flow, returns, parts) or exit_line,
-            "Return tensors, and convert them after the call.",
-        )
+        cause = _source_of_plain(flow, returns, parts) or exit_line
+        return failure.finding(_KIND, message, cause, "Return tensors, and convert them after the call.")
     if not all(part.on_gpu for part in parts):
         message = "DataParallel can gather only GPU tensors, and forward returns one on the CPU."
         return failure.finding(
@@ -54,15 +50,8 @@ def explain(failure: Failure) -> Finding | None:
         f"The replicas return shapes {shapes}, which DataParallel cannot join along dimension {wrapper.scalar('dim')}."
     )
     made = failure.sources.at(parts[0].origin)
-    varying = next(
-        (
-            node
-            for node in flow.upstream(made, *returns)
-            if syntax.called(node) in _DATA_DEPENDENT and _inside_model(node)
-        ),
-        None,
-    )
-    if varying is not None:
+    suspects = (node for node in flow.upstream(made, *returns) if syntax.called(node) in _DATA_DEPENDENT)
+    if varying := next(filter(_inside_model, suspects), None):
         fix = (
             "Pad to a length that all replicas share, "
             "such as the input's own (`total_length=` for `pad_packed_sequence`)."

@@ -62,31 +62,25 @@ def _inner(wrapper: Value) -> Value | None:
 
 
 def _not_wrapped(failure: Failure, model: Value) -> Finding | None:
-    wraps = [
-        call for call in failure.sources.nodes() if isinstance(call, ast.Call) and _WRAPPERS.search(syntax.called(call))
-    ]
+    wraps = [call for call in failure.sources.nodes() if _WRAPPERS.search(syntax.called(call))]
     if not wraps:
         return None
     message = f"`.module` exists only on a wrapper, and in this run `{family.dotted(model, failure)}` is not one."
     fix = "Use `drygpu.unwrap(model)`, which works whether or not the model is wrapped."
-    return failure.finding(
-        "wrapper-attribute",
-        message,
-        failure.crash,
-        fix,
-        [syntax.where(wraps[0], "the model is wrapped here, in some runs")],
-    )
+    related = [syntax.where(wraps[0], "the model is wrapped here, in some runs")]
+    return failure.finding("wrapper-attribute", message, failure.crash, fix, related)
 
 
 def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
     for record in of(seen.WrapperWrite, records):
         name, wrapper, module = record.event.attribute, record.event.wrapper, record.event.module
-        if any(map(_is_set_inside, Sources(record.event.sources).named(name))):
+        if any(getattr(store.value, "attr", "") == "module" for store in Sources(record.event.sources).stores(name)):
             continue  # the program keeps both in step
         message = f"`{name}` is set on the {wrapper} wrapper. The {module} inside keeps using its own."
-        yield warning(record, "wrapper-attribute", message, record.event.site, f"Set `model.module.{name}` instead.")
-
-
-def _is_set_inside(node: ast.AST) -> bool:
-    stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-    return stored and getattr(getattr(node, "value", None), "attr", "") == "module"
+        yield warning(
+            "wrapper-attribute",
+            message,
+            located(record.event.site),
+            f"Set `model.module.{name}` instead.",
+            [record.rank],
+        )

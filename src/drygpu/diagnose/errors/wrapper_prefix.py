@@ -34,11 +34,6 @@ def _prefix_of(key: str) -> str:
     return _PREFIX.findall(key)[0] + "."
 
 
-def _saver(records: Sequence[Record[seen.WrappedState]], unexpected: Sequence[str]) -> Record[seen.WrappedState] | None:
-    """The last line that took a state dict with these keys through a wrapper."""
-    return next((each for each in reversed(records) if each.event.first_key in unexpected), None)
-
-
 def explain(failure: Failure) -> Finding | None:
     if not failure.headline.startswith("Error(s) in loading state_dict"):
         return None
@@ -56,36 +51,27 @@ def explain(failure: Failure) -> Finding | None:
         f"The checkpoint's keys, such as `{key}`, have a wrapper's `{_prefix_of(key)}` prefix that this model's lack."
     )
     strip = f'`torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(state, "{_prefix_of(key)}")`'
-    saved = _saver(failure.records_of(seen.WrappedState), unexpected)
+    taken = reversed(failure.records_of(seen.WrappedState))
+    saved = next((each for each in taken if each.event.first_key in unexpected), None)
     if saved is None:
         return failure.finding("wrapper-prefix", message, failure.crash, f"Strip the prefix before loading: {strip}.")
     statement = failure.sources.statement(saved.event.site)
     if statement and (finding := incomplete_unwrap.explain(Flow(failure), statement, saved.event.wrapper, message)):
         return finding
     fix = f"Save `model.{_prefix_of(key)}state_dict()` instead. To read old checkpoints, use {strip}."
-    return failure.finding(
-        "wrapper-prefix",
-        f"{message} They are taken from the {saved.event.wrapper} itself.",
-        located(saved.event.site),
-        fix,
-    )
+    message += f" They are taken from the {saved.event.wrapper} itself."
+    return failure.finding("wrapper-prefix", message, located(saved.event.site), fix)
 
 
 def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
     for record in of(seen.LenientLoad, records):
-        key = _prefixed(record.event.unexpected, record.event.missing) or _prefixed(
-            record.event.missing, record.event.unexpected
-        )
+        missing, unexpected = record.event.missing, record.event.unexpected
+        key = _prefixed(unexpected, missing) or _prefixed(missing, unexpected)
         # A program that keeps the result of the call looks at the keys itself, and may try again.
         if key and isinstance(Sources(record.event.sources).statement(record.event.site), ast.Expr):
             message = (
                 f"The keys of the checkpoint and of {record.event.module} differ by a wrapper's "
                 f"`{_prefix_of(key)}` prefix, so `strict=False` skips those weights."
             )
-            yield warning(
-                record,
-                "wrapper-prefix",
-                message,
-                record.event.site,
-                "Save and load the model inside the wrapper, or strip the prefix.",
-            )
+            fix = "Save and load the model inside the wrapper, or strip the prefix."
+            yield warning("wrapper-prefix", message, located(record.event.site), fix, [record.rank])

@@ -18,6 +18,7 @@ from drygpu.protocol.snapshot import Split
 
 _KIND = "wrong-split"
 _ALONG_TIME_FIX = "Pass `dim=1` to DataParallel, or make the model `batch_first`."
+_SHAPE_ERRORS = ("RuntimeError", "ValueError", "IndexError", "AssertionError")
 _SHAPES = re.compile(r"\bsizes?\b|shape|batch_size|dimension|lengths", re.I)
 
 
@@ -37,23 +38,14 @@ def explain(failure: Failure) -> Finding | None:
         return failure.finding(
             _KIND, message, located(split.site), "Pass the arguments by position, or drop the short last batch."
         )
-    if not _SHAPES.search(failure.headline) or failure.type not in (
-        "RuntimeError",
-        "ValueError",
-        "IndexError",
-        "AssertionError",
-    ):
+    if not _SHAPES.search(failure.headline) or failure.type not in _SHAPE_ERRORS:
         return None
-    if gathering:
-        return _odd_argument(failure, wrapper, split)
-    return (
-        _odd_argument(failure, wrapper, split) or _whole_batch(failure, wrapper, split)
-        if inside
-        else _sequence_first(failure, wrapper, split)
-    )
+    if not inside:
+        return _sequence_first(failure, wrapper, split)
+    return _odd_argument(failure, wrapper, split) or (None if gathering else _whole_batch(failure, wrapper, split))
 
 
-def _shapes(wrapper: Value, split: Split) -> tuple[int, dict[Any, list[int]]]:
+def _shapes(wrapper: Value, split: Split) -> tuple[int, dict[int | str, list[int]]]:
     dim = wrapper.scalar("dim") or 0
     return dim, {name: list(shape) for name, shape in split.shapes.items() if shape and len(shape) > dim}
 
@@ -126,13 +118,8 @@ def _cut(size: int, parts: int) -> set[int]:
 def _sized_for_batch(failure: Failure, batch: int) -> Location | None:
     """The line in the replica that made a tensor with the whole batch's size."""
     entry = max(position for position, frame in enumerate(failure.frames) if frame.function == "_worker")
-    held = [
-        tensor
-        for frame in failure.frames[entry + 1 :]
-        for value in frame.locals.values()
-        for tensor in value.tensors(2)
-    ]
-    held += [tensor for _, tensor in failure.operator.operands] if failure.operator else []
+    values = (value for frame in failure.frames[entry + 1 :] for value in frame.locals.values())
+    held = [tensor for value in values for tensor in value.tensors(2)] + failure.operands
     sized = [tensor for tensor in held if batch in tensor.shape[:2] and tensor.origin and not tensor.grad_fn]
     return located(sized[-1].origin) if sized and "lengths" not in failure.headline else None
 
@@ -144,12 +131,7 @@ def _has_sequence_first_layer(wrapper: Value) -> bool:
 def _sequence_first(failure: Failure, wrapper: Value, split: Split) -> Finding | None:
     """The replicas ran, on half a sequence each, and the gathered result has the batch once for each of them."""
     shape = next((list(shape) for shape in split.shapes.values() if shape and len(shape) > 1), None)
-    if (
-        shape is None
-        or wrapper.scalar("dim")
-        or failure.instance("DataParallel")
-        or not _has_sequence_first_layer(wrapper)
-    ):
+    if not shape or wrapper.scalar("dim") or failure.instance("DataParallel") or not _has_sequence_first_layer(wrapper):
         return None
     numbers = _numbers(failure)
     return _along_time(failure, wrapper, shape) if {shape[1], shape[1] * split.parts} <= numbers else None
@@ -166,4 +148,4 @@ def _along_time(failure: Failure, wrapper: Value, shape: list[int]) -> Finding:
 def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
     for split in of(seen.SequenceSplit, records):
         message = _describe_along_time(list(split.event.shape))
-        yield warning(split, "wrong-split", message, split.event.site, _ALONG_TIME_FIX)
+        yield warning("wrong-split", message, located(split.event.site), _ALONG_TIME_FIX, [split.rank])

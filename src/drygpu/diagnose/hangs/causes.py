@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from drygpu.diagnose import duplicate_gpu, faults
 from drygpu.diagnose.cluster import Cluster, Knot
 from drygpu.diagnose.hangs import (
@@ -32,7 +30,7 @@ _ONLY_EAGER = (
 def explain(cluster: Cluster, knot: Knot, *, certain: bool) -> Finding:
     """The proof stands whatever becomes of the search for its cause."""
     reason = Reason(SOME_RANKS, scene.describe(cluster, knot), None, SAME_CALLS)
-    rules: tuple[Callable[[Cluster, Knot], Reason | None], ...] = (
+    rules = (
         store_key_never_set.explain,
         new_group.explain,
         send_recv_deadlock.batched_and_single,

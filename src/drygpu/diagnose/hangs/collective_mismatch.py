@@ -10,13 +10,13 @@ from drygpu.diagnose.hangs import (
     pairing,
     scene,
 )
+from drygpu.diagnose.hangs.rank_dependence import agreements
 from drygpu.diagnose.reporting import Reason, line_of, located, sentence
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.between import fork
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import called, enclosing, text, where
 from drygpu.findings import Location
-from drygpu.idioms import AGREEING_COLLECTIVES
 
 _KIND = "collective-mismatch"
 
@@ -27,26 +27,16 @@ def explain(cluster: Cluster, knot: Knot) -> Reason | None:
     mine, theirs = usual.part.signature, odd.part.signature
     if not knot.mismatched or mine.operation != theirs.operation or "barrier" in (usual.part.call, odd.part.call):
         return None
-    same_line = usual.site.lines == odd.site.lines
-    if (
-        not same_line
-        and usual.peer is None
-        and not (pairing.is_deliberate(cluster, usual, odd) and _alike(cluster, usual, odd))
-    ):
-        return None
-    if any(pairing.slips(cluster)):
+    meant_to_meet = usual.site.lines == odd.site.lines or usual.peer is not None
+    meant_to_meet = meant_to_meet or (pairing.is_deliberate(cluster, usual, odd) and _alike(cluster, usual, odd))
+    if not meant_to_meet or any(pairing.slips(cluster)):
         return None
     if found := collective_order.keyed_loop(cluster, usual, odd):
         loop, name = found
         message = f"The ranks go through `{text(loop.iter)}` differently: {usual.name} meets "
         message += f"{usual.labels.get(name)!r} of rank {usual.rank} with {odd.labels.get(name)!r} of rank {odd.rank}."
-        return Reason(
-            collective_order.KIND,
-            message,
-            collective_order.unordered(cluster, loop),
-            collective_order.SORT,
-            (where(loop.iter, "the loop"),),
-        )
+        cause, related = collective_order.unordered(cluster, loop), (where(loop.iter, "the loop"),)
+        return Reason(collective_order.KIND, message, cause, collective_order.SORT, related)
     return _mismatch(cluster, usual, odd)
 
 
@@ -72,15 +62,11 @@ def _mismatch(cluster: Cluster, usual: Call, odd: Call) -> Reason:
         usual, odd, mine, theirs = odd, usual, theirs, mine  # it is the receiver's buffer that must fit
     here, unsure = line_of(odd.site), False
     if mine.root != theirs.root:
-        what, fix = (
-            f"root {mine.root} on rank {usual.rank} and {theirs.root}",
-            "Pass the same root, a global rank, on every rank.",
-        )
+        what = f"root {mine.root} on rank {usual.rank} and {theirs.root}"
+        fix = "Pass the same root, a global rank, on every rank."
     elif mine.reduction != theirs.reduction:
-        what, fix = (
-            f"{mine.reduction} on rank {usual.rank} and {theirs.reduction}",
-            "Pass the same ReduceOp on every rank.",
-        )
+        what = f"{mine.reduction} on rank {usual.rank} and {theirs.reduction}"
+        fix = "Pass the same ReduceOp on every rank."
     else:
         here = _made(cluster, odd) or here
         what = f"{usual.payload} on rank {usual.rank} and {odd.payload}"
@@ -100,12 +86,9 @@ def _mismatch(cluster: Cluster, usual: Call, odd: Call) -> Reason:
 
 def _is_sized_by_an_exchange(cluster: Cluster, call: Call) -> bool:
     """Whether the size of a rank's tensor comes from a variable that an earlier collective has filled."""
-    for use in Flow(cluster.sources).upstream(cluster.sources.at(call.part.origin), control=True):
-        for earlier in syntax.within(syntax.scope_of(use)) if isinstance(use, ast.Name) else ():
-            filled = getattr(earlier, "args", [])[:1] if called(earlier) in AGREEING_COLLECTIVES else []
-            if text(use) in map(text, filled) and syntax.end(earlier) < syntax.start(use):
-                return True
-    return False
+    uses = Flow(cluster.sources).upstream(cluster.sources.at(call.part.origin), control=True)
+    names = (use for use in uses if isinstance(use, ast.Name))
+    return any(syntax.end(call) < syntax.start(name) for name in names for call in agreements(name))
 
 
 def _made(cluster: Cluster, call: Call) -> Location | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 
 from drygpu.diagnose.cluster import Call, Cluster, Knot
 from drygpu.diagnose.hangs import (
@@ -27,10 +28,10 @@ def explain(cluster: Cluster, knot: Knot) -> Reason | None:
     found = divergences(cluster, one, at, other, other.position)
     message = scene.describe(cluster, knot)
     related = [line_of(other.position, f"rank {other.rank} {'is' if other.call else 'left'} here")]
-    slip = next(pairing.slips(cluster), None)
-    if slip and (not found or slip[0].score >= found[0].score or slip[0].is_strong):
-        found = [slip[0], *found]
-        related += [line_of(each.site, f"earlier, rank {each.rank} paired up from here") for each in slip[1:]]
+    for earlier, *calls in itertools.islice(pairing.slips(cluster), 1):
+        if not found or earlier.score >= found[0].score or earlier.is_strong:
+            found = [earlier, *found]
+            related += [line_of(each.site, f"earlier, rank {each.rank} paired up from here") for each in calls]
     if not found:
         return _unexplained(cluster, call, other.rank, message)
     best, rivals = choose(found)

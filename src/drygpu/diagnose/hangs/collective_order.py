@@ -9,24 +9,21 @@ from collections.abc import Iterator
 from drygpu.diagnose.cluster import Call, Cluster
 from drygpu.diagnose.hangs.divergence import choose, divergences
 from drygpu.diagnose.hangs.pairing import is_deliberate, is_filler, pairs, strays
-from drygpu.diagnose.reporting import line_of, others
+from drygpu.diagnose.reporting import line_of, warning
 from drygpu.diagnose.source.between import fork
 from drygpu.diagnose.source.flow import Flow, tensor_arguments
-from drygpu.diagnose.source.syntax import (
-    called,
-    enclosing,
-    header,
-    text,
-    where,
-)
+from drygpu.diagnose.source.syntax import called, calls_among, enclosing, header, text, where
 from drygpu.findings import Finding, Location
 from drygpu.idioms import SYMMETRIC_COLLECTIVES
 
 SAME_CALLS = "Make the same collectives in the same order on every rank."
-Iteration = ast.For | ast.comprehension
 KIND = "collective-order"
 SORT = "Go through them in the same order on every rank, such as `sorted(...)`, with the same keys everywhere."
 _NEARBY = 30  # a set that is further from a loop than this many expressions has little to do with its order
+# Calls whose result still is the item that was looked up.
+_COPIES = "tensor as_tensor to cuda clone detach float get getattr stack mean sum".split()
+
+Iteration = ast.For | ast.comprehension
 
 
 def warnings(cluster: Cluster) -> Iterator[Finding]:
@@ -92,9 +89,8 @@ def _by_key(cluster: Cluster) -> Iterator[Finding]:
                     f"The ranks go through `{text(loop.iter)}` in different orders, so {one.name} combines "
                     f"{one.labels.get(name)!r} of rank {one.rank} with {other.labels.get(name)!r} of rank {other.rank}."
                 )
-                cause = unordered(cluster, loop)
-                related = others([cause], where(loop.iter, "the loop"), line_of(one.site, "the collective"))
-                yield Finding(KIND, "warning", message, cause, None, related, SORT, (one.rank, other.rank))
+                related = where(loop.iter, "the loop"), line_of(one.site, "the collective")
+                yield warning(KIND, message, unordered(cluster, loop), SORT, (one.rank, other.rank), *related)
 
 
 def _accidental(cluster: Cluster) -> Iterator[Finding]:
@@ -115,9 +111,7 @@ def _finding(cluster: Cluster, one: Call, other: Call, lead: str) -> Finding:
     message = f"{lead}: rank {one.rank}'s {one.title} on line {mine.line if mine else '?'} meets rank {other.rank}'s "
     message += f"{other.title} on line {theirs.line if theirs else '?'}, and each gets the other's numbers."
     message += f" {best.sentence}" if best else ""
-    fix = "Make the same collectives in the same order on every rank."
-    related = others([cause], *rivals, mine, theirs)
-    return Finding(KIND, "warning", message, cause, None, related, fix, (one.rank, other.rank))
+    return warning(KIND, message, cause, SAME_CALLS, (one.rank, other.rank), *rivals, mine, theirs)
 
 
 def _at(call: Call, depth: int, note: str) -> Location | None:
@@ -127,8 +121,7 @@ def _at(call: Call, depth: int, note: str) -> Location | None:
 def _meaning(cluster: Cluster, call: Call, other: Call) -> str | None:
     """The source of a call, at the frame where its stack leaves the other's."""
     frames = call.site.frames[fork(call.site, other.site) :]
-    nodes = header(cluster.sources.statement(frames[0])) if frames else ()
-    return next((ast.unparse(node) for node in nodes if isinstance(node, ast.Call)), None)
+    return next(map(ast.unparse, calls_among(cluster.sources.on_line(frames[0]))), None) if frames else None
 
 
 def _picks(cluster: Cluster, statement: ast.AST, targets: set[str]) -> bool:
@@ -137,22 +130,8 @@ def _picks(cluster: Cluster, statement: ast.AST, targets: set[str]) -> bool:
     def is_lookup(node: ast.AST) -> bool:
         if isinstance(node, ast.Name):
             return node.id not in targets
-        copies = (
-            "tensor",
-            "as_tensor",
-            "to",
-            "cuda",
-            "clone",
-            "detach",
-            "float",
-            "get",
-            "getattr",
-            "stack",
-            "mean",
-            "sum",
-        )
-        return not isinstance(node, ast.Call) or called(node) in copies
+        return not isinstance(node, ast.Call) or called(node) in _COPIES
 
-    roots = [value for node in header(statement) if isinstance(node, ast.Call) for value in tensor_arguments(node)]
+    roots = [value for call in calls_among(header(statement)) for value in tensor_arguments(call)]
     nodes = Flow(cluster.sources).upstream(*roots, through=is_lookup, control=True)
     return any(isinstance(node, ast.Name) and node.id in targets for node in nodes)

@@ -9,24 +9,10 @@ from dataclasses import dataclass, replace
 
 from drygpu.diagnose.cluster import Cluster, Standing
 from drygpu.diagnose.hangs.rank_dependence import dependence, evaluate, is_rank, rank_use
-from drygpu.diagnose.source import bindings
+from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.between import fork
 from drygpu.diagnose.source.branches import arm, guards
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import (
-    Loop,
-    ancestors,
-    called,
-    enclosing,
-    header,
-    imported,
-    loop_of,
-    scope_of,
-    start,
-    text,
-    where,
-    word,
-)
 from drygpu.findings import Location
 from drygpu.idioms import ON_ONE_RANK
 from drygpu.protocol.observations import LoaderEnded, LoaderReached
@@ -87,7 +73,7 @@ def _are_nested(one: Divergence, other: Divergence) -> bool:
     """A test inside another test guards the same call, so the two are one candidate."""
     if not isinstance(one.construct, ast.If) or not isinstance(other.construct, ast.If):
         return False
-    return one.construct in enclosing(other.construct) or other.construct in enclosing(one.construct)
+    return one.construct in syntax.enclosing(other.construct) or other.construct in syntax.enclosing(one.construct)
 
 
 def divergences(
@@ -113,17 +99,17 @@ class _Side:
         for depth, frame in reversed(list(enumerate(self._at.frames))):
             if (statement := self._sources.statement(frame)) is None:
                 continue
-            makers = {getattr(above, "name", None) for above in ancestors(statement)}
-            wrapping = next((each for each in decorators if word(each) in makers), None)
+            makers = {getattr(above, "name", None) for above in syntax.ancestors(statement)}
+            wrapping = next((each for each in decorators if syntax.word(each) in makers), None)
             for each in self._in_frame(depth, frame, statement):
                 # A decorator's own test is right for the other functions that it wraps.
                 via = Location(each.place.file, each.place.line, "the decorator's test")
-                yield replace(each, place=where(wrapping), via=via, fix=_UNDECORATE) if wrapping else each
-            decorators = getattr(scope_of(statement), "decorator_list", [])
+                yield replace(each, place=syntax.where(wrapping), via=via, fix=_UNDECORATE) if wrapping else each
+            decorators = getattr(syntax.scope_of(statement), "decorator_list", [])
             for decorator in decorators if depth >= self._fork else ():
                 if _runs_on_one_rank(decorator):
-                    why = f"`@{text(decorator)}` runs this function on one rank only"
-                    yield Divergence(_RANK, SOME_RANKS, where(decorator), why, _UNDECORATE)
+                    why = f"`@{syntax.text(decorator)}` runs this function on one rank only"
+                    yield Divergence(_RANK, SOME_RANKS, syntax.where(decorator), why, _UNDECORATE)
 
     def _in_frame(self, depth: int, frame: Caller, statement: ast.AST) -> Iterator[Divergence]:
         theirs = self._other_at.frames[depth] if depth <= self._fork and depth < len(self._other_at.frames) else None
@@ -132,15 +118,17 @@ class _Side:
         been_here = any(lines[: depth + 1] == path for lines in self._other.visited)
         repeats = self._repeats(depth)
         if depth >= self._fork:
-            for node in header(statement):
+            for node in syntax.header(statement):
                 if isinstance(node, ast.IfExp | ast.BoolOp):
                     test = node.test if isinstance(node, ast.IfExp) else node.values[0]
                     yield self._branch(node, test, frame, been_here, _SHARED)
-        for node in enclosing(statement):
+        for node in syntax.enclosing(statement):
             shared = their_line is not None and arm(node, their_line) == arm(node, frame.line)
             penalty = _SHARED * shared
-            if isinstance(node, Loop):
-                unreached = not been_here or (their_line or frame.line) < start(node)[0]  # rather than left behind
+            if isinstance(node, syntax.Loop):
+                unreached = (
+                    not been_here or (their_line or frame.line) < syntax.start(node)[0]
+                )  # rather than left behind
                 yield self._loop(node, frame, penalty + unreached)
             elif shared and not repeats:
                 continue
@@ -152,36 +140,35 @@ class _Side:
             if isinstance(guard, ast.If):
                 yield self._branch(guard, guard.test, frame, been_here, 0, jump)
             else:
-                yield _swallowed(guard, UNEVEN if been_here and loop_of(jump) else SOME_RANKS, 0)
+                yield _swallowed(guard, UNEVEN if been_here and syntax.loop_of(jump) else SOME_RANKS, 0)
 
     def _repeats(self, depth: int) -> bool:
         """Whether a loop brings the program to this frame's line more than once."""
         statements = (self._sources.statement(frame) for frame in self._at.frames[: depth + 1])
-        return any(loop_of(statement) for statement in statements if statement)
+        return any(syntax.loop_of(statement) for statement in statements if statement)
 
     def _branch(
         self, node: ast.AST, test: ast.AST, frame: Caller, been_here: bool, penalty: int, jump: ast.AST | None = None
     ) -> Divergence:
         sort = dependence(self._flow, test)
         score = {"rank": _POSSIBLE if been_here else _RANK, "data": _DATA, "agreed": _UNLIKELY, "none": 0}[sort]
-        try:
+        with contextlib.suppress(ValueError):  # it depends on more than the rank and constants
             mine, theirs = (evaluate(self._flow, test, each.rank) for each in (self._one, self._other))
             score = 0 if mine == theirs else _SEEN
-        except ValueError:
-            pass
         differing = self._differing(test, frame, remembered=False)
-        if differing and sort in ("none", "agreed") and not loop_of(node):
+        if differing and sort in ("none", "agreed") and not syntax.loop_of(node):
             sort, score = "data", _DATA
         measured = score == _SEEN
-        why = f"`{text(test)}` {'is not' if measured else 'need not be'} the same on every rank"
+        why = f"`{syntax.text(test)}` {'is not' if measured else 'need not be'} the same on every rank"
         why += f" ({differing})" if differing and sort != "rank" else ""
         if jump is not None:
-            why += f", and it decides on the `{text(jump).split('(')[0].split()[0]}` on line {start(jump)[0]}"
-        kind = UNEVEN if been_here and jump is not None and loop_of(jump) else SOME_RANKS
+            verb = syntax.text(jump).split("(")[0].split()[0]
+            why += f", and it decides on the `{verb}` on line {syntax.where(jump).line}"
+        kind = UNEVEN if been_here and jump is not None and syntax.loop_of(jump) else SOME_RANKS
         fix = _EVERY_RANK if sort == "rank" else _AGREE
-        return Divergence(score - penalty, kind, where(node), why, fix, None, measured, node)
+        return Divergence(score - penalty, kind, syntax.where(node), why, fix, None, measured, node)
 
-    def _loop(self, loop: Loop, frame: Caller, penalty: int) -> Divergence:
+    def _loop(self, loop: syntax.Loop, frame: Caller, penalty: int) -> Divergence:
         if isinstance(loop, ast.While):
             return replace(self._branch(loop, loop.test, frame, True, penalty), kind=UNEVEN, fix=_AGREE)
         counts, settled = self._batches(frame.file, loop)
@@ -196,21 +183,24 @@ class _Side:
             score = _SEEN if counts or differing else 0
         else:
             score = _RANK_IN_LENGTH if use else _DATA_IN_LENGTH if dependence(self._flow, loop.iter) == "data" else 0
-        why = f"the loop over `{text(loop.iter)}` {'does' if counts else 'need'} not run equally often on every rank"
+        why = f"the loop over `{syntax.text(loop.iter)}` "
+        why += f"{'does' if counts else 'need'} not run equally often on every rank"
         why += f" ({counts or differing})" if counts or differing else ""
-        place = where(use, "this differs by rank") if use else where(loop)
-        return Divergence(score - penalty, UNEVEN, place, why, _EVEN, where(loop, "the loop"), bool(counts))
+        place = syntax.where(use, "this differs by rank") if use else syntax.where(loop)
+        return Divergence(score - penalty, UNEVEN, place, why, _EVEN, syntax.where(loop, "the loop"), bool(counts))
 
     def _batches(self, file: str, loop: ast.For | ast.AsyncFor) -> tuple[str | None, bool]:
         """How a DataLoader's length differed, and whether one was seen at all."""
-        lines = {start(node)[0] for node in self._flow.upstream(loop.iter, through=_wraps_loader)}
+        lines = {syntax.start(node)[0] for node in self._flow.upstream(loop.iter, through=_wraps_loader)}
+        mine, theirs = self._one, self._other
         for place in (Site(file, line) for line in sorted(lines, key=lambda line: line != loop.lineno)):
-            reached = dict(self._one.noted(LoaderReached).values()).get(place, 0)
-            ended = dict(self._other.noted(LoaderEnded).values()).get(place)
-            if ended is not None and reached > ended:
-                exact = "" if dict(self._one.noted(LoaderEnded).values()).get(place) == reached else "at least "
-                return f"{exact}{reached} batches on rank {self._one.rank}, {ended} on rank {self._other.rank}", True
-            if reached:
+            reached, ended = mine.noted(LoaderReached).get(place), theirs.noted(LoaderEnded).get(place)
+            if reached and ended and reached.batches > ended.batches:
+                own_end = mine.noted(LoaderEnded).get(place)
+                exact = "" if own_end and own_end.batches == reached.batches else "at least "
+                counts = f"{exact}{reached.batches} batches on rank {mine.rank}, {ended.batches} on rank {theirs.rank}"
+                return counts, True
+            if reached and reached.batches:
                 return None, True
         return None, False
 
@@ -240,17 +230,17 @@ def _subject(node: ast.If | ast.Match) -> ast.expr:
 
 
 def _runs_on_one_rank(decorator: ast.expr) -> bool:
-    return (imported(decorator).rpartition(".")[2] or word(decorator)) in ON_ONE_RANK
+    return (syntax.imported(decorator).rpartition(".")[2] or syntax.word(decorator)) in ON_ONE_RANK
 
 
 def _swallowed(handler: ast.AST, kind: str, penalty: int) -> Divergence:
-    why = f"a rank whose error this `{text(handler, 40).rstrip(':')}` swallows skips the call"
-    return Divergence(_SWALLOWED - penalty, kind, where(handler), why, _RERAISE)
+    why = f"a rank whose error this `{syntax.text(handler, 40).rstrip(':')}` swallows skips the call"
+    return Divergence(_SWALLOWED - penalty, kind, syntax.where(handler), why, _RERAISE)
 
 
 def _swallower(node: ast.AST, line: int) -> ast.AST | None:
     """The handler that lets a rank go on without the rest of a `try` block, or that makes a call of its own."""
-    if isinstance(node, ast.With) and any(called(item.context_expr) == "suppress" for item in node.items):
+    if isinstance(node, ast.With) and any(syntax.called(item.context_expr) == "suppress" for item in node.items):
         return node
     if not isinstance(node, ast.Try) or (block := arm(node, line)) is None:
         return None
@@ -260,7 +250,7 @@ def _swallower(node: ast.AST, line: int) -> ast.AST | None:
 
 
 def _wraps_loader(node: ast.AST) -> bool:
-    return isinstance(node, ast.Name) or called(node) in ("enumerate", "iter", "zip", "tqdm", "islice")
+    return isinstance(node, ast.Name) or syntax.called(node) in ("enumerate", "iter", "zip", "tqdm", "islice")
 
 
 def _value_names(flow: Flow, expression: ast.AST) -> Iterator[str]:
@@ -271,5 +261,5 @@ def _value_names(flow: Flow, expression: ast.AST) -> Iterator[str]:
 
 def _changes_in_loop(flow: Flow, expression: ast.AST, name: str) -> bool:
     uses = (node for node in ast.walk(expression) if isinstance(node, ast.Name) and node.id == name)
-    found = (each for use in uses for each in (*flow.definitions(use)[0], *bindings.carried(use)))
+    found = (each for use in uses for each in flow.all_bindings(use))
     return any(each.loop or isinstance(each.statement, ast.AugAssign) for each in found)

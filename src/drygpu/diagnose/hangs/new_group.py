@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from drygpu.diagnose.cluster import Cluster, Knot, Standing
 from drygpu.diagnose.hangs import scene
 from drygpu.diagnose.hangs.divergence import SOME_RANKS, divergences
-from drygpu.diagnose.reporting import Reason, line_of, others
+from drygpu.diagnose.reporting import Reason, line_of, warning
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import NewGroup
 from drygpu.protocol.site import CallStack
 
-FIX = "Call new_group on every rank, members or not, in the same order and with the same ranks."
+_FIX = "Call new_group on every rank, members or not, in the same order and with the same ranks."
 
 
 @dataclass
-class Slip:
+class _Mismatch:
     """The first new_group call on which two ranks differ."""
 
     counter: int
@@ -27,7 +27,7 @@ class Slip:
     call: Location | None
 
 
-def first_slip(cluster: Cluster) -> Slip | None:
+def _first_mismatch(cluster: Cluster) -> _Mismatch | None:
     ranks = [rank for rank in cluster.ranks.values() if rank.state not in ("starting", "absent")]
     for counter in sorted({counter for rank in ranks for counter in rank.noted(NewGroup)}):
         made = {rank.rank: rank.noted(NewGroup).get(counter) for rank in ranks}
@@ -41,21 +41,19 @@ def first_slip(cluster: Cluster) -> Slip | None:
         for other in ranks:
             theirs = made[other.rank]
             if theirs.members != members if theirs else other.state != "running":
-                return _slip(cluster, counter, one, other)
+                return _mismatch(cluster, counter, one, other)
     return None
 
 
 def warnings(cluster: Cluster) -> Iterator[Finding]:
     """A skipped last call is harmless until someone makes another group. Two groups under one name are not."""
-    slip = first_slip(cluster)
-    if slip and all(slip.counter in cluster.ranks[rank].noted(NewGroup) for rank in slip.ranks):
-        message = f"{slip.message} NCCL's ids for the two groups overwrite each other, so this may hang."
-        yield Finding(
-            SOME_RANKS, "warning", message, slip.cause, None, others([slip.cause], slip.call), FIX, slip.ranks
-        )
+    mismatch = _first_mismatch(cluster)
+    if mismatch and all(mismatch.counter in cluster.ranks[rank].noted(NewGroup) for rank in mismatch.ranks):
+        message = f"{mismatch.message} NCCL's ids for the two groups overwrite each other, so this may hang."
+        yield warning(SOME_RANKS, message, mismatch.cause, _FIX, mismatch.ranks, mismatch.call)
 
 
-def _slip(cluster: Cluster, counter: int, one: Standing, other: Standing) -> Slip:
+def _mismatch(cluster: Cluster, counter: int, one: Standing, other: Standing) -> _Mismatch:
     mine, others_call = one.noted(NewGroup)[counter], other.noted(NewGroup).get(counter)
     members, site = mine.members, mine.site
     theirs, their_site = (others_call.members, others_call.site) if others_call else (None, other.position)
@@ -69,20 +67,19 @@ def _slip(cluster: Cluster, counter: int, one: Standing, other: Standing) -> Sli
     # From one line, the ranks are in different visits to it, so a branch around both may still be the cause.
     found = divergences(cluster, one, site, other, CallStack() if same_line else their_site)
     found = [each for each in found if not same_line or each.is_strong]
-    return Slip(counter, (one.rank, other.rank), message, found[0].place if found else line_of(site), call)
+    return _Mismatch(counter, (one.rank, other.rank), message, found[0].place if found else line_of(site), call)
 
 
 def explain(cluster: Cluster, knot: Knot) -> Reason | None:
-    slip = first_slip(cluster)
+    mismatch = _first_mismatch(cluster)
     calls = (*knot.calls, *(cluster.ranks[rank].call for rank in knot.missing))
     names = [call.part.channel.group for call in calls if call and call.part.channel.purpose == "connect"]
-    if slip is None or not any(name.isdecimal() and int(name) >= slip.counter for name in names):
+    if mismatch is None or not any(name.isdecimal() and int(name) >= mismatch.counter for name in names):
         return None
-    involved = [cluster.ranks[rank].noted(NewGroup) for rank in knot.calls[0].part.channel.members]
-    if all(made.keys() == involved[0].keys() for made in involved) and not _differ(involved):
-        return None  # only outsiders have slipped
-    return Reason(SOME_RANKS, f"{slip.message} {scene.describe(cluster, knot)}", slip.cause, FIX, (slip.call,))
-
-
-def _differ(histories: list[Mapping[int, NewGroup]]) -> bool:
-    return len({tuple(call.members for call in made.values()) for made in histories}) > 1
+    involved = (cluster.ranks[rank].noted(NewGroup) for rank in knot.calls[0].part.channel.members)
+    histories = {(frozenset(made), tuple(call.members for call in made.values())) for made in involved}
+    if len(histories) == 1:
+        return None  # only ranks outside this group differ in their calls
+    return Reason(
+        SOME_RANKS, f"{mismatch.message} {scene.describe(cluster, knot)}", mismatch.cause, _FIX, (mismatch.call,)
+    )

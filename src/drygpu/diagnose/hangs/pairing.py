@@ -7,19 +7,9 @@ from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Call, Cluster
 from drygpu.diagnose.hangs.divergence import Divergence, divergences
+from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.between import fork
 from drygpu.diagnose.source.branches import arm, guards
-from drygpu.diagnose.source.syntax import (
-    Loop,
-    called,
-    enclosing,
-    literal,
-    receiver,
-    scope_of,
-    start,
-    statement_of,
-    within,
-)
 
 _FILLERS = ("zeros", "ones", "empty", "full", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones")
 
@@ -46,37 +36,31 @@ def is_deliberate(cluster: Cluster, one: Call, other: Call) -> bool:
         return True
     mine, theirs = one.site.frames[depth], other.site.frames[depth]
     statement, their_statement = cluster.sources.statement(mine), cluster.sources.statement(theirs)
-    if statement is None or their_statement is None or scope_of(statement) is not scope_of(their_statement):
+    if (
+        statement is None
+        or their_statement is None
+        or syntax.scope_of(statement) is not syntax.scope_of(their_statement)
+    ):
         return True  # each rank runs a function, or a program, of its own
-    for node in enclosing(statement):
+    for node in syntax.enclosing(statement):
         arms = {arm(node, mine.line), arm(node, theirs.line)}
-        if not isinstance(node, Loop) and len(arms) == 2 and None not in arms:
+        if not isinstance(node, syntax.Loop) and len(arms) == 2 and None not in arms:
             return True
     return _is_conditional(cluster, one, other) and _is_conditional(cluster, other, one)
 
 
 def _is_conditional(cluster: Cluster, call: Call, other: Call) -> bool:
-    """Whether the other rank has a way past this call."""
+    """Whether the other rank has a way past this call: a branch around it, or a jump before it."""
     depth = fork(call.site, other.site)
-    return _in_branch(cluster, call, other, depth) or _skipped_by_jump(cluster, call, other, depth)
-
-
-def _in_branch(cluster: Cluster, call: Call, other: Call, depth: int) -> bool:
-    for index, frame in enumerate(call.site.frames[depth:]):
-        statement = cluster.sources.statement(frame)
-        for node in enclosing(statement) if statement else ():
-            around_both = index == 0 and arm(node, other.site.frames[depth].line) is not None
+    their_line = other.site.frames[depth].line
+    statements = [cluster.sources.statement(frame) for frame in call.site.frames[depth:]]
+    for index, statement in enumerate(statements):
+        for node in syntax.enclosing(statement) if statement else ():
+            around_both = index == 0 and arm(node, their_line) is not None
             if isinstance(node, ast.If | ast.Match) and not around_both:
                 return True
-    return False
-
-
-def _skipped_by_jump(cluster: Cluster, call: Call, other: Call, depth: int) -> bool:
-    """`if rank == 0: ...; return`, with the other ranks' call after it."""
-    statement = cluster.sources.statement(call.site.frames[depth])
-    their_line = other.site.frames[depth].line
-    jumps = guards(statement) if statement else ()
-    return any(arm(guard, their_line) == arm(guard, start(jump)[0]) for guard, jump in jumps)
+    jumps = guards(statements[0]) if statements[0] else ()  # as in `if rank == 0: ...; return`
+    return any(arm(guard, their_line) == arm(guard, syntax.where(jump).line) for guard, jump in jumps)
 
 
 def is_filler(cluster: Cluster, call: Call) -> bool:
@@ -87,21 +71,23 @@ def is_filler(cluster: Cluster, call: Call) -> bool:
 
 
 def _is_constant(made: ast.AST) -> bool:
-    while called(made) in ("to", "cuda") and (inner := receiver(made)):
+    while syntax.called(made) in ("to", "cuda") and (inner := syntax.receiver(made)):
         made = inner
-    given = next(iter(getattr(made, "args", ())), None)
+    given = syntax.argument(made, 0)
     items = getattr(given, "elts", [given])
-    constant = called(made) in _FILLERS or (called(made) == "tensor" and all(literal(i) is not None for i in items))
+    constant = syntax.called(made) in _FILLERS or (
+        syntax.called(made) == "tensor" and all(syntax.literal(i) is not None for i in items)
+    )
     return constant and not _is_filled_later(made)
 
 
 def _is_filled_later(made: ast.AST) -> bool:
-    names = {ast.unparse(target) for target in getattr(statement_of(made), "targets", ())}
-    for node in within(scope_of(made)):
-        written = receiver(node) if called(node) in ("add_", "copy_") else None
+    names = {ast.unparse(target) for target in getattr(syntax.statement_of(made), "targets", ())}
+    for node in syntax.within(syntax.scope_of(made)):
+        written = syntax.receiver(node) if syntax.called(node) in ("add_", "copy_") else None
         if isinstance(node, ast.AugAssign):
             written = node.target
-        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        elif isinstance(node, ast.Subscript) and syntax.is_store(node):
             written = node
         if written is not None and ast.unparse(written).partition("[")[0] in names:
             return True

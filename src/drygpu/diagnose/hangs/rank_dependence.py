@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import ancestors, called, is_library, parent, scope_of, start, within, word
 from drygpu.idioms import AGREEING_COLLECTIVES, COMPARISONS, GLOBAL_RANK_NAMES, OTHER_RANK_NAMES, RANK_VARIABLES
 
 Dependence = Literal["rank", "data", "agreed", "none"]
@@ -37,18 +37,18 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 def is_global_rank(node: ast.AST) -> bool:
     if isinstance(node, ast.Constant):
         return RANK_VARIABLES.get(node.value) == "global"
-    return bool(_GLOBAL_RANK.fullmatch(word(node)))
+    return bool(_GLOBAL_RANK.fullmatch(syntax.word(node)))
 
 
 def is_rank(flow: Flow, node: ast.AST) -> bool:
     """By torch's names for it, by the field's, or as the index that mp.spawn passes."""
     if isinstance(node, ast.Constant):
         return node.value in RANK_VARIABLES
-    if is_global_rank(node) or _OTHER_RANK.fullmatch(word(node)):
+    if is_global_rank(node) or _OTHER_RANK.fullmatch(syntax.word(node)):
         return True
     if not isinstance(node, ast.Name):
         return False
-    functions = (above for above in ancestors(node) if isinstance(above, ast.FunctionDef))
+    functions = (above for above in syntax.ancestors(node) if isinstance(above, ast.FunctionDef))
     spawned = (each for each in functions if [first.arg for first in each.args.args[:1]] == [node.id])
     return any(supplied for function in spawned for _, supplied in flow.launches(function))
 
@@ -57,32 +57,38 @@ def dependence(flow: Flow, test: ast.AST) -> Dependence:
     """What a test depends on. It is "agreed" if that is data which a collective has made the same on every rank."""
 
     def is_opaque(node: ast.AST) -> bool:
-        return isinstance(node, ast.Call) and called(node) not in _TRANSPARENT and not flow.callees(node)
+        return isinstance(node, ast.Call) and syntax.called(node) not in _TRANSPARENT and not flow.callees(node)
 
     direct = list(
         flow.upstream(test, through=lambda node: not is_opaque(node) and not is_rank(flow, node), control=True)
     )
-    data = [node for node in direct if is_opaque(node) and called(node) not in _CONSTANT and not is_rank(flow, node)]
+    data = [
+        node for node in direct if is_opaque(node) and syntax.called(node) not in _CONSTANT and not is_rank(flow, node)
+    ]
     ranked = any(is_rank(flow, node) for node in direct)
     if ranked and (not data or any(is_rank(flow, node) for node in ast.walk(test))):
         return "rank"
     if not data:
         return "none"
     reads = [name for node in (test, *data) for name in ast.walk(node) if isinstance(name, ast.Name)]
-    return "agreed" if any(map(_was_agreed_on, reads)) else "data"
+    return (
+        "agreed"
+        if any(syntax.start(call) < syntax.start(name) for name in reads for call in agreements(name))
+        else "data"
+    )
 
 
 def rank_use(flow: Flow, *roots: ast.AST) -> ast.AST | None:
     """The nearest expression upstream that computes with the rank, other than to pick a seed or a device."""
 
     def matters(node: ast.AST) -> bool:
-        return called(node) not in _HARMLESS and not is_rank(flow, node)
+        return syntax.called(node) not in _HARMLESS and not is_rank(flow, node)
 
     upstream = flow.upstream(*roots, through=matters, control=True)
     uses = (node for node in upstream if is_rank(flow, node) and not _names_a_device(node))
     nearest = next(uses, None)
     while nearest and (receivers := _handed_to(flow, nearest)):  # a line that only passes the rank on is innocent
-        inside = next((use for use in uses if not receivers.isdisjoint(ancestors(use))), None)
+        inside = next((use for use in uses if not receivers.isdisjoint(syntax.ancestors(use))), None)
         if inside is None:
             break
         nearest = inside
@@ -91,12 +97,11 @@ def rank_use(flow: Flow, *roots: ast.AST) -> ast.AST | None:
 
 def _handed_to(flow: Flow, node: ast.AST) -> set[ast.AST]:
     """The user's functions and classes that get a value as an argument, just as it is."""
-    call = parent(node)
-    call = parent(call) if isinstance(call, ast.keyword) else call
-    if not isinstance(call, ast.Call) or is_library(call.func):
+    call = syntax.parent(node)
+    call = syntax.parent(call) if isinstance(call, ast.keyword) else call
+    if not isinstance(call, ast.Call) or syntax.is_library(call.func):
         return set()
-    classes = (each for each in flow.sources.named(called(call)) if isinstance(each, ast.ClassDef))
-    return {*classes, *flow.callees(call)}
+    return {*flow.sources.classes(syntax.called(call)), *flow.callees(call)}
 
 
 def evaluate(flow: Flow, node: ast.AST, rank: int, seen: Mapping[str, str] | None = None, depth: int = 0) -> Any:
@@ -106,7 +111,7 @@ def evaluate(flow: Flow, node: ast.AST, rank: int, seen: Mapping[str, str] | Non
     """
 
     def value(inner: ast.AST | None) -> Any:
-        same_frame = inner is not None and scope_of(inner) is scope_of(node)
+        same_frame = inner is not None and syntax.scope_of(inner) is syntax.scope_of(node)
         return inner and evaluate(flow, inner, rank, seen if same_frame else None, depth + 1)
 
     if depth > _MAX_DEPTH:
@@ -127,14 +132,14 @@ def evaluate(flow: Flow, node: ast.AST, rank: int, seen: Mapping[str, str] | Non
     if isinstance(node, ast.BoolOp):
         return (all if isinstance(node.op, ast.And) else any)([value(item) for item in node.values])
     if isinstance(node, ast.Name) and len(given := flow.inputs(node)) == 1:
-        targets = getattr(parent(given[0]), "targets", ())
+        targets = getattr(syntax.parent(given[0]), "targets", ())
         if any(isinstance(target, ast.Name) for target in targets):
             return value(given[0])
     try:
-        if called(node) == "range" and isinstance(node, ast.Call):
+        if syntax.called(node) == "range" and isinstance(node, ast.Call):
             return range(*map(value, node.args))
-        if called(node) in ("len", "enumerate", "tqdm", "list") and isinstance(node, ast.Call):
-            return (len if called(node) == "len" else operator.itemgetter(slice(None)))(value(node.args[0]))
+        if syntax.called(node) in ("len", "enumerate", "tqdm", "list") and isinstance(node, ast.Call):
+            return (len if syntax.called(node) == "len" else operator.itemgetter(slice(None)))(value(node.args[0]))
         if isinstance(node, ast.Slice):
             return slice(value(node.lower), value(node.upper), value(node.step))
         if isinstance(node, ast.Subscript):
@@ -149,8 +154,8 @@ def evaluate(flow: Flow, node: ast.AST, rank: int, seen: Mapping[str, str] | Non
 
 
 def _names_a_device(node: ast.AST) -> bool:
-    for above in (node, *ancestors(node)):
-        holder = parent(above)
+    for above in (node, *syntax.ancestors(node)):
+        holder = syntax.parent(above)
         if isinstance(holder, ast.keyword) and holder.arg in ("device", "device_ids", "seed"):
             return True
         if isinstance(above, ast.JoinedStr) and "cuda" in ast.unparse(above):
@@ -158,8 +163,7 @@ def _names_a_device(node: ast.AST) -> bool:
     return False
 
 
-def _was_agreed_on(name: ast.Name) -> bool:
-    calls = (
-        node for node in within(scope_of(name)) if called(node) in AGREEING_COLLECTIVES and start(node) < start(name)
-    )
-    return any(getattr(given, "id", None) == name.id for call in calls for given in call.args[:1])  # type: ignore[attr-defined]
+def agreements(name: ast.Name) -> list[ast.AST]:
+    """The collectives of a variable's function that give it one value on all ranks."""
+    calls = (node for node in syntax.within(syntax.scope_of(name)) if syntax.called(node) in AGREEING_COLLECTIVES)
+    return [call for call in calls if getattr(syntax.argument(call, 0), "id", None) == name.id]

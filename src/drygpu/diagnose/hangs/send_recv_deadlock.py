@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Call, Cluster, Knot
-from drygpu.diagnose.reporting import Reason, line_of
+from drygpu.diagnose.reporting import Reason, line_of, warning
 from drygpu.findings import Finding
 
 _KIND = "send-recv-deadlock"
@@ -17,12 +17,9 @@ def batched_and_single(cluster: Cluster, knot: Knot) -> Reason | None:
     lone = [call for call in cluster.lone if call.peer is not None and not call.part.channel.gloo]
     for single in (call for call in lone if call.part.channel.is_of_pair):
         for batched in (call for call in lone if not call.part.channel.is_of_pair):
-            if (
-                (single.rank, single.peer) == (batched.peer, batched.rank)
-                and single.part.channel.group == batched.part.channel.group
-                and single.part.call != batched.part.call
-                and knot.calls[0].rank in (single.rank, batched.rank)
-            ):
+            are_both_ends = (single.rank, single.peer) == (batched.peer, batched.rank)
+            fit = single.part.channel.group == batched.part.channel.group and single.part.call != batched.part.call
+            if are_both_ends and fit and knot.calls[0].rank in (single.rank, batched.rank):
                 message = (
                     f"Rank {single.rank} makes a single {single.name}, and rank {batched.rank} puts the other end in a "
                     "batch. NCCL runs the two on different communicators, so they never meet."
@@ -58,5 +55,4 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
             f"Rank {send.rank}'s {send.name} to rank {send.peer} has no receive to meet it when it is needed. That "
             "passes only while the message fits NCCL's buffers, so it may hang at another size or on another network."
         )
-        ranks = tuple(sorted({each.rank for each in cluster.buffered}))
-        yield Finding(_KIND, "warning", message, line_of(send.site), None, (), _PAIR_UP, ranks)
+        yield warning(_KIND, message, line_of(send.site), _PAIR_UP, sorted({each.rank for each in cluster.buffered}))

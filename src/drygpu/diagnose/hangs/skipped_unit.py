@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from drygpu.diagnose import skipped_layer
@@ -20,7 +19,7 @@ from drygpu.protocol.observations import UnitRan
 def _first(ranks: Sequence[Standing]) -> tuple[int, UnitRan] | None:
     """The rank that skipped a unit, and that unit."""
     passes = {rank.rank: {unit.number: unit for unit in rank.noted(UnitRan).values()} for rank in ranks}
-    for one, other in itertools.chain(*(((ranks[0], each), (each, ranks[0])) for each in ranks[1:])):
+    for one, other in (pair for each in ranks[1:] for pair in ((ranks[0], each), (each, ranks[0]))):
         if unit := _left_out(passes[one.rank], passes[other.rank], other):
             return other.rank, unit
     return None

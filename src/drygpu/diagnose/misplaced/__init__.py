@@ -10,24 +10,20 @@ from drygpu.diagnose.misplaced import advice, family
 from drygpu.diagnose.misplaced.trace import Trace
 from drygpu.diagnose.misplaced.verdict import Verdict
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.flow import Flow, operands
+from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 
-__all__ = ["Verdict", "explain", "explain_unseen", "finding", "name_of"]
 
+def explain(failure: Failure, tensor: Value | None, expected: str, device: str = "cpu") -> Verdict | None:
+    """Why `tensor` is not on the `expected` device. None if nothing shows it.
 
-def explain(failure: Failure, tensor: Value, expected: str = "") -> Verdict | None:
-    """Why `tensor` is not on the `expected` device. None if nothing shows it."""
-    between_gpus = tensor.on_gpu and expected.startswith("cuda") and not family.replica_device(failure)
-    return _completed(failure, Trace(Flow(failure), tensor.device, nearby=between_gpus).explain(tensor), expected)
-
-
-def explain_unseen(failure: Failure, device: str, expected: str) -> Verdict | None:
-    """The same for an operand on `device` that the snapshot does not have."""
-    return _completed(failure, Trace(Flow(failure), device).unseen(), expected)
-
-
-def _completed(failure: Failure, verdict: Verdict | None, expected: str) -> Verdict | None:
+    Without a tensor, the question is about an operand on `device` that the snapshot does not have.
+    """
+    if tensor:
+        between_gpus = tensor.on_gpu and expected.startswith("cuda") and not family.replica_device(failure)
+        verdict = Trace(Flow(failure), tensor.device, nearby=between_gpus).explain(tensor)
+    else:
+        verdict = Trace(Flow(failure), device).unseen()
     if verdict is None:
         return None
     node = failure.sources.statement(verdict.cause)
@@ -43,15 +39,10 @@ def finding(failure: Failure, verdict: Verdict, situation: str) -> Finding:
 def name_of(failure: Failure, tensor: Value) -> str | None:
     """What the user calls a tensor: by the failing line if it is there, else by its module or the line that made it."""
     flow = Flow(failure)
-    for operand in operands(flow.crash) if flow.crash else ():
-        for node in ast.walk(operand):
-            value = flow.value(node)
-            if value and value.is_tensor and value.same_memory(tensor):
-                return syntax.text(node)
-    for alias in family.aliases(failure, tensor):
-        if family.registrar(alias):
-            return family.dotted(alias, failure)
+    for node in (node for operand in flow.crash_operands for node in ast.walk(operand)):
+        if flow.holds(node, tensor):
+            return syntax.text(node)
+    if weight := family.as_weight(failure, tensor):
+        return family.dotted(weight, failure)
     made = failure.sources.at(tensor.origin)
-    return (
-        syntax.text(made, 40) if isinstance(made, ast.expr) and all(made is not now for _, now in flow.stack) else None
-    )
+    return syntax.text(made, 40) if isinstance(made, ast.expr) and made not in flow.running_nodes else None

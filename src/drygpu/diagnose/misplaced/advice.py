@@ -54,34 +54,33 @@ def _spellings(flow: Flow, node: ast.AST, wanted: str, current: str) -> Iterator
     """A module takes its device from its inputs or weights, and other code from the program's own variable."""
     scope = syntax.scope_of(node)
     names = [getattr(each, "arg", None) or getattr(each, "id", None) for each in syntax.within(scope)]
-    names += flow.failure.globals.get(syntax.file_of(node), {})
-    uses = [syntax.variable_at(node, name) for name in dict.fromkeys(names) if name]
+    file_globals = flow.failure.globals.get(syntax.file_of(node), {})
+    uses = [syntax.variable_at(node, name) for name in dict.fromkeys([*names, *file_globals]) if name]
     held = {use.id: value for use in uses if _is_defined(flow, use) and (value := _value(flow, use))}
     tensors = [name for name, each in held.items() if each.is_tensor and each.device == wanted]
     like = [f"{name}.device" for name in tensors if not held[name].parameter]
     meant = (wanted, "cuda") if wanted == current else (wanted,)
     chosen = [name for name, each in held.items() if each.value in meant and not family.replica_device(flow.failure)]
-    if (own := held.get("self")) is None or not own.is_module or getattr(scope, "name", "") == "__init__":
+    if (own := held.get("self")) is None or not own.is_module or syntax.function_name(node) == "__init__":
         models = [name for name, each in held.items() if each.is_module and name != "self"]
         models = [name for name in models if _first_parameter_is_on(held[name], wanted)]
         yield from (*chosen, *like, *(f"next({name}.parameters()).device" for name in models))
         return
     weights = (name for name, each in own.state() if each.device == wanted)
-    yield from (
-        each for each in like if each.partition(".")[0] not in flow.failure.globals.get(syntax.file_of(node), {})
-    )
+    yield from (each for each in like if each.partition(".")[0] not in file_globals)
     for name in weights:
         yield "self" + "".join(f"[{step}]" if step.isdecimal() else f".{step}" for step in name.split(".")) + ".device"
     yield from (*like, *chosen)
 
 
 def _first_parameter_is_on(module: Value, device: str) -> bool:
-    return family.devices(module) == {device} and any(tensor.parameter for _, tensor in module.state())
+    return family.devices(module) == {device} and any(tensor.parameter for tensor in module.weights())
 
 
 def _is_defined(flow: Flow, use: ast.Name) -> bool:
     scope = syntax.scope_of(use)
-    if bindings.parameter(scope, use.id) or bindings.reaching(use)[1]:
+    _, is_certain = bindings.reaching(use)
+    if bindings.parameter(scope, use.id) or is_certain:
         return True
     if isinstance(scope, ast.Module) or bindings.all_in(scope, use.id):
         return False

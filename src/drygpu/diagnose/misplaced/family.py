@@ -5,12 +5,25 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from drygpu.diagnose.failure import Failure, Value
 from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.findings import Location
 from drygpu.protocol.snapshot import Move
+
+
+class Link(NamedTuple):
+    """A module has registered something under this name."""
+
+    module: Value
+    name: str
+
+
+class Moved(NamedTuple):
+    module: Value
+    move: Move
 
 
 @dataclass(frozen=True)
@@ -22,12 +35,18 @@ class Hold:
     via: tuple[Value, ...]
     path: str
 
+    def assignment(self, failure: Failure) -> Location | None:
+        return assignment(self.module, self.attribute, failure)
+
 
 def aliases(failure: Failure, tensor: Value) -> list[Value]:
-    return [
-        tensor,
-        *(value for value in failure.objects if value.is_tensor and value is not tensor and value.same_memory(tensor)),
-    ]
+    others = (value for value in failure.objects if value.is_tensor and value is not tensor)
+    return [tensor, *(value for value in others if value.same_memory(tensor))]
+
+
+def as_weight(failure: Failure, tensor: Value | None) -> Value | None:
+    """The parameter or buffer whose memory a tensor has."""
+    return next(filter(registrar, aliases(failure, tensor)), None) if tensor else None
 
 
 def original(module: Value, failure: Failure) -> Value:
@@ -35,21 +54,25 @@ def original(module: Value, failure: Failure) -> Value:
     return module if position is None else failure.objects[position]
 
 
-def registrar(value: Value) -> tuple[Value, str] | None:
-    return next(((holder, name) for holder, name in value.holders if holder.registers(name)), None)
+def registrar(value: Value) -> Link | None:
+    return next((Link(holder, name) for holder, name in value.holders if holder.registers(name)), None)
 
 
-def lineage(value: Value) -> list[tuple[Value, str]]:
+def lineage(value: Value) -> list[Link]:
     """The modules that `.to()` goes through to reach a value, innermost first, each with the attribute it takes."""
-    found: list[tuple[Value, str]] = []
+    found: list[Link] = []
     while (link := registrar(value)) and link not in found:
         found.append(link)
-        value = link[0]
+        value = link.module
     return found
 
 
+def modules_above(value: Value) -> list[Value]:
+    return [link.module for link in lineage(value)]
+
+
 def root(value: Value) -> Value:
-    return links[-1][0] if (links := lineage(value)) else value
+    return [value, *modules_above(value)][-1]
 
 
 def plain_holds(value: Value, via: tuple[Value, ...] = (), path: str = "") -> Iterator[Hold]:
@@ -80,30 +103,24 @@ def dotted(value: Value, failure: Failure) -> str:
 
 
 def devices(module: Value) -> set[str]:
-    return {tensor.device for _, tensor in module.state()}
+    return {tensor.device for tensor in module.weights()}
 
 
-def last_move(module: Value) -> tuple[Value, Move] | None:
+def last_move(module: Value) -> Moved | None:
     """The latest call that moved, or was meant to move, this module or one above it."""
-    modules = [module, *(above for above, _ in lineage(module))]
-    moves = [(each, move) for each in modules for move in each.history.moves if move.site]
-    placing = [(each, move) for each, move in moves if move.device]
-    empty = [(each, move) for each, move in moves if move.verb == "to" and not move.device]
-    return max(placing or empty, key=lambda pair: pair[1].clock, default=None)
+    moves = [Moved(each, move) for each in (module, *modules_above(module)) for move in each.history.moves if move.site]
+    placing = [each for each in moves if each.move.device]
+    empty = [each for each in moves if each.move.verb == "to"]
+    return max(placing or empty, key=lambda each: each.move.clock, default=None)
 
 
 def assignment(module: Value, attribute: str, failure: Failure) -> Location | None:
     """The line that set a module's attribute. A copied module has no history, so its class's source answers."""
     if entry := original(module, failure).history.assigned.get(attribute):
         return located(entry.site)
-    stores = [
-        node
-        for node in failure.sources.named(attribute)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and syntax.word(node.value) == "self"
-        if (definition := syntax.class_of(node)) and module.is_a(definition.name)
-    ]
-    first = [node for node in stores if getattr(syntax.scope_of(node), "name", "") == "__init__"]
-    return syntax.sole(first or stores, "")[0]
+    own = (node for node in failure.sources.stores(attribute) if syntax.word(node.value) == "self")
+    stores = [node for node in own if (definition := syntax.class_of(node)) and module.is_a(definition.name)]
+    return syntax.only_line([node for node in stores if syntax.function_name(node) == "__init__"] or stores)
 
 
 def construction(value: Value, failure: Failure) -> Location | None:
@@ -111,7 +128,7 @@ def construction(value: Value, failure: Failure) -> Location | None:
     sites = value.history.made
     for site in sites[:-1]:
         statement = failure.sources.statement(site)
-        helper = getattr(syntax.scope_of(statement), "name", "") if statement else ""
+        helper = syntax.function_name(statement)
         if statement is None or not _is_returned(statement) or len(failure.sources.calls(helper)) < 2:
             return located(site)
     return located(sites[-1]) if sites else None

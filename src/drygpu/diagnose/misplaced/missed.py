@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from drygpu.diagnose.failure import Value
 from drygpu.diagnose.misplaced import advice, spellings
 from drygpu.diagnose.misplaced.verdict import DEFECT, LIKELY, OMISSION, Verdict
 from drygpu.diagnose.source import bindings, syntax
-from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.flow import Flow, walk
 
 
 def moves_in(flow: Flow, scope: ast.AST, device: str) -> Iterator[ast.Call]:
@@ -24,15 +24,14 @@ def moves_in(flow: Flow, scope: ast.AST, device: str) -> Iterator[ast.Call]:
 
 def of_tensor(flow: Flow, tensor: Value) -> Verdict | None:
     """A move in a running function whose operand, by the snapshot, still is this very tensor."""
-    for _, now in flow.stack:
+    for now in flow.running_nodes:
         for move in moves_in(flow, syntax.scope_of(now), tensor.device):
-            if syntax.end(move) > syntax.start(now) and not spellings.is_none(
-                spellings.device_argument(move, flow), flow
-            ):
+            is_aimed_at_none = spellings.is_none(spellings.device_argument(move, flow), flow)
+            if syntax.end(move) > syntax.start(now) and not is_aimed_at_none:
                 continue
             holder = _subject(move)
             held = flow.value(holder, even_if_rebound=True)
-            if isinstance(holder, ast.Name) and (items := _loop_over(flow, holder)):
+            if isinstance(holder, ast.Name) and (items := _loop_over(holder)):
                 held = flow.value(items) or held
             if held and any(each.same_memory(tensor) for each in held.tensors()) and (verdict := _judge(flow, move)):
                 return verdict
@@ -43,18 +42,13 @@ def of_name(flow: Flow, use: ast.Name | ast.Attribute, device: str) -> Verdict |
     """A discarded move of this name, in source that the snapshot says nothing about."""
     name = syntax.text(use)
     region = syntax.class_of(use) if name.startswith("self.") else None
-    scopes = (
-        [node for node in ast.walk(region) if isinstance(node, syntax.Function)] if region else [syntax.scope_of(use)]
-    )
-    since = (
-        max((each.position for each in bindings.reaching(use)[0]), default=(0, 0))
-        if isinstance(use, ast.Name)
-        else (0, 0)
-    )
-    for scope in scopes:
+    methods = [node for node in ast.walk(region) if isinstance(node, syntax.Function)] if region else []
+    reaching, _ = bindings.reaching(use) if isinstance(use, ast.Name) else ([], False)
+    since = max((each.position for each in reaching), default=(0, 0))
+    for scope in methods if region else [syntax.scope_of(use)]:
         for move in moves_in(flow, scope, device):
             holder = _subject(move)
-            items = _loop_over(flow, holder) if isinstance(holder, ast.Name) else None
+            items = _loop_over(holder) if isinstance(holder, ast.Name) else None
             named = any(each and syntax.text(each) == name for each in (holder, items))
             if named and (region or since < syntax.start(move) < syntax.start(use)) and (verdict := _judge(flow, move)):
                 return verdict
@@ -96,9 +90,10 @@ def _subject(move: ast.Call) -> ast.expr | None:
     return holder
 
 
-def _loop_over(flow: Flow, name: ast.Name) -> ast.expr | None:
+def _loop_over(name: ast.Name) -> ast.expr | None:
     """`batch` for the `item` of `for item in batch`, `batch.values()` or `batch.items()`, in a loop that only moves."""
-    for binding in bindings.reaching(name)[0][:1]:
+    reaching, _ = bindings.reaching(name)
+    for binding in reaching[:1]:
         if isinstance(binding.statement, ast.For) and len(binding.statement.body) == 1:
             whole = binding.statement.iter
             return syntax.receiver(whole) if syntax.called(whole) in ("values", "items") else whole
@@ -121,7 +116,7 @@ def _judge(flow: Flow, move: ast.Call) -> Verdict | None:
         fix = advice.replace(move, f"{name} = {ast.unparse(move)}", f"Assign the result to `{name}`.")
         return Verdict("discarded-move", syntax.where(move), why, fix, DEFECT)
     to_name = isinstance(above, ast.Assign) and isinstance(above.targets[0], ast.Name)
-    if to_name and isinstance(holder, ast.Name) and (items := _loop_over(flow, holder)):
+    if to_name and isinstance(holder, ast.Name) and (items := _loop_over(holder)):
         why = f"The moved copy goes to the loop's variable, and `{syntax.text(items)}` keeps the old tensor."
         device = ast.unparse(argument) if argument else advice.DEVICE
         fix = f"In place of the loop, write `{advice.moving(ast.unparse(items), flow.value(items), device)}`."
@@ -140,7 +135,7 @@ def beside(flow: Flow, binding: bindings.Binding, scopes: Iterable[ast.AST], dev
     """The line that moves other parts of the batch that a binding unpacks."""
     for scope in scopes:
         for move in moves_in(flow, scope, device):
-            if binding.value in _aliases(flow, syntax.receiver(move)):
+            if binding.value in list(walk([syntax.receiver(move)], lambda node: _taken_from(flow, node))):
                 left = flow.value(binding.target, even_if_rebound=True)
                 is_here = scope is syntax.scope_of(binding.target) and left is not None and left.is_tensor
                 return partial(move, ast.unparse(binding.target) if is_here else None)
@@ -157,18 +152,11 @@ def partial(move: ast.Call, left: str | None = None) -> Verdict:
     return Verdict("input-not-moved", syntax.where(move), why, fix, LIKELY)
 
 
-def _aliases(flow: Flow, node: ast.AST | None, depth: int = 6) -> set[ast.AST]:
-    """The expressions that a value was taken out of, without any computation in between."""
-    if node is None or depth == 0:
-        return set()
-    earlier: list[ast.AST | None] = []
+def _taken_from(flow: Flow, node: ast.AST) -> Sequence[ast.AST | None]:
+    """One step back, to the expressions that a value was taken out of without any computation."""
     if isinstance(node, ast.Name):
         found, passed = flow.definitions(node)
-        earlier = [*(binding.value for binding in found), *passed]
-    elif isinstance(node, ast.Subscript | ast.Attribute | ast.Starred):
-        earlier = [node.value]
-    elif isinstance(node, ast.Tuple):
-        earlier = [*node.elts]
-    elif isinstance(node, ast.Call):
-        earlier = [syntax.receiver(node)]
-    return {node}.union(*(_aliases(flow, each, depth - 1) for each in earlier))
+        return [*(binding.value for binding in found), *passed]
+    if isinstance(node, ast.Subscript | ast.Attribute | ast.Starred):
+        return [node.value]
+    return node.elts if isinstance(node, ast.Tuple) else [syntax.receiver(node)]

@@ -11,7 +11,7 @@ from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, returned
 from drygpu.findings import Location
-from drygpu.idioms import OBJECT_COLLECTIVES
+from drygpu.idioms import FACTORIES, OBJECT_COLLECTIVES
 
 
 def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
@@ -20,19 +20,11 @@ def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
         if not flow.failure.switched("default device"):
             return None  # it was made on the CPU, and something else moved it
         why = f"`{name}` has no `device=`, so it uses the default device."
-        return Verdict(
-            "factory-without-device",
-            syntax.where(factory),
-            why,
-            f"Pass `device={advice.DEVICE}` to `{name}`.",
-            OMISSION,
-        )
-    if spellings.takes_device(factory):
-        alike = [
-            node
-            for node in syntax.header(syntax.statement_of(factory))
-            if syntax.called(node) == syntax.called(factory)
-        ]
+        fix = f"Pass `device={advice.DEVICE}` to `{name}`."
+        return Verdict("factory-without-device", syntax.where(factory), why, fix, OMISSION)
+    if syntax.called(factory) in FACTORIES:
+        on_line = syntax.header(syntax.statement_of(factory))
+        alike = [node for node in on_line if syntax.called(node) == syntax.called(factory)]
         which = "each " if sum(not syntax.keyword(node, "device") for node in alike) > 1 else ""
         why, fix = f"`{name}` is called without `device=`.", f"Pass `device={advice.DEVICE}` to {which}`{name}`."
     else:
@@ -42,16 +34,12 @@ def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
 
 def borrowed(flow: Flow) -> Verdict | None:
     """No line allocated a tensor that lives in a NumPy array's memory. One call on the way may have made it."""
-    running = [own for frame in flow.failure.frames if (own := frame.locals.get("self")) and own.is_module]
-    forwards = [
-        forward for model in running[:1] for part in model.modules() for forward in flow.methods(part, "forward")
-    ]
+    model = flow.failure.running_model
+    forwards = [forward for part in (model.modules() if model else ()) for forward in flow.methods(part, "forward")]
     outputs = (value for forward in forwards for value in returned(forward))
-    nodes = list(flow.upstream(*(now for _, now in flow.stack), *outputs, entering=("forward",)))
+    nodes = list(flow.upstream(*flow.running_nodes, *outputs, entering=("forward",)))
     moved = {syntax.receiver(node) for node in nodes if spellings.is_move(node, flow)}
-    calls = [
-        node for node in nodes if isinstance(node, ast.Call) and syntax.called(node) in ("from_numpy", "as_tensor")
-    ]
+    calls = [call for call in syntax.calls_among(nodes) if syntax.called(call) in ("from_numpy", "as_tensor")]
     left = [call for call in calls if call not in moved and not syntax.keyword(call, "device")]
     return by_default(flow, left[0], "cpu") if len(left) == 1 else None
 
@@ -61,10 +49,8 @@ def gathered(flow: Flow, wrapper: Value, device: str) -> Verdict | None:
     first = wrapper.members["device_ids"].scalar("0")
     if wrapper.scalar("output_device") == first or device != f"cuda:{wrapper.scalar('output_device')}":
         return None
-    why, fix = (
-        "DataParallel gathers its outputs on `output_device`.",
-        f"Send what they meet to {device}, or drop `output_device`.",
-    )
+    why = "DataParallel gathers its outputs on `output_device`."
+    fix = f"Send what they meet to {device}, or drop `output_device`."
     return Verdict("hardcoded-device", family.construction(wrapper, flow.failure), why, fix, OMISSION)
 
 
@@ -132,7 +118,7 @@ def setting(flow: Flow, argument: ast.AST | None, device: str) -> Location | Non
     """The one constant behind a device argument that can have named this device."""
     nodes = flow.upstream(argument) if syntax.literal(argument) is None else ()
     named = [node for node in nodes if syntax.literal(node) in (device, device.partition(":")[0])]
-    place, _ = syntax.sole(named, "")
+    place = syntax.only_line(named)
     return place and Location(place.file, place.line, "the device is chosen here")
 
 
@@ -159,11 +145,8 @@ def _is_stored(flow: Flow, move: ast.Call, argument: ast.expr | None) -> bool:
 
 def _shown(call: ast.Call) -> str:
     arguments = syntax.text(call, 1000).removeprefix(syntax.text(call.func, 1000))
-    return (
-        syntax.text(call)
-        if len(syntax.text(call)) < 40 or spellings.is_factory(call)
-        else f".{syntax.called(call)}{arguments}"
-    )
+    is_short = len(syntax.text(call)) < 40
+    return syntax.text(call) if is_short or spellings.is_factory(call) else f".{syntax.called(call)}{arguments}"
 
 
 def in_forward(flow: Flow, node: ast.AST) -> bool:
@@ -172,9 +155,5 @@ def in_forward(flow: Flow, node: ast.AST) -> bool:
     depths = [position for position, (_, now) in enumerate(flow.stack) if syntax.scope_of(now) is scope]
     outer = flow.stack[depths[0] if depths else 0 :]
     if not any(frame.function == "forward" for frame, _ in outer):
-        return getattr(scope, "name", "") == "forward"
-    return (
-        bool(depths)
-        or syntax.class_of(node) is not None
-        or any(getattr(syntax.scope_of(call), "name", "") == "forward" for call in flow.callers(scope))
-    )
+        return syntax.function_name(node) == "forward"
+    return bool(depths or syntax.class_of(node)) or "forward" in map(syntax.function_name, flow.callers(scope))

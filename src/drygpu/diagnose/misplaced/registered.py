@@ -13,21 +13,13 @@ from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import bindings, syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Location
-from drygpu.protocol.site import Site
 from drygpu.protocol.snapshot import Move
-
-_REGISTERING = {
-    "list": "nn.ModuleList",
-    "tuple": "nn.ModuleList",
-    "dict": "nn.ModuleDict",
-    "OrderedDict": "nn.ModuleDict",
-}
 
 
 def explain(flow: Flow, tensor: Value) -> Verdict | None:
     """`tensor` is registered in a module."""
-    failure, links = flow.failure, family.lineage(tensor)
-    if links[-1][0].replica:
+    failure, modules = flow.failure, family.modules_above(tensor)
+    if modules[-1].replica:
         return None  # a replica's copies are where DataParallel put them
     if verdict := _original_in_replica(failure, tensor) or unregistered(failure, tensor, family.root(tensor)):
         return verdict
@@ -35,30 +27,27 @@ def explain(flow: Flow, tensor: Value) -> Verdict | None:
         return _reached_directly(failure, tensor)
     if verdict := _tied(failure, tensor):
         return verdict
-    moved = family.last_move(links[0][0])
+    moved = family.last_move(modules[0])
     if moved is None:
-        return never_moved(failure, tensor)
+        return _never_moved(failure, tensor)
     module, move = moved
     if move.device is None:
-        return _moved_to_none(failure, module, move) or never_moved(failure, tensor)
+        return _moved_to_none(failure, module, move) or _never_moved(failure, tensor)
     return _added_later(flow, tensor, module, move) or _moved_there(failure, tensor, module, move)
 
 
 def _original_in_replica(failure: Failure, tensor: Value) -> Verdict | None:
-    replica = family.replica_device(failure)
-    links = family.lineage(tensor)
-    if replica is None or not any(module.is_a("DataParallel") for module, _ in links):
+    modules = family.modules_above(tensor)
+    if not family.replica_device(failure) or not any(module.is_a("DataParallel") for module in modules):
         return None
-    reached = [tensor, *(module for module, _ in links)]
-    holds = [hold for value in reached for hold in family.plain_holds(value) if hold.module.replica]
+    holds = [hold for value in (tensor, *modules) for hold in family.plain_holds(value) if hold.module.replica]
     holds = [hold for hold in holds if not hold.attribute.startswith("_flat")]
     running = [frame.locals.get("self") for frame in failure.frames]
-    named = {getattr(node, "attr", "") for frame in failure.user_frames for node in _running_nodes(failure, frame.site)}
+    named = {getattr(node, "attr", "") for now in Flow(failure).running_nodes for node in ast.walk(now)}
     hold = max(holds, key=lambda hold: (hold.attribute in named, hold.module in running), default=None)
-    subject = family.dotted(tensor, failure)
     if hold is None:
         return None
-    cause = family.assignment(hold.module, hold.attribute, failure)
+    cause = hold.assignment(failure)
     why = (
         f"DataParallel copies `self.{hold.attribute}` as it is, "
         "so in every replica it still leads to the original module."
@@ -67,12 +56,12 @@ def _original_in_replica(failure: Failure, tensor: Value) -> Verdict | None:
         "Look the layer or method up on `self` inside forward (store its name, "
         f"or a flag) instead of keeping it in `self.{hold.attribute}`."
     )
-    return Verdict("replica-uses-original", cause, why, fix, DEFECT, subject)
+    return Verdict("replica-uses-original", cause, why, fix, DEFECT, family.dotted(tensor, failure))
 
 
 def _reached_directly(failure: Failure, tensor: Value) -> Verdict:
     """A replica uses a module that is none of its own: a global, or one that was passed in."""
-    modules = [module for module, _ in family.lineage(tensor)]
+    modules = family.modules_above(tensor)
     crossing = next((frame for frame in failure.user_frames if frame.locals.get("self") not in modules), None)
     why = (
         "This line uses a module that is no part of the DataParallel replica, "
@@ -86,7 +75,7 @@ def _reached_directly(failure: Failure, tensor: Value) -> Verdict:
 def _tied(failure: Failure, tensor: Value) -> Verdict | None:
     """Two modules share the tensor and were moved to different devices. The later move took it from the other."""
     owners = [holder for holder, name in tensor.holders if holder.registers(name)]
-    moves = sorted((moved[1] for moved in map(family.last_move, owners) if moved), key=lambda move: move.clock)
+    moves = sorted((moved.move for moved in map(family.last_move, owners) if moved), key=lambda move: move.clock)
     if len({move.device for move in moves}) < 2:
         return None
     why = "It is shared by two layers, and this move of one takes it away from the other."
@@ -97,31 +86,25 @@ def _tied(failure: Failure, tensor: Value) -> Verdict | None:
     )
 
 
-def _running_nodes(failure: Failure, site: Site) -> list[ast.AST]:
-    node = failure.sources.at(site)
-    return list(ast.walk(node)) if node else []
-
-
 def unregistered(failure: Failure, tensor: Value, top: Value) -> Verdict | None:
     """`top`, the outermost module that has the tensor, may itself be hidden in another."""
     for hold in family.plain_holds(top):
         owner = family.original(hold.module, failure)
         moved = family.last_move(owner)
         elsewhere = family.devices(family.root(hold.module)) - {tensor.device}
-        if family.root(owner) is top or not (
-            elsewhere or (moved and not spellings.may_be(moved[1].device, tensor.device))
-        ):
+        was_moved_away = moved and not spellings.may_be(moved.move.device, tensor.device)
+        if family.root(owner) is top or not (elsewhere or was_moved_away):
             continue
         mover = "DataParallel" if hold.module.replica and tensor.on_gpu else "`.to()`"
         return Verdict(
             "unregistered-module",
-            family.assignment(hold.module, hold.attribute, failure),
+            hold.assignment(failure),
             f"{_hiding(hold)} hides it from {mover}.",
             _registering(hold) + advice.NEW_KEYS,
             DEFECT,
             f"self.{hold.path}",
-            (moved and located(moved[1].site, "the model is moved here"),),
-            tree.draw(family.root(owner), family.dotted(family.root(owner), failure)),
+            (moved and located(moved.move.site, "the model is moved here"),),
+            tree.around(owner, failure),
         )
     return None
 
@@ -138,17 +121,17 @@ def _hiding(hold: Hold) -> str:
 
 def _registering(hold: Hold) -> str:
     if hold.via and hold.via[0].sort == "container":
-        return f"Make `self.{hold.attribute}` an {_REGISTERING.get(hold.via[0].type, 'nn.ModuleList')}."
+        container = "ModuleDict" if hold.via[0].type in ("dict", "OrderedDict") else "ModuleList"
+        return f"Make `self.{hold.attribute}` an nn.{container}."
     if hold.via and hold.via[0].sort == "object":
         return f"Derive {hold.via[0].type} from nn.Module, or move what it holds yourself."
     return "Assign the layer itself to an attribute of the module."
 
 
-def never_moved(failure: Failure, tensor: Value) -> Verdict | None:
+def _never_moved(failure: Failure, tensor: Value) -> Verdict | None:
     part = _largest_part_with(tensor)
-    whole = family.root(tensor)
     built = family.construction(part, failure) if part.is_module else None
-    if part is not whole and (link := family.registrar(part)):
+    if link := family.registrar(part):
         built = family.assignment(*link, failure) or built
     if built is None:  # it was loaded or copied whole
         made = failure.sources.at(tensor.origin)
@@ -156,33 +139,22 @@ def never_moved(failure: Failure, tensor: Value) -> Verdict | None:
             return dataclasses.replace(placed.loaded(made, tensor.device), subject=family.dotted(part, failure))
         if (built := located(tensor.origin)) is None:
             return None
-    statement = failure.sources.statement(built)
-    scope = syntax.scope_of(statement) if statement else None
-    if getattr(scope, "name", "") == "forward":
-        why, fix = (
-            "It is built anew inside forward, where no move reaches it.",
-            f"Build the layer once, in `__init__`.{advice.NEW_KEYS}",
-        )
+    if syntax.function_name(failure.sources.statement(built)) == "forward":
+        why = "It is built anew inside forward, where no move reaches it."
+        fix = f"Build the layer once, in `__init__`.{advice.NEW_KEYS}"
         return Verdict("module-not-moved", built, why, fix, DEFECT, f"The {part.type}")
-    fix = f"Move it with `.to({advice.DEVICE})` before it is used or wrapped."
-    detail = tree.draw(whole, family.dotted(whole, failure))
-    weight = CHOICE if tensor.on_gpu else LIKELY
-    return Verdict(
-        "module-not-moved",
-        built,
+    why, fix = (
         "It is built there and never moved.",
-        fix,
-        weight,
-        family.dotted(part, failure),
-        (),
-        detail,
+        f"Move it with `.to({advice.DEVICE})` before it is used or wrapped.",
     )
+    weight, subject = CHOICE if tensor.on_gpu else LIKELY, family.dotted(part, failure)
+    return Verdict("module-not-moved", built, why, fix, weight, subject, detail=tree.around(tensor, failure))
 
 
 def _largest_part_with(tensor: Value) -> Value:
     """The outermost module, short of a wrapper, that is wholly on the tensor's device."""
     part = tensor
-    for module, _ in family.lineage(tensor):
+    for module in family.modules_above(tensor):
         if family.devices(module) != {tensor.device} or module.is_a("DataParallel", "DistributedDataParallel"):
             break
         part = module
@@ -218,7 +190,6 @@ def _added_later(flow: Flow, tensor: Value, moved: Value, move: Move) -> Verdict
         built = family.construction(part, failure) if part.is_module and part is not moved else None
         cause, listed = syntax.sole(_data_assignments(flow, tensor), "this may have replaced it")
         cause = cause if cause or listed else built or located(tensor.origin)
-    whole = family.root(tensor)
     return Verdict(
         "layer-replaced",
         cause,
@@ -227,37 +198,35 @@ def _added_later(flow: Flow, tensor: Value, moved: Value, move: Move) -> Verdict
         DEFECT,
         family.dotted(part, failure),
         (located(move.site, "the model is moved here"), located(tensor.origin, "the new part is made here"), *listed),
-        tree.draw(whole, family.dotted(whole, failure)),
+        tree.around(tensor, failure),
     )
 
 
 def _data_assignments(flow: Flow, tensor: Value) -> list[ast.AST]:
     """`weight.data = other` takes the other's device with it."""
-    stores = [node for node in flow.sources.named("data") if isinstance(getattr(node, "ctx", None), ast.Store)]
     origin = located(tensor.origin)
 
-    def gives_the_tensor(store: ast.AST) -> bool:
-        if held := flow.value(getattr(store, "value", None)):
+    def gives_the_tensor(store: ast.Attribute) -> bool:
+        if held := flow.value(store.value):
             return held is tensor
         given = list(flow.upstream(*flow.bound(bindings.binding_of(store))))
         return origin in map(syntax.where, given) if origin else "from_numpy" in map(syntax.called, given)
 
-    return [store for store in stores if flow.may_run(store) and gives_the_tensor(store)]
+    return [store for store in flow.sources.stores("data") if flow.may_run(store) and gives_the_tensor(store)]
 
 
 def _moved_there(failure: Failure, tensor: Value, module: Value, move: Move) -> Verdict:
     subject, cause, whole = family.dotted(module, failure), located(move.site), family.root(tensor)
-    detail = tree.draw(whole, family.dotted(whole, failure))
-    statement, flow = failure.sources.statement(move.site), Flow(failure)
-    calls = [node for node in syntax.header(statement) if isinstance(node, ast.Call) and spellings.is_move(node, flow)]
+    detail, flow = tree.around(tensor, failure), Flow(failure)
+    calls = [call for call in syntax.calls_among(flow.sources.on_line(move.site)) if spellings.is_move(call, flow)]
     given = [spellings.device_argument(call, flow) for call in calls]
     related = tuple(placed.setting(flow, argument, tensor.device) for argument in given)
     fix = "Move the module and its inputs with one and the same `device`."
     if not tensor.on_gpu:
-        modules = (module, *(above for above, _ in family.lineage(module)))
+        modules = (module, *family.modules_above(module))
         was_on_gpu = any(str(each.device).startswith("cuda") for part in modules for each in part.history.moves)
         runs = any(frame.locals.get("self") in module.modules() for frame in failure.frames)
-        offloaded = was_on_gpu and module is not whole and any(each.on_gpu for _, each in whole.state())
+        offloaded = was_on_gpu and module is not whole and any(each.on_gpu for each in whole.weights())
         why, weight = "This line puts it there.", OMISSION
         if was_on_gpu or move.verb == "cpu":
             why, weight = "It is moved to the CPU here, in place, and never moved back.", SUSPECT

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Sequence
 
+from drygpu.diagnose.failure import Value
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.flow import Flow
+from drygpu.diagnose.source.flow import Flow, walk
 from drygpu.idioms import FACTORIES
 
 _BORROWING = ("from_numpy", "frombuffer")  # these use the memory that they are given, so they take no device
@@ -26,10 +28,6 @@ def is_factory(node: ast.AST) -> bool:
 def always_allocates(node: ast.AST) -> bool:
     """A factory that never hands on the memory that it is given."""
     return is_factory(node) and syntax.called(node) in FACTORIES - {"as_tensor", "asarray", "sparse_coo_tensor"}
-
-
-def takes_device(factory: ast.AST) -> bool:
-    return syntax.called(factory) in FACTORIES
 
 
 def is_no_tensor(node: ast.AST) -> bool:
@@ -67,7 +65,7 @@ def destination(node: ast.AST, flow: Flow) -> str | None:
     """Where a move or a factory puts its result: "cpu", "cuda:1", "cuda" for the current GPU, or None if unknown."""
     name, argument = syntax.called(node), device_argument(node, flow)
     if argument is not None:
-        return device_named(argument, flow) or ("gpu" if name == "cuda" else None)
+        return _device_named(argument, flow) or ("gpu" if name == "cuda" else None)
     if name == "type" and isinstance(node, ast.Call) and node.args:
         return _tensor_type(node.args[0], flow)
     if isinstance(node, ast.Call) and _TYPED.fullmatch(name):
@@ -75,24 +73,29 @@ def destination(node: ast.AST, flow: Flow) -> str | None:
     return name if name in ("cuda", "cpu") else None
 
 
-def device_named(node: ast.AST, flow: Flow, depth: int = 0) -> str | None:
-    if value := flow.value(node):
+def _device_named(node: ast.AST, flow: Flow) -> str | None:
+    def device_of(value: Value) -> str | None:
         if value.is_tensor:
             return value.device
         return f"cuda:{value.value}" if value.type == "int" else value.value if isinstance(value.value, str) else None
-    if isinstance(node, ast.Call) and syntax.called(node) == "device" and len(node.args) == 1:
-        return device_named(node.args[0], flow)
-    if isinstance(node, ast.Name) and depth < 4:
-        found = {device_named(earlier, flow, depth + 1) for earlier in flow.inputs(node)}
-        return found.pop() if len(found) == 1 else None
-    return None
+
+    found = {device_of(value) if value else None for value in _possible_values(node, flow)}
+    return found.pop() if len(found) == 1 else None
 
 
-def is_none(node: ast.AST | None, flow: Flow, depth: int = 0) -> bool:
-    if value := flow.value(node):
-        return value.is_none
-    earlier = flow.inputs(node) if isinstance(node, ast.Name) and depth < 4 else []
-    return bool(earlier) and all(is_none(each, flow, depth + 1) for each in earlier)
+def is_none(node: ast.AST | None, flow: Flow) -> bool:
+    return {value and value.is_none for value in _possible_values(node, flow)} == {True}
+
+
+def _possible_values(argument: ast.AST | None, flow: Flow) -> list[Value | None]:
+    """What a device argument may have been, looking through variables and `torch.device`. None stands for unknown."""
+
+    def step(node: ast.AST) -> Sequence[ast.AST]:
+        if isinstance(node, ast.Call) and syntax.called(node) == "device" and len(node.args) == 1:
+            return node.args
+        return flow.inputs(node) if isinstance(node, ast.Name) and not flow.value(node) else []
+
+    return [flow.value(node) for node in walk([argument], step) if not step(node)]
 
 
 def _tensor_type(node: ast.AST, flow: Flow) -> str | None:

@@ -37,7 +37,7 @@ class Trace:
         self._stray = tensor
         if verdict := self._kept(tensor):
             return verdict
-        for _, call in self.flow.stack:
+        for call in self.flow.running_nodes:
             for operand in operands(call):
                 for node in ast.walk(operand):
                     value = self.flow.value(node)
@@ -49,14 +49,13 @@ class Trace:
 
     def unseen(self) -> Verdict | None:
         """For an operand that the snapshot does not have: start from what the failed call was given."""
-        return self._first(operands(self.flow.crash)) if self.flow.crash else None
+        return self._first(self.flow.crash_operands)
 
     def _kept(self, tensor: Value) -> Verdict | None:
         """What the snapshot alone shows: the tensor belongs to a module, or a running function tried to move it."""
+        if weight := family.as_weight(self.flow.failure, tensor):
+            return registered.explain(self.flow, weight)
         same = family.aliases(self.flow.failure, tensor)
-        for alias in same:
-            if family.registrar(alias):
-                return registered.explain(self.flow, alias)
         kept = next(filter(None, (unregistered_tensor.explain(self.flow, alias) for alias in same)), None)
         return missed.of_tensor(self.flow, tensor) or (kept and self._unless_discarded(kept))
 
@@ -82,10 +81,8 @@ class Trace:
             if direct or not self.nearby or verdict.weight >= OMISSION:
                 return verdict
         if tensor.on_gpu:
-            why, fix = (
-                "It is computed there, and nothing moves it on.",
-                "Move it with `.to(other.device)` where the two meet.",
-            )
+            why = "It is computed there, and nothing moves it on."
+            fix = "Move it with `.to(other.device)` where the two meet."
             return Verdict("input-not-moved", located(tensor.origin), why, fix, NEUTRAL)
         if node is not None and self._takes_after_an_argument(node):
             why = "It has the device of what a helper was given, and the run does not show where that was chosen."
@@ -218,30 +215,25 @@ class Trace:
             return None
         if not isinstance(node, ast.Call):
             return self._first(self.flow.inputs(node)) if not isinstance(node, ast.For) else None
-        if syntax.called(node) in ("load", "load_file") and syntax.imported(node.func).startswith(
-            ("torch", "safetensors")
-        ):
+        name = syntax.called(node)
+        if name in ("load", "load_file") and syntax.imported(node.func).startswith(("torch", "safetensors")):
             return placed.loaded(node, self.device)
         argument = spellings.device_argument(node, self.flow)
         results = [] if spellings.is_factory(node) else self.flow.results(node)
         callee = self.flow.value(node.func)
         if callee and callee.is_a("DataParallel") and self.device != "cpu":
             return placed.gathered(self.flow, callee, self.device)
-        if (
-            callee
-            and callee.is_module
-            and (state := [each for _, each in callee.state() if each.device == self.device])
-        ):
-            return registered.explain(self.flow, state[0]) or self._first(results)
+        weights = callee.weights() if callee and callee.is_module else []
+        if weight := next((each for each in weights if each.device == self.device), None):
+            return registered.explain(self.flow, weight) or self._first(results)
         if results:
             return self._of_callees(results)
         if argument is not None and spellings.is_none(argument, self.flow):
             return missed.to_none(node, argument)
         if argument is not None or spellings.is_move(node, self.flow) or spellings.is_factory(node):
             return self._placement(node, argument)
-        if syntax.called(node).endswith("_like") or syntax.called(node).startswith("new"):
-            return self._first(operands(node)[: 2 if syntax.called(node).endswith("_like") else 1])
-        return self._first(operands(node))
+        # `torch.zeros_like(x, ...)` and `x.new_zeros(...)` take the device of `x` alone.
+        return self._first(operands(node)[: 2 if name.endswith("_like") else 1 if name.startswith("new") else None])
 
     def _of_callees(self, results: list[ast.expr]) -> Verdict | None:
         """Where a call may run one of several functions, and each has a guilty line, none of them is named."""
@@ -257,8 +249,7 @@ class Trace:
     def _own_weight(self, node: ast.AST) -> Value | None:
         """A weight of the module whose method holds a node, if all of its weights are on this device."""
         own = self.flow.value(syntax.variable_at(node, "self"))
-        is_here = own is not None and own.is_module and family.devices(own) == {self.device}
-        return next(tensor for _, tensor in own.state()) if own and is_here else None
+        return own.weights()[0] if own and own.is_module and family.devices(own) == {self.device} else None
 
     def _never_ran(self, call: ast.Call) -> bool:
         """Whether this factory has made no tensor in the process, though tensors of its file have their lines."""
@@ -269,9 +260,7 @@ class Trace:
 
     def _placement(self, node: ast.Call, argument: ast.expr | None) -> Verdict | None:
         destination = spellings.destination(node, self.flow)
-        if not spellings.may_be(destination, self.device):
-            return None
-        if self._never_ran(node):
+        if not spellings.may_be(destination, self.device) or self._never_ran(node):
             return None
         if argument is None and spellings.is_factory(node) and destination != "cuda":
             return placed.by_default(self.flow, node, self.device)

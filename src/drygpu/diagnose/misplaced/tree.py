@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from dataclasses import dataclass, field
 
-from drygpu.diagnose.failure import Value
+from drygpu.diagnose.failure import Failure, Value
+from drygpu.diagnose.misplaced import family
 
 _MAX_LINES = 40
 
@@ -21,6 +23,12 @@ class _Part:
     @property
     def look(self) -> object:
         return self.type, sorted(self.devices), self.hidden, [part.look for part in self.parts]
+
+
+def around(value: Value, failure: Failure) -> str | None:
+    """The whole model that a tensor or a module is part of, under the user's name for it."""
+    whole = family.root(value)
+    return draw(whole, family.dotted(whole, failure))
 
 
 def draw(module: Value, name: str = "model") -> str | None:
@@ -54,12 +62,9 @@ def _rows(part: _Part, first: str, rest: str) -> list[tuple[str, str]]:
     rows = [(f"{first}{part.name}: {part.type}", f"{device}  (not registered)".strip() if part.hidden else device)]
     runs = [list(run) for _, run in itertools.groupby(part.parts, key=lambda each: each.look)]
     for position, run in enumerate(runs, start=1):
-        names = (
-            ", ".join(each.name for each in run)
-            if len(run) < 3
-            else f"{run[0].name} to {run[-1].name} ({len(run)} alike)"
-        )
-        folded = _Part(names, run[0].type, run[0].devices, run[0].hidden, run[0].parts)
+        names = [each.name for each in run]
+        label = ", ".join(names) if len(run) < 3 else f"{names[0]} to {names[-1]} ({len(run)} alike)"
+        folded = dataclasses.replace(run[0], name=label)
         last = position == len(runs)
         rows += _rows(folded, rest + ("`- " if last else "|- "), rest + ("   " if last else "|  "))
     return rows

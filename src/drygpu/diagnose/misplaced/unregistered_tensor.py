@@ -20,17 +20,16 @@ def explain(flow: Flow, tensor: Value) -> Verdict | None:
             continue  # a hook's own tensor, which the module cannot register
         owner = family.original(hold.module, failure)
         moved = family.last_move(owner)
-        if not _was_there_from_the_start(flow, hold, tensor, moved[1].clock if moved else 0):
+        if not _was_there_from_the_start(flow, hold, tensor, moved.move.clock if moved else 0):
             continue
         if not moved and not owner.users:  # a library's module, such as a metric, moves its own tensors
             return _library_module(flow, tensor, owner)
-        state = [each for _, each in family.root(hold.module).state()]
-        missed = moved and moved[1].device and not spellings.may_be(moved[1].device, tensor.device)
+        state = family.root(hold.module).weights()
+        missed = moved and moved.move.device and not spellings.may_be(moved.move.device, tensor.device)
         if state and not missed and all(each.device == tensor.device for each in state):
             return None if tensor.on_gpu else registered.explain(flow, state[0])  # the whole model is here too
         mover = "DataParallel copies" if hold.module.replica and tensor.on_gpu else "`.to()` moves"
-        whole = family.root(owner)
-        cause = family.assignment(hold.module, hold.attribute, failure) or located(tensor.origin)
+        cause = hold.assignment(failure) or located(tensor.origin)
         return Verdict(
             "unregistered-tensor",
             cause,
@@ -38,8 +37,8 @@ def explain(flow: Flow, tensor: Value) -> Verdict | None:
             _fix(hold, tensor, flow.sources.statement(cause)),
             DEFECT,
             f"self.{hold.path}",
-            (moved and located(moved[1].site, "the model is moved here"),),
-            tree.draw(whole, family.dotted(whole, failure)),
+            (moved and located(moved.move.site, "the model is moved here"),),
+            tree.around(owner, failure),
         )
     return None
 
@@ -55,23 +54,18 @@ def _library_module(flow: Flow, tensor: Value, owner: Value) -> Verdict | None:
 
 def _was_there_from_the_start(flow: Flow, hold: Hold, tensor: Value, moved_at: int) -> bool:
     """A tensor that forward stores or caches was on the wrong device before it became an attribute."""
-    failure = flow.failure
     made = flow.sources.at(tensor.origin)
     if (
-        made is not None
+        made
         and syntax.class_of(made)
-        and (flow.running(syntax.scope_of(made)) or _function(made) == "forward")
+        and (flow.running(syntax.scope_of(made)) or syntax.function_name(made) == "forward")
     ):
-        return _function(made) == "__init__"
-    entry = family.original(hold.module, failure).history.assigned.get(hold.attribute)
+        return syntax.function_name(made) == "__init__"
+    entry = family.original(hold.module, flow.failure).history.assigned.get(hold.attribute)
     if entry is None or entry.clock < moved_at:
         return True
     statement = flow.sources.statement(entry.site)
-    return statement is None or _function(statement) == "__init__"
-
-
-def _function(node: ast.AST) -> str:
-    return getattr(syntax.scope_of(node), "name", "")
+    return statement is None or syntax.function_name(statement) == "__init__"
 
 
 def _fix(hold: Hold, tensor: Value, assignment: ast.AST | None) -> str:

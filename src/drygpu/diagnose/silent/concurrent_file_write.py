@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from drygpu.diagnose.cluster import Cluster
-from drygpu.diagnose.reporting import line_of, named, others, sentence
+from drygpu.diagnose.reporting import line_of, named, sentence, warning
 from drygpu.findings import Finding
 from drygpu.protocol.observations import FileWrite
 
@@ -16,14 +17,17 @@ _FIX = (
     "If each rank has its own content, put the rank in the file's name."
 )
 
-Write = tuple[int, FileWrite]  # with its rank
+
+class _Write(NamedTuple):
+    rank: int
+    seen: FileWrite
 
 
 def warnings(cluster: Cluster) -> Iterator[Finding]:
-    by_file: dict[tuple[int, str], list[Write]] = {}
+    by_file: dict[tuple[int, str], list[_Write]] = {}  # by node too, since a node may have its own disk
     for rank in cluster.ranks.values():
         for write in rank.noted(FileWrite).values():
-            by_file.setdefault((rank.node, write.path), []).append((rank.rank, write))  # a node may have its own disk
+            by_file.setdefault((rank.node, write.path), []).append(_Write(rank.rank, write))
     for (_, path), writes in by_file.items():
         clashes = [pair for pair in itertools.combinations(writes, 2) if _at_once(*pair)]
         if clashes and not _is_marker(path):
@@ -33,19 +37,18 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
                 f"{sentence(named(ranks))} write {os.path.basename(path)} at the same time. Each empties the file "
                 "and fills it again, so it can end up with parts from several, or be read while it is incomplete."
             )
-            cause = line_of(first.site)
             callers = [frame.site.location("called from here") for frame in first.site.frames[-2:-1]]
-            related = others([cause], line_of(second.site, "another rank writes it here"), *callers)
-            yield Finding("concurrent-file-write", "warning", message, cause, None, related, _FIX, ranks)
+            related = (line_of(second.site, "another rank writes it here"), *callers)
+            yield warning("concurrent-file-write", message, line_of(first.site), _FIX, ranks, *related)
 
 
-def _at_once(one: Write, other: Write) -> bool:
+def _at_once(one: _Write, other: _Write) -> bool:
     """Whether both ranks had made the same number of calls in every group that they share."""
-    shared = [
-        {members: count for members, count in write.collectives if one[0] in members and other[0] in members}
-        for _, write in (one, other)
-    ]
-    return one[0] != other[0] and shared[0] == shared[1]
+    mine, theirs = (
+        {members: count for members, count in write.seen.collectives if one.rank in members and other.rank in members}
+        for write in (one, other)
+    )
+    return one.rank != other.rank and mine == theirs
 
 
 def _is_marker(path: str) -> bool:

@@ -7,14 +7,9 @@ from collections.abc import Iterator
 from drygpu.diagnose.cluster import Cluster, Standing
 from drygpu.diagnose.duplicate_gpu import OWN_GPU, SET_DEVICE, chooses_gpu, first_argument, fixed_index
 from drygpu.diagnose.misplaced import spellings
-from drygpu.diagnose.reporting import line_of, located, named, others, sentence
+from drygpu.diagnose.reporting import line_of, located, named, sentence, warning
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import (
-    called,
-    header,
-    text,
-    where,
-)
+from drygpu.diagnose.source.syntax import called, text, where
 from drygpu.findings import Finding, Location
 from drygpu.protocol import observations as seen
 
@@ -37,13 +32,13 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
         elif way == "object":
             fix = "Move the tensors to the CPU before sending them as objects, or send them with a tensor collective."
             message = f"A pickled tensor arrives on the GPU that its sender had it on. {message}"
-        yield Finding(kind, "warning", message, cause, None, others([cause], related), fix, tuple(ranks))
+        yield warning(kind, message, cause, fix, ranks, related)
 
 
 def _uncrowding(cluster: Cluster, rank: Standing, cause: Location | None, gpu: int) -> tuple[str, Location | None]:
     """The fix, and the setting or call that it is about. set_device helps only a line that names no GPU."""
     flow = Flow(cluster.sources)
-    nodes = header(cluster.sources.statement(cause))
+    nodes = cluster.sources.on_line(cause)
     arguments = [argument for node in nodes if (argument := spellings.device_argument(node, flow))]
     while arguments and called(arguments[0]) == "device" and (inner := first_argument(arguments[0])):
         arguments[0] = inner

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from drygpu.diagnose.hangs.rank_dependence import dependence, rank_use
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.between import Reached, between
-from drygpu.diagnose.source.branches import guards
-from drygpu.diagnose.source.flow import Flow, operands
+from drygpu.diagnose.source.branches import tests_before
+from drygpu.diagnose.source.flow import Flow, operands, overwritten
 from drygpu.findings import Location
 from drygpu.protocol.observations import Weights
 from drygpu.protocol.site import CallStack, Site
@@ -31,17 +31,20 @@ class Difference:
     what: What = "weights"  # the first thing that differs
 
 
+class _Lead(NamedTuple):
+    """Code that can come out differently on each rank."""
+
+    node: ast.AST
+    why: str
+
+
 def explain(flow: Flow, wrap: CallStack, moments: list[list[Weights]], name: str) -> Difference:
     """`moments` has every rank's checksums at each step, up to the first at which the parameter `name` differs."""
     now, last = moments[-1], moments[-2] if len(moments) > 1 else []
     step = now[0].site
     if len({each.forwards for each in now}) > 1 or len({each.forwards for each in last}) > 1:
-        statements = filter(None, (flow.sources.statement(frame) for frame in reversed(step.frames)))
-        tests = [
-            (test, f"`{syntax.text(test.test)}` decides on the step")
-            for each in statements
-            for test in _tests(flow, each)
-        ]
+        found_tests = (_dividing_test(flow, each) for each in flow.sources.statements(step))
+        tests = [_Lead(test, f"`{syntax.text(test.test)}` decides on the step") for test in found_tests if test]
         return _judged("steps", "The ranks take their optimizer steps after different batches", tests, [])
     if len({each.gradients.get(name) for each in last} - {None}) > 1:
         reached = between(flow, last[0].backward, last[0].site)
@@ -62,11 +65,11 @@ def of_settings(flow: Flow, wrap: CallStack, moments: list[list[Weights]]) -> Di
     """The optimizers' settings differ at the last of these moments."""
     now = moments[-1][0]
     reached = between(flow, moments[-2][0].site if len(moments) > 1 else wrap, now.site)
-    built = syntax.header(flow.sources.statement(now.optimizer))
+    built = flow.sources.on_line(now.optimizer)
     settings = [each for call in built[:1] for each in operands(call) if "param" not in ast.unparse(each)]
     reasons, others = _writes(flow, reached, (node for node in reached if _changes_settings(node)))
     if use := rank_use(flow, *settings):
-        reasons.append((use, f"`{syntax.text(use)}` goes into them"))
+        reasons.append(_Lead(use, f"`{syntax.text(use)}` goes into them"))
     return _judged("settings", "The optimizer's settings differ by rank", reasons, others)
 
 
@@ -77,49 +80,45 @@ def _of_writes(flow: Flow, what: What, lead: str, reached: Reached, writers: Ite
     writes = list(dict.fromkeys([*seen, *(node for node in reached if _writes_weights(flow, node))]))
     reasons, others = _writes(flow, reached, writes)
     if len(reasons) > 1:
-        reasons = _writes(flow, reached, seen)[0] or reasons
+        of_seen, _ = _writes(flow, reached, seen)
+        reasons = of_seen or reasons
     elif not reasons and len(seen) == 1 and len(set(map(syntax.statement_of, writes))) == 1:
-        reasons = [(seen[0], f"`{syntax.text(seen[0])}` writes other numbers on each rank")]
+        reasons = [_Lead(seen[0], f"`{syntax.text(seen[0])}` writes other numbers on each rank")]
     return _judged(what, lead, reasons, others)
 
 
-def _judged(what: What, lead: str, reasons: Sequence[tuple[ast.AST, str]], others: list[ast.AST]) -> Difference:
-    cause, _ = syntax.sole((node for node, _ in reasons), "")
-    if cause:
-        return Difference(f"{lead}: {reasons[0][1]}", cause, what=what)
-    listed = [syntax.where(node, why) for node, why in reasons] or [
-        syntax.where(node, "this runs then") for node in others
-    ]
-    return Difference(lead, None, listed[:5], what)
+def _judged(what: What, lead: str, reasons: Sequence[_Lead], others: list[ast.AST]) -> Difference:
+    if cause := syntax.only_line(each.node for each in reasons):
+        return Difference(f"{lead}: {reasons[0].why}", cause, what=what)
+    listed = reasons or [_Lead(node, "this runs then") for node in others]
+    return Difference(lead, None, [syntax.where(*each) for each in listed[: syntax.MAX_LISTED]], what)
 
 
-def _writes(flow: Flow, reached: Reached, writes: Iterable[ast.AST]) -> tuple[list[tuple[ast.AST, str]], list[ast.AST]]:
+def _writes(flow: Flow, reached: Reached, writes: Iterable[ast.AST]) -> tuple[list[_Lead], list[ast.AST]]:
     """The writes that can come out differently on each rank, each with its line and reason, and then the others."""
-    reasons: list[tuple[ast.AST, str]] = []
-    others = []
+    reasons, others = [], []
     for write in writes:
         calls, shown = [write], f"`{syntax.text(write)}`"
         while caller := reached.get(calls[-1]):
             calls.append(caller)
         given = [write.value] if isinstance(write, ast.Assign | ast.AugAssign) else [*getattr(write, "args", ())]
-        if test := next((test for call in calls for test in _tests(flow, call)), None):
-            reasons.append((test, f"{shown} runs only where `{syntax.text(test.test)}` lets it"))
+        if test := next(filter(None, (_dividing_test(flow, call) for call in calls)), None):
+            reasons.append(_Lead(test, f"{shown} runs only where `{syntax.text(test.test)}` lets it"))
         elif syntax.called(write) == "step" and given and dependence(flow, given[0]) == "data":
-            reasons.append((write, f"{shown} is given a value of each rank's own"))
+            reasons.append(_Lead(write, f"{shown} is given a value of each rank's own"))
         elif _draws(flow, write, given):
-            reasons.append((write, f"{shown} rests on random numbers"))
+            reasons.append(_Lead(write, f"{shown} rests on random numbers"))
         elif rank_use(flow, *(each for each in given if not _is_weight(flow, each))):
-            reasons.append((write, f"{shown} depends on the rank"))
+            reasons.append(_Lead(write, f"{shown} depends on the rank"))
         else:
             others.append(write)
     return reasons, others
 
 
-def _tests(flow: Flow, node: ast.AST) -> Iterator[ast.If]:
+def _dividing_test(flow: Flow, node: ast.AST) -> ast.If | None:
     """The innermost test that can keep some ranks from a node, and not others."""
-    around = [*syntax.enclosing(node), *(guard for guard, _ in guards(syntax.statement_of(node)))]
-    tests = (each for each in around if isinstance(each, ast.If) and "is not None" not in ast.unparse(each.test))
-    yield from [test for test in tests if dependence(flow, test.test) in ("rank", "data")][:1]
+    tests = (each for each in tests_before(node) if "is not None" not in ast.unparse(each.test))
+    return next((test for test in tests if dependence(flow, test.test) in ("rank", "data")), None)
 
 
 def _draws(flow: Flow, write: ast.AST, given: list[ast.expr]) -> bool:
@@ -134,15 +133,12 @@ def _draws(flow: Flow, write: ast.AST, given: list[ast.expr]) -> bool:
 def _writes_weights(flow: Flow, node: ast.AST) -> bool:
     if isinstance(node, ast.Assign):
         return any(syntax.word(target) in ("data", "grad") for target in node.targets)
-    if isinstance(node, ast.AugAssign):
-        return _is_weight(flow, node.target)
     name = syntax.called(node)
     if name in _WHOLE_MODEL:  # an autograd Function has an `apply` too, whose result is used
         is_of_model = not any(word in ast.unparse(node).partition("(")[0] for word in ("opt", "sched", "scaler"))
         return is_of_model and (name != "apply" or isinstance(syntax.parent(node), ast.Expr))
-    in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-    written = [each for each in operands(node) if not syntax.is_library(each)][:1] if in_place else []
-    return any(_is_weight(flow, each) for each in written)
+    written = overwritten(node)
+    return written is not None and name != "requires_grad_" and _is_weight(flow, written)
 
 
 def _is_weight(flow: Flow, node: ast.AST) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Cluster
-from drygpu.diagnose.reporting import line_of, others
+from drygpu.diagnose.reporting import line_of, warning
 from drygpu.findings import Finding
 from drygpu.protocol.observations import CutGradient, Gradients
 
@@ -22,9 +22,8 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
                     f"Use torch.distributed.nn.functional.{cut.call}, which has a backward pass. If no gradient is "
                     "wanted here, detach the tensor first."
                 )
-                cause = line_of(cut.site)
-                related = others([cause], line_of(cut.backward, "the backward pass starts here"))
-                yield Finding("gather-without-gradient", "warning", message, cause, None, related, fix, cut.members)
+                related = line_of(cut.backward, "the backward pass starts here")
+                yield warning("gather-without-gradient", message, line_of(cut.site), fix, cut.members, related)
 
 
 def _effect(cluster: Cluster, rank: int, cut: CutGradient) -> str | None:

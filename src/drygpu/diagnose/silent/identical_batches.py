@@ -8,17 +8,9 @@ from typing import TypeVar
 
 from drygpu.diagnose import faults
 from drygpu.diagnose.cluster import Cluster, Standing
-from drygpu.diagnose.reporting import line_of, located, others
+from drygpu.diagnose.reporting import line_of, located, warning
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import (
-    called,
-    header,
-    imported,
-    keyword,
-    receiver,
-    text,
-    where,
-)
+from drygpu.diagnose.source.syntax import called, calls_among, header, imported, keyword, receiver, text, where
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import Gradients, Inputs
 from drygpu.protocol.site import CallStack, Site
@@ -53,8 +45,7 @@ def _judge(cluster: Cluster, ranks: list[Standing], members: tuple[int, ...]) ->
     with faults.guard("explaining identical batches"):
         cause, why, fix = _source(cluster, ranks[0], site, origin, loader)
     message = f"All {len(ranks)} ranks train on identical batches, so together they do the work of one. {why}".strip()
-    related = others([cause], line_of(site, "the batch is used here"))
-    return Finding("identical-batches", "warning", message, cause, None, related, fix, members)
+    return warning("identical-batches", message, cause, fix, members, line_of(site, "the batch is used here"))
 
 
 def _if_equal(ranks: list[Standing], kind: type[Step], members: tuple[int, ...]) -> list[Step]:
@@ -73,7 +64,7 @@ def _source(
 ) -> tuple[Location | None, str, str]:
     flow = Flow(cluster.sources)
     if loader is not None and loader.frames:
-        nodes = list(flow.upstream(*header(cluster.sources.statement(loader.frames[-1]))))
+        nodes = list(flow.upstream(*cluster.sources.on_line(loader.frames[-1])))
         if sampler := next((node for node in nodes if called(node) == "DistributedSampler"), None):
             why = "The sampler is given the same rank, or a world of one, everywhere."
             return where(sampler), why, "Let DistributedSampler take its rank and num_replicas from the process group."
@@ -85,28 +76,18 @@ def _source(
     nodes = list(flow.upstream(*([made] if isinstance(made, ast.expr) else header(made)), control=True))
     draws = [node for node in nodes if called(node).startswith(_RANDOM)]
     # Batches that are cut from one data set lack a shard. Only those that are drawn afresh lack a seed.
-    sliced = next(
-        (node for node in nodes if _is_cut(node) and not any(draw in _behind(flow, node) for draw in draws)), None
-    )
+    sliced = next((node for node in nodes if _is_cut(flow, node, draws)), None)
     if sliced is None and draws and (seed := _seed(rank, flow, draws[0])):
-        return (
-            where(seed),
-            f"`{text(seed)}` is the same seed on every rank.",
-            "Add the rank to the seed that draws the data.",
-        )
-    return (
-        where(sliced) if sliced else located(origin),
-        "",
-        _OWN_SHARE,
-    )
+        why = f"`{text(seed)}` is the same seed on every rank."
+        return where(seed), why, "Add the rank to the seed that draws the data."
+    return where(sliced) if sliced else located(origin), "", _OWN_SHARE
 
 
-def _is_cut(node: ast.AST) -> bool:
-    return isinstance(node, ast.Subscript) or called(node) in ("split", "chunk")
-
-
-def _behind(flow: Flow, cut: ast.AST) -> list[ast.AST]:
-    return list(flow.upstream(cut.slice)) if isinstance(cut, ast.Subscript) else []
+def _is_cut(flow: Flow, node: ast.AST, draws: list[ast.AST]) -> bool:
+    """Whether a node takes a part of a tensor, by indices that none of the draws goes into."""
+    if isinstance(node, ast.Subscript):
+        return set(draws).isdisjoint(flow.upstream(node.slice))
+    return called(node) in ("split", "chunk")
 
 
 def _seed(rank: Standing, flow: Flow, draw: ast.AST) -> ast.AST | None:
@@ -114,9 +95,10 @@ def _seed(rank: Standing, flow: Flow, draw: ast.AST) -> ast.AST | None:
     own = flow.upstream(keyword(draw, "generator"), receiver(draw))
     if seed := next((node for node in own if called(node) in _SEEDS), None):
         return seed
-    if not imported(getattr(draw, "func", None)).startswith(("numpy.", "random.")):
-        nodes = [node for line in rank.switched("seed")[-1:] for node in header(flow.sources.statement(line))]
-        return next((node for node in nodes if isinstance(node, ast.Call)), None)
-    home = imported(getattr(draw, "func", None)).rpartition(".")[0]
+    function = imported(getattr(draw, "func", None))
+    if not function.startswith(("numpy.", "random.")):
+        nodes = [node for line in rank.switched("seed")[-1:] for node in flow.sources.on_line(line)]
+        return next(iter(calls_among(nodes)), None)
+    home = function.rpartition(".")[0]
     seeds = [call for call in flow.sources.calls("seed") if imported(call.func) == f"{home}.seed"]
     return seeds[0] if len(seeds) == 1 else None

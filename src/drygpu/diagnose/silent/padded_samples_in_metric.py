@@ -6,9 +6,9 @@ import ast
 from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Cluster
-from drygpu.diagnose.reporting import line_of, others
+from drygpu.diagnose.reporting import line_of, warning
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.between import between
+from drygpu.diagnose.source.between import between, with_callees
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 from drygpu.protocol.observations import PaddedSum
@@ -36,11 +36,10 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
                     f"uses all of them. So {repeats} of the samples count{'s' * (repeats == 1)} twice, and the metric "
                     "changes with the number of GPUs."
                 )
-                cause = total.sampler.location()
-                related = others(
-                    [cause], line_of(total.loop, "the loop"), line_of(total.site, "the ranks' results are joined here")
+                related = line_of(total.loop, "the loop"), line_of(total.site, "the ranks' results are joined here")
+                yield warning(
+                    "padded-samples-in-metric", message, total.sampler.location(), _FIX, [rank.rank], *related
                 )
-                yield Finding("padded-samples-in-metric", "warning", message, cause, None, related, _FIX, (rank.rank,))
 
 
 def _sum_with_repeats(cluster: Cluster, calls: list[PaddedSum]) -> PaddedSum | None:
@@ -69,13 +68,13 @@ def _can_take_out(flow: Flow, loop: CallStack) -> bool:
         isinstance(node, (ast.Slice, ast.Dict, ast.DictComp, ast.SetComp, ast.Delete, ast.Yield, *_ORDERS))
         or (isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant))
         or syntax.called(node).startswith(_SELECTING)
-        or (isinstance(node, ast.Call) and syntax.is_library(node.func) and _package(node.func) != "torch")
+        or (isinstance(node, ast.Call) and syntax.is_library(node.func) and not _is_of_torch(node.func))
         for node in between(flow, loop, CallStack())
     )
 
 
-def _package(function: ast.AST) -> str:
-    return syntax.imported(function).partition(".")[0]
+def _is_of_torch(function: ast.AST) -> bool:
+    return syntax.imported(function).partition(".")[0] == "torch"
 
 
 def _only_logs(statement: ast.stmt) -> bool:
@@ -83,15 +82,9 @@ def _only_logs(statement: ast.stmt) -> bool:
 
 
 def _can_leave_out(flow: Flow, loop: ast.For) -> bool:
-    nodes, entered = list(ast.walk(loop)), set()
-    for node in nodes:
-        for function in flow.callees(node) if isinstance(node, ast.Call) else ():
-            if function not in entered and function.name != "forward":
-                entered.add(function)
-                nodes += syntax.within(function)
     return any(
         isinstance(node, (ast.Break, ast.Continue, ast.IfExp, ast.Slice, *_ORDERS))
         or (isinstance(node, ast.If) and not all(map(_only_logs, node.body + node.orelse)))
         or syntax.called(node) in ("zip", "islice", "next", "narrow", "lt", "le", "gt", "ge")
-        for node in nodes
+        for node in with_callees(flow, ast.walk(loop), but="forward")
     )

@@ -8,23 +8,12 @@ from collections.abc import Iterator
 
 from drygpu.diagnose import faults
 from drygpu.diagnose.cluster import Cluster, Standing
-from drygpu.diagnose.reporting import line_of, located, others
+from drygpu.diagnose.reporting import line_of, located, warning
 from drygpu.diagnose.silent import first_difference
 from drygpu.diagnose.silent.first_difference import Difference
+from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.between import between
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import (
-    called,
-    class_of,
-    enclosing,
-    header,
-    keyword,
-    literal,
-    sole,
-    text,
-    where,
-    word,
-)
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import Replica, Suspect, Weights
 from drygpu.protocol.site import CallStack
@@ -67,9 +56,7 @@ def _of_rates(cluster: Cluster, replica: Replica, moments: list[list[Weights]]) 
     shown = sorted((rank, ", ".join(f"{rate:g}" for rate in dict.fromkeys(each))) for each, rank in rates.items())
     said = " and ".join(f"{text} on rank {rank}" for rank, text in shown[:2])
     message = f"{found.why}. The learning rate of one model is {said}."
-    return Finding(
-        "replicas-diverge", "warning", message, found.cause, None, tuple(found.related), _SAME_RATES, replica.members
-    )
+    return warning("replicas-diverge", message, found.cause, _SAME_RATES, replica.members, *found.related)
 
 
 def _drifted(ranks: list[Standing], key: object) -> list[str]:
@@ -114,9 +101,8 @@ def _finding(cluster: Cluster, ranks: list[Standing], replica: Replica, drifted:
     some = drifted[0] + (f" and {more} differ" if len(drifted) > 1 else " differs")
     lead = f"{found.why}." if found.why else "The replicas drift apart:"
     note = _NOTES.get(how, "the model is spread over the ranks here")
-    related = others([found.cause], *found.related, line_of(wrap, note))
-    members = tuple(rank.rank for rank in ranks)
-    return Finding(kind, "warning", f"{lead} {some} between the ranks.", found.cause, None, related, fix, members)
+    message = f"{lead} {some} between the ranks."
+    return warning(kind, message, found.cause, fix, replica.members, *found.related, line_of(wrap, note))
 
 
 def _until_first(moments: list[list[Weights]], name: str) -> list[list[Weights]]:
@@ -155,7 +141,7 @@ def _reason(
         reached = {**between(flow, wrap, unfrozen.site), **between(flow, unfrozen.site, unfrozen.site)}
         return (
             "parameter-after-wrap",
-            Difference(why, *sole([node for node in reached if _unfreezes(node)], "this unfreezes")),
+            Difference(why, *syntax.sole([node for node in reached if _unfreezes(node)], "this unfreezes")),
             fix,
         )
     if "no_sync" in suspects:
@@ -177,7 +163,7 @@ def _bypass(flow: Flow, site: CallStack, classes: tuple[str, ...]) -> Location |
     """The innermost line that is not in one of the model's own methods."""
     for frame in reversed(site.frames):
         statement = flow.sources.statement(frame)
-        if statement is None or getattr(class_of(statement), "name", None) not in classes:
+        if statement is None or getattr(syntax.class_of(statement), "name", None) not in classes:
             return Location(frame.file, frame.line)
     return line_of(site)
 
@@ -186,22 +172,23 @@ def _unhooked_bypass(flow: Flow, backward: CallStack) -> Location | None:
     """No hook saw the call, so look behind the backward pass for one that names `.module` or `.forward`."""
 
     def goes_round(node: ast.AST) -> bool:
-        return isinstance(node, ast.Call) and bool(
-            re.search(r"\.(module|forward)\b", ast.unparse(node.func).rpartition(")")[2])
-        )
+        callee = ast.unparse(node.func).rpartition(")")[2] if isinstance(node, ast.Call) else ""
+        return bool(re.search(r"\.(module|forward)\b", callee))
 
-    statement = flow.sources.statement(backward.frames[-1]) if backward.frames else None
-    return sole([node for node in flow.upstream(*header(statement)) if goes_round(node)], "")[0]
+    nodes = flow.upstream(*flow.sources.on_line(backward.innermost))
+    return syntax.only_line(node for node in nodes if goes_round(node))
 
 
 def _no_sync(flow: Flow, site: CallStack) -> Location | None:
-    statements = filter(None, (flow.sources.statement(frame) for frame in reversed(site.frames)))
-    blocks = (above for statement in statements for above in enclosing(statement) if isinstance(above, ast.With))
-    return next((where(block) for block in blocks if "no_sync" in text(block, 200)), line_of(site))
+    statements = flow.sources.statements(site)
+    blocks = (above for statement in statements for above in syntax.enclosing(statement) if isinstance(above, ast.With))
+    return next((syntax.where(block) for block in blocks if "no_sync" in syntax.text(block, 200)), line_of(site))
 
 
 def _unfreezes(node: ast.AST) -> bool:
     if isinstance(node, ast.Assign):
-        return word(node.targets[0]) == "requires_grad" and literal(node.value) is not False
-    given = next(iter(getattr(node, "args", ())), None) if called(node) else None
-    return called(node) == "requires_grad_" and literal(given or keyword(node, "requires_grad")) is not False
+        return syntax.word(node.targets[0]) == "requires_grad" and syntax.literal(node.value) is not False
+    return (
+        syntax.called(node) == "requires_grad_"
+        and syntax.literal(syntax.argument(node, 0, "requires_grad")) is not False
+    )

@@ -15,23 +15,12 @@ _FIX = "Build the optimizer after the model has its final parameters."
 
 def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
     for record in of(seen.StaleOptimizer, records):
-        built = record.event.built
-        if record.event.replaced:
-            message = (
-                f"`{record.event.attribute}` of {record.event.module} is replaced after the optimizer was built. "
-                "The new one gets gradients and is never updated."
-            )
-            yield warning(
-                record,
-                "stale-optimizer",
-                message,
-                record.event.replaced,
-                _FIX,
-                located(built, "the optimizer is built here"),
-            )
+        built, module, replaced, attribute = record.event
+        if replaced:
+            message = f"`{attribute}` of {module} is replaced after the optimizer was built. "
+            message += "The new one gets gradients and is never updated."
         else:
-            message = (
-                f"This optimizer holds the parameters of an earlier {record.event.module}. "
-                "The one being trained is never updated."
-            )
-            yield warning(record, "stale-optimizer", message, built, _FIX)
+            message = f"This optimizer holds the parameters of an earlier {module}. "
+            message += "The one being trained is never updated."
+        related = located(built, "the optimizer is built here")
+        yield warning("stale-optimizer", message, located(replaced or built), _FIX, [record.rank], related)

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Cluster
+from drygpu.diagnose.reporting import warning
 from drygpu.diagnose.source.syntax import called
 from drygpu.findings import Finding
 from drygpu.protocol.observations import FullLength
@@ -25,7 +26,7 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
                         f"At full length this loop has {most} batches on rank {lengths[most]} and {least} on rank "
                         f"{lengths[least]}. It communicates after each, so without --batches the ranks hang."
                     )
-                    yield Finding("uneven-steps", "warning", message, line.location(), fix=_FIX, ranks=members)
+                    yield warning("uneven-steps", message, line.location(), _FIX, members)
 
 
 def _takes_every_batch(loop: ast.AST | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
@@ -15,8 +16,7 @@ Reached = dict[ast.AST, ast.AST | None]  # each node, with the call through whic
 
 def between(flow: Flow, earlier: CallStack, later: CallStack) -> Reached:
     """If `later` is not further down than `earlier`, a loop has gone round. If it is empty, the program has ended."""
-    pairs = list(zip(earlier.frames, later.frames, strict=False))
-    depth = next((depth for depth, (one, other) in enumerate(pairs) if one.site != other.site), len(pairs))
+    depth = fork(earlier, later)
     statements = [[flow.sources.statement(frame) for frame in site.frames] for site in (earlier, later)]
     after, before = ([each for each in side[depth:] if each] for side in statements)
     shared = after and before and syntax.scope_of(after[0]) is syntax.scope_of(before[0])
@@ -31,10 +31,16 @@ def between(flow: Flow, earlier: CallStack, later: CallStack) -> Reached:
         nodes += ast.walk(outermost) if outermost else ()
     nodes += [node for each in after for node in _part(each, None)]
     nodes += [node for each in before for node in _part(None, each)]
+    return with_callees(flow, nodes)
+
+
+def with_callees(flow: Flow, starts: Iterable[ast.AST], but: str = "") -> Reached:
+    """These nodes, and those of all the user's functions that they lead to, `but` for the functions of that name."""
+    nodes = list(starts)
     reached: Reached = dict.fromkeys(nodes)
     for node in nodes:
         for function in flow.callees(node) if isinstance(node, ast.Call) and len(nodes) < _MAX_NODES else ():
-            fresh = [each for each in syntax.within(function) if each not in reached]
+            fresh = [each for each in syntax.within(function) if each not in reached and function.name != but]
             reached |= dict.fromkeys(fresh, node)
             nodes += fresh
     return reached

@@ -5,16 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from drygpu.diagnose.source.syntax import (
-    Loop,
-    called,
-    enclosing,
-    end,
-    loop_of,
-    scope_of,
-    start,
-    within,
-)
+from drygpu.diagnose.source.syntax import Loop, called, enclosing, end, loop_of, scope_of, start, statement_of, within
 
 
 def arm(node: ast.AST, line: int) -> int | None:
@@ -41,6 +32,12 @@ def guards(statement: ast.AST) -> Iterator[tuple[ast.If | ast.ExceptHandler, ast
         # A test inside a handler only picks the errors to swallow.
         handler = next((place for place, above in enumerate(around) if isinstance(above, ast.ExceptHandler)), 0)
         yield from ((above, jump) for above in around[handler:])
+
+
+def tests_before(node: ast.AST) -> list[ast.If]:
+    """Each `if` that can keep the program from a node: those around it, innermost first, then those that jump."""
+    found = [*enclosing(node), *(guard for guard, _ in guards(statement_of(node)))]
+    return [each for each in found if isinstance(each, ast.If)]
 
 
 def _raises_exit(node: ast.AST) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from drygpu.diagnose.failure import Failure, Frame, Value
 from drygpu.diagnose.source import bindings, syntax
@@ -31,7 +31,7 @@ class Flow:
         for position, (frame, node) in enumerate(self.stack[1:], 1):
             if frame.site.column is None:  # of the line's calls, the running one is that of the next frame's function
                 inner = syntax.scope_of(self.stack[position - 1][1])
-                calls = (each for each in self.sources.candidates(frame.site) if isinstance(each, ast.Call))
+                calls = syntax.calls_among(self.sources.candidates(frame.site))
                 self.stack[position] = (frame, next((call for call in calls if inner in self.callees(call)), node))
 
     @property
@@ -42,6 +42,15 @@ class Flow:
     @property
     def crash(self) -> ast.AST | None:
         return self.stack[0][1] if self.stack and self.stack[0][0] is self.failure.user_frames[0] else None
+
+    @property
+    def crash_operands(self) -> list[ast.AST]:
+        return operands(self.crash) if self.crash else []
+
+    @property
+    def running_nodes(self) -> list[ast.AST]:
+        """The expression that each of the user's frames was running, innermost first."""
+        return [node for _, node in self.stack]
 
     def running(self, scope: ast.AST) -> list[tuple[Frame, ast.AST]]:
         return [(frame, node) for frame, node in self.stack if syntax.scope_of(node) is scope]
@@ -56,17 +65,20 @@ class Flow:
             holder = self.value(node.value, even_if_rebound)
             if holder and holder.is_tensor and node.attr in ("device", "dtype"):
                 return Value("scalar", node.attr, value=getattr(holder, node.attr))
-            return (
-                holder
-                if holder and holder.is_tensor and node.attr == "data"
-                else holder and holder.members.get(node.attr)
-            )
+            if holder and holder.is_tensor and node.attr == "data":
+                return holder
+            return holder and holder.members.get(node.attr)
         if isinstance(node, ast.Subscript) and (holder := self.value(node.value, even_if_rebound)):
             key = key.value if (key := self.value(node.slice)) else syntax.literal(node.slice)
             if isinstance(key, int) and key < 0:
                 key += holder.length or len(holder.registered)
             return holder.members.get(str(key))
         return None
+
+    def holds(self, node: ast.AST, tensor: Value) -> bool:
+        """Whether an expression is that tensor, or a view of it."""
+        value = self.value(node)
+        return value is not None and value.is_tensor and value.same_memory(tensor)
 
     def _named(self, use: ast.Name, even_if_rebound: bool) -> Value | None:
         own = syntax.scope_of(use)
@@ -77,10 +89,8 @@ class Flow:
                 frame for frame, node in self.running(own) if syntax.statement_of(node) is syntax.statement_of(use)
             )
             return next((frame.locals[use.id] for frame in frames if use.id in frame.locals), None)
-        for scope in (
-            own,
-            *(above for above in syntax.ancestors(own) if isinstance(above, syntax.Function | ast.Module)),
-        ):
+        outer = (above for above in syntax.ancestors(own) if isinstance(above, syntax.Function | ast.Module))
+        for scope in (own, *outer):
             running, bound = self.running(scope), bindings.all_in(scope, use.id)
             if scope is own and running and not even_if_rebound:
                 now = running[0][1]
@@ -108,16 +118,18 @@ class Flow:
         scope = syntax.scope_of(use)
         while not certain:
             if isinstance(scope, syntax.Function) and bindings.parameter(scope, use.id):
-                passed = [bindings.argument_for(use.id, scope, call) for call in self.callers(scope)]
-                return found, [
-                    *(each for arguments in passed for each in arguments),
-                    *self._launched_with(scope, use.id),
-                ]
+                passed = [each for call in self.callers(scope) for each in bindings.argument_for(use.id, scope, call)]
+                return found, [*passed, *self._launched_with(scope, use.id)]
             if found or isinstance(scope, ast.Module):
                 break
             scope = syntax.scope_of(scope)
             found = bindings.of_global(scope, use.id)
         return found or self._imported(use), []
+
+    def all_bindings(self, use: ast.Name) -> list[Binding]:
+        """The bindings that may reach a name, with those from an earlier round of a loop."""
+        found, _ = self.definitions(use)
+        return [*found, *bindings.carried(use)]
 
     def _imported(self, use: ast.Name | ast.Attribute) -> list[Binding]:
         home, _, name = syntax.imported(use).rpartition(".")
@@ -126,14 +138,14 @@ class Flow:
     def launches(self, function: ast.AST) -> Iterator[tuple[ast.Call, int]]:
         """The calls that start a function in new processes, each with how many leading arguments it supplies itself."""
         for call in self.sources.calls(*_LAUNCHERS):
-            target = syntax.keyword(call, "fn") or syntax.keyword(call, "target") or next(iter(call.args), None)
+            target = syntax.keyword(call, "fn") or syntax.argument(call, 0, "target")
             if syntax.word(target) == getattr(function, "name", None):
                 yield call, int(syntax.called(call) != "Process")
 
     def _launched_with(self, function: syntax.Function, name: str) -> Iterator[ast.expr]:
         names = [each.arg for each in function.args.args]
         for call, supplied in self.launches(function):
-            given = getattr(syntax.keyword(call, "args") or next(iter(call.args[1:]), None), "elts", [])
+            given = getattr(syntax.argument(call, 1, "args"), "elts", [])
             yield from (value for each, value in zip(names[supplied:], given, strict=False) if each == name)
 
     def callers(self, function: ast.AST) -> list[ast.Call]:
@@ -198,7 +210,7 @@ class Flow:
             or (holder and holder.sort in ("tensor", "container", "scalar"))
         ):
             return []
-        found = [node for node in self.sources.named(name) if isinstance(node, ast.FunctionDef)]
+        found = self.sources.functions(name)
         if holder and holder.type not in ("module", "type"):
             return self.methods(holder, name)
         if module := self.sources.module(syntax.imported(call.func).rpartition(".")[0]):
@@ -218,8 +230,8 @@ class Flow:
         found = [definition]
         for each in found:
             for base in (base for base in each.bases if not syntax.is_library(base)):
-                named = self.sources.named(syntax.imported(base).rpartition(".")[2] or syntax.word(base))
-                found += [node for node in named if isinstance(node, ast.ClassDef) and node not in found]
+                named = self.sources.classes(syntax.imported(base).rpartition(".")[2] or syntax.word(base))
+                found += [node for node in named if node not in found]
         return found
 
     def results(self, call: ast.Call) -> list[ast.expr]:
@@ -254,8 +266,6 @@ class Flow:
         """The assignments to this attribute. `self.name` in a class that the object cannot be of is another one."""
         if syntax.is_library(use):
             return []
-        nodes = self.sources.named(use.attr)
-        found = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
         holder = self.value(use.value)
 
         def may_be_the_same(store: ast.Attribute) -> bool:
@@ -264,7 +274,7 @@ class Flow:
                 return holder.is_a(owner.name)
             return owner is None or not _is_self(use.value) or self.are_kin(store, use)
 
-        found = [node for node in found if may_be_the_same(node) and self.may_run(node)]
+        found = [node for node in self.sources.stores(use.attr) if may_be_the_same(node) and self.may_run(node)]
         own = [node for node in found if _is_self(use.value) and _is_self(node.value)]
         assigned = [bindings.binding_of(node) for node in reversed(own or found)] or self._imported(use)
         for file, text in () if assigned else self.sources.texts.items():
@@ -275,20 +285,14 @@ class Flow:
 
     def fillings(self, container: ast.Name | ast.Attribute) -> list[ast.expr]:
         """What was put into a container: by `append` and its like, or by assigning to an item."""
-        name, found = syntax.text(container), []
+        name = syntax.text(container)
+        found: list[ast.expr] = []
         region = syntax.class_of(container) if isinstance(container, ast.Attribute) else None
         for node in syntax.everything_in(region or syntax.scope_of(container)):
             holder = syntax.receiver(node)
-            if (
-                isinstance(node, ast.Call)
-                and holder
-                and syntax.called(node) in _FILLERS
-                and syntax.text(holder) == name
-            ):
-                found += node.args[-1:]
-            elif (
-                isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) and syntax.text(node.value) == name
-            ):
+            if holder and syntax.called(node) in _FILLERS and syntax.text(holder) == name:
+                found += getattr(node, "args", [])[-1:]
+            elif isinstance(node, ast.Subscript) and syntax.is_store(node) and syntax.text(node.value) == name:
                 found += self.bound(bindings.binding_of(node))
         return found
 
@@ -303,8 +307,7 @@ class Flow:
         """The user's definitions of these methods that an object of the snapshot runs."""
         found = []
         for name in names:
-            functions = (node for node in self.sources.named(name) if isinstance(node, ast.FunctionDef))
-            by_class = {owner.name: node for node in functions if (owner := syntax.class_of(node))}
+            by_class = {owner.name: node for node in self.sources.functions(name) if (owner := syntax.class_of(node))}
             found += [by_class[base] for base in instance.bases if base in by_class][:1]
         return found
 
@@ -350,7 +353,7 @@ class Flow:
         found = [each for each in self.inputs(node) if not _only_places(each, node)]
         if isinstance(node, ast.Name | ast.Attribute):
             if isinstance(node, ast.Name):
-                bound = [*self.definitions(node)[0], *bindings.carried(node)]
+                bound = self.all_bindings(node)
             else:
                 bound, found = self.stores(node), found if _is_self(node.value) else [*found, node.value]
             found += [test for each in bound if not each.loop for test in _conditions(each.target)]
@@ -358,7 +361,7 @@ class Flow:
         if not isinstance(node, ast.Call):
             return found + syntax.expressions(node)
         # An instance of one of the user's classes is asked for its items or its length, as a data set is.
-        classes = (each for each in self.sources.named(syntax.called(node)) if isinstance(each, ast.ClassDef))
+        classes = self.sources.classes(syntax.called(node))
         methods = [each for cls in classes for each in cls.body if getattr(each, "name", "") in ("__iter__", "__len__")]
         for function in () if syntax.is_library(node.func) else (*self.callees(node), *methods):
             for each in syntax.within(function):
@@ -379,22 +382,32 @@ class Flow:
         `through` says which ones to look behind. With `control` the walk follows `deciders` instead of `inputs`.
         With `entering` it also follows the `callbacks` of those names.
         """
-        pending = collections.deque(start for start in starts if start)
-        seen = set(pending)
-        while pending and len(seen) < _MAX_STEPS:
-            yield (node := pending.popleft())
-            if through is None or through(node):
-                earlier = dict.fromkeys(self.deciders(node) if control else self.inputs(node))
-                earlier |= dict.fromkeys(self.callbacks(node, entering) if entering else ())
-                pending.extend(each for each in earlier if each not in seen)
-                seen.update(earlier)
+
+        def step(node: ast.AST) -> list[ast.AST]:
+            if through and not through(node):
+                return []
+            earlier = self.deciders(node) if control else self.inputs(node)
+            return earlier + (self.callbacks(node, entering) if entering else [])
+
+        return walk(starts, step)
+
+
+def walk(starts: Iterable[ast.AST | None], step: Callable[[ast.AST], Iterable[ast.AST | None]]) -> Iterator[ast.AST]:
+    """These nodes and all that `step` leads to from them, nearest first."""
+    pending = collections.deque(filter(None, starts))
+    seen = set(pending)
+    while pending and len(seen) < _MAX_STEPS:
+        yield (node := pending.popleft())
+        fresh = [each for each in dict.fromkeys(step(node)) if each and each not in seen]
+        pending.extend(fresh)
+        seen.update(fresh)
 
 
 def operands(node: ast.AST) -> list[ast.AST]:
     """What the operation at a node was given: for a method call, its object too."""
     if isinstance(node, ast.Call):
         holder = syntax.receiver(node)
-        return [*([holder] if holder else []), *node.args, *(given.value for given in node.keywords)]
+        return [*([holder] if holder else []), *syntax.arguments(node)]
     return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
 
 
@@ -402,6 +415,17 @@ def returned(function: ast.AST) -> list[ast.expr]:
     """What a function returns or yields, last first."""
     exits = (node for node in reversed(syntax.within(function)) if isinstance(node, ast.Return | ast.Yield))
     return [node.value for node in exits if node.value]
+
+
+def overwritten(node: ast.AST) -> ast.AST | None:
+    """What a node changes in place: `x` in `x += 1`, `x.mul_(2)` or `init.zeros_(x)`, or an assigned member."""
+    if isinstance(node, ast.AugAssign):
+        return node.target
+    if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Attribute | ast.Subscript):
+        return node.targets[0]
+    name = syntax.called(node)
+    in_place = name.endswith("_") and not name.endswith("__")
+    return next((each for each in operands(node) if not syntax.is_library(each)), None) if in_place else None
 
 
 def tensor_arguments(collective: ast.Call) -> list[ast.expr]:

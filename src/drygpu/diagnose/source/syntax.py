@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from drygpu.findings import Location
-from drygpu.protocol.site import Caller, Site
+from drygpu.protocol.site import Caller, CallStack, Site
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
 
-_MAX_LISTED = 5  # candidates; a longer list is no help
+MAX_LISTED = 5  # candidates; a longer list is no help
 _MAX_ALIASES = 8  # ends a cycle of imports; real chains of aliases have two or three links
 
 
@@ -53,7 +53,25 @@ class Sources:
         return [node for tree in trees if tree for node in _by_name(tree).get(name, ())]
 
     def calls(self, *names: str) -> list[ast.Call]:
-        return [node for name in names for node in self.named(name) if isinstance(node, ast.Call)]
+        return calls_among(node for name in names for node in self.named(name))
+
+    def functions(self, name: str) -> list[ast.FunctionDef]:
+        return [node for node in self.named(name) if isinstance(node, ast.FunctionDef)]
+
+    def classes(self, name: str) -> list[ast.ClassDef]:
+        return [node for node in self.named(name) if isinstance(node, ast.ClassDef)]
+
+    def stores(self, name: str) -> list[ast.Attribute]:
+        """The attributes of that name that are assigned to."""
+        return [node for node in self.named(name) if isinstance(node, ast.Attribute) and is_store(node)]
+
+    def statements(self, stack: CallStack) -> list[ast.AST]:
+        """The statements that a stack is running, innermost first."""
+        return [each for frame in reversed(stack.frames) if (each := self.statement(frame))]
+
+    def on_line(self, place: Site | Caller | Location | None) -> list[ast.AST]:
+        """The nodes of the statement on a line, without the statements inside it."""
+        return header(self.statement(place))
 
     def statement(self, place: Site | Caller | Location | None) -> ast.AST | None:
         """The innermost statement that covers a line."""
@@ -81,7 +99,7 @@ class Sources:
             return []
         if site.column is not None:
             return [main]
-        calls = (node for node in everything_in(statement_of(main)) if isinstance(node, ast.Call))
+        calls = calls_among(everything_in(statement_of(main)))
         return [main, *(call for call in calls if call is not main and call.lineno <= site.line <= end(call)[0])]
 
 
@@ -153,12 +171,23 @@ def sole(candidates: Iterable[ast.AST | Location], note: str) -> tuple[Location 
     """The cause if the candidates are all on one line. If they are not, no cause, and their lines with that note."""
     places = [each if isinstance(each, Location) else where(each) for each in candidates]
     lines = list(dict.fromkeys((place.file, place.line) for place in places))
-    return (places[0], []) if len(lines) == 1 else (None, [Location(*line, note) for line in lines[:_MAX_LISTED]])
+    return (places[0], []) if len(lines) == 1 else (None, [Location(*line, note) for line in lines[:MAX_LISTED]])
+
+
+def only_line(candidates: Iterable[ast.AST | Location]) -> Location | None:
+    """The line that all the candidates are on, if there is one."""
+    cause, _ = sole(candidates, "")
+    return cause
 
 
 def scope_of(node: ast.AST) -> ast.AST:
     """The function that a node is in, or its module."""
     return next((above for above in ancestors(node) if isinstance(above, Function | ast.Module)), node)
+
+
+def function_name(node: ast.AST | None) -> str:
+    """The name of the function that a node is in. Empty in a lambda and outside any function."""
+    return getattr(scope_of(node), "name", "") if node else ""
 
 
 def class_of(node: ast.AST) -> ast.ClassDef | None:
@@ -205,7 +234,7 @@ def expressions(node: ast.AST) -> list[ast.AST]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.comprehension | ast.withitem):
             found += expressions(child)
-        elif isinstance(child, ast.expr) and not isinstance(getattr(child, "ctx", None), ast.Store):
+        elif isinstance(child, ast.expr) and not is_store(child):
             found.append(child)
     return found
 
@@ -303,6 +332,24 @@ def variable_at(node: ast.AST, name: str) -> ast.Name:
     use = ast.copy_location(ast.Name(name, ast.Load()), statement)
     vars(use).update(parent=statement, file=file_of(node), sources=vars(node)["sources"])
     return use
+
+
+def is_store(node: ast.AST | None) -> bool:
+    """Whether a name, an attribute or an item is assigned to."""
+    return isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(given.value for given in call.keywords)]
+
+
+def argument(call: ast.AST, position: int, name: str = "") -> ast.expr | None:
+    """What a call passes under that keyword, or else at that position."""
+    return keyword(call, name) or next(iter(call.args[position:] if isinstance(call, ast.Call) else ()), None)
+
+
+def calls_among(nodes: Iterable[ast.AST]) -> list[ast.Call]:
+    return [node for node in nodes if isinstance(node, ast.Call)]
 
 
 def keyword(node: ast.AST, name: str) -> ast.expr | None:
