@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from drygpu.diagnose.failure import Value
 from drygpu.diagnose.misplaced import family
@@ -59,18 +59,48 @@ def _spellings(flow: Flow, node: ast.AST, wanted: str, current: str) -> Iterator
     held = {use.id: value for use in uses if _is_defined(flow, use) and (value := _value(flow, use))}
     tensors = [name for name, each in held.items() if each.is_tensor and each.device == wanted]
     like = [f"{name}.device" for name in tensors if not held[name].parameter]
-    meant = (wanted, "cuda") if wanted == current else (wanted,)
-    chosen = [name for name, each in held.items() if each.value in meant and not family.replica_device(flow.failure)]
+    means_wanted = _test_for(flow, wanted, current)
+    chosen = [name for name, each in held.items() if isinstance(each.value, str) and means_wanted(name, each)]
+    settings = [name for name, each in _with_members(held, node) if means_wanted(name, each)]
     if (own := held.get("self")) is None or not own.is_module or syntax.function_name(node) == "__init__":
         models = [name for name, each in held.items() if each.is_module and name != "self"]
         models = [name for name in models if _first_parameter_is_on(held[name], wanted)]
-        yield from (*chosen, *like, *(f"next({name}.parameters()).device" for name in models))
+        yield from (*chosen, *like, *(f"next({name}.parameters()).device" for name in models), *settings)
         return
     weights = (name for name, each in own.state() if each.device == wanted)
     yield from (each for each in like if each.partition(".")[0] not in file_globals)
     for name in weights:
         yield "self" + "".join(f"[{step}]" if step.isdecimal() else f".{step}" for step in name.split(".")) + ".device"
-    yield from (*like, *chosen)
+    yield from (*like, *chosen, *settings)
+
+
+def _test_for(flow: Flow, wanted: str, current: str) -> Callable[[str, Value], bool]:
+    """A test of whether an expression, given with its value, is the program's name for the `wanted` device."""
+    arguments = (syntax.argument(call, 0, "device") for call in flow.sources.calls("to", "cuda", "set_device"))
+    used_as_device = {ast.unparse(each) for each in arguments if each}
+
+    def means_wanted(code: str, held: Value) -> bool:
+        if family.replica_device(flow.failure):
+            return False  # every DataParallel replica would read the same device
+        if held.type == "int":  # a number such as `rank` may equal the index by chance
+            return code in used_as_device and f"cuda:{held.value}" == wanted
+        return held.value == wanted or (held.value == "cuda" and wanted == current)
+
+    return means_wanted
+
+
+def _with_members(held: dict[str, Value], node: ast.AST) -> Iterator[tuple[str, Value]]:
+    """The variables, and then what they hold, such as `args.device` and `config['device']`, if it is set by then."""
+    yield from held.items()
+    later = (each for each in syntax.within(syntax.scope_of(node)) if syntax.start(each) >= syntax.start(node))
+    unset = {ast.unparse(each) for each in later if syntax.is_store(each)}
+    for name, holder in held.items():
+        for key, member in (
+            holder.members.items() if holder.sort in ("object", "module") or holder.type == "dict" else ()
+        ):
+            code = f"{name}[{key!r}]" if holder.type == "dict" else f"{name}.{key}"
+            if key.isidentifier() and not key.startswith("_") and code not in unset:
+                yield code, member
 
 
 def _first_parameter_is_on(module: Value, device: str) -> bool:

@@ -145,7 +145,9 @@ def beside(flow: Flow, binding: bindings.Binding, scopes: Iterable[ast.AST], dev
 def partial(move: ast.Call, left: str | None = None) -> Verdict:
     """`left` is the variable that holds the part that was not moved."""
     why = f"`{syntax.text(move)}` moves another part of the batch, but nothing moves this one."
-    fix = "Move it along with the rest of the batch. `drygpu.place(batch, device)` moves every tensor in one."
+    given = syntax.argument(move, 0, "device") if syntax.called(move) == "to" else None
+    device = ast.unparse(given) if given else advice.DEVICE
+    fix = f"Move it along with the rest of the batch. `drygpu.place(batch, {device})` moves every tensor in one."
     if left == syntax.word(syntax.receiver(move)):
         why = f"`{syntax.text(move)}` makes a moved copy for this line alone, and `{left}` stays where it was."
     fix = f"Move it too: `{left} = {left}.to({advice.DEVICE})`." if left else fix
