@@ -42,7 +42,7 @@ def diagnose(records: Sequence[Record[Any]]) -> list[Finding]:
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for each kind and place. An error comes first, so it absorbs the warning that foretold it."""
+    """One finding for each kind and place. Errors come first, so a warning at the same place is dropped."""
     kept: dict[object, Finding] = {}
     for finding in findings:
         place = finding.cause or finding.crash

@@ -58,7 +58,7 @@ class Standing:
     state: str
     node: int = 0
     call: Call | None = None  # the oldest that has not ended
-    site: CallStack = field(default_factory=CallStack)  # where it waits, or left
+    site: CallStack = field(default_factory=CallStack)  # where it waits, or where it left its groups
     # Every place from which it has made a call, with the values that the frames had the first time.
     visited: Mapping[tuple[Site, ...], CallStack] = field(default_factory=dict)
     notes: Mapping[type, Mapping[Any, Any]] = field(default_factory=dict)
@@ -84,7 +84,7 @@ class Standing:
 
 @dataclass
 class Knot:
-    """A call that can never end: those who made it, and those who will not."""
+    """A call that can never end. `calls` are from the ranks that made it, and the `missing` ranks never will."""
 
     calls: list[Call]
     missing: list[int]

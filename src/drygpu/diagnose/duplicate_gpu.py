@@ -11,8 +11,7 @@ from drygpu.diagnose.hangs.rank_dependence import is_rank
 from drygpu.diagnose.reporting import Reason, line_of, located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
-from drygpu.protocol import observations as seen
-from drygpu.protocol.observations import Communicator
+from drygpu.protocol.observations import Communicator, GpuChoice
 from drygpu.protocol.site import Site
 
 SET_DEVICE = "Call torch.cuda.set_device(local_rank) first thing, before init_process_group."
@@ -20,7 +19,7 @@ OWN_GPU = "Give each rank its own GPU: torch.device('cuda', int(os.environ['LOCA
 
 
 def wrong_gpu(
-    sources: syntax.Sources, call: str, origin: Site | None, facts: seen.GpuChoice, set_at: Sequence[Site]
+    sources: syntax.Sources, call: str, origin: Site | None, facts: GpuChoice, set_at: Sequence[Site]
 ) -> Reason:
     """Why a collective is on GPU `facts.gpu`. Its tensor was made at `origin`, and set_device ran at `set_at`."""
     flow, index = Flow(sources), facts.gpu
@@ -41,66 +40,21 @@ def wrong_gpu(
             if constant is not None:
                 why = f"`{syntax.text(setting)}` picks the same GPU on every rank."
                 return Reason("duplicate-gpu", why, syntax.where(constant), OWN_GPU, (syntax.where(setting), made))
-    bare = choice is not None and fixed_index(choice) is None
+    bare = choice if choice and fixed_index(choice) is None else None  # it names no index, as `.cuda()` does
     if call == "barrier":
         why = "A barrier picks its GPU from the global rank, until the group has used one."
         return Reason("duplicate-gpu", why, None, "Pass device_id= to init_process_group, or device_ids= to barrier.")
     if index == 0 and facts.current == 0 and (bare or "object" in call):
-        why = f"{call} stages objects on" if "object" in call else f"`{syntax.text(choice) if choice else ''}` means"
+        why = f"`{syntax.text(bare)}` means" if bare else f"{call} stages objects on"
         why += " the current GPU, which is cuda:0 until set_device is called."
-        named_once = bare and choice is not None and _defines_device(choice)
-        cause = syntax.where(choice) if choice is not None and named_once else init or made
+        cause = syntax.where(bare) if bare and _defines_device(bare) else init or made
         return Reason("missing-set-device", why, cause, SET_DEVICE, (init, made))
-    if bare and choice is not None and index != facts.current:
-        why = f"`{syntax.text(choice)}` ran before set_device, when the current GPU was still cuda:0."
+    if bare and index != facts.current:
+        why = f"`{syntax.text(bare)}` ran before set_device, when the current GPU was still cuda:0."
         fix = "Call torch.cuda.set_device earlier, before this line, or name the GPU here."
         late = tuple(syntax.where(each, "too late") for each in settings[:1])
-        return Reason("missing-set-device", why, syntax.where(choice), fix, late)
+        return Reason("missing-set-device", why, syntax.where(bare), fix, late)
     return Reason("duplicate-gpu", "", made, OWN_GPU)
-
-
-def chooses_gpu(node: ast.AST) -> bool:
-    """An expression that names a GPU without regard to the rank."""
-    if syntax.called(node) == "cuda" or (
-        syntax.called(node) == "to" and type(syntax.literal(first_argument(node))) is int
-    ):
-        return first_argument(node) is None or syntax.literal(first_argument(node)) is not None
-    if (
-        syntax.called(node) == "device"
-        and syntax.literal(first_argument(node)) == "cuda"
-        and (index := syntax.argument(node, 1))
-    ):
-        return syntax.literal(index) is not None
-    above = syntax.parent(node)
-    numbered = isinstance(above, ast.JoinedStr | ast.BinOp) or (
-        len(getattr(above, "args", ())) > 1 and syntax.called(above or node) == "device"
-    )
-    numbered = numbered or syntax.keyword(above or node, "index") is not None
-    return (
-        not numbered
-        and isinstance(syntax.literal(node), str)
-        and bool(re.fullmatch(r"cuda(:\d+)?", syntax.literal(node)))
-    )
-
-
-def fixed_index(node: ast.AST) -> int | None:
-    last = syntax.literal(node.args[-1]) if isinstance(node, ast.Call) and node.args else syntax.literal(node)
-    if isinstance(last, str):
-        return int(last[5:]) if re.fullmatch(r"cuda:\d+", last) else None
-    return last if isinstance(node, ast.Call) and type(last) is int else None
-
-
-def first_argument(call: ast.AST) -> ast.expr | None:
-    return syntax.argument(call, 0) or syntax.keyword(call, "device")
-
-
-def _defines_device(node: ast.AST) -> bool:
-    """`device = torch.device("cuda")`, as opposed to one of many `.cuda()` calls."""
-    statement = syntax.statement_of(node)
-    moves = any(
-        syntax.called(each) not in ("device", "is_available") for each in syntax.calls_among(syntax.header(statement))
-    )
-    return isinstance(statement, ast.Assign) and not moves
 
 
 def second_communicator(cluster: Cluster, knot: Knot) -> Reason | None:
@@ -120,3 +74,35 @@ def second_communicator(cluster: Cluster, knot: Knot) -> Reason | None:
             related = (*wrong.related, line_of(call.site, f"rank {rank} waits here"))
             return Reason(wrong.kind, f"{message} {wrong.message}".strip(), wrong.cause, wrong.fix, related)
     return None
+
+
+def chooses_gpu(node: ast.AST) -> bool:
+    """Whether an expression names a GPU without regard to the rank."""
+    name, first = syntax.called(node), syntax.literal(first_argument(node))
+    if name == "cuda" or (name == "to" and type(first) is int):
+        return first_argument(node) is None or first is not None
+    if name == "device" and first == "cuda" and (index := syntax.argument(node, 1)):
+        return syntax.literal(index) is not None
+    above = syntax.parent(node) or node
+    has_index = syntax.keyword(above, "index") or (syntax.called(above) == "device" and syntax.argument(above, 1))
+    if has_index or isinstance(above, ast.JoinedStr | ast.BinOp):
+        return False  # "cuda" is only a part of the name
+    return bool(re.fullmatch(r"cuda(:\d+)?", str(syntax.literal(node))))
+
+
+def fixed_index(node: ast.AST) -> int | None:
+    last = syntax.literal(node.args[-1]) if isinstance(node, ast.Call) and node.args else syntax.literal(node)
+    if isinstance(last, str):
+        return int(last[5:]) if re.fullmatch(r"cuda:\d+", last) else None
+    return last if isinstance(node, ast.Call) and type(last) is int else None
+
+
+def first_argument(call: ast.AST) -> ast.expr | None:
+    return syntax.argument(call, 0) or syntax.keyword(call, "device")
+
+
+def _defines_device(node: ast.AST) -> bool:
+    """Whether a node is in a statement like `device = torch.device("cuda")`, which moves nothing itself."""
+    statement = syntax.statement_of(node)
+    calls = map(syntax.called, syntax.calls_among(syntax.header(statement)))
+    return isinstance(statement, ast.Assign) and set(calls) <= {"device", "is_available"}

@@ -14,7 +14,7 @@ from drygpu.protocol.snapshot import Error
 
 
 def chain(record: Record[Failed], run: Sequence[Record[Any]]) -> list[Failure]:
-    """If this error was fatal, the errors that may explain it, the most original first."""
+    """If this error was fatal, the errors that may explain it, beginning with the one that was raised first."""
     if record.event.snapshot is None or not (record.event.ends or _handler_gave_up(record, run)):
         return []
     return _chain(record, [each for each in of(Failed, run) if each.event.snapshot and not each.event.ends], run, None)

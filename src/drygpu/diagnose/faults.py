@@ -1,4 +1,4 @@
-"""A bug in one rule must cost the user neither the other rules nor the knowledge that one of them broke."""
+"""If one rule raises, the others still run, and the report says that the run was not fully checked."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def collected() -> Iterator[list[Finding]]:
 
 @contextlib.contextmanager
 def guard(what: str) -> Iterator[None]:
-    """Outside `collected`, the error is raised."""
+    """Turns an error into a finding of the enclosing `collected`. If there is none, the error is raised."""
     try:
         yield
     except Exception:

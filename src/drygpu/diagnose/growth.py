@@ -11,7 +11,7 @@ from drygpu.diagnose.source.flow import Flow
 
 
 def store_into(flow: Flow, container: Value) -> ast.AST | None:
-    """The container as that line spells it. None if several lines may have stored its tensors.
+    """The container, on the line that stores into it. None if several lines may have stored its tensors.
 
     Where the line's function has returned, the container is known only by its name, so the stored value must also
     lead back to where one of its tensors was made.
@@ -39,7 +39,7 @@ def _last_name(node: ast.AST) -> str:
 
 
 def _stored(node: ast.AST) -> list[ast.expr]:
-    """What the code around a node puts into it."""
+    """The values that a node's own statement puts into it, as `node.append(value)` does."""
     above = syntax.parent(node)
     outer = above and syntax.parent(above)
     if isinstance(above, ast.Attribute) and above.attr in ("append", "extend", "add", "setdefault"):

@@ -8,13 +8,14 @@ import tokenize
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from drygpu.diagnose.source.syntax import covers
 from drygpu.findings import Finding, Location, ShapesOnly
 from drygpu.protocol import records
 from drygpu.protocol.events import Failed
 from drygpu.protocol.records import Record
 from drygpu.protocol.shapes import MadeUpRead, Mirrored
 
-_MOST_NAMED = 5
+_MOST_NAMED = 5  # lines, so that a note stays one short sentence; the JSON report has them all
 
 
 def summary(written: Sequence[Record[Any]], shorten: Callable[[Location], Location]) -> ShapesOnly:
@@ -27,7 +28,7 @@ def summary(written: Sequence[Record[Any]], shorten: Callable[[Location], Locati
 
 
 def joined(parts: Sequence[ShapesOnly]) -> ShapesOnly:
-    """Of several tests or cells."""
+    """One summary for several tests or cells."""
     largest = max(parts, key=lambda part: part.world_size, default=ShapesOnly())
     reads = tuple(dict.fromkeys(place for part in parts for place in part.reads))
     branches = tuple(dict.fromkeys(place for part in parts for place in part.branches))
@@ -62,19 +63,15 @@ def doubts(written: Sequence[Record[Any]]) -> list[Finding]:
 
 
 def _may_object(headline: str, crash: Location, reads: Sequence[tuple[str, int] | None]) -> bool:
-    """It is the program's own check, or an error about a value on the very line that read one."""
+    """Whether the error is the program's own check, or is about a value on a line that read a made-up one."""
     checks = (node for node in _nodes(crash.file) if isinstance(node, ast.Assert | ast.Raise))
     about_value = headline.startswith(("AssertionError", "ValueError", "ZeroDivisionError", "OverflowError"))
-    return any(_spans(node, crash.line) for node in checks) or (about_value and (crash.file, crash.line) in reads)
+    return any(covers(node, crash.line) for node in checks) or (about_value and (crash.file, crash.line) in reads)
 
 
 def _is_condition(file: str, line: int) -> bool:
     branching = (ast.If, ast.IfExp, ast.While, ast.Assert)
-    return any(isinstance(node, branching) and _spans(node.test, line) for node in _nodes(file))
-
-
-def _spans(node: ast.expr | ast.stmt, line: int) -> bool:
-    return node.lineno <= line <= (node.end_lineno or node.lineno)
+    return any(isinstance(node, branching) and covers(node.test, line) for node in _nodes(file))
 
 
 @functools.lru_cache(maxsize=16)

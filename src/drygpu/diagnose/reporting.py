@@ -18,7 +18,7 @@ def line_of(site: CallStack, note: str | None = None) -> Location | None:
 
 
 def others(shown: Iterable[Location | None], *places: Location | None) -> tuple[Location, ...]:
-    """The places that are worth a line of their own."""
+    """The places whose lines are not `shown` already, each line once."""
     seen = {(place.file, place.line) for place in shown if place}
     kept = []
     for place in places:
@@ -50,6 +50,8 @@ def sentence(text: str) -> str:
 
 @dataclass
 class Reason:
+    """What a rule has found out about a hang or a wrong GPU."""
+
     kind: str
     message: str
     cause: Location | None

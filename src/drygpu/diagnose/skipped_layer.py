@@ -1,4 +1,4 @@
-"""The branch because of which a layer got no gradient."""
+"""Finds the branch that kept a layer from running, so that it got no gradient."""
 
 from __future__ import annotations
 
@@ -78,8 +78,6 @@ def _is_a_setting(test: ast.AST) -> bool:
 
 def _branch_around(use: ast.AST) -> ast.expr | None:
     """The test that is nearest before a use, of those that can keep the program from it."""
-    around: list[ast.If | ast.IfExp] = [
-        *tests_before(use),
-        *(above for above in syntax.enclosing(use) if isinstance(above, ast.IfExp)),
-    ]
-    return max((each.test for each in around), key=syntax.start, default=None)
+    tests = [each.test for each in tests_before(use)]
+    tests += [above.test for above in syntax.enclosing(use) if isinstance(above, ast.IfExp)]
+    return max(tests, key=syntax.start, default=None)

@@ -18,7 +18,7 @@ _LOSS_METHODS = ("training_step", "compute_loss")  # where a trainer calls backw
 
 
 def line_of(node: ast.AST) -> Site:
-    return Site(syntax.file_of(node), syntax.start(node)[0])
+    return Site(syntax.file_of(node), syntax.first_line(node))
 
 
 def behind(flow: Flow, line: Site | None) -> list[ast.AST]:

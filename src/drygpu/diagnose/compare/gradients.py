@@ -21,7 +21,7 @@ from drygpu.protocol.training import Happening
 _TOTALS = {"sum", "mean", "norm", "count_nonzero"}
 _STATISTICS = {"std", "var", "std_mean", "var_mean", "median", "cov", "quantile", "corrcoef", "cdist", "pdist"}
 _REDUCTION_SETTINGS = ("set_gradient_divide_factor", "set_reduce_scatter_divide_factor", "register_comm_hook")
-_NOTICEABLE = 0.03  # of the whole gradient
+_NOTICEABLE = 0.03  # of the whole gradient; a smaller part is judged more leniently, as `Pair.gradient_gaps` does
 _OFFSET = re.compile("rank|offset|start")
 _UNKNOWN = "Look for what depends on the number of ranks, or on several samples at once, on the way to the gradients."
 
@@ -144,7 +144,7 @@ def how(evidence: Evidence) -> str:
 
 
 def cause(evidence: Evidence) -> Cause | None:
-    return next(filter(None, (rule(evidence) for rule in (*_RULES, *_READINGS))), None)
+    return next(filter(None, (rule(evidence) for rule in (*_RULES, *_SOURCE_RULES))), None)
 
 
 def is_measured(evidence: Evidence) -> bool:
@@ -374,6 +374,7 @@ def _mean_of_means(evidence: Evidence) -> Cause | None:
     counts = collections.defaultdict(list)
     for clue in evidence.ours.moment.clues("mean loss"):
         counts[clue.line].append(clue.value)
+    # Nearly equal counts cannot explain a difference beyond the allowance. A tenth of it leaves a wide margin.
     unequal = {line: each for line, each in counts.items() if max(each) > min(each) * (1 + evidence.allowed / 10)}
     shown = ", ".join(f"{count:g}" for each in list(unequal.values())[:1] for count in each[:8])
     why = f"This loss is a mean over each part of the batch, and the parts weigh alike though their counts are {shown}."
@@ -441,5 +442,5 @@ _RULES: list[Callable[[Evidence], Cause | None]] = [
     _some_scaled,
     _mean_of_means,
 ]
-# These rest on the source alone, and on nothing that was measured.
-_READINGS: list[Callable[[Evidence], Cause | None]] = [_combined_wrongly, _missing_offset, _couples_samples]
+# These rules only read the source, so they come after those that rest on a measurement.
+_SOURCE_RULES: list[Callable[[Evidence], Cause | None]] = [_combined_wrongly, _missing_offset, _couples_samples]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from drygpu.diagnose import faults
 from drygpu.diagnose.compare import gradients, metrics, numbers, samples, weights
-from drygpu.diagnose.compare.pairs import Field, Pair, Pairing, Quantity
+from drygpu.diagnose.compare.pairs import STORING, Field, Pair, Pairing, Quantity
 from drygpu.diagnose.compare.settings import Settings
 from drygpu.diagnose.compare.tolerance import BLIND, Noise, Tolerance
 from drygpu.diagnose.compare.traces import Trace
@@ -26,7 +26,7 @@ _ROWS_AROUND = 3  # in the table, before and after the step that differs
 
 
 class Verdict(NamedTuple):
-    """`summary` says what agreed, if nothing differed. Another run may settle a doubt: see `Problem`."""
+    """`summary` says what agreed, if nothing differed. For `retry` and `amount`, see `Problem`."""
 
     findings: list[Finding]
     notes: list[str]
@@ -52,8 +52,8 @@ class _Judge:
         self._tolerance, self._settings = Tolerance(noise), Settings(self._flow, self._enlargement)
         self._metrics = metrics.Metrics(self._flow, terms)
         self._notes: list[str] = []
-        self._steps = 0  # that agree
-        self._blind_from: int | None = None
+        self._steps = 0  # how many agree
+        self._blind_from: int | None = None  # the step from which rounding hides any other difference
         self._unlike_at_start: list[str] = []  # tensors that are not trained
         self._split_at_start: list[str] = []  # those of them on which the ranks disagree
         self._previous = CallStack()  # the latest step
@@ -144,15 +144,15 @@ class _Judge:
             return Problem(unlike("the values of the parameters cannot be read.", fix))
         if not any(math.isfinite(numbers.length(*view.values("after").values())) for view in (pair.ours, pair.theirs)):
             return Problem(unlike(f"the weights of both are inf or NaN after step {pair.number}.", "Mend that first."))
-        skips = [
-            {len(each) for each in view.moment.clues_by_rank("skipped").values()} for view in (pair.ours, pair.theirs)
-        ]
+        ours, theirs = (
+            set(map(len, view.moment.clues_by_rank("skipped").values())) for view in (pair.ours, pair.theirs)
+        )
         line = next((each.line for view in (pair.ours, pair.theirs) for each in view.moment.clues("skipped")), None)
-        if len(skips[0]) > 1:
+        if len(ours) > 1:
             how = f"Before step {pair.number} the gradient scaler skips a step on some ranks only."
             fix = "With sharded gradients, use ShardedGradScaler, which lets all ranks decide together."
             return Problem(differs(how, Cause.at([line], "", fix)))
-        if skips[0] != skips[1]:
+        if ours != theirs:
             fix = f"Compare the steps before that with --steps {pair.number - 1}, or use bfloat16."
             return Problem(unlike(f"the gradient scaler skips step {pair.number} in only one of them.", fix, line))
         return None
@@ -179,10 +179,12 @@ class _Judge:
         return names
 
     def _unshared(self, pair: Pair, what: Field) -> list[str]:
-        """Copies on different ranks are computed alike, so rounding does not part them."""
+        """The trained tensors whose copies differ by rank. Copies are computed alike, so only storing may round."""
         spreads = pair.spreads(what)
         epsilons = pair.pairing.epsilons
-        return [name for name, size in spreads.items() if pair.pairing.is_trained(name) and size > 4 * epsilons[name]]
+        return [
+            name for name, size in spreads.items() if pair.pairing.is_trained(name) and size > STORING * epsilons[name]
+        ]
 
     def _doubted(self, pair: Pair, quantity: Quantity, finding: Finding) -> Problem:
         is_doubtful = self._tolerance.is_doubtful(pair.size(quantity), self._tolerance.of(quantity, pair))

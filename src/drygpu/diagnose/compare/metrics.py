@@ -13,7 +13,7 @@ import re
 from collections.abc import Sequence
 
 from drygpu.diagnose.compare import code, numbers, samples
-from drygpu.diagnose.compare.pairs import Pair, View
+from drygpu.diagnose.compare.pairs import FADING, Pair, View
 from drygpu.diagnose.compare.verdict import Cause, Problem, Terms, differs
 from drygpu.diagnose.reporting import others
 from drygpu.diagnose.source import syntax
@@ -71,10 +71,10 @@ class Metrics:
             by_rank, wanted = ours[line], _values(next(iter(theirs[line].values())))
             first = next(iter(by_rank.values()))
             got, tolerance = _values(first), allowed[line]
-            # A number that has fallen near zero keeps the rounding of its larger terms.
+            # A number that has fallen near zero keeps the rounding of its larger terms, as a gradient does.
             peak = self._peaks[line] = max(self._peaks.get(line, 0.0), min(map(abs, wanted)))
             apart = [pair for pair in zip(got, wanted, strict=True) if _gap(*pair) > tolerance]
-            apart = [(one, other) for one, other in apart if not abs(one - other) <= tolerance * peak / 10]
+            apart = [(one, other) for one, other in apart if not abs(one - other) <= tolerance * peak * FADING]
             if not apart:
                 self.agreed.add(line.whole_line)
             elif found := self._explain(pair, line, by_rank, apart, tolerance):
@@ -97,14 +97,16 @@ class Metrics:
             for view in (pair.ours, pair.theirs)
         )
         is_whole = samples.are_alike([each.histogram for each in ours], [each.histogram for each in theirs])
-        counts = [sum({tuple(each.histogram): each.count for each in side}.values()) for side in (ours, theirs)]
+        our_count, their_count = (
+            sum({tuple(each.histogram): each.count for each in side}.values()) for side in (ours, theirs)
+        )
         if (self._terms.cuts_batches and not is_whole) or self._is_of_the_machine(line):
             return None
         evaluation = turn.evaluation if reads[0].follows_evaluation else None
         if evaluation and not evaluation.is_combined and len(pair.theirs.moment.turns) < ranks:
             is_share = not samples.are_alike([evaluation.histogram], [each.histogram for each in theirs])
             if is_share and len(reads) == 1 and not any("gloo" in text for text in self._flow.sources.texts.values()):
-                why = f"It comes from the {evaluation.count} samples of rank {rank} alone, out of {counts[1]}."
+                why = f"It comes from the {evaluation.count} samples of rank {rank} alone, out of {their_count}."
                 return apart[0], Cause.at([line], why, _WHOLE)
         earlier = turn.combined[: turn.combined_before[line]]
         feeding = [each for each in earlier if code.feeds(self._flow, each, self._behind(line))]
@@ -125,8 +127,8 @@ class Metrics:
             why = f"That is {numbers.times(one / other, tolerance)} it."
             fix = "Average a mean over the ranks, and sum a count."
             return apart[0], Cause.at(feeding, why, fix)
-        if ours and theirs and counts[0] != counts[1]:
-            why = f"The ranks evaluate {counts[0]} samples together, and the data set has {counts[1]}."
+        if ours and theirs and our_count != their_count:
+            why = f"The ranks evaluate {our_count} samples together, and the data set has {their_count}."
             fix = "Give each sample to exactly one rank, as `sampler=range(rank, len(dataset), world_size)` does."
             return unscaled[0], Cause.at([ours[0].dealer], why, fix)
         if not is_whole:

@@ -12,7 +12,7 @@ from drygpu.protocol.training import WIDTH, Part, Sketch
 
 ZERO: Sketch = (0.0,) * WIDTH
 Sketches = Mapping[str, Sketch]  # by the tensor's name
-_MOST_NAMED = 3
+_MOST_NAMED = 3  # tensors, so that a message stays one short sentence
 
 
 class Whole:

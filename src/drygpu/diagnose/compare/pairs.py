@@ -20,9 +20,11 @@ Quantity = Literal["edit", "gradient", "update", "state"]
 
 SINGLE = 2.0**-23  # float32's epsilon
 _EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-_ROUNDINGS = 4  # of a stored weight, by which its change may be off
-_FLOOR = 0.01  # a smaller share of the whole gradient is judged as if it had this one
-_FADING = 0.1  # and so is a gradient that has fallen below this share of its peak, for its terms have not
+STORING = 4  # epsilons by which a stored weight may be off, since an optimizer's step rounds it several times
+# A small gradient is a sum of larger terms, and carries their rounding. So it is judged as if it had at least this
+# share of the whole gradient (in half precision three times as much), and this share of its own peak.
+_FLOOR = 0.01
+FADING = 0.1
 _MOSTLY_ROUNDING = 0.05  # a gradient that is off by more has no sign that an adaptive optimizer could rely on
 
 
@@ -203,7 +205,7 @@ class Pair:
         return self.overall("after")
 
     def gradient_gaps(self, ours: Sketches, theirs: Sketches) -> dict[str, float]:
-        least = {name: _FADING * peak for name, peak in self.pairing.peaks.items()}
+        least = {name: FADING * peak for name, peak in self.pairing.peaks.items()}
         return numbers.gaps(ours, theirs, _FLOOR * (1 if self.rounding == SINGLE else 3), least)
 
     def spreads(self, what: Field) -> dict[str, float]:
@@ -250,5 +252,6 @@ class Pair:
         slack = {}
         for name in names:
             rounding = self.pairing.epsilons.get(name, SINGLE) * numbers.length(self.pairing.theirs.latest[name])
-            slack[name] = _ROUNDINGS * rounding + 2 * drifts.get(name, 0.0)
+            # An edit such as weight decay can carry over the distance that the weights had before.
+            slack[name] = STORING * rounding + 2 * drifts.get(name, 0.0)
         return numbers.gaps(ours, theirs, floor, slack=slack)

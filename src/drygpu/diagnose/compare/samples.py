@@ -26,8 +26,8 @@ _MAKE_ALIKE = (
 
 def are_alike(ours: Iterable[Sequence[int]], theirs: Iterable[Sequence[int]]) -> bool:
     """From each rank's histogram. Ranks with equal ones may be one model's shards, which count once."""
-    totals = [_totals([tuple(each) for each in side if each]) for side in (ours, theirs)]
-    return not all(totals) or any(_is_close(one, other) for one in totals[0] for other in totals[1])
+    mine, wanted = (_totals([tuple(each) for each in side if each]) for side in (ours, theirs))
+    return not (mine and wanted) or any(_is_close(one, other) for one in mine for other in wanted)
 
 
 def _totals(histograms: list[tuple[int, ...]]) -> list[list[int]]:
@@ -35,7 +35,11 @@ def _totals(histograms: list[tuple[int, ...]]) -> list[list[int]]:
 
 
 def _is_close(one: Sequence[int], other: Sequence[int]) -> bool:
-    """Padding fills one bin as far as the batch needs it, and rounding moves a few values to the next."""
+    """Whether two histograms are of the same samples.
+
+    The bin that differs most is left out, since padding goes there. Rounding moves a few values to the next bin, so
+    the rest may differ by a quarter of the square root of the count. Other samples differ by more than that by chance.
+    """
     apart = sorted(map(abs, map(operator.sub, one, other)))
     return sum(apart[:-1]) <= math.sqrt(sum(other)) / 4
 
@@ -86,14 +90,14 @@ def _cause(pair: Pair, flow: Flow, dealer: Site | None, entrance: Site | None) -
     shares = [
         each
         for each in code.behind(flow, entrance)
-        if "rank" in syntax.word(each).lower() and not _places(syntax.text(syntax.statement_of(each), 400))
+        if "rank" in syntax.word(each).lower() and not _chooses_a_device(syntax.text(syntax.statement_of(each), 400))
     ]
     uses = [each for each in shares if not syntax.called(each)]
     related = (entrance.location("the model gets them here"),) if entrance else ()
     return Cause.among([dealer] if dealer else uses[:1], "", _SHARD_ONCE) or Cause("", None, _SHARD_ONCE, related)
 
 
-def _places(statement: str) -> bool:
+def _chooses_a_device(statement: str) -> bool:
     return statement.startswith(("device", "model")) or "DDP" in statement
 
 

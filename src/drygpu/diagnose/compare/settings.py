@@ -13,8 +13,8 @@ from drygpu.diagnose.source.flow import Flow, overwritten
 from drygpu.findings import Finding
 from drygpu.protocol.site import Site
 
-_EQUAL = 1e-5
-_RUN_OUT = 1e-3  # of the highest rate
+_EQUAL = 1e-5  # settings are computed in float32 at worst, so a smaller relative difference is rounding
+_RUN_OUT = 1e-3  # of the highest rate; below this a schedule has in effect reached zero
 _ONE_METRIC = "All-reduce the metric first, so that every rank decides on that of the whole data set."
 _SAME_SCHEDULE = "Step the scheduler equally often on every rank, and size it in the steps that it really makes."
 

@@ -18,13 +18,13 @@ from drygpu.protocol.site import Site
 
 BLIND = 0.4  # with a larger allowance, even a gradient of half the size would pass
 _LEAST = 1e-4  # healthy float32 runs agree a hundred times better
-_ROUNDINGS = 10  # in half precision
-_GROWTH = 4  # of a difference from one step to the next
-_MOST_GROWTH = 0.15
-_FROM_WEIGHTS = 30  # how much more than the weights their gradients may differ
-_ADAPTIVE = 0.02  # of an update
-_DOUBTFUL = 1000  # times the allowance. One ReLU that rounding has flipped can do as much in a small model
-_AHEAD = 2  # steps by which the nudged run may be late
+_ROUNDINGS = 10  # epsilons of the dtype, since every layer rounds; only in half precision does this exceed `_LEAST`
+_GROWTH = 4  # training amplifies a difference, so each step may multiply the largest one so far by this
+_MOST_GROWTH = 0.15  # but add no more than this, or one step could take the allowance from small to `BLIND`
+_FROM_WEIGHTS = 30  # a gradient is more sensitive than the weights that it is taken at, so it may differ more
+_ADAPTIVE = 0.02  # of an update: Adam and its like turn the rounding of a tiny gradient into a full step
+_DOUBTFUL = 1000  # times the allowance; in a small model, one ReLU that rounding has flipped can do that much
+_AHEAD = 2  # steps to look ahead, since the nudged run may begin to drift a little later than ours
 
 
 class Noise:
@@ -93,12 +93,16 @@ class Tolerance:
         return max(self.of("gradient", pair), _GROWTH * self.noise.metrics[line] if self.noise else 0.0)
 
     def is_doubtful(self, size: float, allowed: float) -> bool:
-        """Whether a difference that nothing explains is small enough to be worth measuring the noise."""
+        """Whether a difference that nothing explains is small enough to be worth measuring the noise.
+
+        Even a gradient with every sign flipped differs by only twice its length, so rounding never makes more.
+        """
         return size < min(_DOUBTFUL * allowed, 2.0)
 
     @property
     def has_crept(self) -> bool:
         """Whether the runs have parted step by step. Rounding can do that, but so can a bug that sets in slowly."""
+        # In float32 that is far above where the allowance began. In half precision it is one step short of `BLIND`.
         return self.noise is None and self.worst["gradient"] > (
             100 * _LEAST if self.base == _LEAST else BLIND - _MOST_GROWTH
         )

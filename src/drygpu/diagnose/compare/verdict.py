@@ -45,7 +45,10 @@ class Cause(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """`finding` stands unless the `retry` is made, which `amount` may specify."""
+    """`finding` is reported unless `retry` asks for another run.
+
+    `amount` is the dtype's rounding for "nudged", and the factor of the batch for "in turn" and "joined".
+    """
 
     finding: Finding
     retry: Retry | None = None

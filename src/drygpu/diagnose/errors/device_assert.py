@@ -88,7 +88,7 @@ def _out_of_range(failure: Failure, operator: Operator, overrun: _Overrun, call:
         return failure.finding(
             _KIND, f"{message} The values count from 1.", syntax.where(shift), "Number them from 0.", related
         )
-    marker = next((node for node in nodes if syntax.literal(node) == value and _is_filler(node)), None)
+    marker = next((node for node in nodes if syntax.literal(node) == value and _is_stored_number(node)), None)
     if marker is not None and (value < 0 or value != size or loss):
         fix = "Replace or mask this marker before the lookup."
         if loss:
@@ -129,7 +129,7 @@ def _counts_from_one(node: ast.AST) -> bool:
     return syntax.called(node) in ("range", "arange", "randint", "integers") and syntax.literal(first) == 1
 
 
-def _is_filler(node: ast.AST) -> bool:
+def _is_stored_number(node: ast.AST) -> bool:
     """A number that is stored, as opposed to a dimension, a size or a position."""
     above = syntax.parent(node)
     if isinstance(above, ast.keyword):
@@ -144,7 +144,11 @@ def _is_filler(node: ast.AST) -> bool:
 def _first_use(flow: Flow, marker: ast.AST, nodes: list[ast.AST]) -> ast.AST:
     """For `VOID = 255`, the line that writes VOID into the data."""
     return next(
-        (node for node in nodes if isinstance(node, ast.Name) and marker in flow.inputs(node) and _is_filler(node)),
+        (
+            node
+            for node in nodes
+            if isinstance(node, ast.Name) and marker in flow.inputs(node) and _is_stored_number(node)
+        ),
         marker,
     )
 
@@ -155,9 +159,8 @@ def _sizing(failure: Failure, table: Value | None) -> Location | None:
         return None
     if (weight := family.as_weight(failure, table)) and (link := family.registrar(weight)):
         module = family.original(link.module, failure)
-        return (
-            located(module.made) if module.made and not module.users else family.assignment(module, link.name, failure)
-        )
+        is_of_a_library = module.made and not module.users
+        return located(module.made) if is_of_a_library else family.assignment(module, link.name, failure)
     if not table.grad_fn and not (failure.operator and "loss" in failure.operator.name):
         return located(table.origin)
     classes = table.shape[min(1, len(table.shape) - 1)] if table.shape else None

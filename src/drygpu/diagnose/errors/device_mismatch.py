@@ -1,4 +1,4 @@
-"""Two tensors met on different devices. Each gets an account of why it is where it is, and the worst one is blamed."""
+"""Two tensors met on different devices. Each is traced back, and the one with the gravest reason is blamed."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ _WORDS = re.compile(
 _MAX_CANDIDATES = 6  # for each device; the rest of a long list of operands is of the same origin
 # Adjustments to a verdict's weight. The last three only break ties, so together they stay below one step of weight.
 _AT_HOME_ON_CPU = -1.5  # when the model is on the CPU too, its own verdict must beat that of its inputs
-_NOT_FLOATING = 0.4  # an index, a mask or a label follows the data
-_NO_GRAPH = 0.2  # a constant follows an activation
+_NOT_FLOATING = 0.4  # an index, a mask or a label should move to the data, and not the data to it
+_NO_GRAPH = 0.2  # a constant should move to an activation, and not the other way
 _EACH_LATER_GPU = -0.001  # in a pipeline, what is left behind is on the earlier GPU
 
 

@@ -18,7 +18,7 @@ _OWN_FAULTS |= {"unregistered-module", "unregistered-tensor"}
 
 
 def looking_inside(rule: Rule) -> Rule:
-    """The rule, asked a second time with the code of the packages on the way taken for the user's."""
+    """Runs a rule twice. The second time, the packages that were involved count as the user's own code."""
 
     def explain(failure: Failure) -> Finding | None:
         found = rule(failure)
@@ -48,7 +48,7 @@ def _package_files(failure: Failure) -> set[str]:
 def _widened(failure: Failure, files: set[str]) -> Failure:
     snapshot, error = failure.snapshot, failure.snapshot.errors[failure.index]
     frames = [frame._replace(user=frame.user or frame.site.file in files) for frame in error.frames]
-    # Whatever a running package allocates is put down to the user's line that called it, which says nothing.
+    # Whatever a running package allocates has the user's calling line as its origin, which would mislead.
     calling = {
         frame.site for place, frame in enumerate(error.frames) if any(each.package for each in error.frames[place:])
     }

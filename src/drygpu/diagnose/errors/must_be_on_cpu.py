@@ -88,7 +88,10 @@ def _numpy(failure: Failure) -> Finding:
 
 
 def _handed_over(flow: Flow, nodes: list[ast.AST], depth: int = 8) -> tuple[Location | None, bool]:
-    """The line that put GPU results into a list (True), or returned them from a helper (False), as they were."""
+    """The line that put GPU results into a list (True), or returned them from a helper (False), still on the GPU.
+
+    `depth` ends the search at a variable that is computed from itself.
+    """
     for node in nodes if depth else ():
         earlier: list[ast.AST] = []
         if isinstance(node, ast.Name | ast.Attribute):

@@ -25,6 +25,7 @@ _STRIDING = set(
 _CUTTING = {"narrow", "select", "chunk", "split", "tensor_split", "unbind", "hsplit"}
 _RESHAPING = _CUTTING | {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _ALIASES = {"int16": ("short", "ShortTensor")}
+_MAX_NODES = 400  # bounds the time spent, since `_reshaped` starts a walk from each
 _WIDER = {"int16": "int32", "uint16": "int32"}
 # For the rules whose cause is the failing call itself.
 _FIXES = {
@@ -169,17 +170,15 @@ def _called(failure: Failure, record: NcclRefusal) -> str:
 def _upstream(failure: Failure, *, every: bool = False) -> list[ast.AST]:
     """What the failing call's tensors, or `every` argument of it, are computed from."""
     node = failure.sources.at(failure.crash_site)
-    calls = [
-        each for each in (syntax.header(node) if isinstance(node, ast.stmt) else [node]) if isinstance(each, ast.Call)
-    ]
+    calls = syntax.calls_among(syntax.header(node) if isinstance(node, ast.stmt) else filter(None, [node]))
     if not calls:
         return []
     given = syntax.arguments(calls[0]) if every else tensor_arguments(calls[0])
-    # An input says more than the buffers that were made like it, and comes after them.
+    # The input is the last argument. It is searched first, because the buffers before it only take after it.
     upstream = Flow(failure.sources).upstream(
         *reversed(given), through=lambda each: syntax.called(each) != "contiguous"
     )
-    return list(itertools.islice(upstream, 400))
+    return list(itertools.islice(upstream, _MAX_NODES))
 
 
 def _typed(failure: Failure, dtype: str) -> Location | None:
@@ -214,12 +213,9 @@ def _strided(failure: Failure, record: NcclRefusal) -> Location | None:
         return None
     tuples = (target for target in unpacked.targets if isinstance(target, ast.Tuple))
     names = {name.id for target in tuples for name in target.elts if isinstance(name, ast.Name)}
-    kept = (
-        node for node in nodes if getattr(node, "id", None) in names and syntax.file_of(node) == syntax.file_of(origin)
-    )
-    return next(
-        (syntax.where(node) for node in kept if getattr(syntax.statement_of(node), "value", None) is node), None
-    )
+    uses = (node for node in nodes if getattr(node, "id", None) in names)
+    kept = (node for node in uses if getattr(syntax.statement_of(node), "value", None) is node)
+    return next((syntax.where(node) for node in kept if syntax.file_of(node) == syntax.file_of(origin)), None)
 
 
 def _makes_strides(node: ast.AST) -> bool:
@@ -237,8 +233,8 @@ def _is_consumed(view: ast.AST, origin: ast.AST | None) -> bool:
     dense = syntax.called(origin) in ("eigh", "eig", "svd", "qr", "inv", "inverse", "cholesky", "solve", "matmul", "mm")
     dense = dense or isinstance(getattr(origin, "op", None), ast.MatMult)
     product = isinstance(getattr(syntax.parent(view), "op", None), ast.MatMult)
-    comes_first = (
-        syntax.file_of(view) == syntax.file_of(origin) and syntax.where(view).line <= syntax.where(origin).line
+    comes_first = syntax.file_of(view) == syntax.file_of(origin) and syntax.first_line(view) <= syntax.first_line(
+        origin
     )
     return product or (dense and comes_first and origin not in ast.walk(view))
 

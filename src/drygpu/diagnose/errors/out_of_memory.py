@@ -45,7 +45,7 @@ def _by_line(rows: list[Held]) -> list[Held]:
 
 
 def _reason(flow: Flow, rows: list[Held], held: float, asked: float) -> tuple[Location | None, str, str]:
-    if kept := _hoard(flow, held):
+    if kept := _growing_container(flow, held):
         return kept
     if asked > held:
         fix = "Compute this step in chunks, or on smaller inputs."
@@ -62,7 +62,7 @@ def _reason(flow: Flow, rows: list[Held], held: float, asked: float) -> tuple[Lo
     return located(top.site), f"What this line allocated holds {top.bytes / held:.0%} of it.", fix
 
 
-def _hoard(flow: Flow, held: float) -> tuple[Location, str, str] | None:
+def _growing_container(flow: Flow, held: float) -> tuple[Location, str, str] | None:
     """A container that grows by a graph or a GPU tensor at every step."""
     notable = held * _NOTABLE_CONTAINER
     grown = [value for value in flow.failure.objects if value.graphs > _FEW_GRAPHS or value.gpu_bytes > notable]

@@ -80,7 +80,7 @@ def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
 
 
 def _later_read(sources: Sources, write: ast.AST, record: Record[seen.ReplicaWrite]) -> ast.AST | None:
-    """A read that expects the write to outlive the call. Scratch values and caches have none, and lose nothing."""
+    """A read that expects the write to outlive the call. A scratch value or a cache has no such read."""
     name, owner = record.event.attribute, syntax.class_of(write)
     if isinstance(write, ast.AugAssign) and not _is_set_before(write, name):
         return write
@@ -105,7 +105,7 @@ def _later_read(sources: Sources, write: ast.AST, record: Record[seen.ReplicaWri
 
 
 def _tests_a_flag(read: ast.AST, write: ast.AST, name: str) -> bool:
-    """`if not self.ready: self.start()`, where `start` is the only method that sets the flag after `__init__`."""
+    """Whether it is like `if not self.ready: self.start()`, and only `start` sets the flag after `__init__`."""
     stores = _stores(ast.walk(syntax.class_of(write) or write), name)
     later = [node for node in stores if syntax.function_name(node) != "__init__"]
     guard = syntax.statement_of(read)
@@ -115,7 +115,7 @@ def _tests_a_flag(read: ast.AST, write: ast.AST, name: str) -> bool:
 
 
 def _is_of_a_model(read: ast.Attribute) -> bool:
-    """`args.scale`, `output.loss` and `x.device` share a name with the attribute by chance."""
+    """False for reads such as `args.scale` or `x.device`, which share the attribute's name by chance."""
     holder = syntax.text(read.value, 200)
     return "module" in holder or not (read.attr in _EVERYWHERE or _NOT_A_MODEL.search(holder))
 

@@ -23,7 +23,7 @@ def explain(failure: Failure) -> Finding | None:
         return None
     layers = [value for value in failure.objects if value.is_a("RNNBase")]
     resting = [layer for layer in layers if layer.scalar("training") is False]
-    # Of several RNNs in eval mode, those that the loss was computed with. A model that is gone has left only its line.
+    # Prefer the RNNs that the loss was computed with. If the model has been freed, the recorded lines must do.
     flow = Flow(failure)
     called = (flow.value(node.func) for node in flow.upstream(flow.crash) if isinstance(node, ast.Call))
     resting = [layer for model in called if model for layer in model.modules() if layer in resting] or resting

@@ -5,15 +5,11 @@ from __future__ import annotations
 import ast
 
 from drygpu.diagnose.cluster import Call, Cluster, Knot
-from drygpu.diagnose.hangs import (
-    collective_order,
-    pairing,
-    scene,
-)
+from drygpu.diagnose.hangs import collective_order, pairing, scene
 from drygpu.diagnose.hangs.rank_dependence import agreements
 from drygpu.diagnose.reporting import Reason, line_of, located, sentence
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.between import fork
+from drygpu.diagnose.source.between import shared_depth
 from drygpu.diagnose.source.flow import Flow
 from drygpu.diagnose.source.syntax import called, enclosing, text, where
 from drygpu.findings import Location
@@ -23,13 +19,13 @@ _KIND = "collective-mismatch"
 
 def explain(cluster: Cluster, knot: Knot) -> Reason | None:
     """The ranks mean the same call, and differ in what they pass."""
-    usual, odd = scene.camps(knot)
+    usual, odd = scene.disagreeing(knot)
     mine, theirs = usual.part.signature, odd.part.signature
     if not knot.mismatched or mine.operation != theirs.operation or "barrier" in (usual.part.call, odd.part.call):
         return None
     meant_to_meet = usual.site.lines == odd.site.lines or usual.peer is not None
     meant_to_meet = meant_to_meet or (pairing.is_deliberate(cluster, usual, odd) and _alike(cluster, usual, odd))
-    if not meant_to_meet or any(pairing.slips(cluster)):
+    if not meant_to_meet or any(pairing.earlier_divergences(cluster)):
         return None
     if found := collective_order.keyed_loop(cluster, usual, odd):
         loop, name = found
@@ -41,10 +37,13 @@ def explain(cluster: Cluster, knot: Knot) -> Reason | None:
 
 
 def _alike(cluster: Cluster, one: Call, other: Call) -> bool:
-    """Two arms of a branch hold one collective if they call the same function, and not the same two in turn."""
+    """Whether calls in two arms of a branch are meant as one collective.
+
+    They must call the same function. If the other rank's statement is in both arms, the order differs instead.
+    """
     if (one.name, one.site.via) != (other.name, other.site.via):
         return False
-    depth = fork(one.site, other.site)
+    depth = shared_depth(one.site, other.site)
     frames = [call.site.frames[depth] for call in (one, other) if depth < len(call.site.frames)]
     statements = [cluster.sources.statement(frame) for frame in frames]
     if len(statements) < 2 or statements[0] is None or statements[1] is None:

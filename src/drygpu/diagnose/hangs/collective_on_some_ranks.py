@@ -6,15 +6,11 @@ import ast
 import itertools
 
 from drygpu.diagnose.cluster import Call, Cluster, Knot
-from drygpu.diagnose.hangs import (
-    collective_order,
-    pairing,
-    scene,
-)
+from drygpu.diagnose.hangs import collective_order, pairing, scene
 from drygpu.diagnose.hangs.collective_order import SAME_CALLS
 from drygpu.diagnose.hangs.divergence import SOME_RANKS, choose, divergences
 from drygpu.diagnose.reporting import Reason, line_of
-from drygpu.diagnose.source.between import fork
+from drygpu.diagnose.source.between import shared_depth
 from drygpu.diagnose.source.syntax import called, enclosing, header
 
 
@@ -22,13 +18,13 @@ def explain(cluster: Cluster, knot: Knot) -> Reason | None:
     call = knot.calls[0]
     one, other = cluster.ranks[call.rank], cluster.ranks[scene.absentee(cluster, knot)]
     if knot.mismatched:
-        call, theirs = scene.camps(knot)
+        call, theirs = scene.disagreeing(knot)
         one, other = cluster.ranks[call.rank], cluster.ranks[theirs.rank]
     at = one.position if one.call and one.call.part is call.part else call.site
     found = divergences(cluster, one, at, other, other.position)
     message = scene.describe(cluster, knot)
     related = [line_of(other.position, f"rank {other.rank} {'is' if other.call else 'left'} here")]
-    for earlier, *calls in itertools.islice(pairing.slips(cluster), 1):
+    for earlier, *calls in itertools.islice(pairing.earlier_divergences(cluster), 1):
         if not found or earlier.score >= found[0].score or earlier.is_strong:
             found = [earlier, *found]
             related += [line_of(each.site, f"earlier, rank {each.rank} paired up from here") for each in calls]
@@ -48,7 +44,9 @@ def explain(cluster: Cluster, knot: Knot) -> Reason | None:
 def _makes_it_later(cluster: Cluster, call: Call, rank: int) -> bool:
     """Whether the other rank's arm of the branch holds the same call, further down."""
     theirs = cluster.ranks[rank].call
-    if theirs is None or (depth := fork(call.site, theirs.site)) >= min(len(call.site.frames), len(theirs.site.frames)):
+    if theirs is None or (depth := shared_depth(call.site, theirs.site)) >= min(
+        len(call.site.frames), len(theirs.site.frames)
+    ):
         return False
     mine, statement = (cluster.sources.statement(each.site.frames[depth]) for each in (call, theirs))
     block = next(enclosing(statement), None) if statement else None
@@ -59,14 +57,14 @@ def _makes_it_later(cluster: Cluster, call: Call, rank: int) -> bool:
 
 
 def _unexplained(cluster: Cluster, call: Call, rank: int, message: str) -> Reason | None:
-    """No construct stands out. It is still a fact if the other rank has never come this way."""
+    """For when no branch or loop explains the hang. If the other rank has never made the call, that is the cause."""
     theirs = cluster.ranks[rank]
     if call.site.lines == theirs.position.lines and theirs.call and theirs.call.part.channel != call.part.channel:
         message += " They make the same call on different groups."
         return Reason("collective-mismatch", message, line_of(call.site), "Pass the same group on each of its members.")
     if call.site.lines in theirs.visited:
         return None
-    depth = min(fork(call.site, theirs.position), len(call.site.frames) - 1) if theirs.position.frames else None
+    depth = min(shared_depth(call.site, theirs.position), len(call.site.frames) - 1) if theirs.position.frames else None
     frames = call.site.frames if depth is None else call.site.frames[: depth + 1]
     cause = line_of(call.site._replace(frames=frames), f"rank {rank} never comes here")
     return Reason(SOME_RANKS, message, cause, "Make this call on every rank of the group.")

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Call, Cluster
 from drygpu.diagnose.hangs.divergence import choose, divergences
-from drygpu.diagnose.hangs.pairing import is_deliberate, is_filler, pairs, strays
+from drygpu.diagnose.hangs.pairing import is_deliberate, is_filler, pairs, unintended
 from drygpu.diagnose.reporting import line_of, warning
-from drygpu.diagnose.source.between import fork
+from drygpu.diagnose.source.between import shared_depth
 from drygpu.diagnose.source.flow import Flow, tensor_arguments
 from drygpu.diagnose.source.syntax import called, calls_among, enclosing, header, text, where
 from drygpu.findings import Finding, Location
@@ -27,7 +27,7 @@ Iteration = ast.For | ast.comprehension
 
 
 def warnings(cluster: Cluster) -> Iterator[Finding]:
-    """One at most: after the first slip, every later pairing is off as well."""
+    """One at most: after the first wrong pairing, every later pairing is off as well."""
     yield from itertools.islice(itertools.chain(_swapped(cluster), _by_key(cluster), _accidental(cluster)), 1)
 
 
@@ -69,7 +69,7 @@ def _swapped(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _take_turns(cluster: Cluster, first: tuple[Call, Call], second: tuple[Call, Call]) -> bool:
-    """Ranks that take turns as the root, or as the owner of something, swap sides without swapping calls."""
+    """Ranks that take turns as the root, or as the owner of something, swap arms of a branch in the right order."""
     mirrored = [call.site.lines for call in first] == [call.site.lines for call in reversed(second)]
     return first[0].part.signature.root != second[0].part.signature.root or (
         mirrored and is_deliberate(cluster, *first)
@@ -94,7 +94,7 @@ def _by_key(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _accidental(cluster: Cluster) -> Iterator[Finding]:
-    for one, other in strays(cluster):
+    for one, other in unintended(cluster):
         barriers = one.part.call == other.part.call == "barrier"  # nothing is exchanged, so nothing is corrupted
         same_work = bool(one.site.via) and one.site.via == other.site.via
         leads = one.part.signature.root in (one.rank, other.rank)  # a root often has code of its own
@@ -104,7 +104,7 @@ def _accidental(cluster: Cluster) -> Iterator[Finding]:
 
 def _finding(cluster: Cluster, one: Call, other: Call, lead: str) -> Finding:
     found = divergences(cluster, cluster.ranks[one.rank], one.site, cluster.ranks[other.rank], other.site)
-    depth = fork(one.site, other.site)
+    depth = shared_depth(one.site, other.site)
     mine, theirs = (_at(call, depth, f"rank {call.rank} is here") for call in (one, other))
     best, rivals = choose(found) if found else (None, [])
     cause = best.place if best else None if found else mine
@@ -119,8 +119,8 @@ def _at(call: Call, depth: int, note: str) -> Location | None:
 
 
 def _meaning(cluster: Cluster, call: Call, other: Call) -> str | None:
-    """The source of a call, at the frame where its stack leaves the other's."""
-    frames = call.site.frames[fork(call.site, other.site) :]
+    """The source text of a call, in the outermost frame at which its stack differs from the other's."""
+    frames = call.site.frames[shared_depth(call.site, other.site) :]
     return next(map(ast.unparse, calls_among(cluster.sources.on_line(frames[0]))), None) if frames else None
 
 

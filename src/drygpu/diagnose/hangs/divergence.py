@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from drygpu.diagnose.cluster import Cluster, Standing
 from drygpu.diagnose.hangs.rank_dependence import dependence, evaluate, is_rank, rank_use
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.between import fork
+from drygpu.diagnose.source.between import shared_depth
 from drygpu.diagnose.source.branches import arm, guards
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Location
@@ -26,10 +26,10 @@ _RANK = 90  # a test of the rank guards a call that the other rank has never mad
 _DATA = 70  # a test of a value that each rank computes for itself
 _SWALLOWED = 65  # a handler that skips the call; errors are rarer than differing values
 _RANK_IN_LENGTH = 60  # the rank goes into a loop's length, which may still come out equal
-_POSSIBLE = 55  # a test of the rank, which has let the other rank through before
+_POSSIBLE = 55  # a test of the rank, which the other rank has passed before
 _DATA_IN_LENGTH = 30  # nearly every loop runs over data, so this wins only when nothing else is there
 _UNLIKELY = 20  # a test of a value that a collective has made equal
-_SHARED = 15  # taken off for a construct that both ranks are still inside
+_SHARED = 15  # taken off for a branch or loop that both ranks are still inside, which has not separated them yet
 _CLEAR_LEAD = 10  # of two guesses that are closer than this, neither is named
 
 _EVERY_RANK = "Make the call on every rank of the group, and keep only what follows from it under the condition."
@@ -92,7 +92,7 @@ class _Side:
     def __init__(self, cluster: Cluster, one: Standing, at: CallStack, other: Standing, other_at: CallStack) -> None:
         self._sources, self._flow = cluster.sources, Flow(cluster.sources)
         self._one, self._at, self._other, self._other_at = one, at, other, other_at
-        self._fork = fork(at, other_at)
+        self._shared_depth = shared_depth(at, other_at)
 
     def candidates(self) -> Iterator[Divergence]:
         decorators: list[ast.expr] = []  # those of the function that this frame has called
@@ -106,18 +106,18 @@ class _Side:
                 via = Location(each.place.file, each.place.line, "the decorator's test")
                 yield replace(each, place=syntax.where(wrapping), via=via, fix=_UNDECORATE) if wrapping else each
             decorators = getattr(syntax.scope_of(statement), "decorator_list", [])
-            for decorator in decorators if depth >= self._fork else ():
+            for decorator in decorators if depth >= self._shared_depth else ():
                 if _runs_on_one_rank(decorator):
                     why = f"`@{syntax.text(decorator)}` runs this function on one rank only"
                     yield Divergence(_RANK, SOME_RANKS, syntax.where(decorator), why, _UNDECORATE)
 
     def _in_frame(self, depth: int, frame: Caller, statement: ast.AST) -> Iterator[Divergence]:
-        theirs = self._other_at.frames[depth] if depth <= self._fork and depth < len(self._other_at.frames) else None
+        theirs = next(iter(self._other_at.frames[depth : self._shared_depth + 1]), None)
         their_line = theirs.line if theirs and _same_function(theirs, frame) else None
         path = self._at.lines[: depth + 1]
         been_here = any(lines[: depth + 1] == path for lines in self._other.visited)
         repeats = self._repeats(depth)
-        if depth >= self._fork:
+        if depth >= self._shared_depth:
             for node in syntax.header(statement):
                 if isinstance(node, ast.IfExp | ast.BoolOp):
                     test = node.test if isinstance(node, ast.IfExp) else node.values[0]
@@ -126,9 +126,8 @@ class _Side:
             shared = their_line is not None and arm(node, their_line) == arm(node, frame.line)
             penalty = _SHARED * shared
             if isinstance(node, syntax.Loop):
-                unreached = (
-                    not been_here or (their_line or frame.line) < syntax.start(node)[0]
-                )  # rather than left behind
+                # A loop that the other rank has yet to reach loses a tie against one that it has left.
+                unreached = not been_here or (their_line or frame.line) < syntax.first_line(node)
                 yield self._loop(node, frame, penalty + unreached)
             elif shared and not repeats:
                 continue
@@ -136,7 +135,7 @@ class _Side:
                 yield self._branch(node, _subject(node), frame, been_here, penalty)
             elif handler := _swallower(node, frame.line):
                 yield _swallowed(handler, SOME_RANKS, penalty)
-        for guard, jump in guards(statement) if depth >= self._fork or repeats else ():
+        for guard, jump in guards(statement) if depth >= self._shared_depth or repeats else ():
             if isinstance(guard, ast.If):
                 yield self._branch(guard, guard.test, frame, been_here, 0, jump)
             else:
@@ -163,7 +162,7 @@ class _Side:
         why += f" ({differing})" if differing and sort != "rank" else ""
         if jump is not None:
             verb = syntax.text(jump).split("(")[0].split()[0]
-            why += f", and it decides on the `{verb}` on line {syntax.where(jump).line}"
+            why += f", and it decides on the `{verb}` on line {syntax.first_line(jump)}"
         kind = UNEVEN if been_here and jump is not None and syntax.loop_of(jump) else SOME_RANKS
         fix = _EVERY_RANK if sort == "rank" else _AGREE
         return Divergence(score - penalty, kind, syntax.where(node), why, fix, None, measured, node)
@@ -190,8 +189,8 @@ class _Side:
         return Divergence(score - penalty, UNEVEN, place, why, _EVEN, syntax.where(loop, "the loop"), bool(counts))
 
     def _batches(self, file: str, loop: ast.For | ast.AsyncFor) -> tuple[str | None, bool]:
-        """How a DataLoader's length differed, and whether one was seen at all."""
-        lines = {syntax.start(node)[0] for node in self._flow.upstream(loop.iter, through=_wraps_loader)}
+        """Words on how the loop's DataLoader differed in length, if it did, and whether the loop has a DataLoader."""
+        lines = {syntax.first_line(node) for node in self._flow.upstream(loop.iter, through=_wraps_loader)}
         mine, theirs = self._one, self._other
         for place in (Site(file, line) for line in sorted(lines, key=lambda line: line != loop.lineno)):
             reached, ended = mine.noted(LoaderReached).get(place), theirs.noted(LoaderEnded).get(place)
@@ -215,7 +214,7 @@ class _Side:
         return None
 
     def _their_values(self, frame: Caller, *, remembered: bool) -> dict[str, str]:
-        """`remembered`: from an earlier call of the function, if the other rank is no longer in it."""
+        """The other rank's variables in that function. With `remembered`, those of an earlier call will do."""
         sites = (self._other_at, self._other.site, *(self._other.visited.values() if remembered else ()))
         alike = (each for site in sites for each in site.frames if _same_function(each, frame) and each.values)
         return next((each.values for each in alike), {})

@@ -18,7 +18,7 @@ _FIX = "Mend this error. To keep the next one from hanging the job, call no othe
 
 
 def put_first(cluster: Cluster, hang: Finding) -> Finding:
-    """The error as the finding, with the hang that it led to. An error that all ranks share did not part them."""
+    """Makes the error the finding, unless all ranks have the same one: then it is not why they wait."""
     waiting = [rank for rank in cluster.ranks.values() if rank.call and rank.call.handling]
     handled = [(rank, note) for rank in waiting if (note := rank.noted(Handling).get(None))]
     if not handled:

@@ -27,6 +27,28 @@ class _Mismatch:
     call: Location | None
 
 
+def warnings(cluster: Cluster) -> Iterator[Finding]:
+    """A skipped last call is harmless until someone makes another group. Two groups under one name are not."""
+    mismatch = _first_mismatch(cluster)
+    if mismatch and all(mismatch.counter in cluster.ranks[rank].noted(NewGroup) for rank in mismatch.ranks):
+        message = f"{mismatch.message} NCCL's ids for the two groups overwrite each other, so this may hang."
+        yield warning(SOME_RANKS, message, mismatch.cause, _FIX, mismatch.ranks, mismatch.call)
+
+
+def explain(cluster: Cluster, knot: Knot) -> Reason | None:
+    mismatch = _first_mismatch(cluster)
+    calls = (*knot.calls, *(cluster.ranks[rank].call for rank in knot.missing))
+    names = [call.part.channel.group for call in calls if call and call.part.channel.purpose == "connect"]
+    if mismatch is None or not any(name.isdecimal() and int(name) >= mismatch.counter for name in names):
+        return None
+    involved = (cluster.ranks[rank].noted(NewGroup) for rank in knot.calls[0].part.channel.members)
+    histories = {(frozenset(made), tuple(call.members for call in made.values())) for made in involved}
+    if len(histories) == 1:
+        return None  # only ranks outside this group differ in their calls
+    message = f"{mismatch.message} {scene.describe(cluster, knot)}"
+    return Reason(SOME_RANKS, message, mismatch.cause, _FIX, (mismatch.call,))
+
+
 def _first_mismatch(cluster: Cluster) -> _Mismatch | None:
     ranks = [rank for rank in cluster.ranks.values() if rank.state not in ("starting", "absent")]
     for counter in sorted({counter for rank in ranks for counter in rank.noted(NewGroup)}):
@@ -34,23 +56,12 @@ def _first_mismatch(cluster: Cluster) -> _Mismatch | None:
         if any(call and call.splits for call in made.values()):
             continue  # split from the default group, which waits for all and takes any members
         # Whoever makes the smallest group is the likeliest to be making it alone.
-        one = min(
-            (rank for rank in ranks if made[rank.rank]), key=lambda rank: len(rank.noted(NewGroup)[counter].members)
-        )
-        members = one.noted(NewGroup)[counter].members
+        groups = {rank: call.members for rank, call in made.items() if call}
+        one = min(groups, key=lambda rank: len(groups[rank]))
         for other in ranks:
-            theirs = made[other.rank]
-            if theirs.members != members if theirs else other.state != "running":
-                return _mismatch(cluster, counter, one, other)
+            if groups[other.rank] != groups[one] if other.rank in groups else other.state != "running":
+                return _mismatch(cluster, counter, cluster.ranks[one], other)
     return None
-
-
-def warnings(cluster: Cluster) -> Iterator[Finding]:
-    """A skipped last call is harmless until someone makes another group. Two groups under one name are not."""
-    mismatch = _first_mismatch(cluster)
-    if mismatch and all(mismatch.counter in cluster.ranks[rank].noted(NewGroup) for rank in mismatch.ranks):
-        message = f"{mismatch.message} NCCL's ids for the two groups overwrite each other, so this may hang."
-        yield warning(SOME_RANKS, message, mismatch.cause, _FIX, mismatch.ranks, mismatch.call)
 
 
 def _mismatch(cluster: Cluster, counter: int, one: Standing, other: Standing) -> _Mismatch:
@@ -68,18 +79,3 @@ def _mismatch(cluster: Cluster, counter: int, one: Standing, other: Standing) ->
     found = divergences(cluster, one, site, other, CallStack() if same_line else their_site)
     found = [each for each in found if not same_line or each.is_strong]
     return _Mismatch(counter, (one.rank, other.rank), message, found[0].place if found else line_of(site), call)
-
-
-def explain(cluster: Cluster, knot: Knot) -> Reason | None:
-    mismatch = _first_mismatch(cluster)
-    calls = (*knot.calls, *(cluster.ranks[rank].call for rank in knot.missing))
-    names = [call.part.channel.group for call in calls if call and call.part.channel.purpose == "connect"]
-    if mismatch is None or not any(name.isdecimal() and int(name) >= mismatch.counter for name in names):
-        return None
-    involved = (cluster.ranks[rank].noted(NewGroup) for rank in knot.calls[0].part.channel.members)
-    histories = {(frozenset(made), tuple(call.members for call in made.values())) for made in involved}
-    if len(histories) == 1:
-        return None  # only ranks outside this group differ in their calls
-    return Reason(
-        SOME_RANKS, f"{mismatch.message} {scene.describe(cluster, knot)}", mismatch.cause, _FIX, (mismatch.call,)
-    )

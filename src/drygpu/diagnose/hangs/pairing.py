@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from drygpu.diagnose.cluster import Call, Cluster
 from drygpu.diagnose.hangs.divergence import Divergence, divergences
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.between import fork
+from drygpu.diagnose.source.between import shared_depth
 from drygpu.diagnose.source.branches import arm, guards
 
 _FILLERS = ("zeros", "ones", "empty", "full", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones")
 
 
-def strays(cluster: Cluster) -> Iterator[tuple[Call, Call]]:
+def unintended(cluster: Cluster) -> Iterator[tuple[Call, Call]]:
     """The pairs from different lines that the program's shape does not explain, oldest first."""
     for one, other in pairs(cluster):
         if one.site.lines != other.site.lines and not is_deliberate(cluster, one, other):
@@ -31,16 +31,12 @@ def is_deliberate(cluster: Cluster, one: Call, other: Call) -> bool:
     """Each rank has an arm of its own for the one collective, or a library such as Join stands in for a rank."""
     if any(call.site.via.startswith(("Join.", "__exit__", "_GeneratorContextManager")) for call in (one, other)):
         return True
-    depth = fork(one.site, other.site)
+    depth = shared_depth(one.site, other.site)
     if depth >= min(len(one.site.frames), len(other.site.frames)):
         return True
     mine, theirs = one.site.frames[depth], other.site.frames[depth]
     statement, their_statement = cluster.sources.statement(mine), cluster.sources.statement(theirs)
-    if (
-        statement is None
-        or their_statement is None
-        or syntax.scope_of(statement) is not syntax.scope_of(their_statement)
-    ):
+    if not statement or not their_statement or syntax.scope_of(statement) is not syntax.scope_of(their_statement):
         return True  # each rank runs a function, or a program, of its own
     for node in syntax.enclosing(statement):
         arms = {arm(node, mine.line), arm(node, theirs.line)}
@@ -51,7 +47,7 @@ def is_deliberate(cluster: Cluster, one: Call, other: Call) -> bool:
 
 def _is_conditional(cluster: Cluster, call: Call, other: Call) -> bool:
     """Whether the other rank has a way past this call: a branch around it, or a jump before it."""
-    depth = fork(call.site, other.site)
+    depth = shared_depth(call.site, other.site)
     their_line = other.site.frames[depth].line
     statements = [cluster.sources.statement(frame) for frame in call.site.frames[depth:]]
     for index, statement in enumerate(statements):
@@ -60,7 +56,7 @@ def _is_conditional(cluster: Cluster, call: Call, other: Call) -> bool:
             if isinstance(node, ast.If | ast.Match) and not around_both:
                 return True
     jumps = guards(statements[0]) if statements[0] else ()  # as in `if rank == 0: ...; return`
-    return any(arm(guard, their_line) == arm(guard, syntax.where(jump).line) for guard, jump in jumps)
+    return any(arm(guard, their_line) == arm(guard, syntax.first_line(jump)) for guard, jump in jumps)
 
 
 def is_filler(cluster: Cluster, call: Call) -> bool:
@@ -94,9 +90,9 @@ def _is_filled_later(made: ast.AST) -> bool:
     return False
 
 
-def slips(cluster: Cluster) -> Iterator[tuple[Divergence, Call, Call]]:
+def earlier_divergences(cluster: Cluster) -> Iterator[tuple[Divergence, Call, Call]]:
     """Earlier calls that paired up from different lines: the ranks may have diverged long before they hung."""
-    for one, other in strays(cluster):
+    for one, other in unintended(cluster):
         found = divergences(cluster, cluster.ranks[one.rank], one.site, cluster.ranks[other.rank], other.site)
         if found and not is_filler(cluster, one) and not is_filler(cluster, other):
             yield found[0], one, other

@@ -17,9 +17,12 @@ Dependence = Literal["rank", "data", "agreed", "none"]
 _MAX_DEPTH = 12  # ends a name that is computed from itself
 
 _GLOBAL_RANK, _OTHER_RANK = re.compile(GLOBAL_RANK_NAMES, re.I), re.compile(OTHER_RANK_NAMES, re.I)
+# Calls whose result depends only on their arguments.
 _TRANSPARENT = {"int", "bool", "str", "float", "len", "min", "max", "abs", "range", "enumerate", "list", "tuple", "set"}
 _TRANSPARENT |= {"divmod", "get", "getenv", "getattr", "sorted", "ceil", "floor", "tqdm", "trange", "round", "index"}
+# Calls whose result is the same on every rank.
 _CONSTANT = {"get_world_size", "is_initialized", "is_available", "device_count", "parse_args", "isinstance", "hasattr"}
+# Calls that are meant to be given the rank.
 _HARMLESS = {"manual_seed", "seed", "default_rng", "Random", "RandomState", "DistributedSampler"}
 _HARMLESS |= {"device", "set_device", "DistributedDataParallel"}
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
@@ -41,7 +44,7 @@ def is_global_rank(node: ast.AST) -> bool:
 
 
 def is_rank(flow: Flow, node: ast.AST) -> bool:
-    """By torch's names for it, by the field's, or as the index that mp.spawn passes."""
+    """Whether a node is a rank: it has one of the usual names, or is the index that mp.spawn passes."""
     if isinstance(node, ast.Constant):
         return node.value in RANK_VARIABLES
     if is_global_rank(node) or _OTHER_RANK.fullmatch(syntax.word(node)):
@@ -71,11 +74,8 @@ def dependence(flow: Flow, test: ast.AST) -> Dependence:
     if not data:
         return "none"
     reads = [name for node in (test, *data) for name in ast.walk(node) if isinstance(name, ast.Name)]
-    return (
-        "agreed"
-        if any(syntax.start(call) < syntax.start(name) for name in reads for call in agreements(name))
-        else "data"
-    )
+    is_agreed = any(syntax.start(call) < syntax.start(name) for name in reads for call in agreements(name))
+    return "agreed" if is_agreed else "data"
 
 
 def rank_use(flow: Flow, *roots: ast.AST) -> ast.AST | None:

@@ -11,7 +11,7 @@ _GONE = {"left": "has destroyed its process group", "exited": "has exited", "abs
 def describe(cluster: Cluster, knot: Knot) -> str:
     first = knot.calls[0]
     if knot.mismatched:
-        one, other = sorted(camps(knot), key=lambda call: call.rank)
+        one, other = sorted(disagreeing(knot), key=lambda call: call.rank)
         theirs = f"a different {other.title}" if other.title == one.title else other.title
         return f"Rank {one.rank} waits in {one.title} while rank {other.rank} waits in {theirs}."
     waiting = sentence(named((call.rank for call in knot.calls), "waits", "wait"))
@@ -24,8 +24,8 @@ def describe(cluster: Cluster, knot: Knot) -> str:
     return f"{waiting} in {first.title} for rank {culprit.rank}, which {doing}."
 
 
-def camps(knot: Knot) -> tuple[Call, Call]:
-    """Two calls that disagree. The second is of the smaller camp."""
+def disagreeing(knot: Knot) -> tuple[Call, Call]:
+    """Two calls that disagree. The first is what most ranks passed, and the second is the odd one."""
     first = knot.calls[0]
     unlike = [call for call in knot.calls if call.part.signature != first.part.signature] or knot.calls[1:] or [first]
     return (first, unlike[0]) if 2 * len(unlike) <= len(knot.calls) else (unlike[0], first)

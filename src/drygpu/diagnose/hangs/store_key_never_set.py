@@ -64,12 +64,11 @@ def _passed_to(flow: Flow, key: ast.AST, setters: Sequence[ast.AST]) -> bool:
 
 
 def _skipping(flow: Flow, setter: ast.AST, waits: Sequence[ast.AST]) -> list[ast.If]:
-    """The tests that can keep a rank from the setter. One of the rank alone only chooses who sets and who waits."""
+    """The tests that can keep a rank from the setter. A test of the rank alone only picks the rank that sets."""
 
     def is_of_the_rank(test: ast.expr) -> bool:
-        return all(
-            dependence(flow, part) == "rank" for part in (test.values if isinstance(test, ast.BoolOp) else [test])
-        )
+        parts = test.values if isinstance(test, ast.BoolOp) else [test]
+        return all(dependence(flow, part) == "rank" for part in parts)
 
     shared = [each for wait in waits for each in tests_before(wait)]
     return [each for each in tests_before(setter) if each not in shared and not is_of_the_rank(each.test)]

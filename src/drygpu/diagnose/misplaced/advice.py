@@ -95,9 +95,8 @@ def _with_members(held: dict[str, Value], node: ast.AST) -> Iterator[tuple[str, 
     later = (each for each in syntax.within(syntax.scope_of(node)) if syntax.start(each) >= syntax.start(node))
     unset = {ast.unparse(each) for each in later if syntax.is_store(each)}
     for name, holder in held.items():
-        for key, member in (
-            holder.members.items() if holder.sort in ("object", "module") or holder.type == "dict" else ()
-        ):
+        has_names = holder.sort in ("object", "module") or holder.type == "dict"
+        for key, member in holder.members.items() if has_names else ():
             code = f"{name}[{key!r}]" if holder.type == "dict" else f"{name}.{key}"
             if key.isidentifier() and not key.startswith("_") and code not in unset:
                 yield code, member

@@ -13,6 +13,8 @@ from drygpu.diagnose.source import syntax
 from drygpu.findings import Location
 from drygpu.protocol.snapshot import Move
 
+_MAX_NESTING = 3  # containers and objects between a module and what it holds, as deep as `Value.tensors` looks
+
 
 class Link(NamedTuple):
     """A module has registered something under this name."""
@@ -77,10 +79,11 @@ def root(value: Value) -> Value:
 
 def plain_holds(value: Value, via: tuple[Value, ...] = (), path: str = "") -> Iterator[Hold]:
     for holder, name in value.holders:
+        is_followed = holder.sort != "object" or holder.users or value.is_tensor
         if holder.is_module:
             if not holder.registers(name):
                 yield Hold(holder, name, via, name + path)
-        elif len(via) < 3 and holder not in via and (holder.sort != "object" or holder.users or value.is_tensor):
+        elif is_followed and holder not in via and len(via) < _MAX_NESTING:
             step = f".{name}" if holder.sort == "object" else "" if holder.sort == "callable" else _subscript(name)
             yield from plain_holds(holder, (holder, *via), step + path)
 
@@ -115,7 +118,7 @@ def last_move(module: Value) -> Moved | None:
 
 
 def assignment(module: Value, attribute: str, failure: Failure) -> Location | None:
-    """The line that set a module's attribute. A copied module has no history, so its class's source answers."""
+    """The line that set a module's attribute. A copied module has no history, so its class's source is searched."""
     if entry := original(module, failure).history.assigned.get(attribute):
         return located(entry.site)
     own = (node for node in failure.sources.stores(attribute) if syntax.word(node.value) == "self")
@@ -124,7 +127,7 @@ def assignment(module: Value, attribute: str, failure: Failure) -> Location | No
 
 
 def construction(value: Value, failure: Failure) -> Location | None:
-    """The line that built an object. A helper that builds such objects for several callers passes the blame on."""
+    """The line that built an object. If a helper builds such objects for several callers, the caller's line."""
     sites = value.history.made
     for site in sites[:-1]:
         statement = failure.sources.statement(site)

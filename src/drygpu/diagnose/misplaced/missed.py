@@ -1,4 +1,4 @@
-"""Moves that were written and did not take: discarded, aimed at None, or applied to the rest of the batch."""
+"""Moves that were written and had no effect on a tensor: the kinds discarded-move, move-to-none and input-not-moved."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def of_tensor(flow: Flow, tensor: Value) -> Verdict | None:
 
 
 def of_name(flow: Flow, use: ast.Name | ast.Attribute, device: str) -> Verdict | None:
-    """A discarded move of this name, in source that the snapshot says nothing about."""
+    """A discarded move of this name, found in the source alone."""
     name = syntax.text(use)
     region = syntax.class_of(use) if name.startswith("self.") else None
     methods = [node for node in ast.walk(region) if isinstance(node, syntax.Function)] if region else []

@@ -1,4 +1,7 @@
-"""The lines at which a tensor gets its device: a factory, a move, or a checkpoint."""
+"""The lines at which a tensor gets its device: a factory, a move, or a checkpoint.
+
+The main kinds are factory-without-device, hardcoded-device and checkpoint-device.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import ast
 
 from drygpu.diagnose.failure import Value
 from drygpu.diagnose.misplaced import advice, family, spellings
-from drygpu.diagnose.misplaced.verdict import CHOICE, DOUBTFUL, LIKELY, OMISSION, SUSPECT, Verdict
+from drygpu.diagnose.misplaced.verdict import CHOICE, DOUBTFUL, LIKELY, OMISSION, SUSPECT, UNMOVABLE, Verdict
 from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow, returned
@@ -33,7 +36,7 @@ def by_default(flow: Flow, factory: ast.Call, device: str) -> Verdict | None:
 
 
 def borrowed(flow: Flow) -> Verdict | None:
-    """No line allocated a tensor that lives in a NumPy array's memory. One call on the way may have made it."""
+    """For a tensor that lives in a NumPy array's memory, and so has no origin: the one call that may have made it."""
     model = flow.failure.running_model
     forwards = [forward for part in (model.modules() if model else ()) for forward in flow.methods(part, "forward")]
     outputs = (value for forward in forwards for value in returned(forward))
@@ -96,8 +99,7 @@ def on_purpose(flow: Flow, call: ast.Call, argument: ast.expr | None, destinatio
         fix = "Pass it to forward as a tensor of its own, or register it as a buffer of the model."
         return Verdict("wrong-split", cause, why, fix, OMISSION)
     if bare or (syntax.literal(argument) is not None and flow.failure.rank is not None):
-        # Inside a model, a fixed GPU is worse even than a factory that names none: it cannot follow the model.
-        weight = SUSPECT + 0.5 if in_forward(flow, call) else DOUBTFUL
+        weight = UNMOVABLE if in_forward(flow, call) else DOUBTFUL
         return Verdict("hardcoded-device", cause, why, fix, weight, related=related, fixed_gpu=True)
     kind = "hardcoded-device" if in_forward(flow, call) else "input-not-moved"
     return Verdict(kind, cause, why, fix, CHOICE, related=related)

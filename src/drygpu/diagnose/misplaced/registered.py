@@ -1,4 +1,7 @@
-"""Why a parameter or buffer is not where the rest of the program is: what its module's history says."""
+"""Why a parameter or buffer is not where the rest of the program is, from its module's history.
+
+The main kinds are module-not-moved, unregistered-module, layer-replaced and replica-uses-original.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import dataclasses
 from drygpu.diagnose.failure import Failure, Value
 from drygpu.diagnose.misplaced import advice, family, placed, spellings, tree
 from drygpu.diagnose.misplaced.family import Hold
-from drygpu.diagnose.misplaced.verdict import CHOICE, DEFECT, LIKELY, NEUTRAL, OMISSION, SUSPECT, Verdict
+from drygpu.diagnose.misplaced.verdict import CHOICE, DEFECT, LIKELY, OMISSION, SETTLED, SUSPECT, Verdict
 from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import bindings, syntax
 from drygpu.diagnose.source.flow import Flow
@@ -143,10 +146,8 @@ def _never_moved(failure: Failure, tensor: Value) -> Verdict | None:
         why = "It is built anew inside forward, where no move reaches it."
         fix = f"Build the layer once, in `__init__`.{advice.NEW_KEYS}"
         return Verdict("module-not-moved", built, why, fix, DEFECT, f"The {part.type}")
-    why, fix = (
-        "It is built there and never moved.",
-        f"Move it with `.to({advice.DEVICE})` before it is used or wrapped.",
-    )
+    why = "It is built there and never moved."
+    fix = f"Move it with `.to({advice.DEVICE})` before it is used or wrapped."
     weight, subject = CHOICE if tensor.on_gpu else LIKELY, family.dotted(part, failure)
     return Verdict("module-not-moved", built, why, fix, weight, subject, detail=tree.around(tensor, failure))
 
@@ -237,6 +238,5 @@ def _moved_there(failure: Failure, tensor: Value, module: Value, move: Move) -> 
     fixed = bare or (failure.rank is not None and any(syntax.literal(argument) is not None for argument in given))
     why = "With no index, this move means the GPU that is current at the time." if bare else "This line puts it there."
     fix = placed.redirected(calls[0], given[0]) if len(calls) == 1 else fix
-    # A model is where its move put it, so its inputs are blamed first, unless the move ignores the chosen GPU.
-    weight = LIKELY if fixed else NEUTRAL / 2
+    weight = LIKELY if fixed else SETTLED
     return Verdict("hardcoded-device", cause, why, fix, weight, subject, related, detail, fixed)

@@ -20,7 +20,7 @@ _MAX_NODES = 400  # bounds the time spent; a cause that is further away than thi
 class Trace:
     """A search for the reason that something is on `device`. Branches whose values are elsewhere are dropped.
 
-    With `nearby`, a computed tensor answers for itself unless something is plainly wrong with its inputs: in a model
+    With `nearby`, a computed tensor is itself the cause unless something is plainly wrong with its inputs. In a model
     that is split over GPUs those are where they should be, and what is missing is a move of the result.
     """
 
@@ -35,7 +35,7 @@ class Trace:
     def explain(self, tensor: Value) -> Verdict | None:
         """Why an operand of the failed call is where it is."""
         self._stray = tensor
-        if verdict := self._kept(tensor):
+        if verdict := self._from_snapshot(tensor):
             return verdict
         for call in self.flow.running_nodes:
             for operand in operands(call):
@@ -51,7 +51,7 @@ class Trace:
         """For an operand that the snapshot does not have: start from what the failed call was given."""
         return self._first(self.flow.crash_operands)
 
-    def _kept(self, tensor: Value) -> Verdict | None:
+    def _from_snapshot(self, tensor: Value) -> Verdict | None:
         """What the snapshot alone shows: the tensor belongs to a module, or a running function tried to move it."""
         if weight := family.as_weight(self.flow.failure, tensor):
             return registered.explain(self.flow, weight)
@@ -128,13 +128,13 @@ class Trace:
         if value is not None and value.is_tensor:
             if value.device != self.device or (known is None and not value.shape and not value.on_gpu):
                 return None
-            return self._kept(value) or self._back(node, value)
+            return self._from_snapshot(value) or self._back(node, value)
         held = list(value.tensors()) if value else []
         here = [each for each in held if each.device == self.device]
         if held and not here:
             return None
         if known is None and here and value and value.sort == "container":
-            return self._kept(here[0]) or self._back(node, here[0])
+            return self._from_snapshot(here[0]) or self._back(node, here[0])
         return self._back(node, known)
 
     def _back(self, node: ast.AST, known: Value | None) -> Verdict | None:
@@ -142,7 +142,7 @@ class Trace:
             return None
         self._seen.add((node, known))
         self._scopes.append(syntax.scope_of(node))
-        if isinstance(node, ast.Name) and self._is_only_an_ingredient(node, known):
+        if isinstance(node, ast.Name) and self._is_moved_where_used(node, known):
             return None
         if isinstance(node, ast.Name):
             verdict = missed.of_name(self.flow, node, self.device) or self._name(node, known)
@@ -156,7 +156,7 @@ class Trace:
             verdict = self._passed_over(node, known)
         return verdict or (self._from_origin(known) if known else None)
 
-    def _is_only_an_ingredient(self, use: ast.Name, known: Value | None) -> bool:
+    def _is_moved_where_used(self, use: ast.Name, known: Value | None) -> bool:
         """A dataset that is kept on the CPU and moved where it is used is not to blame for what is computed from it."""
         if self._stray is None or known is None or known.same_memory(self._stray) or self.device != "cpu":
             return False
@@ -256,7 +256,7 @@ class Trace:
         if not spellings.always_allocates(call) or not (self._stray and self._stray.origin):
             return False  # compiled and scripted code allocates without lines
         lines = {site.line for site in self.flow.failure.snapshot.allocating if site.file == syntax.file_of(call)}
-        return bool(lines) and lines.isdisjoint(range(call.lineno, syntax.end(call)[0] + 1))
+        return bool(lines) and lines.isdisjoint(range(call.lineno, syntax.last_line(call) + 1))
 
     def _placement(self, node: ast.Call, argument: ast.expr | None) -> Verdict | None:
         destination = spellings.destination(node, self.flow)

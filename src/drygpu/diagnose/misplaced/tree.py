@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from drygpu.diagnose.failure import Failure, Value
 from drygpu.diagnose.misplaced import family
 
-_MAX_LINES = 40
+_MAX_LINES = 40  # about one screen
 
 
 @dataclass

@@ -15,17 +15,17 @@ from drygpu.protocol import observations as seen
 
 
 def warnings(cluster: Cluster) -> Iterator[Finding]:
-    trespasses: dict[tuple[Location | None, str, int], list[int]] = {}
+    intrusions: dict[tuple[Location | None, str, int], list[int]] = {}
     for rank in cluster.ranks.values():
         for gpu, site, how in rank.noted(seen.TouchedGpu).values():
             if site.frames and _belongs_to_another(cluster, rank, gpu):
-                trespasses.setdefault((line_of(site), how, gpu), []).append(rank.rank)
-    for (cause, way, gpu), ranks in trespasses.items():
+                intrusions.setdefault((line_of(site), how, gpu), []).append(rank.rank)
+    for (cause, way, gpu), ranks in intrusions.items():
         who = sentence(named(ranks, "takes", "take"))
         message = (
             f"{who} memory on GPU {gpu}, which another rank is using. Each process there also costs a CUDA context."
         )
-        kind, (fix, related) = "crowded-gpu", _uncrowding(cluster, cluster.ranks[ranks[0]], cause, gpu)
+        kind, (fix, related) = "crowded-gpu", _fix(cluster, cluster.ranks[ranks[0]], cause, gpu)
         if way == "load":
             kind, fix = "load-without-map-location", 'Pass map_location="cpu", or this rank\'s device, to torch.load.'
             message = f"torch.load puts tensors back on the GPU that they were saved from. {message}"
@@ -35,7 +35,7 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
         yield warning(kind, message, cause, fix, ranks, related)
 
 
-def _uncrowding(cluster: Cluster, rank: Standing, cause: Location | None, gpu: int) -> tuple[str, Location | None]:
+def _fix(cluster: Cluster, rank: Standing, cause: Location | None, gpu: int) -> tuple[str, Location | None]:
     """The fix, and the setting or call that it is about. set_device helps only a line that names no GPU."""
     flow = Flow(cluster.sources)
     nodes = cluster.sources.on_line(cause)

@@ -74,7 +74,7 @@ def of_settings(flow: Flow, wrap: CallStack, moments: list[list[Weights]]) -> Di
 
 
 def _of_writes(flow: Flow, what: What, lead: str, reached: Reached, writers: Iterable[Site | None]) -> Difference:
-    """`writers` were seen to write the tensor last. An earlier write may be the guilty one, so all are judged."""
+    """`writers` wrote the tensor last. An earlier write may be the cause, so every write that was reached is judged."""
     statements = dict.fromkeys(filter(None, map(flow.sources.statement, writers)))
     seen = [each.value if isinstance(each, ast.Expr) else each for each in statements if each in reached]
     writes = list(dict.fromkeys([*seen, *(node for node in reached if _writes_weights(flow, node))]))

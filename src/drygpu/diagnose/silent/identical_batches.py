@@ -34,7 +34,7 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
 def _judge(cluster: Cluster, ranks: list[Standing], members: tuple[int, ...]) -> Finding | None:
     inputs, gradients = _if_equal(ranks, Inputs, members), _if_equal(ranks, Gradients, members)
     has_inputs = any(each.members == members for each in ranks[0].noted(Inputs).values())
-    # Equal inputs that never change may be a grid or a graph, with the rank's own labels. The gradients tell.
+    # A fixed input, such as a graph, may come with each rank's own labels. Then the gradients must be equal too.
     if has_inputs and inputs and (gradients or len({each.checksums for each in inputs}) > 1):
         site, origin, loader = inputs[-1].site, inputs[-1].origin, inputs[-1].loader
     elif gradients and not has_inputs and not gradients[-1].by_ddp:

@@ -43,7 +43,10 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _sum_with_repeats(cluster: Cluster, calls: list[PaddedSum]) -> PaddedSum | None:
-    """The count that a rank sends shows it. Without one, the program must have no way to leave a sample out."""
+    """The collective whose result includes the repeated samples.
+
+    A rank that sends its padded count proves that. Otherwise the program must have no way to leave a sample out.
+    """
     sums = [each for each in calls if each.call in _SUMS]
     loop = cluster.sources.statement(calls[0].loop.innermost)
     if not isinstance(loop, ast.For) or any(each.call == "backward" for each in calls):

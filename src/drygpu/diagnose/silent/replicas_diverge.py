@@ -1,4 +1,7 @@
-"""Copies of weights, or learning rates, that drift apart. The drift is measured; suspects only say why."""
+"""Copies of weights, or learning rates, that drift apart.
+
+The drift is measured. Under DDP its reason can make the kind parameter-after-wrap or forward-bypasses-ddp.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ _SUM_GRADIENTS = (
 def warnings(cluster: Cluster) -> Iterator[Finding]:
     for first in cluster.ranks.values():
         for noted in first.noted(Replica).values():
-            replica = noted._replace(members=tuple(each for each in noted.members if each in cluster.ranks))  # live
+            replica = noted._replace(members=tuple(each for each in noted.members if each in cluster.ranks))  # that ran
             if replica.members[0] != first.rank:
                 continue
             ranks = [cluster.ranks[member] for member in replica.members]
@@ -42,7 +45,10 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _until_rates_differ(moments: list[list[Weights]]) -> list[list[Weights]]:
-    """Nothing if they agree at the last step. Shards have no copies whose drift would show it."""
+    """The steps up to the first at which the learning rates differ, if they still differ at the last two.
+
+    Sharded weights have no copies that could drift, so only the rates show this.
+    """
     steps = [moment for moment in moments if moment[0].rates and len({len(each.rates) for each in moment}) == 1]
     differ = [len({frozenset(each.rates) for each in moment}) > 1 for moment in steps]
     return steps[: differ.index(True) + 1] if differ[-2:] == [True, True] else []
@@ -63,6 +69,7 @@ def _drifted(ranks: list[Standing], key: object) -> list[str]:
     """The parameters that differ at the last moment that all ranks reached, and were never brought back together."""
     suspected = all(_suspects(rank, key) for rank in ranks)
     history = list(map(_differing, _moments(ranks, key)))
+    # One difference may be repaired in the next step, so it takes two, unless a reason for it was seen too.
     streak = history[-1:] if suspected else history[-2:]
     if len(streak) < (1 if suspected else 2):
         return []
@@ -188,7 +195,5 @@ def _no_sync(flow: Flow, site: CallStack) -> Location | None:
 def _unfreezes(node: ast.AST) -> bool:
     if isinstance(node, ast.Assign):
         return syntax.word(node.targets[0]) == "requires_grad" and syntax.literal(node.value) is not False
-    return (
-        syntax.called(node) == "requires_grad_"
-        and syntax.literal(syntax.argument(node, 0, "requires_grad")) is not False
-    )
+    given = syntax.argument(node, 0, "requires_grad")
+    return syntax.called(node) == "requires_grad_" and syntax.literal(given) is not False

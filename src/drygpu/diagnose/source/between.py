@@ -15,8 +15,11 @@ Reached = dict[ast.AST, ast.AST | None]  # each node, with the call through whic
 
 
 def between(flow: Flow, earlier: CallStack, later: CallStack) -> Reached:
-    """If `later` is not further down than `earlier`, a loop has gone round. If it is empty, the program has ended."""
-    depth = fork(earlier, later)
+    """The code that may run after `earlier` and before `later`.
+
+    If `later` is not further down, a loop has gone round. If it is empty, the program has ended.
+    """
+    depth = shared_depth(earlier, later)
     statements = [[flow.sources.statement(frame) for frame in site.frames] for site in (earlier, later)]
     after, before = ([each for each in side[depth:] if each] for side in statements)
     shared = after and before and syntax.scope_of(after[0]) is syntax.scope_of(before[0])
@@ -50,11 +53,11 @@ def _part(after: ast.AST | None, before: ast.AST | None) -> list[ast.AST]:
     """The nodes of one function that lie between two of its statements."""
     anchor = after or before
     nodes = syntax.within(syntax.scope_of(anchor)) if anchor else []
-    nodes = [node for node in nodes if after is None or syntax.start(node)[0] > syntax.start(after)[0]]
-    return [node for node in nodes if before is None or syntax.start(node)[0] < syntax.start(before)[0]]
+    nodes = [node for node in nodes if after is None or syntax.first_line(node) > syntax.first_line(after)]
+    return [node for node in nodes if before is None or syntax.first_line(node) < syntax.first_line(before)]
 
 
-def fork(one: CallStack, other: CallStack) -> int:
+def shared_depth(one: CallStack, other: CallStack) -> int:
     """How many outer frames two stacks share."""
     pairs = zip(one.lines, other.lines, strict=False)
     return next((depth for depth, (a, b) in enumerate(pairs) if a != b), min(len(one.frames), len(other.frames)))

@@ -5,14 +5,27 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from drygpu.diagnose.source.syntax import Loop, called, enclosing, end, loop_of, scope_of, start, statement_of, within
+from drygpu.diagnose.source.syntax import (
+    Loop,
+    called,
+    enclosing,
+    first_line,
+    last_line,
+    loop_of,
+    scope_of,
+    start,
+    statement_of,
+    within,
+)
 
 
 def arm(node: ast.AST, line: int) -> int | None:
     """Which of a statement's blocks holds a line."""
     handlers = (handler.body for handler in getattr(node, "handlers", getattr(node, "cases", ())))
     blocks = (getattr(node, "body", []), getattr(node, "orelse", []), *handlers)
-    inside = (index for index, block in enumerate(blocks) if block and start(block[0])[0] <= line <= end(block[-1])[0])
+    inside = (
+        index for index, block in enumerate(blocks) if block and first_line(block[0]) <= line <= last_line(block[-1])
+    )
     return next(inside, None)
 
 
@@ -28,7 +41,7 @@ def guards(statement: ast.AST) -> Iterator[tuple[ast.If | ast.ExceptHandler, ast
         else:
             continue
         around = [above for above in enclosing(jump) if skips and isinstance(above, ast.If | ast.ExceptHandler)]
-        around = [above for above in around if arm(above, start(jump)[0]) != arm(above, start(statement)[0])]
+        around = [above for above in around if arm(above, first_line(jump)) != arm(above, first_line(statement))]
         # A test inside a handler only picks the errors to swallow.
         handler = next((place for place, above in enumerate(around) if isinstance(above, ast.ExceptHandler)), 0)
         yield from ((above, jump) for above in around[handler:])

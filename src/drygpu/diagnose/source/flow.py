@@ -12,9 +12,10 @@ from drygpu.diagnose.source.bindings import Binding
 from drygpu.idioms import MOVES
 
 _MAX_STEPS = 1500  # bounds the time spent in a large project, where everything leads to everything
+_MAX_HELPERS = 3  # that a tuple is followed through; the limit ends a function that returns its own result
 _LAUNCHERS = ("spawn", "start_processes", "Process")
 _FILLERS = ("append", "extend", "insert", "add", "update", "setdefault", "appendleft")
-# Methods that a tensor or a container has too: a function of the user's with such a name is no evidence.
+# Methods that a tensor or a container has too: such a name alone does not show that the user's function is called.
 _COMMON = ("to", "cuda", "cpu", "get", "items", "values", "append", "update", "mean", "sum", "split", "load", "step")
 
 
@@ -244,7 +245,7 @@ class Flow:
         return found
 
     def bound(self, binding: Binding) -> list[ast.expr]:
-        """The expressions behind a binding, narrowed to its own part of an unpacked value where that can be told."""
+        """The expressions behind a binding, narrowed to its own part of an unpacked value if the source shows it."""
         values = [binding.value] if binding.value else []
         for index in binding.path:
             values = [part for value in values for part in self._part(value, index, depth=0)]
@@ -253,7 +254,7 @@ class Flow:
     def _part(self, whole: ast.expr, index: int, depth: int) -> list[ast.expr]:
         if isinstance(whole, ast.Tuple) and index < len(whole.elts):
             return [whole.elts[index]]
-        if isinstance(whole, ast.Call) and depth < 3:
+        if isinstance(whole, ast.Call) and depth < _MAX_HELPERS:
             if syntax.called(whole) in ("zip", "TensorDataset") and index < len(whole.args):
                 return [whole.args[index]]
             if syntax.called(whole) == "enumerate" and whole.args:

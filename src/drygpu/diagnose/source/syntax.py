@@ -15,12 +15,12 @@ from drygpu.protocol.site import Caller, CallStack, Site
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
 
-MAX_LISTED = 5  # candidates; a longer list is no help
+MAX_LISTED = 5  # candidates for a cause; a reader would not go through a longer list
 _MAX_ALIASES = 8  # ends a cycle of imports; real chains of aliases have two or three links
 
 
 class Sources:
-    """Parsed on demand. A file that is missing or does not parse has no tree, and questions about it no answer."""
+    """Parsed on demand. A file that is missing or does not parse is treated as having no nodes."""
 
     def __init__(self, texts: Mapping[str, str]):
         self.texts = texts
@@ -78,10 +78,7 @@ class Sources:
         if not place or not (tree := self.tree(place.file)):
             return None
         nodes = reversed(everything_in(tree))  # inner nodes come last
-        line = place.line
-        return next(
-            (node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= line <= end(node)[0]), None
-        )
+        return next((node for node in nodes if isinstance(node, ast.stmt) and covers(node, place.line)), None)
 
     def at(self, site: Site | None) -> ast.AST | None:
         """The expression at a site. If its columns are unknown, the main one of its statement."""
@@ -94,13 +91,13 @@ class Sources:
         return next(spanning, None) or self.statement(site)
 
     def candidates(self, site: Site | None) -> list[ast.AST]:
-        """What `at` gives and, if the columns are unknown, the other calls on the line, any of which it may be."""
+        """The nodes that a site may mean: that of `at` and, if the columns are unknown, the other calls on the line."""
         if not site or (main := self.at(site)) is None:
             return []
         if site.column is not None:
             return [main]
         calls = calls_among(everything_in(statement_of(main)))
-        return [main, *(call for call in calls if call is not main and call.lineno <= site.line <= end(call)[0])]
+        return [main, *(call for call in calls if call is not main and covers(call, site.line))]
 
 
 def _spans(node: ast.expr, site: Site) -> bool:
@@ -163,8 +160,20 @@ def end(node: ast.AST) -> tuple[int, int]:
     return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
 
 
+def first_line(node: ast.AST) -> int:
+    return getattr(node, "lineno", 0)
+
+
+def last_line(node: ast.AST) -> int:
+    return getattr(node, "end_lineno", 0)
+
+
+def covers(node: ast.AST, line: int) -> bool:
+    return first_line(node) <= line <= last_line(node)
+
+
 def where(node: ast.AST, note: str | None = None) -> Location:
-    return Location(file_of(node), start(node)[0], note)
+    return Location(file_of(node), first_line(node), note)
 
 
 def sole(candidates: Iterable[ast.AST | Location], note: str) -> tuple[Location | None, list[Location]]:
