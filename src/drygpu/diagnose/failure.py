@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Finding, Location
 from drygpu.protocol.events import Failed
 from drygpu.protocol.records import Event, Record, of
 from drygpu.protocol.site import Site
 from drygpu.protocol.snapshot import Switch, Thing
-
-
-def located(site: Site | None, note: str | None = None) -> Location | None:
-    return site.location(note) if site else None
 
 
 @dataclass(eq=False)
@@ -77,6 +75,10 @@ class Value(Thing):
             found += [child for child in children if child.is_module and child not in found]
         return found
 
+    def weights(self) -> list[Value]:
+        """A module's parameters and buffers."""
+        return [tensor for _, tensor in self.state()]
+
     def state(self, prefix: str = "", seen: set[Value] | None = None) -> Iterator[tuple[str, Value]]:
         """A module's parameters and buffers, by their dotted names."""
         seen = set() if seen is None else seen
@@ -103,6 +105,16 @@ class Frame:
 
     def location(self, note: str | None = None) -> Location:
         return Location(self.file, self.line, note)
+
+    @property
+    def module(self) -> Value | None:
+        """The nn.Module whose method this is."""
+        own = self.locals.get("self")
+        return own if own and own.is_module else None
+
+    def tensors(self) -> list[Value]:
+        """The tensors in the variables other than `self`."""
+        return [tensor for name, value in self.locals.items() if name != "self" for tensor in value.tensors()]
 
 
 @dataclass
@@ -158,8 +170,27 @@ class Failure:
         return [frame for frame in reversed(self.frames) if frame.user]
 
     @property
+    def library_frames(self) -> list[Frame]:
+        """The frames below the user's innermost one, innermost first."""
+        return list(itertools.takewhile(lambda frame: not frame.user, reversed(self.frames)))
+
+    @property
+    def running_model(self) -> Value | None:
+        """The outermost module on the stack."""
+        return next((frame.module for frame in self.frames if frame.module), None)
+
+    @property
+    def operands(self) -> list[Value]:
+        """The tensors that the failed kernel was given."""
+        return [tensor for _, tensor in self.operator.operands] if self.operator else []
+
+    @property
     def crash(self) -> Location | None:
         return next((frame.location() for frame in self.user_frames), None)
+
+    @property
+    def crash_site(self) -> Site | None:
+        return next((frame.site for frame in self.user_frames), None)
 
     @property
     def headline(self) -> str:

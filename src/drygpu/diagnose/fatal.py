@@ -14,7 +14,7 @@ from drygpu.protocol.snapshot import Error
 
 
 def chain(record: Record[Failed], run: Sequence[Record[Any]]) -> list[Failure]:
-    """If this error was fatal, the errors that may explain it, the most original first."""
+    """If this error was fatal, the errors that may explain it, beginning with the one that was raised first."""
     if record.event.snapshot is None or not (record.event.ends or _handler_gave_up(record, run)):
         return []
     return _chain(record, [each for each in of(Failed, run) if each.event.snapshot and not each.event.ends], run, None)
@@ -52,9 +52,8 @@ def _handler_gave_up(record: Record[Failed], run: Sequence[Record[Any]]) -> bool
     if of(Failed, later) or not record.event.handler or not statuses:
         return False
     statement = Failure(record).sources.statement(record.event.handler)
-    handlers = (
-        [above for above in syntax.ancestors(statement) if isinstance(above, ast.ExceptHandler)] if statement else []
-    )
+    around = syntax.ancestors(statement) if statement else ()
+    handlers = [above for above in around if isinstance(above, ast.ExceptHandler)]
     if not handlers:
         return False
     last = handlers[0].body[-1]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 
-from drygpu.diagnose.failure import Value, located
+from drygpu.diagnose.failure import Value
+from drygpu.diagnose.reporting import located
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 
 
 def store_into(flow: Flow, container: Value) -> ast.AST | None:
-    """The container as that line spells it. None if several lines may have stored its tensors.
+    """The container, on the line that stores into it. None if several lines may have stored its tensors.
 
     Where the line's function has returned, the container is known only by its name, so the stored value must also
     lead back to where one of its tensors was made.
@@ -30,7 +31,7 @@ def store_into(flow: Flow, container: Value) -> ast.AST | None:
         found = list(filter(leads_to_an_item, named)) or [
             node for node in named if not flow.callers(syntax.scope_of(node))
         ]
-    return found[0] if syntax.sole(found, "")[0] else None
+    return found[0] if syntax.only_line(found) else None
 
 
 def _last_name(node: ast.AST) -> str:
@@ -38,12 +39,12 @@ def _last_name(node: ast.AST) -> str:
 
 
 def _stored(node: ast.AST) -> list[ast.expr]:
-    """What the code around a node puts into it."""
+    """The values that a node's own statement puts into it, as `node.append(value)` does."""
     above = syntax.parent(node)
     outer = above and syntax.parent(above)
     if isinstance(above, ast.Attribute) and above.attr in ("append", "extend", "add", "setdefault"):
         return getattr(outer, "args", [])[-1:]
-    if isinstance(above, ast.Subscript) and above.value is node and isinstance(above.ctx, ast.Store):
+    if isinstance(above, ast.Subscript) and above.value is node and syntax.is_store(above):
         above = syntax.statement_of(above)
         return [above.value] if isinstance(above, ast.Assign | ast.AugAssign) else []
     return [above.value] if isinstance(above, ast.AugAssign) and above.target is node else []

@@ -13,11 +13,11 @@ import re
 from collections.abc import Sequence
 
 from drygpu.diagnose.compare import code, numbers, samples
-from drygpu.diagnose.compare.pairs import Pair, View
+from drygpu.diagnose.compare.pairs import FADING, Pair, View
 from drygpu.diagnose.compare.verdict import Cause, Problem, Terms, differs
+from drygpu.diagnose.reporting import others
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
-from drygpu.findings import Location
 from drygpu.protocol.site import Site
 from drygpu.protocol.training import PRINTED, Read
 
@@ -71,18 +71,19 @@ class Metrics:
             by_rank, wanted = ours[line], _values(next(iter(theirs[line].values())))
             first = next(iter(by_rank.values()))
             got, tolerance = _values(first), allowed[line]
-            # A number that has fallen near zero keeps the rounding of its larger terms.
+            # A number that has fallen near zero keeps the rounding of its larger terms, as a gradient does.
             peak = self._peaks[line] = max(self._peaks.get(line, 0.0), min(map(abs, wanted)))
             apart = [pair for pair in zip(got, wanted, strict=True) if _gap(*pair) > tolerance]
-            apart = [(one, other) for one, other in apart if not abs(one - other) <= tolerance * peak / 10]
+            apart = [(one, other) for one, other in apart if not abs(one - other) <= tolerance * peak * FADING]
             if not apart:
                 self.agreed.add(line.whole_line)
             elif found := self._explain(pair, line, by_rank, apart, tolerance):
-                one, other = found[0]
+                (one, other), cause = found
                 when = f"After step {pair.number - 1}" if pair.number > 1 else "Before any step"
                 how = f"{when} the program reads {one:.6g} {pair.ours.where}, but {other:.6g} {pair.theirs.where}."
-                cause = found[1]._replace(related=(*found[1].related, *_unless(line, found[1])))
-                is_doubtful = found[1].line is None or not found[1].why
+                read = line.location("the number is read here")
+                cause = cause._replace(related=(*cause.related, *others([cause.line, *cause.related], read)))
+                is_doubtful = cause.line is None or not cause.why
                 self.problem = Problem(differs(how, cause), "nudged" if is_doubtful else None, pair.rounding)
 
     def _explain(
@@ -96,14 +97,16 @@ class Metrics:
             for view in (pair.ours, pair.theirs)
         )
         is_whole = samples.are_alike([each.histogram for each in ours], [each.histogram for each in theirs])
-        counts = [sum({tuple(each.histogram): each.count for each in side}.values()) for side in (ours, theirs)]
+        our_count, their_count = (
+            sum({tuple(each.histogram): each.count for each in side}.values()) for side in (ours, theirs)
+        )
         if (self._terms.cuts_batches and not is_whole) or self._is_of_the_machine(line):
             return None
         evaluation = turn.evaluation if reads[0].follows_evaluation else None
         if evaluation and not evaluation.is_combined and len(pair.theirs.moment.turns) < ranks:
             is_share = not samples.are_alike([evaluation.histogram], [each.histogram for each in theirs])
             if is_share and len(reads) == 1 and not any("gloo" in text for text in self._flow.sources.texts.values()):
-                why = f"It comes from the {evaluation.count} samples of rank {rank} alone, out of {counts[1]}."
+                why = f"It comes from the {evaluation.count} samples of rank {rank} alone, out of {their_count}."
                 return apart[0], Cause.at([line], why, _WHOLE)
         earlier = turn.combined[: turn.combined_before[line]]
         feeding = [each for each in earlier if code.feeds(self._flow, each, self._behind(line))]
@@ -116,15 +119,16 @@ class Metrics:
             return None
         # The program may go on to divide a sum by the number of ranks, or one sum by another.
         factors = (ranks / len(pair.theirs.moment.turns), len(pair.theirs.moment.turns) / ranks)
-        unscaled = [each for each in apart if all(_gap(each[0], each[1] * factor) > tolerance for factor in factors)]
+        unscaled = [(one, other) for one, other in apart if all(_gap(one, other * by) > tolerance for by in factors)]
         if not unscaled and not self._is_shown_as_is(line):
             return None
         if not unscaled:
-            why = f"That is {numbers.times(apart[0][0] / apart[0][1], tolerance)} it."
+            one, other = apart[0]
+            why = f"That is {numbers.times(one / other, tolerance)} it."
             fix = "Average a mean over the ranks, and sum a count."
             return apart[0], Cause.at(feeding, why, fix)
-        if ours and theirs and counts[0] != counts[1]:
-            why = f"The ranks evaluate {counts[0]} samples together, and the data set has {counts[1]}."
+        if ours and theirs and our_count != their_count:
+            why = f"The ranks evaluate {our_count} samples together, and the data set has {their_count}."
             fix = "Give each sample to exactly one rank, as `sampler=range(rank, len(dataset), world_size)` does."
             return unscaled[0], Cause.at([ours[0].dealer], why, fix)
         if not is_whole:
@@ -144,8 +148,3 @@ class Metrics:
         nodes = syntax.header(self._flow.sources.at(line))
         is_shown = any(syntax.called(each) in _SHOWS for each in nodes)
         return is_shown and not any(isinstance(each, ast.BinOp) for each in nodes)
-
-
-def _unless(line: Site, cause: Cause) -> list[Location]:
-    shown = {Site(each.file, each.line) for each in (cause.line, *cause.related) if each}
-    return [] if line.whole_line in shown else [line.location("the number is read here")]

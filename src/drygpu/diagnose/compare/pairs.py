@@ -20,9 +20,11 @@ Quantity = Literal["edit", "gradient", "update", "state"]
 
 SINGLE = 2.0**-23  # float32's epsilon
 _EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-_ROUNDINGS = 4  # of a stored weight, by which its change may be off
-_FLOOR = 0.01  # a smaller share of the whole gradient is judged as if it had this one
-_FADING = 0.1  # and so is a gradient that has fallen below this share of its peak, for its terms have not
+STORING = 4  # epsilons by which a stored weight may be off, since an optimizer's step rounds it several times
+# A small gradient is a sum of larger terms, and carries their rounding. So it is judged as if it had at least this
+# share of the whole gradient (in half precision three times as much), and this share of its own peak.
+_FLOOR = 0.01
+FADING = 0.1
 _MOSTLY_ROUNDING = 0.05  # a gradient that is off by more has no sign that an adaptive optimizer could rely on
 
 
@@ -44,18 +46,11 @@ class Side:
         return found
 
     def at_start(self) -> dict[str, Whole]:
-        return {name: _whole_of(entries) for name, entries in self.described().items() if _has_values(entries)}
-
-
-def _has_values(entries: list[Entry]) -> bool:
-    return any(each.sketch for each in entries)
-
-
-def _whole_of(entries: list[Entry]) -> Whole:
-    whole = Whole()
-    for entry in (each for each in entries if each.sketch):
-        whole.add(Part(entry.region, entry.sketch))
-    return whole
+        found: dict[str, Whole] = {}
+        for name, entries in self.described().items():
+            for entry in (each for each in entries if each.sketch):
+                found.setdefault(name, Whole()).add(Part(entry.region, entry.sketch))
+        return found
 
 
 class View:
@@ -165,7 +160,7 @@ class Pairing:
         for name, entries in self.described.items():
             self.epsilons[name] = max(_EPSILONS.get(each.dtype, SINGLE) for each in (*entries, *theirs.get(name, ())))
         trained = (key for key, each in self.ours.entries.items() if each.role == "trained")
-        self.unmatched += [key[1] for key in trained if not self._our_name(*key)]
+        self.unmatched += [name for rank, name in trained if not self._our_name(rank, name)]
 
     def _our_name(self, rank: int, name: str) -> str | None:
         shared = self._links.get((rank, name)) if self._by_links else name
@@ -210,7 +205,7 @@ class Pair:
         return self.overall("after")
 
     def gradient_gaps(self, ours: Sketches, theirs: Sketches) -> dict[str, float]:
-        least = {name: _FADING * peak for name, peak in self.pairing.peaks.items()}
+        least = {name: FADING * peak for name, peak in self.pairing.peaks.items()}
         return numbers.gaps(ours, theirs, _FLOOR * (1 if self.rounding == SINGLE else 3), least)
 
     def spreads(self, what: Field) -> dict[str, float]:
@@ -257,5 +252,6 @@ class Pair:
         slack = {}
         for name in names:
             rounding = self.pairing.epsilons.get(name, SINGLE) * numbers.length(self.pairing.theirs.latest[name])
-            slack[name] = _ROUNDINGS * rounding + 2 * drifts.get(name, 0.0)
+            # An edit such as weight decay can carry over the distance that the weights had before.
+            slack[name] = STORING * rounding + 2 * drifts.get(name, 0.0)
         return numbers.gaps(ours, theirs, floor, slack=slack)

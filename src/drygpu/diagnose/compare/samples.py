@@ -11,6 +11,7 @@ from drygpu.diagnose.compare import code
 from drygpu.diagnose.compare.pairs import Pair, View
 from drygpu.diagnose.compare.traces import Trace
 from drygpu.diagnose.compare.verdict import Cause, Problem, Terms, differs, unlike
+from drygpu.diagnose.reporting import sentence
 from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
@@ -25,8 +26,8 @@ _MAKE_ALIKE = (
 
 def are_alike(ours: Iterable[Sequence[int]], theirs: Iterable[Sequence[int]]) -> bool:
     """From each rank's histogram. Ranks with equal ones may be one model's shards, which count once."""
-    totals = [_totals([tuple(each) for each in side if each]) for side in (ours, theirs)]
-    return not all(totals) or any(_is_close(one, other) for one in totals[0] for other in totals[1])
+    mine, wanted = (_totals([tuple(each) for each in side if each]) for side in (ours, theirs))
+    return not (mine and wanted) or any(_is_close(one, other) for one in mine for other in wanted)
 
 
 def _totals(histograms: list[tuple[int, ...]]) -> list[list[int]]:
@@ -34,7 +35,11 @@ def _totals(histograms: list[tuple[int, ...]]) -> list[list[int]]:
 
 
 def _is_close(one: Sequence[int], other: Sequence[int]) -> bool:
-    """Padding fills one bin as far as the batch needs it, and rounding moves a few values to the next."""
+    """Whether two histograms are of the same samples.
+
+    The bin that differs most is left out, since padding goes there. Rounding moves a few values to the next bin, so
+    the rest may differ by a quarter of the square root of the count. Other samples differ by more than that by chance.
+    """
     apart = sorted(map(abs, map(operator.sub, one, other)))
     return sum(apart[:-1]) <= math.sqrt(sum(other)) / 4
 
@@ -80,22 +85,19 @@ def _count(view: View) -> int:
 
 def _cause(pair: Pair, flow: Flow, dealer: Site | None, entrance: Site | None) -> Cause:
     if pair.loads():
-        why, fix = (
-            "The resumed run does not go on where the data had stopped.",
-            "Save and restore the loader's position.",
-        )
-        return Cause.at([dealer], why, fix)
+        why = "The resumed run does not go on where the data had stopped."
+        return Cause.at([dealer], why, "Save and restore the loader's position.")
     shares = [
         each
         for each in code.behind(flow, entrance)
-        if "rank" in syntax.word(each).lower() and not _places(syntax.text(syntax.statement_of(each), 400))
+        if "rank" in syntax.word(each).lower() and not _chooses_a_device(syntax.text(syntax.statement_of(each), 400))
     ]
     uses = [each for each in shares if not syntax.called(each)]
     related = (entrance.location("the model gets them here"),) if entrance else ()
     return Cause.among([dealer] if dealer else uses[:1], "", _SHARD_ONCE) or Cause("", None, _SHARD_ONCE, related)
 
 
-def _places(statement: str) -> bool:
+def _chooses_a_device(statement: str) -> bool:
     return statement.startswith(("device", "model")) or "DDP" in statement
 
 
@@ -120,7 +122,7 @@ def of_epochs(ours: Trace, theirs: Trace, flow: Flow) -> Iterator[Finding]:
         ):
             how = (
                 f"An epoch {ours.where} has {epoch.dealt} samples, of which {epoch.distinct} are distinct. "
-                f"{theirs.where[0].upper()}{theirs.where[1:]} it has {epoch.own_dealt}, all distinct."
+                f"{sentence(theirs.where)} it has {epoch.own_dealt}, all distinct."
             )
             why = (
                 "The ranks' shares overlap." if repeated > 0 else "The data is divided among the ranks more than once."

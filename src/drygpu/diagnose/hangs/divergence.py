@@ -9,24 +9,10 @@ from dataclasses import dataclass, replace
 
 from drygpu.diagnose.cluster import Cluster, Standing
 from drygpu.diagnose.hangs.rank_dependence import dependence, evaluate, is_rank, rank_use
-from drygpu.diagnose.source import bindings
+from drygpu.diagnose.source import syntax
+from drygpu.diagnose.source.between import shared_depth
+from drygpu.diagnose.source.branches import arm, guards
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import (
-    Loop,
-    ancestors,
-    called,
-    enclosing,
-    end,
-    header,
-    imported,
-    loop_of,
-    scope_of,
-    start,
-    text,
-    where,
-    within,
-    word,
-)
 from drygpu.findings import Location
 from drygpu.idioms import ON_ONE_RANK
 from drygpu.protocol.observations import LoaderEnded, LoaderReached
@@ -40,10 +26,10 @@ _RANK = 90  # a test of the rank guards a call that the other rank has never mad
 _DATA = 70  # a test of a value that each rank computes for itself
 _SWALLOWED = 65  # a handler that skips the call; errors are rarer than differing values
 _RANK_IN_LENGTH = 60  # the rank goes into a loop's length, which may still come out equal
-_POSSIBLE = 55  # a test of the rank, which has let the other rank through before
+_POSSIBLE = 55  # a test of the rank, which the other rank has passed before
 _DATA_IN_LENGTH = 30  # nearly every loop runs over data, so this wins only when nothing else is there
 _UNLIKELY = 20  # a test of a value that a collective has made equal
-_SHARED = 15  # taken off for a construct that both ranks are still inside
+_SHARED = 15  # taken off for a branch or loop that both ranks are still inside, which has not separated them yet
 _CLEAR_LEAD = 10  # of two guesses that are closer than this, neither is named
 
 _EVERY_RANK = "Make the call on every rank of the group, and keep only what follows from it under the condition."
@@ -87,7 +73,7 @@ def _are_nested(one: Divergence, other: Divergence) -> bool:
     """A test inside another test guards the same call, so the two are one candidate."""
     if not isinstance(one.construct, ast.If) or not isinstance(other.construct, ast.If):
         return False
-    return one.construct in enclosing(other.construct) or other.construct in enclosing(one.construct)
+    return one.construct in syntax.enclosing(other.construct) or other.construct in syntax.enclosing(one.construct)
 
 
 def divergences(
@@ -100,83 +86,48 @@ def divergences(
     return sorted((each for each in found if each.score > 0), key=lambda each: -each.score)
 
 
-def fork(one: CallStack, other: CallStack) -> int:
-    """How many outer frames two stacks share."""
-    pairs = zip(one.lines, other.lines, strict=False)
-    return next((depth for depth, (a, b) in enumerate(pairs) if a != b), min(len(one.frames), len(other.frames)))
-
-
-def arm(node: ast.AST, line: int) -> int | None:
-    """Which of a statement's blocks holds a line."""
-    handlers = (handler.body for handler in getattr(node, "handlers", getattr(node, "cases", ())))
-    blocks = (getattr(node, "body", []), getattr(node, "orelse", []), *handlers)
-    inside = (index for index, block in enumerate(blocks) if block and start(block[0])[0] <= line <= end(block[-1])[0])
-    return next(inside, None)
-
-
-def guards(statement: ast.AST) -> Iterator[tuple[ast.If | ast.ExceptHandler, ast.AST]]:
-    """Each `if` or `except` whose jump can keep the program from reaching a statement, or from reaching it again."""
-    loops = [above for above in enclosing(statement) if isinstance(above, Loop)]
-    for jump in reversed(within(scope_of(statement))):
-        before, loop = start(jump) < start(statement), loop_of(jump)
-        if isinstance(jump, ast.Return) or called(jump) in ("exit", "_exit", "quit") or _raises_exit(jump):
-            skips = before or any(above in loops for above in enclosing(jump))
-        elif isinstance(jump, ast.Break | ast.Continue):
-            skips = loop in loops and (before or isinstance(jump, ast.Break))
-        else:
-            continue
-        around = [above for above in enclosing(jump) if skips and isinstance(above, ast.If | ast.ExceptHandler)]
-        around = [above for above in around if arm(above, start(jump)[0]) != arm(above, start(statement)[0])]
-        # A test inside a handler only picks the errors to swallow.
-        handler = next((place for place, above in enumerate(around) if isinstance(above, ast.ExceptHandler)), 0)
-        yield from ((above, jump) for above in around[handler:])
-
-
-def _raises_exit(node: ast.AST) -> bool:
-    return isinstance(node, ast.Raise) and node.exc is not None and "SystemExit" in ast.unparse(node.exc)
-
-
 class _Side:
     """Why `other` is not where `one` is."""
 
     def __init__(self, cluster: Cluster, one: Standing, at: CallStack, other: Standing, other_at: CallStack) -> None:
         self._sources, self._flow = cluster.sources, Flow(cluster.sources)
         self._one, self._at, self._other, self._other_at = one, at, other, other_at
-        self._fork = fork(at, other_at)
+        self._shared_depth = shared_depth(at, other_at)
 
     def candidates(self) -> Iterator[Divergence]:
         decorators: list[ast.expr] = []  # those of the function that this frame has called
         for depth, frame in reversed(list(enumerate(self._at.frames))):
             if (statement := self._sources.statement(frame)) is None:
                 continue
-            makers = {getattr(above, "name", None) for above in ancestors(statement)}
-            wrapping = next((each for each in decorators if word(each) in makers), None)
+            makers = {getattr(above, "name", None) for above in syntax.ancestors(statement)}
+            wrapping = next((each for each in decorators if syntax.word(each) in makers), None)
             for each in self._in_frame(depth, frame, statement):
                 # A decorator's own test is right for the other functions that it wraps.
                 via = Location(each.place.file, each.place.line, "the decorator's test")
-                yield replace(each, place=where(wrapping), via=via, fix=_UNDECORATE) if wrapping else each
-            decorators = getattr(scope_of(statement), "decorator_list", [])
-            for decorator in decorators if depth >= self._fork else ():
+                yield replace(each, place=syntax.where(wrapping), via=via, fix=_UNDECORATE) if wrapping else each
+            decorators = getattr(syntax.scope_of(statement), "decorator_list", [])
+            for decorator in decorators if depth >= self._shared_depth else ():
                 if _runs_on_one_rank(decorator):
-                    why = f"`@{text(decorator)}` runs this function on one rank only"
-                    yield Divergence(_RANK, SOME_RANKS, where(decorator), why, _UNDECORATE)
+                    why = f"`@{syntax.text(decorator)}` runs this function on one rank only"
+                    yield Divergence(_RANK, SOME_RANKS, syntax.where(decorator), why, _UNDECORATE)
 
     def _in_frame(self, depth: int, frame: Caller, statement: ast.AST) -> Iterator[Divergence]:
-        theirs = self._other_at.frames[depth] if depth <= self._fork and depth < len(self._other_at.frames) else None
+        theirs = next(iter(self._other_at.frames[depth : self._shared_depth + 1]), None)
         their_line = theirs.line if theirs and _same_function(theirs, frame) else None
         path = self._at.lines[: depth + 1]
         been_here = any(lines[: depth + 1] == path for lines in self._other.visited)
         repeats = self._repeats(depth)
-        if depth >= self._fork:
-            for node in header(statement):
+        if depth >= self._shared_depth:
+            for node in syntax.header(statement):
                 if isinstance(node, ast.IfExp | ast.BoolOp):
                     test = node.test if isinstance(node, ast.IfExp) else node.values[0]
                     yield self._branch(node, test, frame, been_here, _SHARED)
-        for node in enclosing(statement):
+        for node in syntax.enclosing(statement):
             shared = their_line is not None and arm(node, their_line) == arm(node, frame.line)
             penalty = _SHARED * shared
-            if isinstance(node, Loop):
-                unreached = not been_here or (their_line or frame.line) < start(node)[0]  # rather than left behind
+            if isinstance(node, syntax.Loop):
+                # A loop that the other rank has yet to reach loses a tie against one that it has left.
+                unreached = not been_here or (their_line or frame.line) < syntax.first_line(node)
                 yield self._loop(node, frame, penalty + unreached)
             elif shared and not repeats:
                 continue
@@ -184,40 +135,39 @@ class _Side:
                 yield self._branch(node, _subject(node), frame, been_here, penalty)
             elif handler := _swallower(node, frame.line):
                 yield _swallowed(handler, SOME_RANKS, penalty)
-        for guard, jump in guards(statement) if depth >= self._fork or repeats else ():
+        for guard, jump in guards(statement) if depth >= self._shared_depth or repeats else ():
             if isinstance(guard, ast.If):
                 yield self._branch(guard, guard.test, frame, been_here, 0, jump)
             else:
-                yield _swallowed(guard, UNEVEN if been_here and loop_of(jump) else SOME_RANKS, 0)
+                yield _swallowed(guard, UNEVEN if been_here and syntax.loop_of(jump) else SOME_RANKS, 0)
 
     def _repeats(self, depth: int) -> bool:
         """Whether a loop brings the program to this frame's line more than once."""
         statements = (self._sources.statement(frame) for frame in self._at.frames[: depth + 1])
-        return any(loop_of(statement) for statement in statements if statement)
+        return any(syntax.loop_of(statement) for statement in statements if statement)
 
     def _branch(
         self, node: ast.AST, test: ast.AST, frame: Caller, been_here: bool, penalty: int, jump: ast.AST | None = None
     ) -> Divergence:
         sort = dependence(self._flow, test)
         score = {"rank": _POSSIBLE if been_here else _RANK, "data": _DATA, "agreed": _UNLIKELY, "none": 0}[sort]
-        try:
+        with contextlib.suppress(ValueError):  # it depends on more than the rank and constants
             mine, theirs = (evaluate(self._flow, test, each.rank) for each in (self._one, self._other))
             score = 0 if mine == theirs else _SEEN
-        except ValueError:
-            pass
         differing = self._differing(test, frame, remembered=False)
-        if differing and sort in ("none", "agreed") and not loop_of(node):
+        if differing and sort in ("none", "agreed") and not syntax.loop_of(node):
             sort, score = "data", _DATA
         measured = score == _SEEN
-        why = f"`{text(test)}` {'is not' if measured else 'need not be'} the same on every rank"
+        why = f"`{syntax.text(test)}` {'is not' if measured else 'need not be'} the same on every rank"
         why += f" ({differing})" if differing and sort != "rank" else ""
         if jump is not None:
-            why += f", and it decides on the `{text(jump).split('(')[0].split()[0]}` on line {start(jump)[0]}"
-        kind = UNEVEN if been_here and jump is not None and loop_of(jump) else SOME_RANKS
+            verb = syntax.text(jump).split("(")[0].split()[0]
+            why += f", and it decides on the `{verb}` on line {syntax.first_line(jump)}"
+        kind = UNEVEN if been_here and jump is not None and syntax.loop_of(jump) else SOME_RANKS
         fix = _EVERY_RANK if sort == "rank" else _AGREE
-        return Divergence(score - penalty, kind, where(node), why, fix, None, measured, node)
+        return Divergence(score - penalty, kind, syntax.where(node), why, fix, None, measured, node)
 
-    def _loop(self, loop: Loop, frame: Caller, penalty: int) -> Divergence:
+    def _loop(self, loop: syntax.Loop, frame: Caller, penalty: int) -> Divergence:
         if isinstance(loop, ast.While):
             return replace(self._branch(loop, loop.test, frame, True, penalty), kind=UNEVEN, fix=_AGREE)
         counts, settled = self._batches(frame.file, loop)
@@ -232,21 +182,24 @@ class _Side:
             score = _SEEN if counts or differing else 0
         else:
             score = _RANK_IN_LENGTH if use else _DATA_IN_LENGTH if dependence(self._flow, loop.iter) == "data" else 0
-        why = f"the loop over `{text(loop.iter)}` {'does' if counts else 'need'} not run equally often on every rank"
+        why = f"the loop over `{syntax.text(loop.iter)}` "
+        why += f"{'does' if counts else 'need'} not run equally often on every rank"
         why += f" ({counts or differing})" if counts or differing else ""
-        place = where(use, "this differs by rank") if use else where(loop)
-        return Divergence(score - penalty, UNEVEN, place, why, _EVEN, where(loop, "the loop"), bool(counts))
+        place = syntax.where(use, "this differs by rank") if use else syntax.where(loop)
+        return Divergence(score - penalty, UNEVEN, place, why, _EVEN, syntax.where(loop, "the loop"), bool(counts))
 
     def _batches(self, file: str, loop: ast.For | ast.AsyncFor) -> tuple[str | None, bool]:
-        """How a DataLoader's length differed, and whether one was seen at all."""
-        lines = {start(node)[0] for node in self._flow.upstream(loop.iter, through=_wraps_loader)}
+        """Words on how the loop's DataLoader differed in length, if it did, and whether the loop has a DataLoader."""
+        lines = {syntax.first_line(node) for node in self._flow.upstream(loop.iter, through=_wraps_loader)}
+        mine, theirs = self._one, self._other
         for place in (Site(file, line) for line in sorted(lines, key=lambda line: line != loop.lineno)):
-            reached = dict(self._one.noted(LoaderReached).values()).get(place, 0)
-            ended = dict(self._other.noted(LoaderEnded).values()).get(place)
-            if ended is not None and reached > ended:
-                exact = "" if dict(self._one.noted(LoaderEnded).values()).get(place) == reached else "at least "
-                return f"{exact}{reached} batches on rank {self._one.rank}, {ended} on rank {self._other.rank}", True
-            if reached:
+            reached, ended = mine.noted(LoaderReached).get(place), theirs.noted(LoaderEnded).get(place)
+            if reached and ended and reached.batches > ended.batches:
+                own_end = mine.noted(LoaderEnded).get(place)
+                exact = "" if own_end and own_end.batches == reached.batches else "at least "
+                counts = f"{exact}{reached.batches} batches on rank {mine.rank}, {ended.batches} on rank {theirs.rank}"
+                return counts, True
+            if reached and reached.batches:
                 return None, True
         return None, False
 
@@ -261,7 +214,7 @@ class _Side:
         return None
 
     def _their_values(self, frame: Caller, *, remembered: bool) -> dict[str, str]:
-        """`remembered`: from an earlier call of the function, if the other rank is no longer in it."""
+        """The other rank's variables in that function. With `remembered`, those of an earlier call will do."""
         sites = (self._other_at, self._other.site, *(self._other.visited.values() if remembered else ()))
         alike = (each for site in sites for each in site.frames if _same_function(each, frame) and each.values)
         return next((each.values for each in alike), {})
@@ -276,17 +229,17 @@ def _subject(node: ast.If | ast.Match) -> ast.expr:
 
 
 def _runs_on_one_rank(decorator: ast.expr) -> bool:
-    return (imported(decorator).rpartition(".")[2] or word(decorator)) in ON_ONE_RANK
+    return (syntax.imported(decorator).rpartition(".")[2] or syntax.word(decorator)) in ON_ONE_RANK
 
 
 def _swallowed(handler: ast.AST, kind: str, penalty: int) -> Divergence:
-    why = f"a rank whose error this `{text(handler, 40).rstrip(':')}` swallows skips the call"
-    return Divergence(_SWALLOWED - penalty, kind, where(handler), why, _RERAISE)
+    why = f"a rank whose error this `{syntax.text(handler, 40).rstrip(':')}` swallows skips the call"
+    return Divergence(_SWALLOWED - penalty, kind, syntax.where(handler), why, _RERAISE)
 
 
 def _swallower(node: ast.AST, line: int) -> ast.AST | None:
     """The handler that lets a rank go on without the rest of a `try` block, or that makes a call of its own."""
-    if isinstance(node, ast.With) and any(called(item.context_expr) == "suppress" for item in node.items):
+    if isinstance(node, ast.With) and any(syntax.called(item.context_expr) == "suppress" for item in node.items):
         return node
     if not isinstance(node, ast.Try) or (block := arm(node, line)) is None:
         return None
@@ -296,7 +249,7 @@ def _swallower(node: ast.AST, line: int) -> ast.AST | None:
 
 
 def _wraps_loader(node: ast.AST) -> bool:
-    return isinstance(node, ast.Name) or called(node) in ("enumerate", "iter", "zip", "tqdm", "islice")
+    return isinstance(node, ast.Name) or syntax.called(node) in ("enumerate", "iter", "zip", "tqdm", "islice")
 
 
 def _value_names(flow: Flow, expression: ast.AST) -> Iterator[str]:
@@ -307,5 +260,5 @@ def _value_names(flow: Flow, expression: ast.AST) -> Iterator[str]:
 
 def _changes_in_loop(flow: Flow, expression: ast.AST, name: str) -> bool:
     uses = (node for node in ast.walk(expression) if isinstance(node, ast.Name) and node.id == name)
-    found = (each for use in uses for each in (*flow.definitions(use)[0], *bindings.carried(use)))
+    found = (each for use in uses for each in flow.all_bindings(use))
     return any(each.loop or isinstance(each.statement, ast.AugAssign) for each in found)

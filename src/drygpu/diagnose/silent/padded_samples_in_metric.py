@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from drygpu.diagnose.cluster import Cluster, line_of, others
+from drygpu.diagnose.cluster import Cluster
+from drygpu.diagnose.reporting import line_of, warning
 from drygpu.diagnose.source import syntax
-from drygpu.diagnose.source.between import between
+from drygpu.diagnose.source.between import between, with_callees
 from drygpu.diagnose.source.flow import Flow
 from drygpu.findings import Finding
 from drygpu.protocol.observations import PaddedSum
@@ -35,15 +36,17 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
                     f"uses all of them. So {repeats} of the samples count{'s' * (repeats == 1)} twice, and the metric "
                     "changes with the number of GPUs."
                 )
-                cause = total.sampler.location()
-                related = others(
-                    [cause], line_of(total.loop, "the loop"), line_of(total.site, "the ranks' results are joined here")
+                related = line_of(total.loop, "the loop"), line_of(total.site, "the ranks' results are joined here")
+                yield warning(
+                    "padded-samples-in-metric", message, total.sampler.location(), _FIX, [rank.rank], *related
                 )
-                yield Finding("padded-samples-in-metric", "warning", message, cause, None, related, _FIX, (rank.rank,))
 
 
 def _sum_with_repeats(cluster: Cluster, calls: list[PaddedSum]) -> PaddedSum | None:
-    """The count that a rank sends shows it. Without one, the program must have no way to leave a sample out."""
+    """The collective whose result includes the repeated samples.
+
+    A rank that sends its padded count proves that. Otherwise the program must have no way to leave a sample out.
+    """
     sums = [each for each in calls if each.call in _SUMS]
     loop = cluster.sources.statement(calls[0].loop.innermost)
     if not isinstance(loop, ast.For) or any(each.call == "backward" for each in calls):
@@ -68,13 +71,13 @@ def _can_take_out(flow: Flow, loop: CallStack) -> bool:
         isinstance(node, (ast.Slice, ast.Dict, ast.DictComp, ast.SetComp, ast.Delete, ast.Yield, *_ORDERS))
         or (isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant))
         or syntax.called(node).startswith(_SELECTING)
-        or (isinstance(node, ast.Call) and syntax.is_library(node.func) and _package(node.func) != "torch")
+        or (isinstance(node, ast.Call) and syntax.is_library(node.func) and not _is_of_torch(node.func))
         for node in between(flow, loop, CallStack())
     )
 
 
-def _package(function: ast.AST) -> str:
-    return syntax.imported(function).partition(".")[0]
+def _is_of_torch(function: ast.AST) -> bool:
+    return syntax.imported(function).partition(".")[0] == "torch"
 
 
 def _only_logs(statement: ast.stmt) -> bool:
@@ -82,15 +85,9 @@ def _only_logs(statement: ast.stmt) -> bool:
 
 
 def _can_leave_out(flow: Flow, loop: ast.For) -> bool:
-    nodes, entered = list(ast.walk(loop)), set()
-    for node in nodes:
-        for function in flow.callees(node) if isinstance(node, ast.Call) else ():
-            if function not in entered and function.name != "forward":
-                entered.add(function)
-                nodes += syntax.within(function)
     return any(
         isinstance(node, (ast.Break, ast.Continue, ast.IfExp, ast.Slice, *_ORDERS))
         or (isinstance(node, ast.If) and not all(map(_only_logs, node.body + node.orelse)))
         or syntax.called(node) in ("zip", "islice", "next", "narrow", "lt", "le", "gt", "ge")
-        for node in nodes
+        for node in with_callees(flow, ast.walk(loop), but="forward")
     )

@@ -1,4 +1,7 @@
-"""Copies of weights, or learning rates, that drift apart. The drift is measured; suspects only say why."""
+"""Copies of weights, or learning rates, that drift apart.
+
+The drift is measured. Under DDP its reason can make the kind parameter-after-wrap or forward-bypasses-ddp.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +10,13 @@ import re
 from collections.abc import Iterator
 
 from drygpu.diagnose import faults
-from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
-from drygpu.diagnose.failure import located
+from drygpu.diagnose.cluster import Cluster, Standing
+from drygpu.diagnose.reporting import line_of, located, warning
 from drygpu.diagnose.silent import first_difference
 from drygpu.diagnose.silent.first_difference import Difference
+from drygpu.diagnose.source import syntax
 from drygpu.diagnose.source.between import between
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import (
-    called,
-    class_of,
-    enclosing,
-    header,
-    keyword,
-    literal,
-    sole,
-    text,
-    where,
-    word,
-)
 from drygpu.findings import Finding, Location
 from drygpu.protocol.observations import Replica, Suspect, Weights
 from drygpu.protocol.site import CallStack
@@ -42,7 +34,7 @@ _SUM_GRADIENTS = (
 def warnings(cluster: Cluster) -> Iterator[Finding]:
     for first in cluster.ranks.values():
         for noted in first.noted(Replica).values():
-            replica = noted._replace(members=tuple(each for each in noted.members if each in cluster.ranks))  # live
+            replica = noted._replace(members=tuple(each for each in noted.members if each in cluster.ranks))  # that ran
             if replica.members[0] != first.rank:
                 continue
             ranks = [cluster.ranks[member] for member in replica.members]
@@ -53,7 +45,10 @@ def warnings(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _until_rates_differ(moments: list[list[Weights]]) -> list[list[Weights]]:
-    """Nothing if they agree at the last step. Shards have no copies whose drift would show it."""
+    """The steps up to the first at which the learning rates differ, if they still differ at the last two.
+
+    Sharded weights have no copies that could drift, so only the rates show this.
+    """
     steps = [moment for moment in moments if moment[0].rates and len({len(each.rates) for each in moment}) == 1]
     differ = [len({frozenset(each.rates) for each in moment}) > 1 for moment in steps]
     return steps[: differ.index(True) + 1] if differ[-2:] == [True, True] else []
@@ -67,15 +62,14 @@ def _of_rates(cluster: Cluster, replica: Replica, moments: list[list[Weights]]) 
     shown = sorted((rank, ", ".join(f"{rate:g}" for rate in dict.fromkeys(each))) for each, rank in rates.items())
     said = " and ".join(f"{text} on rank {rank}" for rank, text in shown[:2])
     message = f"{found.why}. The learning rate of one model is {said}."
-    return Finding(
-        "replicas-diverge", "warning", message, found.cause, None, tuple(found.related), _SAME_RATES, replica.members
-    )
+    return warning("replicas-diverge", message, found.cause, _SAME_RATES, replica.members, *found.related)
 
 
 def _drifted(ranks: list[Standing], key: object) -> list[str]:
     """The parameters that differ at the last moment that all ranks reached, and were never brought back together."""
     suspected = all(_suspects(rank, key) for rank in ranks)
     history = list(map(_differing, _moments(ranks, key)))
+    # One difference may be repaired in the next step, so it takes two, unless a reason for it was seen too.
     streak = history[-1:] if suspected else history[-2:]
     if len(streak) < (1 if suspected else 2):
         return []
@@ -114,9 +108,8 @@ def _finding(cluster: Cluster, ranks: list[Standing], replica: Replica, drifted:
     some = drifted[0] + (f" and {more} differ" if len(drifted) > 1 else " differs")
     lead = f"{found.why}." if found.why else "The replicas drift apart:"
     note = _NOTES.get(how, "the model is spread over the ranks here")
-    related = others([found.cause], *found.related, line_of(wrap, note))
-    members = tuple(rank.rank for rank in ranks)
-    return Finding(kind, "warning", f"{lead} {some} between the ranks.", found.cause, None, related, fix, members)
+    message = f"{lead} {some} between the ranks."
+    return warning(kind, message, found.cause, fix, replica.members, *found.related, line_of(wrap, note))
 
 
 def _until_first(moments: list[list[Weights]], name: str) -> list[list[Weights]]:
@@ -155,7 +148,7 @@ def _reason(
         reached = {**between(flow, wrap, unfrozen.site), **between(flow, unfrozen.site, unfrozen.site)}
         return (
             "parameter-after-wrap",
-            Difference(why, *sole([node for node in reached if _unfreezes(node)], "this unfreezes")),
+            Difference(why, *syntax.sole([node for node in reached if _unfreezes(node)], "this unfreezes")),
             fix,
         )
     if "no_sync" in suspects:
@@ -177,7 +170,7 @@ def _bypass(flow: Flow, site: CallStack, classes: tuple[str, ...]) -> Location |
     """The innermost line that is not in one of the model's own methods."""
     for frame in reversed(site.frames):
         statement = flow.sources.statement(frame)
-        if statement is None or getattr(class_of(statement), "name", None) not in classes:
+        if statement is None or getattr(syntax.class_of(statement), "name", None) not in classes:
             return Location(frame.file, frame.line)
     return line_of(site)
 
@@ -186,22 +179,21 @@ def _unhooked_bypass(flow: Flow, backward: CallStack) -> Location | None:
     """No hook saw the call, so look behind the backward pass for one that names `.module` or `.forward`."""
 
     def goes_round(node: ast.AST) -> bool:
-        return isinstance(node, ast.Call) and bool(
-            re.search(r"\.(module|forward)\b", ast.unparse(node.func).rpartition(")")[2])
-        )
+        callee = ast.unparse(node.func).rpartition(")")[2] if isinstance(node, ast.Call) else ""
+        return bool(re.search(r"\.(module|forward)\b", callee))
 
-    statement = flow.sources.statement(backward.frames[-1]) if backward.frames else None
-    return sole([node for node in flow.upstream(*header(statement)) if goes_round(node)], "")[0]
+    nodes = flow.upstream(*flow.sources.on_line(backward.innermost))
+    return syntax.only_line(node for node in nodes if goes_round(node))
 
 
 def _no_sync(flow: Flow, site: CallStack) -> Location | None:
-    statements = filter(None, (flow.sources.statement(frame) for frame in reversed(site.frames)))
-    blocks = (above for statement in statements for above in enclosing(statement) if isinstance(above, ast.With))
-    return next((where(block) for block in blocks if "no_sync" in text(block, 200)), line_of(site))
+    statements = flow.sources.statements(site)
+    blocks = (above for statement in statements for above in syntax.enclosing(statement) if isinstance(above, ast.With))
+    return next((syntax.where(block) for block in blocks if "no_sync" in syntax.text(block, 200)), line_of(site))
 
 
 def _unfreezes(node: ast.AST) -> bool:
     if isinstance(node, ast.Assign):
-        return word(node.targets[0]) == "requires_grad" and literal(node.value) is not False
-    given = next(iter(getattr(node, "args", ())), None) if called(node) else None
-    return called(node) == "requires_grad_" and literal(given or keyword(node, "requires_grad")) is not False
+        return syntax.word(node.targets[0]) == "requires_grad" and syntax.literal(node.value) is not False
+    given = syntax.argument(node, 0, "requires_grad")
+    return syntax.called(node) == "requires_grad_" and syntax.literal(given) is not False

@@ -10,17 +10,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from drygpu.findings import Location
-from drygpu.protocol.site import Caller, Site
+from drygpu.protocol.site import Caller, CallStack, Site
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
 
-_MAX_LISTED = 5  # candidates; a longer list is no help
+MAX_LISTED = 5  # candidates for a cause; a reader would not go through a longer list
 _MAX_ALIASES = 8  # ends a cycle of imports; real chains of aliases have two or three links
 
 
 class Sources:
-    """Parsed on demand. A file that is missing or does not parse has no tree, and questions about it no answer."""
+    """Parsed on demand. A file that is missing or does not parse is treated as having no nodes."""
 
     def __init__(self, texts: Mapping[str, str]):
         self.texts = texts
@@ -53,17 +53,32 @@ class Sources:
         return [node for tree in trees if tree for node in _by_name(tree).get(name, ())]
 
     def calls(self, *names: str) -> list[ast.Call]:
-        return [node for name in names for node in self.named(name) if isinstance(node, ast.Call)]
+        return calls_among(node for name in names for node in self.named(name))
+
+    def functions(self, name: str) -> list[ast.FunctionDef]:
+        return [node for node in self.named(name) if isinstance(node, ast.FunctionDef)]
+
+    def classes(self, name: str) -> list[ast.ClassDef]:
+        return [node for node in self.named(name) if isinstance(node, ast.ClassDef)]
+
+    def stores(self, name: str) -> list[ast.Attribute]:
+        """The attributes of that name that are assigned to."""
+        return [node for node in self.named(name) if isinstance(node, ast.Attribute) and is_store(node)]
+
+    def statements(self, stack: CallStack) -> list[ast.AST]:
+        """The statements that a stack is running, innermost first."""
+        return [each for frame in reversed(stack.frames) if (each := self.statement(frame))]
+
+    def on_line(self, place: Site | Caller | Location | None) -> list[ast.AST]:
+        """The nodes of the statement on a line, without the statements inside it."""
+        return header(self.statement(place))
 
     def statement(self, place: Site | Caller | Location | None) -> ast.AST | None:
         """The innermost statement that covers a line."""
         if not place or not (tree := self.tree(place.file)):
             return None
         nodes = reversed(everything_in(tree))  # inner nodes come last
-        line = place.line
-        return next(
-            (node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= line <= end(node)[0]), None
-        )
+        return next((node for node in nodes if isinstance(node, ast.stmt) and covers(node, place.line)), None)
 
     def at(self, site: Site | None) -> ast.AST | None:
         """The expression at a site. If its columns are unknown, the main one of its statement."""
@@ -76,13 +91,13 @@ class Sources:
         return next(spanning, None) or self.statement(site)
 
     def candidates(self, site: Site | None) -> list[ast.AST]:
-        """What `at` gives and, if the columns are unknown, the other calls on the line, any of which it may be."""
+        """The nodes that a site may mean: that of `at` and, if the columns are unknown, the other calls on the line."""
         if not site or (main := self.at(site)) is None:
             return []
         if site.column is not None:
             return [main]
-        calls = (node for node in everything_in(statement_of(main)) if isinstance(node, ast.Call))
-        return [main, *(call for call in calls if call is not main and call.lineno <= site.line <= end(call)[0])]
+        calls = calls_among(everything_in(statement_of(main)))
+        return [main, *(call for call in calls if call is not main and covers(call, site.line))]
 
 
 def _spans(node: ast.expr, site: Site) -> bool:
@@ -145,20 +160,43 @@ def end(node: ast.AST) -> tuple[int, int]:
     return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
 
 
+def first_line(node: ast.AST) -> int:
+    return getattr(node, "lineno", 0)
+
+
+def last_line(node: ast.AST) -> int:
+    return getattr(node, "end_lineno", 0)
+
+
+def covers(node: ast.AST, line: int) -> bool:
+    return first_line(node) <= line <= last_line(node)
+
+
 def where(node: ast.AST, note: str | None = None) -> Location:
-    return Location(file_of(node), start(node)[0], note)
+    return Location(file_of(node), first_line(node), note)
 
 
 def sole(candidates: Iterable[ast.AST | Location], note: str) -> tuple[Location | None, list[Location]]:
     """The cause if the candidates are all on one line. If they are not, no cause, and their lines with that note."""
     places = [each if isinstance(each, Location) else where(each) for each in candidates]
     lines = list(dict.fromkeys((place.file, place.line) for place in places))
-    return (places[0], []) if len(lines) == 1 else (None, [Location(*line, note) for line in lines[:_MAX_LISTED]])
+    return (places[0], []) if len(lines) == 1 else (None, [Location(*line, note) for line in lines[:MAX_LISTED]])
+
+
+def only_line(candidates: Iterable[ast.AST | Location]) -> Location | None:
+    """The line that all the candidates are on, if there is one."""
+    cause, _ = sole(candidates, "")
+    return cause
 
 
 def scope_of(node: ast.AST) -> ast.AST:
     """The function that a node is in, or its module."""
     return next((above for above in ancestors(node) if isinstance(above, Function | ast.Module)), node)
+
+
+def function_name(node: ast.AST | None) -> str:
+    """The name of the function that a node is in. Empty in a lambda and outside any function."""
+    return getattr(scope_of(node), "name", "") if node else ""
 
 
 def class_of(node: ast.AST) -> ast.ClassDef | None:
@@ -205,7 +243,7 @@ def expressions(node: ast.AST) -> list[ast.AST]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.comprehension | ast.withitem):
             found += expressions(child)
-        elif isinstance(child, ast.expr) and not isinstance(getattr(child, "ctx", None), ast.Store):
+        elif isinstance(child, ast.expr) and not is_store(child):
             found.append(child)
     return found
 
@@ -303,6 +341,24 @@ def variable_at(node: ast.AST, name: str) -> ast.Name:
     use = ast.copy_location(ast.Name(name, ast.Load()), statement)
     vars(use).update(parent=statement, file=file_of(node), sources=vars(node)["sources"])
     return use
+
+
+def is_store(node: ast.AST | None) -> bool:
+    """Whether a name, an attribute or an item is assigned to."""
+    return isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(given.value for given in call.keywords)]
+
+
+def argument(call: ast.AST, position: int, name: str = "") -> ast.expr | None:
+    """What a call passes under that keyword, or else at that position."""
+    return keyword(call, name) or next(iter(call.args[position:] if isinstance(call, ast.Call) else ()), None)
+
+
+def calls_among(nodes: Iterable[ast.AST]) -> list[ast.Call]:
+    return [node for node in nodes if isinstance(node, ast.Call)]
 
 
 def keyword(node: ast.AST, name: str) -> ast.expr | None:

@@ -1,4 +1,4 @@
-"""Training data that is dealt out wrongly: the same order in every epoch, or the same batches on every rank."""
+"""Every rank trains on the same batches."""
 
 from __future__ import annotations
 
@@ -7,22 +7,12 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from drygpu.diagnose import faults
-from drygpu.diagnose.cluster import Cluster, Standing, line_of, others
-from drygpu.diagnose.failure import located
+from drygpu.diagnose.cluster import Cluster, Standing
+from drygpu.diagnose.reporting import line_of, located, warning
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import (
-    Loop,
-    called,
-    enclosing,
-    header,
-    imported,
-    keyword,
-    receiver,
-    text,
-    where,
-)
+from drygpu.diagnose.source.syntax import called, calls_among, header, imported, keyword, receiver, text, where
 from drygpu.findings import Finding, Location
-from drygpu.protocol.observations import Gradients, Inputs, SameOrder
+from drygpu.protocol.observations import Gradients, Inputs
 from drygpu.protocol.site import CallStack, Site
 
 Step = TypeVar("Step", Inputs, Gradients)
@@ -33,34 +23,6 @@ _SEEDS = ("manual_seed", "manual_seed_all", "seed", "default_rng", "set_seed", "
 
 
 def warnings(cluster: Cluster) -> Iterator[Finding]:
-    yield from _same_order(cluster)
-    yield from _same_batches(cluster)
-
-
-def _same_order(cluster: Cluster) -> Iterator[Finding]:
-    for place in dict.fromkeys(place for rank in cluster.ranks.values() for place in rank.noted(SameOrder)):
-        ranks = [rank for rank in cluster.ranks.values() if place in rank.noted(SameOrder)]
-        _, site, epoch = ranks[0].noted(SameOrder)[place]
-        statements = filter(None, (cluster.sources.statement(frame) for frame in reversed(site.frames)))
-        epochs = next((above for each in statements for above in enclosing(each) if isinstance(above, Loop)), None)
-        cause = where(epochs, "each epoch starts here") if epochs else line_of(site)
-        nodes = Flow(cluster.sources).upstream(*header(cluster.sources.statement(place)))
-        samplers = [where(node, "the sampler") for node in nodes if called(node) == "DistributedSampler"][:1]
-        message = (
-            f"The DistributedSampler is still at epoch {epoch} when it is used again, so every epoch has the same "
-            "batches in the same order, and each rank the same share of the data."
-        )
-        related = others([cause], line_of(site, "the loader is used here"), *samplers)
-        fix = "Call sampler.set_epoch(epoch) at the start of each epoch."
-        if calls := [where(call, "set_epoch is called here") for call in cluster.sources.calls("set_epoch")]:
-            fix = "set_epoch must run on this loader's sampler, before each epoch and with a new number each time."
-            related = others([cause], *related, *calls[:3])
-        yield Finding(
-            "sampler-without-set-epoch", "warning", message, cause, None, related, fix, tuple(r.rank for r in ranks)
-        )
-
-
-def _same_batches(cluster: Cluster) -> Iterator[Finding]:
     for first in cluster.ranks.values():
         groups = {each.members for each in first.noted(Inputs).values()}
         groups |= {each.members for each in first.noted(Gradients).values()}
@@ -72,7 +34,7 @@ def _same_batches(cluster: Cluster) -> Iterator[Finding]:
 def _judge(cluster: Cluster, ranks: list[Standing], members: tuple[int, ...]) -> Finding | None:
     inputs, gradients = _if_equal(ranks, Inputs, members), _if_equal(ranks, Gradients, members)
     has_inputs = any(each.members == members for each in ranks[0].noted(Inputs).values())
-    # Equal inputs that never change may be a grid or a graph, with the rank's own labels. The gradients tell.
+    # A fixed input, such as a graph, may come with each rank's own labels. Then the gradients must be equal too.
     if has_inputs and inputs and (gradients or len({each.checksums for each in inputs}) > 1):
         site, origin, loader = inputs[-1].site, inputs[-1].origin, inputs[-1].loader
     elif gradients and not has_inputs and not gradients[-1].by_ddp:
@@ -83,8 +45,7 @@ def _judge(cluster: Cluster, ranks: list[Standing], members: tuple[int, ...]) ->
     with faults.guard("explaining identical batches"):
         cause, why, fix = _source(cluster, ranks[0], site, origin, loader)
     message = f"All {len(ranks)} ranks train on identical batches, so together they do the work of one. {why}".strip()
-    related = others([cause], line_of(site, "the batch is used here"))
-    return Finding("identical-batches", "warning", message, cause, None, related, fix, members)
+    return warning("identical-batches", message, cause, fix, members, line_of(site, "the batch is used here"))
 
 
 def _if_equal(ranks: list[Standing], kind: type[Step], members: tuple[int, ...]) -> list[Step]:
@@ -103,7 +64,7 @@ def _source(
 ) -> tuple[Location | None, str, str]:
     flow = Flow(cluster.sources)
     if loader is not None and loader.frames:
-        nodes = list(flow.upstream(*header(cluster.sources.statement(loader.frames[-1]))))
+        nodes = list(flow.upstream(*cluster.sources.on_line(loader.frames[-1])))
         if sampler := next((node for node in nodes if called(node) == "DistributedSampler"), None):
             why = "The sampler is given the same rank, or a world of one, everywhere."
             return where(sampler), why, "Let DistributedSampler take its rank and num_replicas from the process group."
@@ -115,28 +76,18 @@ def _source(
     nodes = list(flow.upstream(*([made] if isinstance(made, ast.expr) else header(made)), control=True))
     draws = [node for node in nodes if called(node).startswith(_RANDOM)]
     # Batches that are cut from one data set lack a shard. Only those that are drawn afresh lack a seed.
-    sliced = next(
-        (node for node in nodes if _is_cut(node) and not any(draw in _behind(flow, node) for draw in draws)), None
-    )
+    sliced = next((node for node in nodes if _is_cut(flow, node, draws)), None)
     if sliced is None and draws and (seed := _seed(rank, flow, draws[0])):
-        return (
-            where(seed),
-            f"`{text(seed)}` is the same seed on every rank.",
-            "Add the rank to the seed that draws the data.",
-        )
-    return (
-        where(sliced) if sliced else located(origin),
-        "",
-        _OWN_SHARE,
-    )
+        why = f"`{text(seed)}` is the same seed on every rank."
+        return where(seed), why, "Add the rank to the seed that draws the data."
+    return where(sliced) if sliced else located(origin), "", _OWN_SHARE
 
 
-def _is_cut(node: ast.AST) -> bool:
-    return isinstance(node, ast.Subscript) or called(node) in ("split", "chunk")
-
-
-def _behind(flow: Flow, cut: ast.AST) -> list[ast.AST]:
-    return list(flow.upstream(cut.slice)) if isinstance(cut, ast.Subscript) else []
+def _is_cut(flow: Flow, node: ast.AST, draws: list[ast.AST]) -> bool:
+    """Whether a node takes a part of a tensor, by indices that none of the draws goes into."""
+    if isinstance(node, ast.Subscript):
+        return set(draws).isdisjoint(flow.upstream(node.slice))
+    return called(node) in ("split", "chunk")
 
 
 def _seed(rank: Standing, flow: Flow, draw: ast.AST) -> ast.AST | None:
@@ -144,9 +95,10 @@ def _seed(rank: Standing, flow: Flow, draw: ast.AST) -> ast.AST | None:
     own = flow.upstream(keyword(draw, "generator"), receiver(draw))
     if seed := next((node for node in own if called(node) in _SEEDS), None):
         return seed
-    if not imported(getattr(draw, "func", None)).startswith(("numpy.", "random.")):
-        nodes = [node for line in rank.switched("seed")[-1:] for node in header(flow.sources.statement(line))]
-        return next((node for node in nodes if isinstance(node, ast.Call)), None)
-    home = imported(getattr(draw, "func", None)).rpartition(".")[0]
+    function = imported(getattr(draw, "func", None))
+    if not function.startswith(("numpy.", "random.")):
+        nodes = [node for line in rank.switched("seed")[-1:] for node in flow.sources.on_line(line)]
+        return next(iter(calls_among(nodes)), None)
+    home = function.rpartition(".")[0]
     seeds = [call for call in flow.sources.calls("seed") if imported(call.func) == f"{home}.seed"]
     return seeds[0] if len(seeds) == 1 else None
