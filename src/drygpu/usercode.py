@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -109,6 +110,13 @@ def is_user_file(path: str) -> bool:
 def is_package_file(path: str) -> bool:
     """Whether a file is of an installed package that may hold a bug, which torch and pytest are taken not to."""
     return not is_user_file(path) and _package_of(path) not in (None, "torch", "drygpu", "_pytest", "pluggy")
+
+
+def short_path(path: str | os.PathLike[str]) -> str:
+    """The path from the working folder, if it is inside that."""
+    with contextlib.suppress(OSError):  # the working folder was removed
+        return str(path).removeprefix(os.path.join(os.getcwd(), ""))
+    return str(path)
 
 
 def user_stack(frame: FrameType | None = None) -> list[Location]:

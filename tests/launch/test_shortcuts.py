@@ -1,5 +1,8 @@
 """--batches, --steps and --keep-going, and what a run says about the code that it did not reach."""
 
+import contextlib
+import os
+import sqlite3
 import sys
 
 import pexpect
@@ -170,6 +173,12 @@ def test_a_program_that_cannot_start_gets_that_list_too(here):
         "echo new > fresh; mv fresh out/model.pt; echo newer > out/model.pt",
         "rm -r out",
         "echo new > link",
+        "echo more >> link",
+        "echo more >> out/model.pt; rm out/model.pt",
+        "printf N 1<> out/model.pt",
+        "truncate -s 1 out/model.pt",
+        "\"$0\" -c \"open('out/model.pt', 'a').truncate(0)\"",
+        '"$0" -c "import numpy; numpy.memmap(\'out/model.pt\')[0] = 0"',
         '"$0" -c "import subprocess; subprocess.run(\'echo new > out/model.pt\', shell=True, env={})"',
     ],
 )
@@ -182,6 +191,80 @@ def test_an_older_file_is_kept_however_it_is_destroyed(here, command):
     kept = {str(path.relative_to(here.folder)): path.read_text() for path in here.folder.rglob("*before-drygpu*")}
     assert kept == {"out/model.pt.before-drygpu": "old"}
     assert not list(here.folder.glob(".drygpu*"))
+
+
+def test_a_file_is_put_back_with_its_mode_and_time_unless_another_process_writes_it(here):
+    own, shared = here.write("own.log", "old\n"), here.write("shared.log", "old\n")
+    own.chmod(0o664)
+    before = own.stat()
+    with shared.open("a"):
+        here.drygpu("run", "--shapes-only", "sh", "-c", "echo new | tee -a own.log shared.log")
+    assert {path.name: path.read_text() for path in here.folder.iterdir()} == {
+        "own.log": "old\n",
+        "own.log.shapes-only": "old\nnew\n",
+        "shared.log": "old\nnew\n",
+        "shared.log.before-drygpu": "old\n",
+    }
+    assert (own.stat().st_mode, own.stat().st_mtime_ns) == (before.st_mode, before.st_mtime_ns)
+
+
+def test_the_file_that_takes_the_runs_output_is_not_kept(here):
+    with here.write("out.txt", "old\n").open("a") as output:
+        command = ("run", "--steps", "1", "sh", "-c", "echo a; echo b >> /dev/stdout")
+        here.drygpu(*command, stdout=output, capture_output=False)
+    assert [path.read_text() for path in here.folder.iterdir()] == ["old\na\nb\n"]
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+@pytest.mark.parametrize(
+    ("flag", "old", "new"),
+    [("--steps=1", "runs.db.before-drygpu", "runs.db"), ("--shapes-only", "runs.db", "runs.db.shapes-only")],
+)
+def test_a_database_is_kept_though_the_run_never_closes_it(here, journal, flag, old, new):
+    def ask(name, *statements):
+        with contextlib.closing(sqlite3.connect(here.folder / name, isolation_level=None)) as database:
+            return [database.execute(statement).fetchall() for statement in statements][-1]
+
+    ask("runs.db", f"pragma journal_mode={journal}", "create table runs as select 'real' as name")
+    source = """
+        import os, sqlite3
+        database = sqlite3.connect("runs.db", isolation_level=None)
+        database.execute("update runs set name = 'dry'")
+        os._exit(0)
+    """
+    run(here, source, flag)
+    assert [ask(name, "select name from runs") for name in (old, new)] == [[("real",)], [("dry",)]]
+
+
+def test_a_large_file_is_copied_only_when_it_is_written(here):
+    for name in ("read", "marked", "written", "mapped"):
+        os.truncate(here.write(name, "old"), (1 << 30) + 1)
+    source = """
+        import fcntl, glob, numpy, os
+        assert numpy.memmap("read")[0] == ord("o")
+        for name, marks in (("read", [b"new", b"old"]), ("marked", [b"new"]), ("written", [b"new"])):
+            for mark in marks:
+                os.pwrite(os.open(name, os.O_RDWR), mark, 0)
+        numpy.memmap("mapped")[0] = 0
+        file = open("written", "r+b", buffering=0)
+        print(len(glob.glob(".drygpu-kept-*/*[0-9]")))
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        file.write(b"new" * 2000)
+        print(f" {os.getpid()} " in open("/proc/locks").read())
+    """
+    done = run(here, source, "--steps", "1")
+    kept = {path.name: path for path in here.folder.glob("*.before-drygpu")}
+    with kept["written.before-drygpu"].open("rb") as file:
+        assert file.read(6000) == b"old".ljust(6000, b"\0")
+    header = b"".join(path.read_bytes() for path in here.folder.glob("*.header.before-drygpu"))
+    for path in kept.values():
+        path.unlink()
+    copies, is_locked = done.stdout.split()
+    assert is_locked == "True"
+    if copies == "4":
+        pytest.skip("this file system shares blocks, so a file of any size is copied at once")
+    assert (copies, len(kept), header) == ("0", 2, b"old".ljust(4096, b"\0"))
+    assert "The run changed mapped in place" in done.stderr
 
 
 def test_a_second_run_does_not_overwrite_what_the_first_kept(here):

@@ -5,7 +5,6 @@ Nothing is deleted. What a run wrote is moved to a new folder, and the earlier f
 
 from __future__ import annotations
 
-import filecmp
 import os
 import shutil
 import tempfile
@@ -15,6 +14,7 @@ from pathlib import Path
 from drygpu.diagnose.compare.traces import Trace
 from drygpu.launch.kept_files import KeptFiles
 from drygpu.protocol.training import Renamed, Wrote
+from drygpu.usercode import short_path
 
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR")
 _CACHE_NAMES = ("__pycache__", ".cache", ".triton", "torchinductor_", "torchelastic_")
@@ -41,7 +41,7 @@ class Shelf:
     def notes(self) -> list[str]:
         if self._folder is None:
             return []
-        name = str(self._folder).removeprefix(os.path.join(os.getcwd(), ""))
+        name = short_path(self._folder)
         return [f"What the runs saved is in {name}, so that nothing resumes from it. Earlier files are as they were."]
 
 
@@ -49,7 +49,7 @@ class Outputs(KeptFiles):
     """The files of one run."""
 
     def __init__(self, shelf: Shelf, trace: str) -> None:
-        super().__init__()
+        super().__init__(put_back=True)
         self._shelf, self._trace = shelf, trace
         shelf.runs += 1
 
@@ -84,12 +84,11 @@ class Outputs(KeptFiles):
                 failures.append(f"{path} could not be moved out of the next run's way: {error.strerror}.")
         return failures
 
-    def _restore(self, stored: Path, path: Path) -> list[str]:
-        if not (path.is_file() and filecmp.cmp(stored, path, shallow=False)):
-            if os.path.lexists(path):
-                self._shelf.take(path)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(stored, path)
+    def _restore(self, stored: Path, path: Path, journals: list[Path]) -> list[str]:
+        for each in filter(os.path.lexists, (*journals, path)):
+            self._shelf.take(each)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(stored, path)
         return []
 
 
