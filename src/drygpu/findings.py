@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-FORMAT_VERSION = 1
 _CATALOGUE = Path(__file__).with_name("kinds")
 
 Severity = Literal["error", "unsupported", "warning"]  # the gravest first
@@ -26,13 +25,6 @@ class Location:
     line: int
     note: str | None = None
 
-    def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Location:
-        return cls(data["file"], data["line"], data.get("note"))
-
 
 @dataclass(frozen=True)
 class Finding:
@@ -48,32 +40,10 @@ class Finding:
     ranks: tuple[int, ...] = ()
     detail: str | None = None
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "severity": self.severity,
-            "ranks": list(self.ranks),
-            "message": self.message,
-            "cause": self.cause.to_json() if self.cause else None,
-            "crash": self.crash.to_json() if self.crash else None,
-            "related": [location.to_json() for location in self.related],
-            "fix": self.fix,
-            "detail": self.detail,
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Finding:
-        return cls(
-            kind=data["kind"],
-            severity=data["severity"],
-            message=data["message"],
-            cause=Location.from_json(data["cause"]) if data.get("cause") else None,
-            crash=Location.from_json(data["crash"]) if data.get("crash") else None,
-            related=tuple(Location.from_json(location) for location in data.get("related", ())),
-            fix=data.get("fix"),
-            ranks=tuple(data.get("ranks", ())),
-            detail=data.get("detail"),
-        )
+    @property
+    def identity(self) -> tuple[str, Location | str]:
+        """Findings that share this are one problem, seen several times."""
+        return self.kind, self.cause or self.message
 
 
 @dataclass(frozen=True)
@@ -93,9 +63,6 @@ class NotRun:
     line: int
     function: str
     unconfirmed: tuple[Finding, ...] = ()
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "unconfirmed": [finding.to_json() for finding in self.unconfirmed]}
 
 
 @dataclass(frozen=True)
@@ -124,11 +91,6 @@ class GpuMemory:
     lines: tuple[Holding, ...]
     timeline: tuple[tuple[int, int], ...]
 
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> GpuMemory:
-        lines, timeline = tuple(Holding(**each) for each in data["lines"]), tuple(map(tuple, data["timeline"]))
-        return cls(**{**data, "lines": lines, "timeline": timeline})
-
 
 @dataclass(frozen=True)
 class ShapesOnly:
@@ -138,15 +100,6 @@ class ShapesOnly:
     world_size: int = 0
     reads: tuple[Location, ...] = ()  # of made-up values
     branches: tuple[Location, ...] = ()
-
-    def to_json(self) -> dict[str, Any]:
-        places = {name: [each.to_json() for each in getattr(self, name)] for name in ("reads", "branches")}
-        return {"live_ranks": list(self.live_ranks), "world_size": self.world_size, **places}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> ShapesOnly:
-        reads, branches = (tuple(map(Location.from_json, data[name])) for name in ("reads", "branches"))
-        return cls(tuple(data["live_ranks"]), data["world_size"], reads, branches)
 
 
 @dataclass(frozen=True)
@@ -174,35 +127,13 @@ class Report:
     shapes_only: ShapesOnly | None = None
     fit: Fit | None = None
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "version": FORMAT_VERSION,
-            "outcome": self.outcome,
-            "exercised": {**asdict(self.exercised), "gpus": list(self.exercised.gpus)},
-            "findings": [finding.to_json() for finding in self.findings],
-            "notes": list(self.notes),
-            "hidden": self.hidden,
-            "not_run": [function.to_json() for function in self.not_run],
-            "memory": [asdict(gpu) for gpu in self.memory],
-            "shapes_only": self.shapes_only and self.shapes_only.to_json(),
-            **({"fit": asdict(self.fit)} if self.fit else {}),
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Report:
-        used = Exercised(**{**data["exercised"], "gpus": tuple(data["exercised"]["gpus"])})
-        findings = tuple(map(Finding.from_json, data["findings"]))
-        memory = tuple(map(GpuMemory.from_json, data["memory"]))
-        left_out = data["shapes_only"] and ShapesOnly.from_json(data["shapes_only"])
-        return cls(data["outcome"], findings, used, tuple(data["notes"]), data["hidden"], (), memory, left_out)
-
 
 def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(dict.fromkeys(findings), key=lambda finding: get_args(Severity).index(finding.severity)))
 
 
 def not_checked(message: str, fix: str | None, detail: str | None = None) -> Finding:
-    """A gap in what drygpu saw. It is no bug in the program, but the run cannot pass."""
+    """Something that drygpu could not check. It is no bug in the program, but the run cannot pass."""
     return Finding(NOT_CHECKED, "unsupported", message, fix=fix, detail=detail)
 
 

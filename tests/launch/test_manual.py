@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from drygpu import explain
-from drygpu.findings import Finding, Report
+from drygpu.findings import Finding, Location, Report
+from drygpu.report.json import render
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -30,8 +31,10 @@ def test_every_option_of_run_is_described(here):
 
 def test_the_example_report_has_the_real_shape():
     example = json.loads(block("running.md", "json"))
-    assert example.keys() == Report("passed").to_json().keys()
-    assert Finding.from_json(example["findings"][0]).to_json() == example["findings"][0]
+    shown = example["findings"][0]
+    places = {name: shown[name] and Location(**shown[name]) for name in ("cause", "crash")}
+    written = json.loads(render(Report("failed", (Finding(**shown | places),))))
+    assert (list(example), shown) == (list(written), written["findings"][0])
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")

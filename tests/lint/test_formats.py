@@ -16,8 +16,8 @@ def test_json_is_the_format_of_run(write, check):
     write("a.py", BUG)
     report = json.loads(check("a.py").out)
     assert (report["version"], report["outcome"]) == (1, "failed")
-    finding = Finding.from_json(report["findings"][0])
-    assert (finding.cause, finding.crash) == (Location("a.py", 2), Location("a.py", 3))
+    finding = report["findings"][0]
+    assert (finding["cause"], finding["crash"]) == ({"file": "a.py", "line": 2}, {"file": "a.py", "line": 3})
 
 
 def test_sarif_puts_the_result_at_the_cause_and_describes_its_rule(write, check):

@@ -94,7 +94,7 @@ def write(event: Event) -> Record[Event] | None:  # type: ignore[misc]
 
 def write_finding(finding: Finding) -> None:
     """Report a finding, once for each kind and place."""
-    if is_new(finding.kind, finding.cause or finding.message):
+    if is_new(*finding.identity):
         write(finding)
 
 

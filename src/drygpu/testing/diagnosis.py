@@ -18,6 +18,7 @@ from drygpu.protocol import records
 from drygpu.report import terminal
 from drygpu.testing.noticing import Noticing
 from drygpu.testing.ranks import OnRanks, RankFailed
+from drygpu.testing.summary import packed
 
 if TYPE_CHECKING:
     from drygpu.launch.host import Host
@@ -81,7 +82,7 @@ class Diagnosis:
         if report.failed and result.findings:
             _attach(report, result)
         if result != Report("passed", exercised=Exercised(ranks=result.exercised.ranks)):
-            report.__dict__["drygpu"] = result.to_json()  # plain data, which xdist carries to the summary's process
+            report.__dict__["drygpu"] = packed(result)
         records.forget()
         if observers:
             observers.forget()

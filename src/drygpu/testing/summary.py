@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -40,19 +41,19 @@ class Summary:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if (result := getattr(report, "drygpu", None)) is not None:
-            self._add(Report.from_json(result), shown=report.failed)
+            self._add(_unpacked(result), shown=report.failed)
 
     pytest_collectreport = pytest_runtest_logreport
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if result := getattr(node, "workeroutput", {}).get("drygpu"):
-            self._add(Report.from_json(result), shown=False)
+            self._add(_unpacked(result), shown=False)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         last = self._last_report()
         if hasattr(session.config, "workeroutput"):
-            session.config.workeroutput["drygpu"] = last.to_json()
+            session.config.workeroutput["drygpu"] = packed(last)
             return
         self._add(last, shown=False)
         # A test that failed of what drygpu cannot emulate keeps that outcome.
@@ -84,10 +85,20 @@ class Summary:
     def _add(self, part: Report, *, shown: bool) -> None:
         """A warning that many passing tests give is kept once."""
         if not shown:
-            keyed = {(each.kind, each.cause or each.message): each for each in part.findings}
+            keyed = {each.identity: each for each in part.findings}
             new = tuple(each for key, each in keyed.items() if self._of_passed.setdefault(key, each) is each)
             part = dataclasses.replace(part, findings=new)
         self._parts.append(part)
+
+
+def packed(report: Report) -> str:
+    """As text, because xdist carries only plain data from a worker to the process that writes the summary."""
+    return pickle.dumps(report).hex()
+
+
+def _unpacked(text: str) -> Report:
+    report: Report = pickle.loads(bytes.fromhex(text))
+    return report
 
 
 def _only_looks(config: pytest.Config) -> bool:
