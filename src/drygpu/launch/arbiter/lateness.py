@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 
 from drygpu.findings import Finding, Location
 from drygpu.launch import stack_dumps
-from drygpu.launch.arbiter.matching import Job, Operation, Rank
+from drygpu.launch.arbiter.matching import Job, Lines, Operation, Rank
 
 _BUSY = 0.2  # of one core. Sleeping and uploading take far less, and computing far more
 _LONGEST_GAP = 2.0  # between two looks; after more, the launcher itself was stopped
@@ -23,11 +24,33 @@ class _Watch:
     idle: float = 0.0
 
 
+class Overdue(NamedTuple):
+    """A rank that kept a call waiting for too long. It refers to nothing that the arbiter goes on changing."""
+
+    late: int
+    waiter: int
+    call: str
+    lines: Lines  # of the call
+    limit: float
+    find_line: Callable[[], Location | None]  # at which the late rank stood
+
+    def finding(self) -> Finding:
+        message = (
+            f"Rank {self.waiter} waited in {self.call} for more than its group's timeout of {self.limit:g} s while "
+            f"rank {self.late} was not computing. A GPU does not shorten that, so the real job is aborted here."
+        )
+        place = self.find_line()
+        cause = place and Location(place.file, place.line, f"rank {self.late} stood here")
+        waits = tuple(line.location(f"rank {self.waiter} waits here") for line in self.lines[-1:])
+        fix = "Do the slow work in the background, or give the group a longer `timeout=`."
+        return Finding("nccl-timeout", "warning", message, cause, None, waits, fix, (self.late,))
+
+
 class Lateness:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._watches: dict[tuple[Rank, Operation], _Watch] = {}
-        self._overdue: dict[object, tuple[Rank, Operation, float, Callable[[], Location | None]]] = {}
+        self._overdue: dict[Lines, Overdue] = {}
 
     def look(self, jobs: Iterable[Job], now: float) -> None:
         """Call this a few times a second while any rank waits."""
@@ -40,11 +63,13 @@ class Lateness:
                 watch.idle += passed
             watch.looked_at, watch.cpu = now, cpu
             if watch.idle > limit and operation.lines not in self._overdue:
-                self._overdue[operation.lines] = (late, operation, limit, stack_dumps.ask(self._folder, late.pid))
+                call, find_line = operation.post.parts[0].call, stack_dumps.ask(self._folder, late.pid)
+                overdue = Overdue(late.number, operation.rank.number, call, operation.lines, limit, find_line)
+                self._overdue[operation.lines] = overdue
 
-    def take(self) -> list[Finding]:
+    def take(self) -> list[Overdue]:
         overdue, self._overdue = self._overdue, {}
-        return [_finding(*each) for each in overdue.values()]
+        return list(overdue.values())
 
 
 def _awaited(job: Job) -> Iterable[tuple[Rank, Operation, float]]:
@@ -68,15 +93,3 @@ def _effort(pid: int) -> tuple[float, bool]:
             cpu += sum(each.cpu_times()[:4])
             runnable |= each.status() == psutil.STATUS_RUNNING
     return cpu, runnable
-
-
-def _finding(late: Rank, operation: Operation, limit: float, where: Callable[[], Location | None]) -> Finding:
-    call, waiter, place = operation.post.parts[0].call, operation.rank.number, where()
-    message = (
-        f"Rank {waiter} waited in {call} for more than its group's timeout of {limit:g} s while rank {late.number} "
-        "was not computing. A GPU does not shorten that, so the real job is aborted here."
-    )
-    cause = place and Location(place.file, place.line, f"rank {late.number} stood here")
-    waits = tuple(line.location(f"rank {waiter} waits here") for line in operation.lines[-1:])
-    fix = "Do the slow work in the background, or give the group a longer `timeout=`."
-    return Finding("nccl-timeout", "warning", message, cause, None, waits, fix, (late.number,))

@@ -97,15 +97,15 @@ class Arbiter:
         with self._lock:
             self._drain()
             hangs, healthy = self._jobs.take()
-            found = [*self._faults, *self._jobs.lateness.take()]
-            self._faults = []
+            faults, overdue, self._faults = self._faults, self._jobs.lateness.take(), []
+        # The diagnosis reads files and takes time, so it works on copies, while the ranks are served.
+        found = [*faults, *(each.finding() for each in overdue)]
         if hangs or healthy:
             from drygpu.diagnose import jobs
 
             found[:0] = jobs.findings(hangs, healthy)
-        keys = [(each.kind, each.cause or each.message) for each in found]
-        new = [each for each, key in zip(found, keys, strict=True) if key not in self._told or each.severity == "error"]
-        self._told.update(keys)
+        new = [each for each in found if each.identity not in self._told or each.severity == "error"]
+        self._told.update(each.identity for each in found)
         return new
 
     def waiting(self) -> str | None:
