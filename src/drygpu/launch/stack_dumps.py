@@ -12,15 +12,15 @@ from pathlib import Path
 from drygpu import machine
 from drygpu.findings import Finding, Location
 from drygpu.machine.start.stack_dump import REQUEST, SUFFIX
-from drygpu.report.terminal import spans
-from drygpu.usercode import is_user_file
+from drygpu.report.terminal import numbered
+from drygpu.usercode import is_user_file, short_path
 
 Stack = tuple[Location, ...]  # innermost first; each note is the function's name
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _MACHINE = os.path.dirname(machine.__file__) + os.sep
-_PATIENCE = 1.0
+_PATIENCE = 1.0  # seconds. A process answers at once unless it is stopped or exiting, and then it never does
 
 
 def ask(folder: str, pid: int) -> Callable[[], Location | None]:
@@ -108,9 +108,8 @@ def _telling(threads: list[Stack], *, is_rank: bool) -> tuple[Stack, ...]:
 
 
 def _who(pids: Sequence[int], ranks: dict[int, int]) -> str:
-    known = {ranks[pid] for pid in pids if pid in ranks}
-    if known:
-        return f"rank{'s' if len(known) > 1 else ''} {spans(known)}"
+    if known := {ranks[pid] for pid in pids if pid in ranks}:
+        return numbered("rank", known)
     return f"process{'es' if len(pids) > 1 else ''} {', '.join(map(str, pids))}"
 
 
@@ -126,4 +125,4 @@ def _section(who: str, threads: Sequence[Stack]) -> str:
 
 
 def _short(path: str) -> str:
-    return path.rpartition("-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
+    return short_path(path.rpartition("-packages" + os.sep)[2])

@@ -63,14 +63,12 @@ def _list(items: Sequence[str]) -> str:
 
 
 def _gpu(gpu: GpuMemory) -> str:
-    pieces: list[tuple[str, str, int]] = [(role, words, gpu.roles[role]) for role, (_, words) in memory.PARTS.items()]
-    pieces += [("cached", "cached", gpu.reserved - gpu.allocated)]
-    pieces += [("allowance", "allowed for CUDA and NCCL", gpu.allowance)]
+    pieces = memory.pieces(gpu)
     bar = "".join(
         f'<div class="{kind}" style="width: {count / gpu.capacity:.2%}" title="{words}: {memory.size(count)}"></div>'
-        for kind, words, count in pieces
+        for kind, _, words, count in pieces
     )
-    by_role = [(count, f'<i class="{kind}"></i>{words}') for kind, words, count in pieces]
+    by_role = [(count, f'<i class="{kind}"></i>{words}') for kind, _, words, count in pieces]
     by_line = [(each.bytes, _text(memory.place(each))) for each in gpu.lines[: len(pieces)]]
     return (
         f'<h3>{memory.name(gpu)} <span>{memory.headline(gpu)}</span></h3><div class="bar">{bar}</div>'
@@ -92,9 +90,9 @@ def _chart(gpu: GpuMemory) -> str:
     def height(count: float) -> str:
         return f"{bottom - _HIGH * count / top:.1f}"
 
-    def area(column: int, paint: str) -> str:
-        step = _WIDE / max(len(gpu.timeline), 1)
-        edges = (f"V{height(each[column])}H{_LEFT + step * place:.1f}" for place, each in enumerate(gpu.timeline, 1))
+    def area(counts: Sequence[int], paint: str) -> str:
+        step = _WIDE / max(len(counts), 1)
+        edges = (f"V{height(each)}H{_LEFT + step * place:.1f}" for place, each in enumerate(counts, 1))
         return f'<path fill="{paint}" d="M{_LEFT} {bottom}{"".join(edges)}V{bottom}Z"/>'
 
     grid = "".join(
@@ -103,9 +101,10 @@ def _chart(gpu: GpuMemory) -> str:
         f'<text x="{_LEFT - 8}" y="{height(level)}" dy="4" text-anchor="end">{memory.size(level)}</text>'
         for level in (top * quarter / 4 for quarter in range(5))
     )
+    allocated, reserved = [count for count, _ in gpu.timeline], [count for _, count in gpu.timeline]
     title = "Allocated (blue) and reserved (grey) memory, from the first allocation to the last"
     return (
         f'<svg viewBox="0 0 {right + 4} {bottom + 28}" role="img" aria-label="{title}">'
-        f"{area(1, '#8885')}{area(0, '#0072b2')}{grid}"
+        f"{area(reserved, '#8885')}{area(allocated, '#0072b2')}{grid}"
         f'<text x="{_LEFT + _WIDE / 2}" y="{bottom + 20}" text-anchor="middle">{title}</text></svg>'
     )

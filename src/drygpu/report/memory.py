@@ -3,20 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from drygpu.findings import GpuMemory, Holding, Report, Role
 
 # In the order of the bar. Each has its own character, so that the bar can be read without colour.
-PARTS: dict[Role, tuple[str, str]] = {
+_ROLES: dict[Role, tuple[str, str]] = {
     "weights": ("W", "weights"),
     "gradients": ("G", "gradients"),
     "optimizer": ("O", "optimizer state"),
     "activations": ("A", "activations"),
     "communication": ("C", "communication"),
 }
-_WIDTH = 50
-_MOST_GPUS, _MOST_LINES = 8, 4
-_NOTABLE = 1 / 4  # of the capacity. A job that takes less was shrunk for the run, and its memory says little
+_WIDTH = 50  # of a bar, so that one character is 2% of the GPU
+_MOST_GPUS, _MOST_LINES = 8, 4  # these keep the section on one screen; --report has the rest
+_NOTABLE = 1 / 4  # of the capacity. A job that takes less was probably shrunk for the run, so its peak is not shown
+
+
+class Piece(NamedTuple):
+    kind: str  # a role, "cached" or "allowance"
+    mark: str
+    words: str
+    bytes: int
+
+
+def pieces(gpu: GpuMemory) -> list[Piece]:
+    """What the GPU held at its peak."""
+    return [
+        *(Piece(role, mark, words, gpu.roles[role]) for role, (mark, words) in _ROLES.items()),
+        Piece("cached", "-", "cached", gpu.reserved - gpu.allocated),
+        Piece("allowance", "=", "allowed for CUDA and NCCL", gpu.allowance),
+    ]
 
 
 def size(count: float) -> str:
@@ -52,12 +69,9 @@ def render(report: Report, paint: Callable[[str, str], str], name_of: Callable[[
     if len(shown) < len(report.memory):
         lines.append(f"  and {len(report.memory) - len(shown)} more GPUs, which --report lists")
     lines.append(f"  at the peak of {name(fullest)}:")
-    parts = [(paint(mark, role), fullest.roles[role], words) for role, (mark, words) in PARTS.items()]
-    parts += [
-        ("-", fullest.reserved - fullest.allocated, "cached"),
-        ("=", fullest.allowance, "allowed for CUDA and NCCL"),
+    lines += [
+        f"    {paint(mark, kind)} {size(count):>10}  {words}" for kind, mark, words, count in pieces(fullest) if count
     ]
-    lines += [f"    {mark} {size(count):>10}  {words}" for mark, count, words in parts if count]
     lines.append("  by the line that allocated it:")
     return lines + [f"      {size(each.bytes):>10}  {place(each, name_of)}" for each in fullest.lines[:_MOST_LINES]]
 
@@ -68,11 +82,10 @@ def _fullest_in_order(gpus: Sequence[GpuMemory]) -> list[GpuMemory]:
 
 
 def _bar(gpu: GpuMemory, paint: Callable[[str, str], str]) -> str:
-    pieces = [(mark, role, gpu.roles[role]) for role, (mark, _) in PARTS.items()]
     bar, total, drawn = "", 0, 0
-    for mark, style, count in (*pieces, ("-", "", gpu.reserved - gpu.allocated), ("=", "", gpu.allowance)):
+    for kind, mark, _, count in pieces(gpu):
         total += count
         cells = min(round(_WIDTH * total / gpu.capacity), _WIDTH) - drawn
-        bar += paint(mark * cells, style) if style and cells else mark * cells
+        bar += paint(mark * cells, kind) if cells else ""
         drawn += cells
     return bar + " " * (_WIDTH - drawn)

@@ -7,14 +7,14 @@ import linecache
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import IO
 
 from drygpu.findings import NOT_CHECKED, Exercised, Finding, Location, NotRun, Report
 from drygpu.report import memory
 
-_LONGEST_SOURCE_LINE = 200
-_MOST_FUNCTIONS = 8
+_LONGEST_SOURCE_LINE = 200  # a generated line could fill the screen
+_MOST_FUNCTIONS = 8  # a library may have hundreds that never ran; --report lists them all
 _STYLES = {
     "error": "1;31",
     "warning": "1;33",
@@ -70,12 +70,17 @@ def plain(text: str) -> str:
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """0, 1, 4-7: long runs are folded."""
+    """As in "0, 1, 4-7". Three or more in a row become a range."""
     parts = []
     for _, pairs in itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0]):
         run = [str(number) for _, number in pairs]
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
     return ", ".join(parts)
+
+
+def numbered(noun: str, numbers: Collection[int]) -> str:
+    """As in "rank 1" and "ranks 0-3"."""
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {spans(numbers)}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -86,7 +91,7 @@ def exercised(used: Exercised) -> str:
     """What a run used, or that it used nothing."""
     if not used.gpus:
         return "no GPU was used, so no GPU code was checked"
-    parts = [f"GPU{'s' if len(used.gpus) > 1 else ''} {spans(used.gpus)}"]
+    parts = [numbered("GPU", used.gpus)]
     if used.ranks:
         parts += [counted(used.ranks, "rank"), counted(used.collectives, "collective")]
     return "exercised " + "; ".join(parts)
@@ -97,7 +102,7 @@ class _Painter:
         self._colour = colour
 
     def __call__(self, text: str, style: str) -> str:
-        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._colour else text
+        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._colour and style in _STYLES else text
 
 
 def _not_run(functions: Sequence[NotRun], paint: _Painter, name_of: Callable[[str], str]) -> list[list[str]]:
@@ -112,7 +117,7 @@ def _not_run(functions: Sequence[NotRun], paint: _Painter, name_of: Callable[[st
 def _finding(finding: Finding, paint: _Painter, name_of: Callable[[str], str], label: str = "") -> list[str]:
     title = paint(f"{label or finding.severity}[{plain(finding.kind)}]", finding.severity)
     if finding.ranks:
-        title += f" on rank{'s' if len(finding.ranks) > 1 else ''} {spans(finding.ranks)}"
+        title += f" on {numbered('rank', finding.ranks)}"
     first, *rest = _lines(finding.message)
     lines = [f"{title}: {paint(first, 'strong')}", *(f"  {line}" for line in rest)]
     if finding.detail:
@@ -163,7 +168,7 @@ def last_line(report: Report, *, colour: bool, verdict: bool = True) -> str:
     if left_out := report.shapes_only:
         used += "; shapes only"
         if live := left_out.live_ranks:
-            used += f"; rank{'s' * (len(live) > 1)} {spans(live)} of {left_out.world_size} ran"
+            used += f"; {numbered('rank', live)} of {left_out.world_size} ran"
     if not (verdict or report.hidden):
         return f"drygpu: {used}"
     return f"drygpu: {_Painter(colour)(word or report.outcome, report.outcome)}{tally}: {used}"
