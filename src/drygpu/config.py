@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -42,17 +43,14 @@ class Config:
 
         An `unsupported` finding goes only when it is named outright: dropping it in passing would be a false pass.
         """
-        read = suppressions_of or _file_suppressions
-        files: dict[str, Suppressions] = {}
+        read = functools.cache(suppressions_of or _file_suppressions)
 
         def is_off(finding: Finding) -> bool:
             by_name_only = finding.severity == "unsupported"
             if finding.kind in self.ignore or not (by_name_only or self.wants(finding.kind)):
                 return True
             for place in filter(None, (finding.cause, finding.crash)):
-                if place.file not in files:
-                    files[place.file] = read(place.file)
-                named = files[place.file].get(place.line)
+                named = read(place.file).get(place.line)
                 if named is not None and (finding.kind in named or not (named or by_name_only)):
                     return True
             return False

@@ -15,13 +15,13 @@ from pathlib import Path
 from drygpu.protocol import status
 
 _HERE = Path(__file__).parent
-DEFAULT = "ensemble"
-_COMPARED = "silent"  # its bug raises nothing
+_DEFAULT = "ensemble"
+_COMPARED = "silent"  # the demo whose bug raises no error, so that it needs `drygpu compare`
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = sorted(bug.parent.name for bug in _HERE.glob("*/bug.py"))
-    parser.add_argument("name", nargs="?", default=DEFAULT, choices=names, metavar="NAME", help=f"default: {DEFAULT}")
+    parser.add_argument("name", nargs="?", default=_DEFAULT, choices=names, metavar="NAME", help=f"default: {_DEFAULT}")
     parser.epilog = "demos:\n" + "".join(f"  {name:<12}{_story(name)}\n" for name in names)
 
 
@@ -32,7 +32,7 @@ def main(options: argparse.Namespace) -> int:
     exit_status, findings = _run(verb, bug)
     if exit_status >= status.CANNOT_WORK or not findings:
         _say("\nThe demo did not go as planned. `drygpu doctor` may say why.")
-        return exit_status if exit_status > status.CANNOT_WORK else status.CANNOT_WORK
+        return max(exit_status, status.CANNOT_WORK)
     changes = list(difflib.unified_diff(bug.read_text().splitlines(), fixed.read_text().splitlines(), n=1, lineterm=""))
     _say("\nThe fix:\n" + "\n".join(f"    {line}".rstrip() for line in changes[3:]))
     exit_status, findings = _run(verb, fixed)
@@ -52,7 +52,7 @@ def _run(verb: str, program: Path) -> tuple[int, list[object]]:
         command = [sys.executable, "-m", "drygpu", verb, "--report", str(report), "train.py"]
         exit_status = subprocess.run(command, cwd=folder).returncode
         findings = json.loads(report.read_text())["findings"] if report.exists() else []
-    return exit_status if exit_status >= 0 else 128 - exit_status, findings
+    return status.as_in_shell(exit_status), findings
 
 
 def _say(text: str) -> None:

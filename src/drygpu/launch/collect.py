@@ -24,6 +24,7 @@ from drygpu.findings import (
     NotRun,
     Outcome,
     Report,
+    Severity,
     gravest_first,
     not_checked,
 )
@@ -35,6 +36,7 @@ from drygpu.protocol.events import Broken, Ended, Expected, Failed, Functions, N
 from drygpu.protocol.records import Record
 from drygpu.protocol.shapes import NeedsRanks
 from drygpu.settings import Settings
+from drygpu.usercode import short_path
 
 if TYPE_CHECKING:
     from drygpu.launch.arbiter.server import Arbiter
@@ -150,7 +152,7 @@ class Collector:
         from drygpu.launch import untried
 
         return tuple(
-            NotRun(_short(each.file), each.line, each.function, tuple(map(with_short_paths, each.unconfirmed)))
+            NotRun(short_path(each.file), each.line, each.function, tuple(map(with_short_paths, each.unconfirmed)))
             for each in untried.not_run([each.event for each in reports], scripts, self._wanted)
         )
 
@@ -200,7 +202,7 @@ class Collector:
         found = []
         for death in deaths:
             if crash := death_findings.crash_of(death, self._folder):
-                severity: Literal["error", "warning"] = "error" if failed else "warning"
+                severity: Severity = "error" if failed else "warning"
                 found.append(dataclasses.replace(crash, severity=severity, ranks=death_findings.ranks_of([death])))
         killed = ending.status == 128 + signal.SIGKILL and any(death.life.vanished for death in deaths)
         own = death_findings.crash(-signal.SIGKILL if killed else ending.status)
@@ -257,7 +259,7 @@ def _peaks(measured: Iterable[GpuMemory]) -> tuple[GpuMemory, ...]:
 
 
 def _with_short_lines(gpu: GpuMemory) -> GpuMemory:
-    lines = tuple(dataclasses.replace(each, file=each.file and _short(each.file)) for each in gpu.lines)
+    lines = tuple(dataclasses.replace(each, file=each.file and short_path(each.file)) for each in gpu.lines)
     return dataclasses.replace(gpu, lines=lines)
 
 
@@ -268,7 +270,7 @@ def exit_status(report: Report, own: int, *, strict: bool = False) -> int:
     if report.outcome in ("hung", "timed-out"):
         return status.STOPPED
     if own:
-        return own if own > 0 else 128 - own
+        return status.as_in_shell(own)
     if report.outcome == "failed" or (strict and report.findings):
         return status.FAILED
     return 0 if report.outcome == "passed" else status.CANNOT_WORK
@@ -285,12 +287,12 @@ def _advice(report: Report, written: Sequence[Record[Any]], settings: Settings) 
 
 
 def _outcome(findings: Sequence[Finding], stopped: Outcome | None, *, failed: bool) -> Outcome:
-    gaps = {finding.kind == NOT_CHECKED for finding in findings if finding.severity == "unsupported"}
+    gaps = [finding for finding in findings if finding.severity == "unsupported"]
     if stopped:
         return stopped
     if _has_error(findings):
         return "failed"
-    if False in gaps:  # what drygpu could not emulate is the likely reason for a failure
+    if any(gap.kind != NOT_CHECKED for gap in gaps):  # what drygpu could not emulate is the likely reason for a failure
         return "unsupported"
     return "failed" if failed else "unchecked" if gaps else "passed"
 
@@ -327,10 +329,4 @@ def with_short_paths(finding: Finding) -> Finding:
 
 
 def _relative(place: Location) -> Location:
-    return dataclasses.replace(place, file=_short(place.file))
-
-
-def _short(file: str) -> str:
-    with contextlib.suppress(OSError):  # the working folder was removed
-        return file.removeprefix(os.path.join(os.getcwd(), ""))
-    return file
+    return dataclasses.replace(place, file=short_path(place.file))

@@ -50,14 +50,10 @@ def _run(options: argparse.Namespace) -> int:
 
 
 class Files:
-    """Those of --report and --html."""
+    """The files of --report and --html."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        if (
-            options.html is not None
-            and options.report
-            and Path(options.html).resolve() == Path(options.report).resolve()
-        ):
+        if options.html and options.report and Path(options.html).resolve() == Path(options.report).resolve():
             raise status.Refusal("--report and --html name the same file. Give each its own.")
         self._json, self._page = (None if path is None else ReportFile(path) for path in (options.report, options.html))
         self._command = options.program
@@ -66,18 +62,13 @@ class Files:
         for file in filter(None, (self._json, self._page)):
             file.clear()
 
-    def deliver(self, report: Report) -> bool:
+    def deliver(self, report: Report, *, summary: bool = True) -> bool:
+        """Whether the report was saved. It is shown either way."""
         saved = not self._page or _save(self._page, html.render(report, self._command))
-        return deliver(report, self._json) and saved
-
-
-def deliver(report: Report, file: ReportFile | None, *, summary: bool = True) -> bool:
-    """Whether the report was saved. It is shown either way."""
-    saved = not file or _save(file, json.render(report))
-    _say(
-        "\n" * bool(report.findings) + terminal.render(report, colour=terminal.use_colour(sys.stderr), summary=summary)
-    )
-    return saved
+        saved &= not self._json or _save(self._json, json.render(report))
+        shown = terminal.render(report, colour=terminal.use_colour(sys.stderr), summary=summary)
+        _say("\n" * bool(report.findings) + shown)
+        return saved
 
 
 def _save(file: ReportFile, text: str) -> bool:

@@ -107,10 +107,8 @@ def _trial(given: argparse.Namespace, name: str, value: int, output: IO[bytes]) 
     from drygpu.launch.run import run  # it needs POSIX, and `--help` does not need it
 
     words = [word.replace(f"{{{name}}}", str(value)) for word in given.program]
-    resolved, settings = (
-        program.resolve(words),
-        options.settings(argparse.Namespace(**vars(given) | {"program": words})),
-    )
+    resolved = program.resolve(words)
+    settings = options.settings(argparse.Namespace(**vars(given) | {"program": words}))
     wanted = config.load(Path.cwd())
     with _redirected(output):
         return run(resolved, settings, wanted, tell=command.tell, timeout=given.timeout, keep_events=True)

@@ -109,7 +109,7 @@ class Host:
                 self._unreached.look()
             if self.session.arbiter.hung.is_set():
                 # This makes the ranks flush their output.
-                stack_dumps.request(self.session.folder, [process.pid for process in self._involved()])
+                stack_dumps.request(self.session.folder, self._involved())
                 self._on_hang()
 
     def _recover(self) -> None:

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+import psutil
+
 from drygpu import machine
 from drygpu.findings import Finding, Location
 from drygpu.machine.start.stack_dump import REQUEST, SUFFIX
@@ -29,9 +31,9 @@ def ask(folder: str, pid: int) -> Callable[[], Location | None]:
     return lambda: next(filter(None, map(_user_line, _threads(dump()))), None)
 
 
-def request(folder: str, pids: Iterable[int], patience: float = _PATIENCE) -> dict[int, str]:
+def request(folder: str, processes: Iterable[psutil.Process], patience: float = _PATIENCE) -> dict[int, str]:
     """Ask each process that has imported torch for its threads' stacks, and wait for them."""
-    asked = {pid: _ask(folder, pid) for pid in pids if Path(folder, f"{pid}{SUFFIX}").exists()}
+    asked = {each.pid: _ask(folder, each.pid) for each in processes if Path(folder, f"{each.pid}{SUFFIX}").exists()}
     deadline = time.monotonic() + patience
     dumps: dict[int, str] = {}
     while asked and time.monotonic() < deadline:

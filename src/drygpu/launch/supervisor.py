@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import errno
 import functools
@@ -78,7 +79,8 @@ class Supervisor:
             if not status and any(statuses):
                 status, last_call = next(filter(None, statuses)), time.monotonic() + _GRACE_FOR_NODES
             if self._session.arbiter.hung.is_set():
-                self._stacks(patience=0.25)  # makes the ranks flush their output. One that is exiting never answers
+                # This makes the ranks flush their output. The wait is short, because one that is exiting never answers.
+                stack_dumps.request(self._session.folder, self._living(), patience=0.25)
                 return Ending(status, None if self._session.arbiter.broken else "hung")
             if None not in statuses:
                 background = background or Background(self._collector, self._living, self._say)
@@ -128,11 +130,8 @@ class Supervisor:
                 self._say(f"nothing has happened for {STALL:g} s. No hang is proved, so the run goes on.\n{standing}")
         self._stalled = stalled
 
-    def _stacks(self, patience: float = 1.0) -> dict[int, str]:
-        return stack_dumps.request(self._session.folder, [process.pid for process in self._living()], patience)
-
     def _timeout_finding(self, seconds: float) -> Finding:
-        dumps = self._stacks()
+        dumps = stack_dumps.request(self._session.folder, self._living())
         written = records.read(self._session.folder)
         ranks = {record.pid: record.rank for record in written if record.rank is not None}
         return stack_dumps.timeout_finding(dumps, ranks, self._session.arbiter.waiting(), seconds)
@@ -178,6 +177,4 @@ def _adopt_orphans() -> bool:
     """On Linux, keep every process below the launcher, even after its parent has died."""
     if sys.platform != "linux":
         return False
-    import ctypes
-
     return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)

@@ -7,6 +7,11 @@ CANNOT_EXECUTE = 126
 NOT_FOUND = 127
 
 
+def as_in_shell(status: int) -> int:
+    """From a status as Popen gives it, which is negative for a signal."""
+    return status if status >= 0 else 128 - status
+
+
 class Refusal(Exception):
     """The run cannot start or go on. The message says what to do."""
 

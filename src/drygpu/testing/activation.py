@@ -43,6 +43,8 @@ def activate(config: pytest.Config, options: Any, *, early: bool) -> None:
     if job := os.environ.pop(rank.JOB, None):
         plugins.register(rank.Rank(job), "drygpu-diagnosis")
         return
+    patches = pytest.MonkeyPatch()
+    config.add_cleanup(patches.undo)
     try:
         wanted = configuration.load(config.rootpath)
         report_file = ReportFile(options.drygpu_report) if options.drygpu_report else None
@@ -51,12 +53,11 @@ def activate(config: pytest.Config, options: Any, *, early: bool) -> None:
         if settings is None or not _stays_guest(settings, options):
             host = _host(config, options, early=early)
             settings = host.settings
+            patches.setenv(_HOSTED, host.session.folder)
     except (SetupError, Refusal, configuration.ConfigError) as error:
         raise pytest.UsageError(f"drygpu: {error}") from error
     records.start(settings)
-    _set_variable(config, children.OWNER, str(os.getpid()))
-    patches = pytest.MonkeyPatch()
-    config.add_cleanup(patches.undo)
+    patches.setenv(children.OWNER, str(os.getpid()))
     collector = (
         Collector(settings, wanted, host.session.arbiter) if host else Collector(settings, wanted, owner=os.getpid())
     )
@@ -106,13 +107,6 @@ def _host(config: pytest.Config, options: Any, *, early: bool) -> Host:
     model = options.drygpu_model or Settings().gpu_model
     host = Host(Settings(options.drygpu, model, options.drygpu_memory, shapes_only=options.drygpu_shapes_only))
     config.add_cleanup(host.close)
-    _set_variable(config, _HOSTED, host.session.folder)
     startup.last_words[:] = [say]
     bootstrap.activate()
     return host
-
-
-def _set_variable(config: pytest.Config, name: str, value: str) -> None:
-    patch = pytest.MonkeyPatch()
-    patch.setenv(name, value)
-    config.add_cleanup(patch.undo)

@@ -26,10 +26,11 @@ class Noticing:
         patches.setattr(process, "exitcode", property(self._asking(vars(process)["exitcode"].fget, _own_pid)))
         for name in ("wait", "poll", "communicate"):
             patches.setattr(popen, name, self._asking(getattr(popen, name), _own_pid))
-        for name in ("call", "getoutput", "getstatusoutput"):
+        for name in ("call", "run", "getoutput", "getstatusoutput"):
             patches.setattr(subprocess, name, self._asking(getattr(subprocess, name), _last_waited))
-        patches.setattr(popen, "returncode", self._field("returncode", _own_pid), raising=False)
-        patches.setattr(subprocess, "run", self._asking(subprocess.run, _last_waited))
+        read = self._asking(lambda child: vars(child).get("returncode"), _own_pid)
+        returncode = property(read, lambda child, value: vars(child).update(returncode=value))
+        patches.setattr(popen, "returncode", returncode, raising=False)
 
     def _starting(self, start: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(start)
@@ -50,10 +51,6 @@ class Noticing:
             return answer
 
         return asked
-
-    def _field(self, name: str, pid_of: Callable[..., int | None]) -> property:
-        read = self._asking(lambda child: vars(child).get(name), pid_of)
-        return property(read, lambda child, value: vars(child).__setitem__(name, value))
 
 
 def _own_pid(child: Any, *rest: Any) -> int | None:

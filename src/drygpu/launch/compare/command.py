@@ -16,9 +16,8 @@ from drygpu import config
 from drygpu.findings import NOT_CHECKED, Report
 from drygpu.launch import options as run_options
 from drygpu.launch import program
-from drygpu.launch.command import deliver, or_refusal, tell
+from drygpu.launch.command import Files, or_refusal, tell
 from drygpu.launch.options import parse
-from drygpu.launch.report_file import ReportFile
 from drygpu.protocol import status
 from drygpu.protocol.training import Plan
 from drygpu.report import terminal
@@ -66,7 +65,7 @@ def _compare(options: argparse.Namespace) -> int:
     from drygpu.launch.compare.outputs import Outputs, Shelf
     from drygpu.launch.run import run
 
-    report_file = None if options.report is None else ReportFile(options.report)
+    files = Files(options)
     wanted, shelf = config.load(Path.cwd()), Shelf()
 
     def run_once(command: list[str], shape: Settings, folder: str, plan: Plan, purpose: str) -> Report:
@@ -81,8 +80,7 @@ def _compare(options: argparse.Namespace) -> int:
 
     ours, theirs = (Contestant(where, functools.partial(run_once, *job)) for where, job in _jobs(options).items())
     terms = Terms(options.vs is not None, bool(options.batches), bool(options.steps))
-    if report_file:
-        report_file.clear()
+    files.clear()
     try:
         scratch = tempfile.TemporaryDirectory(prefix="drygpu-traces-")
     except OSError as error:
@@ -95,7 +93,7 @@ def _compare(options: argparse.Namespace) -> int:
         finally:
             cleanup.dismiss()
     report = dataclasses.replace(report, notes=(*report.notes, *shelf.notes()))
-    saved = deliver(report, report_file, summary=False)
+    saved = files.deliver(report, summary=False)
     tell(_last_words(report, summary, ours.where, theirs.where))
     return _exit_status(report) or (0 if saved else status.CANNOT_WORK)
 

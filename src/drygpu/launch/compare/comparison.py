@@ -31,11 +31,6 @@ class Contestant(NamedTuple):
     run: Callable[[str, Plan, str], Report]
 
 
-class Outcomes(NamedTuple):
-    report: Report
-    summary: str  # what agreed
-
-
 class _Ended(Exception):
     """A run did not get to its end, so there is nothing to judge."""
 
@@ -46,14 +41,15 @@ class Comparison:
         self._reports: dict[str, Report] = {}  # of each contestant's latest run
         self._notes: list[str] = []
 
-    def make(self) -> Outcomes:
+    def make(self) -> tuple[Report, str]:
+        """The report, and a summary of what agreed."""
         verdict = Verdict([], [], "")
         with faults.collected() as found:
             try:
                 verdict = self._settle()
             except _Ended as ending:
                 found += ending.args
-        return Outcomes(self._report([*verdict.findings, *found], verdict.notes), verdict.summary)
+        return self._report([*verdict.findings, *found], verdict.notes), verdict.summary
 
     def _settle(self) -> Verdict:
         first = self._run(self._ours, Plan())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import fcntl
 import itertools
@@ -18,7 +19,7 @@ from drygpu.launch import environment
 from drygpu.launch.slurm import hosts, variables
 from drygpu.launch.slurm.request import NotEmulated, Request, gpu_count
 from drygpu.protocol import shapes
-from drygpu.protocol.status import Refusal
+from drygpu.protocol.status import Refusal, as_in_shell
 from drygpu.settings import Settings
 
 _GRACE = 10.0  # seconds for the other tasks to fail by themselves, and say why, after one has failed
@@ -93,22 +94,19 @@ def _claim(allowed: list[int], count: int, settings: Settings) -> list[int]:
     free: list[int] = []
     for node in allowed:
         if len(free) < count:
-            try:
+            with contextlib.suppress(BlockingIOError):
                 claim = os.open(_folder(settings) / f"node-{node}", os.O_CREAT | os.O_WRONLY, 0o600)
                 fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                continue
-            free.append(node)
+                free.append(node)
     return sorted([*free, *(node for node in allowed if node not in free)][:count])
 
 
 def _next_step(settings: Settings) -> int:
+    """Making a file is atomic, so steps that start together get different numbers."""
     for number in itertools.count():
-        try:
+        with contextlib.suppress(FileExistsError):
             (_folder(settings) / f"step-{number}").touch(exist_ok=False)
-        except FileExistsError:
-            continue
-        break
+            break
     return number
 
 
@@ -159,7 +157,7 @@ def _wait(tasks: list[subprocess.Popen[bytes]]) -> int:
         statuses = [task.poll() for task in tasks]
         for rank, status in enumerate(statuses):
             if status and rank not in failures:
-                failures[rank] = status if status > 0 else 128 - status
+                failures[rank] = as_in_shell(status)
                 deadline = min(deadline, time.monotonic() + _GRACE)
                 print(f"srun: error: task {rank}: Exited with exit code {failures[rank]}", file=sys.stderr)
         if None not in statuses:

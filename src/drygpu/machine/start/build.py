@@ -123,11 +123,7 @@ def prebuild(folder: str | Path) -> None:
         frames().locate()
         libraries.append(frames())
     for library in libraries:
-        cache.store(Path(folder, library.name), functools.partial(_copy, library.locate()))
-
-
-def _copy(source: Path, target: Path) -> None:
-    shutil.copyfile(source, target)
+        cache.store(Path(folder, library.name), functools.partial(shutil.copyfile, library.locate()))
 
 
 def describe() -> dict[str, str]:

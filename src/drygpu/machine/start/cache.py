@@ -35,7 +35,7 @@ def is_whole(path: Path) -> bool:
         return False
 
 
-def store(path: Path, make: Callable[[Path], None]) -> None:
+def store(path: Path, make: Callable[[Path], object]) -> None:
     """Have `make` write a file, then put it in place whole."""
     part = path.with_name(path.name + ".part")
     try:

@@ -119,20 +119,23 @@ def announce(pids: Iterable[int], number: int) -> None:
     """Record that these processes are about to get a signal, so that their end counts as one that was asked for."""
     from drygpu.protocol.events import Signalled
 
-    records = _records()
-    known = (pid for pid in pids if os.path.exists(f"{records.folder()}/{pid}{records.SUFFIX}"))
-    if targets := tuple(pid for pid in known if pid != os.getpid() and is_running(pid)):
-        records.write(Signalled(targets, int(number)))
+    known = _recorded_pids()
+    if targets := tuple(pid for pid in pids if pid in known and pid != os.getpid() and is_running(pid)):
+        _records().write(Signalled(targets, int(number)))
 
 
 def _killing(pid: int, number: int) -> None:
     if number and pid > 0:
         announce([pid], number)
     elif number:
-        records = _records()
-        names = os.listdir(records.folder()) if os.path.isdir(records.folder()) else []
-        known = (int(name.partition(".")[0]) for name in names if name.endswith(records.SUFFIX))
-        announce([each for each in known if _group_of(each) == (-pid or os.getpgrp())], number)
+        announce([each for each in _recorded_pids() if _group_of(each) == (-pid or os.getpgrp())], number)
+
+
+def _recorded_pids() -> set[int]:
+    """The processes of the run that have written a record."""
+    records = _records()
+    names = os.listdir(records.folder()) if os.path.isdir(records.folder() or "") else []
+    return {int(name.partition(".")[0]) for name in names if name.endswith(records.SUFFIX)}
 
 
 def _group_of(pid: int) -> int | None:
@@ -191,20 +194,13 @@ def _watch_subprocess(subprocess: Any) -> None:
         _last_waited[_thread.get_ident()] = child.pid
 
     def failed(*arguments: Any, **keywords: Any) -> None:
-        if (pid := last_waited()) and _any_process_started():
+        # A tool such as pip may meet many failed commands, in a run in which nothing has imported torch.
+        if (pid := last_waited()) and _recorded_pids():
             raised([pid])
 
     before(subprocess.Popen, "wait", waiting)
     before(subprocess.Popen, "poll", waiting)
     before(subprocess.CalledProcessError, "__init__", failed)
-
-
-def _any_process_started() -> bool:
-    """A tool such as pip may meet many failed commands, in a run in which nothing has imported torch."""
-    records = _records()
-    return os.path.isdir(records.folder()) and any(
-        name.endswith(records.SUFFIX) for name in os.listdir(records.folder())
-    )
 
 
 def _watch_executor(module: Any) -> None:

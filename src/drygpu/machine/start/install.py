@@ -16,14 +16,10 @@ _installed = False
 
 
 @functools.cache
-def _hide_driver() -> ctypes.CDLL:
-    return ctypes.CDLL(str(build.no_driver().locate()))
-
-
-def before_torch(settings: Settings) -> None:
+def before_torch() -> None:
     """Build what is missing, and take the NVIDIA driver's name so that real GPUs are never opened."""
     build.prepare()
-    _hide_driver()
+    ctypes.CDLL(str(build.no_driver().locate()))
 
 
 @collector.paused()
@@ -36,7 +32,7 @@ def install(settings: Settings) -> None:
 
     if torch.cuda.is_initialized():
         raise SetupError("this process has already used a real GPU. Enable drygpu before the first use of CUDA.")
-    before_torch(settings)
+    before_torch()
 
     from drygpu.machine import (
         backward,

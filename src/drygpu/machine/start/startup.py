@@ -18,11 +18,11 @@ last_words: list[Callable[[str], None]] = []
 
 def before_torch(text: str) -> None:
     with or_exit():
-        settings = _start(text)
+        _start(text)
         from drygpu.machine.start import install, stack_dump
 
         stack_dump.stop_at_exit()
-        install.before_torch(settings)
+        install.before_torch()
 
 
 def after_torch(text: str) -> None:
@@ -37,7 +37,7 @@ def now(settings: Settings) -> None:
     children.install(settings.to_environment()[VARIABLE])
     stack_dump.stop_at_exit()
     if "torch" not in sys.modules:
-        install.before_torch(settings)
+        install.before_torch()
     import torch  # noqa: F401
 
     _install(settings)
