@@ -24,6 +24,14 @@ _OVERRIDES = {
 }
 
 
+class Job(NamedTuple):
+    """What a rank is to run. It is in the variable `JOB`, as JSON."""
+
+    folder: str  # for the results of all the ranks
+    path: str
+    nodeid: str
+
+
 class Result(NamedTuple):
     time: float
     rank: int
@@ -38,8 +46,8 @@ def results(folder: Path) -> list[Result]:
 
 class Rank:
     def __init__(self, job: str) -> None:
-        self._job = json.loads(job)
-        self._folder = Path(self._job["folder"])
+        self._job = Job(*json.loads(job))
+        self._folder = Path(self._job.folder)
         self._rank = int(os.environ["RANK"])
         self._failed = False
         self._stdout = sys.stdout
@@ -47,7 +55,7 @@ class Rank:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
         vars(config.option).update(_OVERRIDES, basetemp=str(self._folder / f"tmp{self._rank}"))
-        config.args = [self._job["path"]]
+        config.args = [self._job.path]
         # pytest's reporter keeps the stream that it finds now. The test's own prints go to the real one.
         with open(os.devnull, "w") as sys.stdout:
             yield
@@ -60,7 +68,7 @@ class Rank:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items[:] = [item for item in items if item.nodeid == self._job["nodeid"]][:1]
+        items[:] = [item for item in items if item.nodeid == self._job.nodeid][:1]
         if not items and not self._failed:
             self._write("collect", "failed", "The test was not collected again. Its parameters must not vary by run.")
         for node in items[0].listchain() if items else ():  # the item that started the ranks applies xfail

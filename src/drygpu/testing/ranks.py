@@ -87,7 +87,7 @@ class OnRanks(pytest.Item):
             _conclude(rank.results(folder), statuses)
 
     def _start(self, number: int, folder: Path, port: int) -> subprocess.Popen[bytes]:
-        job = {"folder": str(folder), "path": str(self.path), "nodeid": self.nodeid}
+        job = rank.Job(str(folder), str(self.path), self.nodeid)
         place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": self._ranks, "LOCAL_WORLD_SIZE": self._ranks}
         variables = {**place, "MASTER_ADDR": environment.LOOPBACK, "MASTER_PORT": port, rank.JOB: json.dumps(job)}
         # pytest-cov in a rank must not erase the session's data file. Under this name the session merges the rank's.

@@ -37,11 +37,11 @@ def cluster(job: Job, unfinished: Iterable[Operation]) -> Cluster:
             wait = next(iter(rank.waits.values()), None)
             standing.node, standing.visited = rank.node, dict(rank.visited)
             standing.notes = {kind: dict(notes) for kind, notes in rank.notes.items()}
-            standing.site = wait.site if wait else rank.left[None][1].site if None in rank.left else CallStack()
+            standing.site = wait.site if wait else rank.left[None].site if None in rank.left else CallStack()
             if first := oldest.get(rank):
                 parts = zip(first.slots, first.post.parts, strict=True)
                 standing.call = _call(first, next(part for slot, part in parts if slot in first.unmatched))
-    buffered = [_call(*slot.seats[0]) for _, slot in job.buffered.values()]
+    buffered = [_call(*slot.seats[0]) for slot in job.buffered.values()]
     pairings = [_knot(slot).calls for slot in job.pairings.values()]
     return Cluster(standings, pairings, buffered, [_call(*seat) for seat in job.lone_transfers()])
 
@@ -56,9 +56,8 @@ def _state(job: Job, number: int) -> str:
 
 
 def _knot(slot: Slot) -> Knot:
-    seats = sorted(
-        slot.seats, key=lambda seat: (bool(slot.seats[seat][0].ahead), seat)
-    )  # those that have started first
+    """The calls that have started come first."""
+    seats = sorted(slot.seats, key=lambda seat: (bool(slot.seats[seat].operation.ahead), seat))
     return Knot([_call(*slot.seats[seat]) for seat in seats], slot.missing, slot.mismatched)
 
 

@@ -37,7 +37,7 @@ class Jobs:
         self.jobs: list[Job] = []
         self.verdicts: dict[Job, Hang | None] = {}  # None once it has been taken
         self.lateness = Lateness(folder)
-        self._most_ranks = self._earlier_collectives = 0
+        self.most_ranks = self._earlier_collectives = 0
         self.hung = False
         self._processes: set[Process] = set()
         self._stuck_since: dict[Operation, float] = {}
@@ -46,10 +46,6 @@ class Jobs:
     @property
     def anyone_waits(self) -> bool:
         return any(rank.waits for job in self.jobs for rank in job.ranks.values())
-
-    @property
-    def ranks(self) -> int:
-        return self._most_ranks
 
     @property
     def collectives(self) -> int:
@@ -105,7 +101,7 @@ class Jobs:
         elif isinstance(message, wire.Patience):
             rank.patience[message.group] = message.seconds
         elif isinstance(message, wire.Leave):
-            rank.left[message.group] = (now, message)
+            rank.left[message.group], rank.left_at[message.group] = message, now
         elif isinstance(message, wire.Exit):
             rank.clean = message.clean
             if not message.clean:
@@ -149,14 +145,15 @@ class Jobs:
 
     def _join(self, process: Process, join: wire.Join, now: float) -> None:
         for _, former in process.memberships[-1:]:
-            former.left.setdefault(None, (now, wire.Leave(None)))
+            former.left.setdefault(None, wire.Leave(None))
+            former.left_at.setdefault(None, now)
             former.clean = True
         fitting = (job for job in self.jobs if (job.meeting, job.size) == (join.meeting, join.size))
         job = next((job for job in fitting if join.rank not in job.ranks and _admits(job)), None)
         if job is None:
             self.jobs.append(job := Job(join.meeting, join.size, join.agent, join.live))
         job.ranks[join.rank] = rank = Rank(join.rank, process.tell, join.node, join.pid)
-        self._most_ranks = max(self._most_ranks, len(job.ranks))
+        self.most_ranks = max(self.most_ranks, len(job.ranks))
         process.pid = join.pid
         process.memberships.append((job, rank))
         self._processes.add(process)
@@ -220,7 +217,7 @@ def _has_helpers(rank: Rank) -> bool:
 
 
 def _left_calmly(rank: Rank) -> bool:
-    return None in rank.left and not rank.left[None][1].failing
+    return None in rank.left and not rank.left[None].failing
 
 
 def _admits(job: Job) -> bool:

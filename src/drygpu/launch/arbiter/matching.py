@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from drygpu.protocol import wire
 from drygpu.protocol.site import CallStack, Site
@@ -13,7 +13,15 @@ from drygpu.protocol.site import CallStack, Site
 Lines = tuple[Site, ...]
 
 LARGEST_BUFFERED = 4 << 20  # NCCL_BUFFSIZE: a send of more cannot end before its receive has begun
-_MOST_PAIRINGS = 256
+# These bound the memory of a long job. Labels can change with each step, and one place must not use up all the room.
+_MOST_PAIRINGS, _MOST_OF_ONE_PLACE = 256, 16
+
+
+class Seat(NamedTuple):
+    """One member's share of a slot."""
+
+    operation: Operation
+    part: wire.Part
 
 
 @dataclass(eq=False)
@@ -28,7 +36,8 @@ class Rank:
     visited: dict[Lines, CallStack] = field(default_factory=dict)
     notes: dict[type, dict[Any, Any]] = field(default_factory=lambda: collections.defaultdict(dict))
     patience: dict[str, float] = field(default_factory=dict)  # each group's timeout
-    left: dict[str | None, tuple[float, wire.Leave]] = field(default_factory=dict)  # None: every group
+    left: dict[str | None, wire.Leave] = field(default_factory=dict)  # the groups that it destroyed; None for all
+    left_at: dict[str | None, float] = field(default_factory=dict)
     clean: bool | None = None  # how it said that it would exit
     dead: bool = False
     last_wait: int | None = None
@@ -77,7 +86,7 @@ class Slot:
 
     channel: wire.Channel
     index: int
-    seats: dict[int, tuple[Operation, wire.Part]] = field(default_factory=dict)
+    seats: dict[int, Seat] = field(default_factory=dict)
     mismatched: bool = False
     unread: int = 0
 
@@ -87,7 +96,7 @@ class Slot:
 
     @property
     def payloads(self) -> tuple[wire.Payload, ...]:
-        return tuple(self.seats[seat][1].payload for seat in range(len(self.channel.members)))
+        return tuple(self.seats[seat].part.payload for seat in range(len(self.channel.members)))
 
 
 class Job:
@@ -102,7 +111,7 @@ class Job:
         self.matched = 0
         self.changed = False  # since it was last analysed
         self.pairings: dict[object, Slot] = {}  # collectives that matched though the ranks stood at different places
-        self.buffered: dict[Lines, tuple[Operation, Slot]] = {}
+        self.buffered: dict[Lines, Slot] = {}  # the sends that were let end without a receive
         self._slots: dict[tuple[wire.Channel, int], Slot] = {}
         self._posted: collections.Counter[tuple[wire.Channel, int]] = collections.Counter()
         self._variants: collections.Counter[object] = collections.Counter()
@@ -124,14 +133,14 @@ class Job:
             slot = self._slots.get((part.channel, index)) or Slot(part.channel, index, unread=len(part.channel.members))
             self._slots[part.channel, index] = slot
             slot.mismatched = slot.mismatched or not all(agree(part, other) for _, other in slot.seats.values())
-            slot.seats[part.seat] = (operation, part)
+            slot.seats[part.seat] = Seat(operation, part)
             operation.slots.append(slot)
             operation.unmatched.add(slot)
         self._advance([operation])
 
     def buffer(self, operation: Operation, slot: Slot) -> None:
         """Let a send end without its receive."""
-        self.buffered.setdefault(operation.lines, (operation, slot))
+        self.buffered.setdefault(operation.lines, slot)
         operation.unmatched.discard(slot)
         operation.buffered.add(slot)
         slot.unread -= 1
@@ -143,10 +152,10 @@ class Job:
         operation.buffered, operation.unmatched = operation.unmatched, set()  # so that it brings no payloads
         self._advance([operation])
 
-    def lone_transfers(self) -> list[tuple[Operation, wire.Part]]:
+    def lone_transfers(self) -> list[Seat]:
         """The sends and receives whose other end has not been posted."""
         seats = (seat for slot in self._slots.values() if slot.missing for seat in slot.seats.values())
-        return [(operation, part) for operation, part in seats if part.call in ("send", "recv")]
+        return [seat for seat in seats if seat.part.call in ("send", "recv")]
 
     def collected(self, rank: Rank, number: int) -> None:
         for slot in rank.uncollected.pop(number, ()):
@@ -188,7 +197,8 @@ class Job:
         if slot.channel.purpose == "collective" and len({(each.lines, each.post.labels) for each in operations}) > 1:
             places = frozenset((each.rank.number, each.lines) for each in operations)
             key = (places, frozenset((each.rank.number, each.post.labels) for each in operations))
-            if key not in self.pairings and len(self.pairings) < _MOST_PAIRINGS and self._variants[places] < 16:
+            has_room = len(self.pairings) < _MOST_PAIRINGS and self._variants[places] < _MOST_OF_ONE_PLACE
+            if has_room and key not in self.pairings:
                 self._variants[places] += 1
                 self.pairings[key] = slot
 

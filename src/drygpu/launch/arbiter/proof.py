@@ -69,8 +69,8 @@ class Proof:
         return not rank.dead and (rank in self._free or self._waits_as(rank, "stream"))
 
     def _is_gone(self, rank: Rank, group: str) -> bool:
-        leavings = (rank.left[name] for name in (group, None) if name in rank.left)
-        return rank.dead or any(not leave.failing and self._now - at > _TIME_TO_FAIL for at, leave in leavings)
+        times = (rank.left_at[name] for name in (group, None) if name in rank.left and not rank.left[name].failing)
+        return rank.dead or any(self._now - at > _TIME_TO_FAIL for at in times)
 
     def _waits_as(self, rank: Rank, how: str) -> bool:
         return self._lazy and any(wait.how == how for wait in rank.waits.values())

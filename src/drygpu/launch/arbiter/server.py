@@ -85,7 +85,7 @@ class Arbiter:
     def ranks(self) -> int:
         """The most that one job has had."""
         with self._lock:
-            return self._jobs.ranks
+            return self._jobs.most_ranks
 
     @property
     def collectives(self) -> int:
