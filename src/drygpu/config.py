@@ -41,7 +41,7 @@ class Config:
     ) -> list[Finding]:
         """The findings that the user has not switched off, by kind or by a comment at their cause or crash.
 
-        An `unsupported` finding goes only when it is named outright: dropping it in passing would be a false pass.
+        An `unsupported` finding is dropped only if its kind is named, so that no broad setting leads to a false pass.
         """
         read = functools.cache(suppressions_of or _file_suppressions)
 

@@ -48,7 +48,7 @@ if __name__ == "__main__":
     torch.multiprocessing.spawn(work, nprocs=2)
 """
 
-# Some patches wait for their module to be imported. Those of torch's own modules are brought on here.
+# Some patches wait for their module to be imported. This imports torch's modules, so that their patches show.
 _PATCHES = """
 import contextlib
 import importlib
@@ -107,7 +107,7 @@ def _facts() -> Iterator[tuple[str, str]]:
         from drygpu.machine.start import build
 
         yield "python", f"{platform.python_version()} at {python}"
-        with contextlib.suppress(SetupError):  # the trial run says it, with the remedy
+        with contextlib.suppress(SetupError):  # the trial run reports this error, with the remedy
             yield from build.describe().items()
 
 

@@ -103,7 +103,7 @@ class _Script(_Watcher):
             ending = ending or collect.Ending(stopped="hung")
             seen = self._host.ending(failed=False).findings
             report = self._collector.conclude(dataclasses.replace(ending, findings=(*ending.findings, *seen)))
-            # The script may yet exit with a status of its own, so only a verdict that overrules 0 is given.
+            # The script may yet exit with a status of its own, so a verdict is printed only if it replaces 0.
             overrules, colour = report.outcome != "passed" and not ending.status, terminal.use_colour(sys.stderr)
             last_line = terminal.last_line(report, colour=colour, verdict=overrules)
             _say(f"{terminal.render(report, colour=colour, summary=False)}{last_line}\n")

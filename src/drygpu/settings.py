@@ -10,7 +10,7 @@ from drygpu.gpu_models import GPU_MODELS, GpuModel
 
 VARIABLE = "DRYGPU_SETTINGS"
 LONE_RANK = "DRYGPU_LONE_RANK"  # holds WORLD_SIZE where `--nodes`, and no launcher, has set that and LOCAL_RANK
-MAX_GPUS = 64
+MAX_GPUS = 64  # on one node
 STAND_INS = ("apex", "flash_attn")  # the packages that drygpu can supply where they are not installed
 
 
@@ -26,7 +26,7 @@ class Settings:
     folder: str | None = None  # private to this run: the records and the arbiter's socket
     node: int = 0
     nodes: int = 1
-    stand_ins: str = ""  # those of STAND_INS that libraries find too, separated by spaces
+    stand_ins: str = ""  # the names given to --with, separated by spaces
     is_slurm_job: bool = False  # the command is sbatch or srun, which starts the processes of all nodes
     batches: int | None = None  # the most in one pass over a DataLoader
     steps: int | None = None  # of an optimizer, after which the run ends

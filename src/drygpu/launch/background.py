@@ -19,7 +19,7 @@ from drygpu.report.terminal import counted
 
 _GRACE = 1.0  # for a process to show that it is working, or to end by itself
 _GRACE_AFTER_FAILURE = 10.0  # for the other ranks to fail too
-_LONGEST_PREPARATION = 60.0  # that a process may compute or sleep with no sign of torch
+_LONGEST_PREPARATION = 60.0  # for a process without torch to start training, so that the wait has an end
 _BUSY = 0.05  # of one core: an idle server stays far below
 
 
@@ -109,7 +109,7 @@ def describe(living: Sequence[psutil.Process]) -> str:
 
 
 def _script_imports_torch(process: psutil.Process) -> bool:
-    """Read from the text of `python -c`, or of the script."""
+    """Judged from the text of `python -c` or of the script, because the import may not have happened yet."""
     with contextlib.suppress(psutil.Error, OSError):
         program, *words = process.cmdline() or [""]
         if os.path.basename(program).startswith("python"):

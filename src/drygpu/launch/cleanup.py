@@ -1,7 +1,7 @@
 """Ends a run's processes and removes its folder if the launcher dies without doing so, as after SIGKILL.
 
-This is a shell, in a session of its own, that waits on a pipe. It costs nothing until the pipe closes
-without a word; only then does it become a Python process that runs this module.
+This is a shell, in a session of its own, that waits on a pipe. If the pipe closes before the launcher has written
+a line to it, the shell becomes a Python process that runs this module.
 """
 
 from __future__ import annotations

@@ -64,7 +64,7 @@ class Ending:
 
 
 class Collector:
-    """With an `owner`, it is a pytest that shares the run of a launcher, and it sees only its own processes."""
+    """`owner` is the process id of a pytest below `drygpu run`. Its collector sees only that pytest's processes."""
 
     def __init__(
         self, settings: Settings, wanted: Config, arbiter: Arbiter | None = None, owner: int | None = None
@@ -98,7 +98,7 @@ class Collector:
         return any(death.matters and not death.excuse for death in self.lives.deaths())
 
     def collect(self, ending: Ending, expects: Callable[[Death], bool] | None = None) -> Report:
-        """The report on all since the last call. A test that passed gives `expects`, for the errors that it meant."""
+        """The report on all that happened since the last call. `expects` picks the deaths that a test provoked."""
         self.refresh()
         written, self._unjudged, deaths = self._unjudged, [], self.lives.deaths()
         self.lives.forget(deaths)
@@ -142,7 +142,7 @@ class Collector:
         return dataclasses.replace(report, notes=(*report.notes, *notes))
 
     def _not_run(self, written: Sequence[Record[Any]], ending: Ending) -> tuple[NotRun, ...]:
-        """A process that was killed cannot say what it ran, and then nothing is said to be left."""
+        """The functions that never ran. None are listed if a process was killed before it recorded what it ran."""
         reports, on_gpus = records.of(Functions, written), {each.pid for each in records.of(UsedGpu, written)}
         scripts = [word for word in ending.command if word.endswith(".py")] if ending.status and not on_gpus else []
         if not on_gpus <= {each.pid for each in reports} or not (
@@ -234,7 +234,7 @@ class Collector:
 
 
 def whole(parts: Sequence[Report], settings: Settings) -> Report:
-    """One report from those of all the tests or cells. It cannot pass if no GPU was used, unless there is none."""
+    """One report from those of all the tests or cells. It passes only if a GPU was used, or the run has no GPUs."""
     used = Exercised(
         tuple(sorted({gpu for part in parts for gpu in part.exercised.gpus})),
         max((part.exercised.ranks for part in parts), default=0),
@@ -253,7 +253,7 @@ def whole(parts: Sequence[Report], settings: Settings) -> Report:
 
 
 def _peaks(measured: Iterable[GpuMemory]) -> tuple[GpuMemory, ...]:
-    """The highest for each rank and GPU, and of equal ones the latest."""
+    """The highest peak of each rank and GPU. Of equal ones, the latest is taken."""
     highest = {(each.rank or 0, each.gpu): each for each in sorted(measured, key=lambda each: each.allocated)}
     return tuple(highest[key] for key in sorted(highest))
 
@@ -264,7 +264,7 @@ def _with_short_lines(gpu: GpuMemory) -> GpuMemory:
 
 
 def exit_status(report: Report, own: int, *, strict: bool = False) -> int:
-    """`own` is the program's, as Popen gives it."""
+    """`own` is the program's status, as Popen gives it."""
     if report.outcome == "unchecked":
         return status.CANNOT_WORK
     if report.outcome in ("hung", "timed-out"):

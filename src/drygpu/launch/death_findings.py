@@ -25,7 +25,7 @@ _FIXES = {
 
 
 def crash(status: int | None, place: Location | None = None) -> Finding | None:
-    """For a status that means SIGKILL or a fault."""
+    """A finding if the status means SIGKILL or a fault."""
     if status == -signal.SIGKILL:
         return Finding("crash-signal", "error", "A process was killed by SIGKILL.", fix=_KILL_FIX)
     if status and -status in FAULTS:
@@ -35,7 +35,7 @@ def crash(status: int | None, place: Location | None = None) -> Finding | None:
 
 
 def crash_of(death: Death, folder: str) -> Finding | None:
-    """A helper that used no GPU and left no trace may simply have been replaced by `exec`."""
+    """None for a helper that used no GPU and recorded no end, because it may only have called `exec`."""
     life = death.life
     if death.what != "process" or death.error or (life.vanished and not death.matters):
         return None

@@ -36,11 +36,11 @@ class Life:
     rank: int | None
     used_gpu: bool = False
     end: Record[Ended] | None = None
-    vanished: bool = False  # gone with no word, as after SIGKILL
+    vanished: bool = False  # it is gone and recorded no end, as after SIGKILL
     signals: list[Record[Signalled]] = field(default_factory=list)
     errors: list[Record[Failed]] = field(default_factory=list)  # those that have yet to be judged
     retrieved: set[str] = field(default_factory=set)
-    judged: bool = False
+    judged: bool = False  # its end is in a report already, or cannot be known
     steps: int = 0
     stopped: bool = False  # by --steps
 
@@ -126,7 +126,7 @@ class Lives:
         return (record.pid, record.time) in self._expected
 
     def deaths(self) -> list[Death]:
-        """Those since the last `forget`, oldest first. An end that the program asked for is none."""
+        """The deaths since the last `forget`, oldest first. An end that the program asked for does not count."""
         found = [death for life in self._open for death in (*self._of_parts(life), *self._of_process(life))]
         return sorted(found, key=lambda death: death.time)
 
@@ -161,12 +161,12 @@ class Lives:
             noticed = any(life.start.pid in record.event.children for _, record in self._raised)
             is_rank = life.rank is not None and not life.start.event.forked and not self._works_for_a_rank(life)
             matters = life.used_gpu or is_rank or (noticed and life.vanished)
-            # SIGKILL leaves no time, and is more often the cause of the other deaths than their effect.
+            # A death by SIGKILL has no recorded time. It is put early, since it more often causes the others.
             time = time if error or life.end else life.start.time
             yield Death("process", life, time, error, matters, self._excuse(life))
 
     def _works_for_a_rank(self, life: Life) -> bool:
-        """A rank's workers inherit its RANK."""
+        """Whether it only inherited RANK from a rank above it, as a loader's worker does."""
         above = filter(None, map(self._current.get, life.start.event.ancestors))
         return any(other.rank == life.rank and other.start.time < life.start.time for other in above)
 
@@ -189,7 +189,7 @@ def _failed(life: Life) -> bool:
 
 
 def _was_asked_by_a_shell(life: Life) -> bool:
-    """As by `kill $!` or `timeout`, which leave no record. A sender that outlives the run was no part of it."""
+    """Whether `kill $!` or `timeout` ended it, which leave no record. A sender that still runs is an outsider."""
     if life.end is None or -life.end.event.status not in _REQUESTS_TO_END:
         return False
     sender = life.end.event.sender

@@ -40,7 +40,10 @@ def _first_on(variable: str, folders: list[str], default: str = "") -> str:
 
 
 def _away_from_slurm(settings: Settings) -> dict[str, str]:
-    """For scripts that reset PATH: bash prefers exported functions, and a real client finds no cluster to call."""
+    """Keeps a script that resets PATH from reaching a real cluster.
+
+    bash prefers an exported function to a command on PATH. With an empty SLURM_CONF the real ones find no cluster.
+    """
     functions = {
         f"BASH_FUNC_{command.name}%%": f'() {{ {shlex.quote(str(command))} "$@"; }}'
         for command in SLURM_COMMANDS.iterdir()
@@ -51,7 +54,7 @@ def _away_from_slurm(settings: Settings) -> dict[str, str]:
 
 def for_nodes(settings: Settings) -> list[dict[str, str]]:
     """The whole environment of each node. Several nodes also get what a cluster's scheduler would give them."""
-    if settings.is_slurm_job:  # it runs once, and must not take a real allocation around drygpu for its own
+    if settings.is_slurm_job:  # sbatch runs once, and must not see the variables of a real job around drygpu
         return [
             {name: value for name, value in os.environ.items() if not name.startswith("SLURM")} | for_children(settings)
         ]

@@ -23,8 +23,8 @@ from drygpu.settings import Settings, SetupError
 
 _INTERRUPT = signal.SIGVTALRM  # SIGALRM is pytest-timeout's, and programs use SIGUSR1 and SIGUSR2
 _TICK = 0.1
-_TIME_TO_NOTICE = 1.0
-_TIME_TO_FREE = 10.0  # its memory, before it is interrupted again
+_TIME_TO_NOTICE = 1.0  # for a test or a process to end by itself, before drygpu steps in
+_TIME_TO_FREE = 10.0  # for the interrupted code to free its memory, before it is interrupted again
 
 
 class Hung(BaseException):
@@ -59,7 +59,7 @@ class Host:
             return Ending(int(failed), None if hang is None else "hung", (*(hang or ()), *self._unreached.take()))
 
     def unfinished(self, collector: Collector) -> tuple[Finding, ...]:
-        """For the work on GPUs that `close` is going to cut short. Python itself ends or awaits its own children."""
+        """A finding if `close` will cut short work on GPUs. Children of multiprocessing are left to Python."""
         collector.refresh()
         managed = {self._pid, *(child.pid for child in multiprocessing.active_children())}
         left = [life.start.pid for life in collector.lives.running if life.used_gpu and life.start.pid not in managed]

@@ -14,6 +14,7 @@ from drygpu.settings import Settings
 
 _MARGIN = 1 / 25  # of the memory: room to end the run and to report
 _LOOKS_AHEAD = 3  # a run that grows fast is ended if this many more looks would find nothing left
+_BLAMED_ABOVE = 1 / 4  # of the memory. If the run holds less, something else has filled the machine
 _CGROUPS = Path("/sys/fs/cgroup")
 # The files of a control group's limit and use, and the prefix in its statistics, in versions 2 and 1.
 _FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
@@ -26,13 +27,14 @@ class HostMemory:
         self._left: int | None = None
 
     def shortage(self) -> Finding | None:
-        """Call this several times a second. A run that holds little is not blamed for a full machine."""
+        """Call this several times a second."""
         left, total = min([_machine(), *filter(None, map(_room, self._groups))])
         shrinkage, self._left = (self._left or left) - left, left
+        # However fast it grows, a run goes on while a quarter is left: it may only be loading its model.
         if left > max(total * _MARGIN, min(shrinkage * _LOOKS_AHEAD, total / 4)):
             return None
         held = sum(map(_resident, self._living()))
-        if held < total / 4:
+        if held < total * _BLAMED_ABOVE:
             return None
         message = (
             f"The run holds {size(held)} of this machine's memory, and only {size(left)} is left, so drygpu ended it."
@@ -47,14 +49,14 @@ def advice(settings: Settings) -> str:
 
 
 def _machine() -> tuple[int, int]:
-    """The bytes that are left, and all that there are."""
+    """The free bytes and the total."""
     memory = psutil.virtual_memory()
     has_room = memory.available > memory.total / 2  # then swap does not matter, and it is slower to read
     return memory.available + (0 if has_room else psutil.swap_memory().free), memory.total
 
 
 def _control_groups() -> Iterator[tuple[Path, str, str, str]]:
-    """Those that limit this process, as in a container or a cluster's job."""
+    """The groups that limit this process, as in a container or a cluster's job."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -66,7 +68,7 @@ def _control_groups() -> Iterator[tuple[Path, str, str, str]]:
 
 
 def _room(group: tuple[Path, str, str, str]) -> tuple[int, int] | None:
-    """None if it has no limit. Cached files count as room, because the kernel drops them first."""
+    """The free bytes and the limit, if it has one. Cached files count as free, because the kernel drops them first."""
     folder, limit, use, prefix = group
     try:
         total, used = (int((folder / name).read_text()) for name in (limit, use))

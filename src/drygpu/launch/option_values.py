@@ -9,9 +9,9 @@ import re
 from drygpu.gpu_models import GPU_MODELS
 from drygpu.settings import MAX_GPUS, STAND_INS
 
-MAX_NODES = 64  # each is a process or more
-MAX_MIRRORED_NODES = 16384
-_MOST_LIVE_RANKS = 256
+MAX_NODES = 64  # each node takes at least one process of this machine
+MAX_MIRRORED_NODES = 16384  # under --shapes-only, where only a few nodes run
+_MOST_LIVE_RANKS = 256  # each is a process with torch in it
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(i?B|i)?|B)?", re.IGNORECASE | re.ASCII)
 
 
@@ -46,14 +46,14 @@ def memory(value: object) -> int:
 
 
 def hollow_above(value: object) -> int:
-    """A single number always keeps its value, because optimizers count their steps in such."""
+    """At least 16 bytes, so that a single number keeps its value: optimizers count their steps in such tensors."""
     if not 16 <= (size := _bytes(value)) <= 64 << 20:
         raise BadValue(f"{value!r} is not a size from 16B to 64MiB.")
     return int(size)
 
 
 def _bytes(value: object) -> float:
-    """GB is a power of 1000; GiB and a bare G are powers of 1024. What is no size gives 0."""
+    """GB is a power of 1000; GiB and a bare G are powers of 1024. Text that is not a size gives 0."""
     if not (match := _SIZE.fullmatch(str(value).strip())):
         return 0
     number, prefix, suffix = match.groups("")

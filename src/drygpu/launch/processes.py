@@ -19,7 +19,7 @@ from drygpu.settings import VARIABLE
 Finder = Callable[[], list[psutil.Process]]
 _POLL = 0.01
 _JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
-_TIME_FOR_JANITORS = 3.0  # torch's waits 2 s for new clients first
+_TIME_FOR_JANITORS = 3.0  # torch_shm_manager waits 2 s for new clients before it exits
 
 
 def with_descendants(pids: Iterable[int]) -> list[psutil.Process]:
@@ -86,9 +86,10 @@ def kill(find: Finder, *, wait_for_janitors: bool = True) -> None:
     """Kill all that `find` gives, and any that they start meanwhile.
 
     All are stopped first, so that none sees a peer die and prints an error that is only drygpu's doing.
-    Janitors are left to exit by themselves, which they cannot do yet if they also serve the caller.
+    Helpers that remove shared memory are left to exit by themselves. One that also serves the caller cannot exit yet,
+    so such a caller does not wait for them.
     """
-    for _ in range(5):
+    for _ in range(5):  # a limit, because a process that is stuck in the kernel never goes
         found = find()
         doomed = [process for process in found if not is_janitor(process)]
         if not doomed:

@@ -31,7 +31,7 @@ def resolve(program: Sequence[str]) -> list[str]:
         return [python(), *(["--"] if first.startswith("-") else []), *program]
     if os.sep in first:
         _check_file(first, os.X_OK)
-    elif not shutil.which(first) and first != "nvidia-smi":  # which the run brings
+    elif not shutil.which(first) and first != "nvidia-smi":  # drygpu supplies that command
         hint = f"For the file in this folder, write ./{first}." if os.path.isfile(first) else "Check the name and PATH."
         raise Refusal(f"{first!r}: command not found. {hint}", NOT_FOUND)
     return list(program)

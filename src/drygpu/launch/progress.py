@@ -42,7 +42,7 @@ class Activity:
                 self._cpu[process.pid] = sum(process.cpu_times()[:2])
                 self.memory += process.memory_info().rss
         most = max((used - earlier.get(pid, 0.0) for pid, used in self._cpu.items()), default=0.0)
-        was_suspended = now > self._looked_at + 10 * _INTERVAL
+        was_suspended = now > self._looked_at + 10 * _INTERVAL  # so late a look means Ctrl-Z, and not a stall
         if most > _BUSY * _INTERVAL or collectives != self._collectives or was_suspended:
             self._active_at = now
         self._looked_at, self._collectives = now, collectives
@@ -88,6 +88,6 @@ def _foreground_terminal() -> os.terminal_size | None:
 
 
 def _write(text: str) -> None:
-    """In one piece, so that it cannot fall in the middle of the program's own."""
+    """With one system call, so that the program's output cannot land inside an escape sequence."""
     with contextlib.suppress(OSError):
         os.write(sys.stderr.fileno(), text.encode())

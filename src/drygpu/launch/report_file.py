@@ -1,4 +1,7 @@
-"""The file of `--report` or `--html`: whole or absent, never an earlier run's, and never in place of another file."""
+"""The file of `--report` or `--html`.
+
+It is written whole or not at all. An earlier report is removed before the run, and no other file is ever replaced.
+"""
 
 from __future__ import annotations
 

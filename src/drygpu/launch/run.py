@@ -20,7 +20,7 @@ from drygpu.protocol import records, shapes
 from drygpu.report.terminal import spans
 from drygpu.settings import Settings
 
-_MOST_RESTARTS = 4  # for more live ranks: once for a pipeline, and once for each root of a broadcast
+_MOST_RESTARTS = 4  # a job may need other live ranks once for a pipeline, and once for each root of a broadcast
 
 
 class Result(NamedTuple):

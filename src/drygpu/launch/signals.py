@@ -1,7 +1,8 @@
 """Signals reach the program exactly once, as they would without drygpu.
 
 The program shares the launcher's process group, so Ctrl-C reaches it directly and must not be passed on again,
-while `kill PID` reaches the launcher alone and must be. A witness in the same group tells the two apart.
+while `kill PID` reaches the launcher alone and must be. To tell the two apart, a shell in the same group (the
+witness) exits on any such signal. If it has exited, the whole group got the signal.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 _RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _WITNESS = f"trap exit {' '.join(number.name[3:] for number in _RELAYED)}; read line"
-_WITNESS_DELAY = 0.2
+_WITNESS_DELAY = 0.2  # seconds for the witness to exit. A signal to the launcher alone is passed on that much later
 
 
 class Relay:

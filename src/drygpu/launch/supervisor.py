@@ -33,9 +33,9 @@ from drygpu.report.terminal import spans
 from drygpu.settings import Settings
 
 _TICK = 0.1
-_GRACE_FOR_NODES = 10.0  # after one node has failed
-_GRACE_FOR_STEPS = 5.0  # of doing nothing, after another rank has made its last step
-STALL = 30.0
+_GRACE_FOR_NODES = 10.0  # seconds for the other nodes to fail by themselves, and say why, after one has failed
+_GRACE_FOR_STEPS = 5.0  # a rank that idles this long after another's last step is taken to be waiting for that rank
+STALL = 30.0  # idle seconds before the user is told where the run stands. The run goes on, so a false alarm is cheap
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -100,7 +100,7 @@ class Supervisor:
             if self._activity.is_due:
                 self._show_progress()
             number, reached_program = self._relay.wait(_TICK)
-            if number and background:  # the program has ended, so the user means drygpu's waiting
+            if number and background:  # the program has ended, so the signal is meant to stop drygpu's wait
                 return background.end(-number)
             for node in self._nodes if number and not reached_program else ():
                 node.send_signal(number)

@@ -12,7 +12,7 @@ from drygpu.launch import processes
 from drygpu.protocol import records
 
 _INTERVAL = 0.25  # importing torch takes longer, so no such process is missed
-_SHARE = 0.05  # of one core, on a machine with so many processes that looking is slow
+_SHARE = 0.05  # of one core: the most that looking may take, on a machine with very many processes
 _FIX = (
     "Keep DRYGPU_SETTINGS and PYTHONPATH in its environment. A Python of another environment is not reached with "
     "-I or -E, and none is with -S."
@@ -43,7 +43,7 @@ class Unreached:
 
 
 def _has_plain_torch(pid: int) -> bool:
-    """drygpu loads its stand-in for the driver just before torch."""
+    """Whether it has torch without the stand-in for the driver, which drygpu loads just before torch."""
     with contextlib.suppress(OSError):
         loaded = Path(f"/proc/{pid}/maps").read_bytes()
         return b"/libtorch_python.so" in loaded and b"/no_driver-" not in loaded

@@ -70,7 +70,7 @@ def _check(files: Sequence[str], wanted: Config) -> list[Finding]:
 
 
 def _idle_functions(node: ast.AST, prefix: str, lines: set[int] | None) -> Iterable[tuple[str, Function]]:
-    """The outermost of those that begin on these lines, or of all. A function begins with its decorators."""
+    """The outermost functions that begin on `lines` (None for any line). Decorators count as the start."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, Function) and (lines is None or [*child.decorator_list, child][0].lineno in lines):
             yield prefix + child.name, child

@@ -50,7 +50,7 @@ def when_imported(name: str, callback: "Callable[[Any], None]") -> None:
 
 
 def _watch_imports() -> None:
-    """In place of the finder of another copy of drygpu, which this environment may have loaded first."""
+    """Install the finder. It replaces that of another copy of drygpu, which this environment may have loaded first."""
     if not any(type(finder) is _Finder for finder in sys.meta_path):
         sys.meta_path[:] = [_Finder(), *(finder for finder in sys.meta_path if type(finder).__module__ != __name__)]
 

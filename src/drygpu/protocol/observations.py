@@ -94,7 +94,7 @@ class SequenceSplit(NamedTuple):
 
 
 class GpuChoice(NamedTuple):
-    """How a rank stood when a call of its came to a GPU."""
+    """The GPU on which a rank made a call, and the rank's device settings at that moment."""
 
     gpu: int
     current: int

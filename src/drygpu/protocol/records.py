@@ -63,7 +63,7 @@ def set_rank(rank: int) -> None:
 
 
 def rank() -> int | None:
-    """This process's global rank: the process group's, or before there is one, the launcher's word."""
+    """This process's global rank: the process group's, or before there is a group, the value of RANK."""
     given = os.environ.get("RANK", "")
     return int(given) if _rank is None and given.isdecimal() else _rank
 

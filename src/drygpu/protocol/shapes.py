@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from drygpu.settings import Settings
 
-MOST_CHOSEN_RANKS = 8  # that drygpu starts of its own accord; each takes about half a GiB of the host
-_FEW_RANKS, _FEW_NODES = 4, 2  # a job of this size runs whole
+MOST_CHOSEN_RANKS = 8  # the most live ranks that drygpu starts unasked; each takes about half a GiB of the host
+_FEW_RANKS, _FEW_NODES = 4, 2  # in a job up to this size, mirroring would save one process at most
 
 
 class Values(enum.IntEnum):

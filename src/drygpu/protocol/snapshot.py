@@ -79,7 +79,9 @@ class Thing:
     users: bool = False  # whether its class is the user's own
     history: History = field(default_factory=History, repr=False)
     registered: list[str] = field(default_factory=list)  # the members that `.to()` reaches
-    offers: list[str] = field(default_factory=list)  # for an only child, the names that its class defines
+    offers: list[str] = field(
+        default_factory=list
+    )  # the names that its class defines, if it is its parent's only child
     replica: bool = False  # of DataParallel
     original: int | None = None  # what a replica was copied from
 
@@ -107,7 +109,7 @@ class Error(NamedTuple):
     message: str
     frames: list[Frame]  # outermost first
     kernel: Kernel | None = None
-    rule: str | None = None  # by which drygpu itself raised it
+    rule: str | None = None  # the name of the rule, if drygpu itself raised the error
 
 
 class Held(NamedTuple):
@@ -131,4 +133,4 @@ class Snapshot:
     visible: str | None = None  # CUDA_VISIBLE_DEVICES
     switches: dict[Switch, list[Site]] = field(default_factory=dict)  # the user's lines that set each, the latest last
     allocating: list[Site] = field(default_factory=list)  # the user's lines that have ever made a tensor
-    memory: list[Held] = field(default_factory=list)  # after running out of it
+    memory: list[Held] = field(default_factory=list)  # only after running out of memory

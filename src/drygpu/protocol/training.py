@@ -19,7 +19,7 @@ Role = Literal["trained", "frozen", "buffer", "other"]
 
 
 class Plan(NamedTuple):
-    """The run that is judged goes first. The baseline then follows it in all that may rightly differ."""
+    """How a run is to behave. The baseline runs second, and copies from the first run all that may rightly differ."""
 
     follows: str | None = None  # the folder of the first run
     # It may take the batches of the first run's ranks, "merged" or "in turn", or have its own "joined".

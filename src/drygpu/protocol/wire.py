@@ -12,7 +12,7 @@ from drygpu.protocol.shapes import Values
 from drygpu.protocol.site import CallStack, Site
 
 _HEADER = 4
-DEFAULT_STORE = "default"  # that of the default group, whose keys have a prefix that only the ranks use
+DEFAULT_STORE = "default"  # the default group's store, whose keys have a prefix that only the ranks use
 
 
 def address(folder: str | os.PathLike[str]) -> str:
@@ -89,6 +89,8 @@ class Join(NamedTuple):
 
 
 class Define(NamedTuple):
+    """Gives a call stack a number, which each later Post sends in its place."""
+
     number: int
     site: CallStack
 

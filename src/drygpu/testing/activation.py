@@ -1,7 +1,7 @@
 """Decides what this pytest process is, and registers the plugins for that part.
 
 A *host* was given --drygpu and runs its own arbiter; each xdist worker is one. A *guest* is below `drygpu run`,
-whose launcher has the arbiter and the last word. A *rank* is one process of a test that is marked `drygpu`.
+whose launcher has the arbiter and gives the verdict. A *rank* is one process of a test that is marked `drygpu`.
 """
 
 from __future__ import annotations

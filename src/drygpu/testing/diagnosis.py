@@ -48,7 +48,7 @@ class Diagnosis:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
-        """Outermost, so that it sees the outcome after xfail and unittest have had their say."""
+        """Outermost, so that it sees the outcome after xfail and unittest have changed it."""
         report = (yield).get_result()
         self._conclude(item, report, call.excinfo.value if call.excinfo else None)
 
@@ -60,7 +60,7 @@ class Diagnosis:
             self._conclude(collector, report, call.excinfo.value if call and call.excinfo else None)
 
     def last_report(self) -> Report:
-        """On what has happened since the last test, and what the tests have left running."""
+        """The report on what has happened since the last test, and what the tests have left running."""
         if observers := sys.modules.get(_OBSERVERS):
             observers.peaks.report()
         unfinished = self._host.unfinished(self._collector) if self._host else ()
@@ -92,7 +92,7 @@ class Diagnosis:
         if death.life.start.pid != os.getpid() and death.what == "process":
             return isinstance(node, OnRanks) or self._noticing.unnoticed.isdisjoint(death.life.family)
         if death.error is None or death.what in ("process", "step"):
-            return True  # a test of the test, or an exit that it caught
+            return True  # this process's own error, as in a nested pytest, or an exit that the test caught
         filters = [str(mark.args) for mark in node.iter_markers("filterwarnings")] if node else []
         ignored = any("ignore" in each and "UnhandledThreadException" in each for each in filters)
         return death.what == "thread" and (death.error.event.hooked or ignored)

@@ -29,7 +29,7 @@ class Isolation:
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None, Any, None]:
-        self._reset(_current_device())  # or a fixture's clean-up would fail of the test's sticky error
+        self._reset(_current_device())  # or the test's sticky error would make a fixture's clean-up fail
         yield
         self._reset(next(reversed(self._chosen.values()), 0))
 

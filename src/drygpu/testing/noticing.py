@@ -62,7 +62,7 @@ def _last_waited(*arguments: Any) -> int | None:
 
 
 def _uses_answer(caller: FrameType) -> bool:
-    """The standard library asks for its own purposes, and a bare `child.wait()` throws the answer away."""
+    """Whether the test uses the status that it asks for. A bare `child.wait()` does not, nor does a library's call."""
     if caller.f_globals.get("__name__", "").partition(".")[0] in ("subprocess", "multiprocessing", "drygpu"):
         return False
     following = (each for each in dis.get_instructions(caller.f_code) if each.offset > caller.f_lasti)

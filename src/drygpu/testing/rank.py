@@ -98,12 +98,12 @@ class Rank:
 
     def pytest_runtest_logfinish(self) -> None:
         if self._failed:
-            os._exit(1)  # as a crash, so that the others' wait for this rank is not taken for a hang of their making
+            os._exit(1)  # like a crash, so that the ranks that wait for this one are not blamed for a hang
         testgroup.leave()
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        session.exitstatus = int(self._failed)  # not a plugin's verdict on one test, such as too little coverage
+        session.exitstatus = int(self._failed)  # overrules plugins, such as one that finds too little coverage
 
     def _write(self, phase: str, outcome: str, text: str) -> None:
         self._failed |= outcome == "failed"

@@ -16,11 +16,11 @@ from drygpu.protocol import status
 from drygpu.report import json, terminal
 from drygpu.settings import Settings
 
-_MOST_SHOWN = 10
+_MOST_SHOWN = 10  # without -v, so that the warnings do not push pytest's failures off the screen
 
 
 class Summary:
-    """Only one that `decides` changes pytest's exit status. Below `drygpu run`, the launcher has the last word."""
+    """It changes pytest's exit status only with `decides`. Below `drygpu run`, the launcher gives the status."""
 
     def __init__(
         self, settings: Settings, file: ReportFile | None, last_report: Callable[[], Report], *, decides: bool

@@ -1,4 +1,4 @@
-"""Copies the arbiter's state into plain evidence, which the diagnosis can take its time over."""
+"""Copies the arbiter's state into plain data, which the diagnosis reads without holding the arbiter's lock."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from drygpu.protocol.site import CallStack
 
 def hang(job: Job, proof: Proof, *, certain: bool) -> Hang:
     def nearness(slot: Slot) -> int:
-        """Other ranks may only be waiting for those on whom the fault lies."""
+        """Lowest for the call that is most likely the fault itself. The others may only be waiting behind it."""
         gone = any(_state(job, number) in ("exited", "left", "absent") for number in slot.missing)
         purpose = slot.channel.purpose
         return 0 if slot.mismatched or purpose == "key" else 1 if gone else 2 if purpose == "connect" else 3

@@ -1,4 +1,4 @@
-"""The arbiter's state: which process is which rank of which job, and when a proof becomes a verdict."""
+"""The arbiter's state: which process is which rank of which job, and when a proved hang is reported."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from drygpu.machine.start.children import is_running
 from drygpu.protocol import wire
 from drygpu.protocol.site import CallStack
 
-# A proof needs no delay. These let a failing launcher end its ranks first, and late ranks reach the table.
-_GRACE = 0.5
-_GRACE_FOR_RUNNING = 1.0
-_GRACE_AFTER_CRASH = 3.0
+# In seconds. A proof is certain at once, and these delays only make the report better.
+_GRACE = 0.5  # for a launcher to end its ranks itself, if one of them is failing
+_GRACE_FOR_RUNNING = 1.0  # for the ranks that still compute to reach a call, so that the table shows where they stand
+_GRACE_AFTER_CRASH = 3.0  # for a launcher to end the ranks that wait for one that has crashed
+_LOOK_INTERVAL = 0.25  # between looks at the ranks' processes, each of which takes several system calls for each rank
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class Process:
 class Jobs:
     def __init__(self, folder: str = "") -> None:
         self.jobs: list[Job] = []
-        self.verdicts: dict[Job, Hang | None] = {}  # None once it has been taken
+        self.verdicts: dict[Job, Hang | None] = {}  # None once `take` has returned the hang
         self.lateness = Lateness(folder)
         self.most_ranks = self._earlier_collectives = 0
         self.hung = False
@@ -57,7 +58,7 @@ class Jobs:
         self.verdicts = dict.fromkeys(self.verdicts)
         healthy = []
         for job in self.jobs:
-            # A run that broke off has not passed, and what broke it matters more than what it did on the way.
+            # A job that hung or crashed gets no warnings, which would draw attention from the failure.
             broke_off = job in self.verdicts or any(rank.crashed for rank in job.ranks.values())
             if job.changed and job.size > 1 and not broke_off:
                 healthy.append(export.cluster(job, ()))
@@ -116,7 +117,7 @@ class Jobs:
 
     def judge(self, now: float) -> None:
         if now >= self._next_roll_call:
-            self._next_roll_call = now + 0.25
+            self._next_roll_call = now + _LOOK_INTERVAL
             self._roll_call()
             self.lateness.look(self.jobs, now)
         earlier, self._stuck_since = self._stuck_since, {}
@@ -187,7 +188,7 @@ class Jobs:
                     self.verdicts.setdefault(job, export.broken(job, slot))
 
     def _roll_call(self) -> None:
-        """A socket outlives its process if a child has inherited it, and a rank that never joined has none."""
+        """Find the ranks that have ended. Sockets miss one whose child inherited its socket, or that never joined."""
         for process in [process for process in self._processes if process.pid and not is_running(process.pid)]:
             self.died(process)
         for job in self.jobs:
@@ -212,7 +213,7 @@ def _has_helpers(rank: Rank) -> bool:
     try:
         children = [] if rank.dead else psutil.Process(rank.pid).children()
         return any(is_running(child.pid) and child.name() != "pt_data_worker" for child in children)
-    except psutil.Error:  # one has just ended, and the next roll call will tell
+    except psutil.Error:  # one has just ended, so the answer waits for the next look
         return True
 
 
@@ -221,7 +222,7 @@ def _left_calmly(rank: Rank) -> bool:
 
 
 def _admits(job: Job) -> bool:
-    """Two runs of a script, one after the other, meet at the same port."""
+    """Whether a new rank may belong to this job. It may be of a later run of the script, at the same port."""
     crashed = any(rank.crashed for rank in job.ranks.values())
     return not job.absent and not (crashed and _is_over(job))
 

@@ -73,7 +73,7 @@ class Lateness:
 
 
 def _awaited(job: Job) -> Iterable[tuple[Rank, Operation, float]]:
-    """Each rank that is at large while another waits for it, with the first such call and its group's timeout."""
+    """Each rank that is not in a call while another waits for it, with the first such call and its group's timeout."""
     found: dict[Rank, tuple[Rank, Operation, float]] = {}
     for operation in job.open:
         for slot in operation.unmatched if operation.rank.waits else ():
@@ -85,7 +85,7 @@ def _awaited(job: Job) -> Iterable[tuple[Rank, Operation, float]]:
 
 
 def _effort(pid: int) -> tuple[float, bool]:
-    """The CPU time of a process and its children, and whether one of them wants more just now."""
+    """The CPU time of a process and its children, and whether one of them is ready to run just now."""
     cpu, runnable = 0.0, False
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)

@@ -32,13 +32,13 @@ class Rank:
     pid: int = 0
     open: dict[int, Operation] = field(default_factory=dict)
     waits: dict[int, wire.Wait] = field(default_factory=dict)
-    uncollected: dict[int, list[Slot]] = field(default_factory=dict)
+    uncollected: dict[int, list[Slot]] = field(default_factory=dict)  # with payloads in files that it has yet to read
     visited: dict[Lines, CallStack] = field(default_factory=dict)
     notes: dict[type, dict[Any, Any]] = field(default_factory=lambda: collections.defaultdict(dict))
     patience: dict[str, float] = field(default_factory=dict)  # each group's timeout
     left: dict[str | None, wire.Leave] = field(default_factory=dict)  # the groups that it destroyed; None for all
     left_at: dict[str | None, float] = field(default_factory=dict)
-    clean: bool | None = None  # how it said that it would exit
+    clean: bool | None = None  # whether it announced a successful exit; None until it announces one
     dead: bool = False
     last_wait: int | None = None
 
@@ -61,8 +61,8 @@ class Operation:
     slots: list[Slot] = field(default_factory=list)
     unmatched: set[Slot] = field(default_factory=set)
     buffered: set[Slot] = field(default_factory=set)
-    ahead: set[Operation] = field(default_factory=set)
-    behind: list[Operation] = field(default_factory=list)
+    ahead: set[Operation] = field(default_factory=set)  # these must end before it can start
+    behind: list[Operation] = field(default_factory=list)  # these wait for it to end
     unset_at: float = 0.0  # for a wait on a store, when its keys were last seen to be missing
 
     @property
@@ -70,7 +70,7 @@ class Operation:
         return any(slot.channel.purpose == "key" for slot in self.slots)
 
     def small_sends(self) -> list[Slot]:
-        """Those that NCCL might swallow into its buffers, with no receive to meet them."""
+        """The sends that fit in NCCL's buffers, and so might end before any receive is posted."""
         return [
             slot
             for slot, part in zip(self.slots, self.post.parts, strict=True)
@@ -88,7 +88,7 @@ class Slot:
     index: int
     seats: dict[int, Seat] = field(default_factory=dict)
     mismatched: bool = False
-    unread: int = 0
+    unread: int = 0  # how many members have yet to read the payloads
 
     @property
     def missing(self) -> list[int]:
@@ -104,7 +104,7 @@ class Job:
         self.meeting, self.size, self.agent = meeting, size, agent
         self.live = live or range(size)  # the ranks that are processes
         self.ranks: dict[int, Rank] = {}
-        self.absent: set[int] = set()  # their processes ended before they joined
+        self.absent: set[int] = set()  # the ranks whose processes ended before they joined
         self.open: dict[Operation, None] = {}  # oldest first
         self.stores = {wire.DEFAULT_STORE}  # those that only the job's own processes use
         self.has_helpers = True  # whether a rank may have a child that could set a key

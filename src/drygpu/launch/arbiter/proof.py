@@ -1,10 +1,15 @@
-"""Proves a hang. A rank that is not blocked might still post anything; what not even that can end, never ends."""
+"""Proves a hang.
+
+It supposes that each rank that is not blocked will make whatever calls the others need. An operation that cannot end
+even then will never end.
+"""
 
 from __future__ import annotations
 
 from drygpu.launch.arbiter.matching import Job, Operation, Rank, Slot
 
-# A rank that has destroyed a group will never post on it, but may be on its way to an error that explains more.
+# A rank that has destroyed a group will never call on it again. It gets these seconds to raise an error first, because
+# the error would explain more than the hang.
 _TIME_TO_FAIL = 0.5
 
 
@@ -56,13 +61,13 @@ class Proof:
             return number not in self._job.absent
         closing = rank.dead or None in rank.left or slot.channel.group in rank.left
         if closing and slot.channel.gloo and slot.channel.purpose != "connect":
-            return True  # not so, but gloo raises an error of its own when the connection closes
+            return True  # the call ends without this rank, because gloo raises an error when the connection closes
         if self._is_gone(rank, slot.channel.group):
             return False
         return rank in self._free or (slot.channel.gloo and self._waits_as(rank, "stream"))
 
     def _can_set(self, number: int) -> bool:
-        """A store outlives the groups, and needs no GPU."""
+        """Whether a rank could still set a key. For that it needs neither a process group nor its GPU."""
         rank = self._job.ranks.get(number)
         if rank is None:
             return number not in self._job.absent

@@ -15,7 +15,9 @@ from drygpu.launch.arbiter import export
 from drygpu.launch.arbiter.jobs import Jobs, Process
 from drygpu.protocol import wire
 
-_TICK = 0.05
+_TICK = 0.05  # seconds between proofs while a rank waits; a small part of the delay before a hang is reported
+_RETRY = 0.002  # before sending again to a rank whose socket was full, which may be waiting for that reply
+_MOST_READS = 64  # from one rank in `_drain`, so that a rank that goes on sending cannot hold it up
 
 
 class _Connection:
@@ -54,8 +56,8 @@ class Arbiter:
         self._unsent: set[_Connection] = set()
         self._thread = threading.Thread(target=self._serve, name="drygpu-arbiter", daemon=True)
         self._faults: list[Finding] = []
-        self._told: set[object] = set()
-        self.broken = False  # then `hung` is set without a proof
+        self._told: set[object] = set()  # the findings that have been returned
+        self.broken = False  # whether the arbiter itself has failed; then `hung` is set without a proof
 
     def __enter__(self) -> Arbiter:
         self._pid = os.getpid()
@@ -83,7 +85,7 @@ class Arbiter:
 
     @property
     def ranks(self) -> int:
-        """The most that one job has had."""
+        """The most ranks that one job has had."""
         with self._lock:
             return self._jobs.most_ranks
 
@@ -131,7 +133,7 @@ class Arbiter:
         next_judgement = 0.0
         while True:
             with self._lock:
-                timeout = 0.002 if self._unsent else _TICK if self._jobs.anyone_waits else None
+                timeout = _RETRY if self._unsent else _TICK if self._jobs.anyone_waits else None
             events = self._selector.select(timeout)
             with self._lock:
                 try:
@@ -168,9 +170,9 @@ class Arbiter:
         return bool(messages)
 
     def _drain(self) -> None:
-        """Read the ranks' last words, which the serving thread may not have come to yet."""
+        """Read the messages that have arrived and that the serving thread has not come to yet."""
         for key in list((self._selector.get_map() or {}).values()):
-            for _ in range(64 if key.data else 0):
+            for _ in range(_MOST_READS if key.data else 0):
                 if not self._attend(key):
                     break
         self._flush()

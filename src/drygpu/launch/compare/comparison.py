@@ -67,6 +67,7 @@ class Comparison:
             with faults.guard("comparing the runs"):
                 verdict = judge(ours, theirs, self._terms, noise)
             retry = verdict.retry
+            # Each remedy is tried once, but for the nudge, which has two directions.
             if retry is None or tried.count(retry) == (2 if retry == "nudged" else 1):
                 return verdict._replace(notes=[*changes.notes(ours, theirs), *self._notes, *verdict.notes])
             tried.append(retry)
@@ -108,7 +109,7 @@ class Comparison:
         raise _Ended(unlike(f"the program {happened} {contestant.where}.{reasons}", fix))
 
     def _report(self, own: list[Finding], notes: list[str]) -> Report:
-        """The baseline's findings count under --vs. On one GPU they are the same, or are no fault of the program's."""
+        """The baseline's findings count only under --vs. On one GPU they repeat the others, or are no real bugs."""
         reports = list(self._reports.values())
         of_runs = [*reports[0].findings]
         for report in reports[1:]:

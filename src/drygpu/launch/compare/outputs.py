@@ -93,7 +93,7 @@ class Outputs(KeptFiles):
 
 
 def _results(written: list[Wrote]) -> list[Path]:
-    """Outermost first. Data that was prepared before training stays, and so does a folder that holds nothing else."""
+    """What to move away, outermost first. Data prepared before training stays, with a folder that holds only that."""
     paths = {Path(each.path) for each in written if not _is_cached(Path(each.path))}
     results = {Path(each.path) for each in written if each.is_result} & paths
     holders = {folder for path in results for folder in path.parents} & paths

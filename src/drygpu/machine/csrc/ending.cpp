@@ -1,5 +1,5 @@
-// Writes down how this process ends. Its parent may be a shell or a `join()` that looks at no status, and Python
-// cannot see its own status or a fatal signal. A library of its own, so that a process without torch can load it.
+// Writes down how this process ends. Its parent may be a shell or a `join()` that ignores the status, and Python
+// cannot see its own status or a fatal signal. It is apart from the core, so that a process without torch can load it.
 #include <fcntl.h>
 #include <signal.h>
 #include <unistd.h>

@@ -49,7 +49,7 @@ def before(owner: Any, name: str, observer: Callable[..., object]) -> None:
         try:
             observer(*arguments, **keywords)
         except Exception:
-            # The function has its say first: the arguments may be what is wrong.
+            # Bad arguments may be the reason. Then the real function raises its own error, and drygpu has no fault.
             result = original(*arguments, **keywords)
             _records().write_fault(f"observing {name}")
             return result
@@ -72,7 +72,7 @@ def _rewrite(owner: Any, name: str, position: int, keyword: str, change: Callabl
 
 
 def _put(owner: Any, name: str, function: Any) -> None:
-    """Under the name by which pickle finds it, as for `Process(target=os._exit)`."""
+    """Replace a function. The new one takes the old one's names, so that pickle finds it for `Process(target=...)`."""
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__wrapped__ = owner.__name__, getattr(owner, name)
     setattr(owner, name, function)
@@ -159,18 +159,18 @@ def is_running(pid: int) -> bool:
 
 
 def ancestors() -> tuple[int, ...]:
-    """The parent first. macOS tells only the parent."""
+    """Their process ids, the parent's first. macOS tells only the parent's."""
     found = [os.getppid()]
     while found[-1] > 1 and (facts := _facts(found[-1])):
         found.append(int(facts[1]))
     return tuple(found)
 
 
-# ---- Hearing of a failure
+# ---- A child's failure
 
 
 def raised(pids: Iterable[int], *, restart: bool = False) -> None:
-    """The failure of these children becomes an exception here. It is survived only if this process ends well."""
+    """Record that this process got these children's failure as an exception. If it ends well, it has caught it."""
     from drygpu.machine.start import lifetime
     from drygpu.protocol.events import Raised
 

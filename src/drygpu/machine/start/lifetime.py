@@ -30,12 +30,12 @@ def watch() -> None:
     children.before(sys, "exit", _exiting)
     children.before(_sitebuiltins.Quitter, "__call__", lambda quitter, code=None: _exiting(code))
     children.before(os, "_exit", _exiting_at_once)
-    for name in ("execv", "execve"):  # the next program in this process begins a life of its own
+    for name in ("execv", "execve"):  # the program that replaces this one is recorded as a new process
         children.before(os, name, lambda *arguments, **keywords: records.write(Ended(0)))
 
 
 def exit_instead_of_zero(status: int) -> None:
-    """For a process that hosts its own run, and so has no launcher to give the status."""
+    """Turn a coming exit status of 0 into this one. A process that hosts its own run has no launcher to do that."""
     _library().drygpu_exit_instead_of_zero(status)
 
 

@@ -12,7 +12,7 @@ from drygpu.protocol import records, status
 from drygpu.protocol.events import Broken
 from drygpu.settings import VARIABLE, Settings, SetupError
 
-# Called with the message before this process ends. For one that hosts its own run and has no launcher to speak for it.
+# Each gets the message before this process ends. A process that hosts its own run has no launcher to print it.
 last_words: list[Callable[[str], None]] = []
 
 
@@ -31,7 +31,7 @@ def after_torch(text: str) -> None:
 
 
 def now(settings: Settings) -> None:
-    """Both steps and the import between them, for a caller who is there to get the SetupError."""
+    """Both steps and the import between them, for a caller that can handle a SetupError."""
     from drygpu.machine.start import children, install, stack_dump
 
     children.install(settings.to_environment()[VARIABLE])
@@ -58,7 +58,7 @@ def _start(text: str) -> Settings:
 
 @contextlib.contextmanager
 def or_exit() -> Iterator[None]:
-    """An exception could be caught, and the program would go on half-patched, or pass on the CPU unchecked."""
+    """End the process on an error. The program could catch an exception, and go on half-patched or on the CPU."""
     try:
         yield
     except SetupError as error:
