@@ -139,7 +139,7 @@ def arbitrate(programs, seed):
         idle = idle + 1 if moved is False else 0
         assert idle < 300, "a deadlock was not reported"
         now += 3600
-        state._next_roll_call = float("inf")
+        state._next_look = float("inf")
         state.judge(now)
     return "hang" if state.hung else "may hang" if state.jobs[0].buffered else "healthy"
 

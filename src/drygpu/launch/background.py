@@ -27,11 +27,11 @@ class Background:
     def __init__(self, collector: Collector, find: processes.Finder, say: Callable[[str], None]) -> None:
         self._collector, self._find, self._say = collector, find, say
         self._started = self._last_training = self._last_work = time.monotonic()
-        self._wall = time.time()
+        self._started_by_clock = time.time()
         self._failed_at: float | None = None
         self._said = False
-        self._first = set(self._living())
-        self._of_torch: dict[psutil.Process, bool] = {}
+        self._left_by_program = set(self._living())
+        self._imports_torch: dict[psutil.Process, bool] = {}
         self._cpu: dict[psutil.Process, tuple[float, float]] = {}
 
     def is_over(self) -> bool:
@@ -66,14 +66,14 @@ class Background:
         return Ending(status, findings=findings, notes=(f"{note}, which drygpu ended.",))
 
     def _living(self) -> list[psutil.Process]:
-        return [process for process in self._find() if not processes.is_janitor(process)]
+        return [process for process in self._find() if not processes.removes_shared_memory(process)]
 
     def _training(self, living: Sequence[psutil.Process]) -> list[psutil.Process]:
         """Those that have imported torch, or that run a script which is going to."""
         with_torch = {life.start.pid for life in self._collector.lives.running}
         for process in living:
-            self._of_torch[process] = self._of_torch.get(process) or _script_imports_torch(process)
-        return [each for each in living if each.pid in with_torch or (self._of_torch[each] and not _listens(each))]
+            self._imports_torch[process] = self._imports_torch.get(process) or _script_imports_torch(process)
+        return [each for each in living if each.pid in with_torch or (self._imports_torch[each] and not _listens(each))]
 
     def _preparing(self, living: Sequence[psutil.Process]) -> list[psutil.Process]:
         """Those that may yet lead to training: they compute, or are a pause that the script began with."""
@@ -92,7 +92,7 @@ class Background:
     def _is_pause(self, process: psutil.Process) -> bool:
         """As in `(sleep 5; python train.py) &`. Later pauses do not count, or a monitor's loop would never end."""
         with contextlib.suppress(psutil.Error, ValueError):
-            if process.create_time() < self._wall + _GRACE and process.parent() in self._first:
+            if process.create_time() < self._started_by_clock + _GRACE and process.parent() in self._left_by_program:
                 command, seconds = process.cmdline()
                 return os.path.basename(command) == "sleep" and float(seconds.rstrip("s")) <= _LONGEST_PREPARATION
         return False

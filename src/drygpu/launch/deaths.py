@@ -127,7 +127,7 @@ class Lives:
 
     def deaths(self) -> list[Death]:
         """The deaths since the last `forget`, oldest first. An end that the program asked for does not count."""
-        found = [death for life in self._open for death in (*self._of_parts(life), *self._of_process(life))]
+        found = [death for life in self._open for death in (*self._of_threads_and_tasks(life), *self._of_process(life))]
         return sorted(found, key=lambda death: death.time)
 
     def forget(self, deaths: Iterable[Death]) -> None:
@@ -137,7 +137,7 @@ class Lives:
             life.errors = [error for error in life.errors if error.event.ends == "exit"]
         self._open = self.running
 
-    def _of_parts(self, life: Life) -> Iterator[Death]:
+    def _of_threads_and_tasks(self, life: Life) -> Iterator[Death]:
         for error in life.errors:
             event = error.event
             if self.is_expected(error) or event.ends not in ("thread", "task", "step", "repaired"):

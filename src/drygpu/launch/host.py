@@ -89,7 +89,7 @@ class Host:
         if os.getpid() != self._pid or self._closed.is_set():
             return
         self._closed.set()
-        processes.kill(lambda: processes.of_run(self.session.folder), wait_for_janitors=False)
+        processes.kill(lambda: processes.of_run(self.session.folder), wait_for_helpers=False)
         self.session.close()
         for name, value in self._environment_before.items():
             if value is None:
@@ -102,7 +102,7 @@ class Host:
         while not self._closed.wait(_TICK):
             if shortage := host_memory.shortage():
                 records.write(shortage)
-                processes.kill(self._involved, wait_for_janitors=False)
+                processes.kill(self._involved, wait_for_helpers=False)
                 _thread.interrupt_main()
                 self._closed.wait(_TIME_TO_FREE)
             with self._lock:
@@ -116,7 +116,7 @@ class Host:
         with self._lock:
             self._hung_step = self._step
             self._hang = [*(self._hang or ()), *self.session.arbiter.findings()]
-            processes.kill(self._involved, wait_for_janitors=False)
+            processes.kill(self._involved, wait_for_helpers=False)
             self.session.arbiter.reset()
         self._closed.wait(_TIME_TO_NOTICE)
         main = threading.main_thread().ident

@@ -18,8 +18,8 @@ from drygpu.settings import VARIABLE
 
 Finder = Callable[[], list[psutil.Process]]
 _POLL = 0.01
-_JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
-_TIME_FOR_JANITORS = 3.0  # torch_shm_manager waits 2 s for new clients before it exits
+_SHARED_MEMORY_HELPERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+_TIME_FOR_HELPERS = 3.0  # torch_shm_manager waits 2 s for new clients before it exits
 
 
 def with_descendants(pids: Iterable[int]) -> list[psutil.Process]:
@@ -82,7 +82,7 @@ def wait(processes: list[psutil.Process], seconds: float) -> bool:
     return True
 
 
-def kill(find: Finder, *, wait_for_janitors: bool = True) -> None:
+def kill(find: Finder, *, wait_for_helpers: bool = True) -> None:
     """Kill all that `find` gives, and any that they start meanwhile.
 
     All are stopped first, so that none sees a peer die and prints an error that is only drygpu's doing.
@@ -91,19 +91,19 @@ def kill(find: Finder, *, wait_for_janitors: bool = True) -> None:
     """
     for _ in range(5):  # a limit, because a process that is stuck in the kernel never goes
         found = find()
-        doomed = [process for process in found if not is_janitor(process)]
-        if not doomed:
-            if not wait_for_janitors or wait(found, _TIME_FOR_JANITORS):
+        targets = [process for process in found if not removes_shared_memory(process)]
+        if not targets:
+            if not wait_for_helpers or wait(found, _TIME_FOR_HELPERS):
                 return
-            doomed = found
-        send(doomed, signal.SIGSTOP)
-        send(doomed, signal.SIGKILL)
-        wait(doomed, 2)
+            targets = found
+        send(targets, signal.SIGSTOP)
+        send(targets, signal.SIGKILL)
+        wait(targets, 2)
 
 
-def is_janitor(process: psutil.Process) -> bool:
+def removes_shared_memory(process: psutil.Process) -> bool:
     """Whether it is a helper that removes the program's shared memory once the program is gone."""
     try:
-        return any(name in word for word in process.cmdline() for name in _JANITORS)
+        return any(name in word for word in process.cmdline() for name in _SHARED_MEMORY_HELPERS)
     except psutil.Error:
         return False

@@ -48,7 +48,7 @@ def timeout_finding(dumps: dict[int, str], ranks: dict[int, int], table: str | N
     """Where every process was when time ran out. Nothing was proved, so no line is named as the cause."""
     groups: dict[tuple[Stack, ...], list[int]] = {}
     for pid, dump in dumps.items():
-        if threads := _telling(_threads(dump), is_rank=pid in ranks):
+        if threads := _user_threads(_threads(dump), is_rank=pid in ranks):
             groups.setdefault(threads, []).append(pid)
     ordered = sorted(groups.items(), key=lambda group: min(ranks.get(pid, len(dumps)) for pid in group[1]))
     sections = [_section(_who(pids, ranks), threads) for threads, pids in ordered]
@@ -104,7 +104,7 @@ def _user_line(stack: Stack) -> Location | None:
     return next((Location(frame.file, frame.line) for frame in stack if is_user_file(frame.file)), None)
 
 
-def _telling(threads: list[Stack], *, is_rank: bool) -> tuple[Stack, ...]:
+def _user_threads(threads: list[Stack], *, is_rank: bool) -> tuple[Stack, ...]:
     """The threads that are in the user's code. Launchers and idle pools have none, and are left out."""
     return tuple(dict.fromkeys(filter(_user_line, threads))) or tuple(threads[: 1 if is_rank else 0])
 

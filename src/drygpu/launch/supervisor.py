@@ -71,13 +71,13 @@ class Supervisor:
 
     def _watch(self, timeout: float | None) -> Ending:
         deadline = time.monotonic() + (timeout or math.inf)
-        last_call, status = math.inf, 0
+        nodes_deadline, status = math.inf, 0
         background: Background | None = None
         while True:
             self._reap()
             statuses = [node.poll() for node in self._nodes]
             if not status and any(statuses):
-                status, last_call = next(filter(None, statuses)), time.monotonic() + _GRACE_FOR_NODES
+                status, nodes_deadline = next(filter(None, statuses)), time.monotonic() + _GRACE_FOR_NODES
             if self._session.arbiter.hung.is_set():
                 # This makes the ranks flush their output. The wait is short, because one that is exiting never answers.
                 stack_dumps.request(self._session.folder, self._living(), patience=0.25)
@@ -86,7 +86,7 @@ class Supervisor:
                 background = background or Background(self._collector, self._living, self._say)
                 if status or background.is_over():
                     return background.end(status)
-            elif time.monotonic() > last_call:
+            elif time.monotonic() > nodes_deadline:
                 return Ending(status, notes=("One node failed, so drygpu ended the others.",))
             if timeout and time.monotonic() > deadline:
                 return Ending(status, "timed-out", (self._timeout_finding(timeout),))

@@ -107,6 +107,6 @@ def _host(config: pytest.Config, options: Any, *, early: bool) -> Host:
     model = options.drygpu_model or Settings().gpu_model
     host = Host(Settings(options.drygpu, model, options.drygpu_memory, shapes_only=options.drygpu_shapes_only))
     config.add_cleanup(host.close)
-    startup.last_words[:] = [say]
+    startup.failure_listeners[:] = [say]
     bootstrap.activate()
     return host

@@ -59,7 +59,7 @@ class Summary:
         # A test that failed of what drygpu cannot emulate keeps that outcome.
         unexplained = session.exitstatus and all(part.outcome in ("passed", "unchecked") for part in self._parts)
         self._whole = collect.whole([*self._parts, Report("failed" if unexplained else "passed")], self._settings)
-        if self._decides and not session.exitstatus and not _only_looks(session.config):
+        if self._decides and not session.exitstatus and not _runs_no_tests(session.config):
             session.exitstatus = collect.exit_status(self._whole, 0)
         if self._file:
             try:
@@ -69,7 +69,7 @@ class Summary:
                 session.exitstatus = session.exitstatus or status.CANNOT_WORK
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
-        if _only_looks(config):
+        if _runs_no_tests(config):
             return
         findings = gravest_first(self._of_passed.values())
         shown = findings if config.option.verbose > 0 else findings[:_MOST_SHOWN]
@@ -101,6 +101,6 @@ def _unpacked(text: str) -> Report:
     return report
 
 
-def _only_looks(config: pytest.Config) -> bool:
+def _runs_no_tests(config: pytest.Config) -> bool:
     names = ("collectonly", "showfixtures", "show_fixtures_per_test", "setupplan", "cacheshow")
     return any(getattr(config.option, name, None) for name in names)

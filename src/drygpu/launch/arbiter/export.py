@@ -12,14 +12,14 @@ from drygpu.protocol.site import CallStack
 
 
 def hang(job: Job, proof: Proof, *, certain: bool) -> Hang:
-    def nearness(slot: Slot) -> int:
+    def distance_from_fault(slot: Slot) -> int:
         """Lowest for the call that is most likely the fault itself. The others may only be waiting behind it."""
         gone = any(_state(job, number) in ("exited", "left", "absent") for number in slot.missing)
         purpose = slot.channel.purpose
         return 0 if slot.mismatched or purpose == "key" else 1 if gone else 2 if purpose == "connect" else 3
 
     slots = [slot for each in proof.doomed if proof.can_start(each) for slot in each.slots if slot in each.unmatched]
-    return Hang(cluster(job, proof.doomed), _knot(min(slots, key=nearness)), certain)
+    return Hang(cluster(job, proof.doomed), _knot(min(slots, key=distance_from_fault)), certain)
 
 
 def broken(job: Job, slot: Slot) -> Hang:

@@ -42,7 +42,7 @@ class Jobs:
         self.hung = False
         self._processes: set[Process] = set()
         self._stuck_since: dict[Operation, float] = {}
-        self._next_roll_call = 0.0
+        self._next_look = 0.0
 
     @property
     def anyone_waits(self) -> bool:
@@ -100,7 +100,7 @@ class Jobs:
         elif isinstance(message, wire.Note):
             rank.notes[type(message.observation)][message.observation.key] = message.observation
         elif isinstance(message, wire.Patience):
-            rank.patience[message.group] = message.seconds
+            rank.timeouts[message.group] = message.seconds
         elif isinstance(message, wire.Leave):
             rank.left[message.group], rank.left_at[message.group] = message, now
         elif isinstance(message, wire.Exit):
@@ -116,9 +116,9 @@ class Jobs:
             rank.waits.clear()
 
     def judge(self, now: float) -> None:
-        if now >= self._next_roll_call:
-            self._next_roll_call = now + _LOOK_INTERVAL
-            self._roll_call()
+        if now >= self._next_look:
+            self._next_look = now + _LOOK_INTERVAL
+            self._look_at_processes()
             self.lateness.look(self.jobs, now)
         earlier, self._stuck_since = self._stuck_since, {}
         for job in self.jobs:
@@ -181,13 +181,13 @@ class Jobs:
     def _explain_broken_gloo(self, job: Job, rank: Rank, now: float) -> None:
         """Where NCCL would wait for a rank that has left, gloo raises an error. The cause is the same."""
         others = [other for other in job.ranks.values() if other is not rank]
-        gone = {other.number for other in others if other.clean or (other.clean is None and _left_calmly(other))}
+        gone = {other.number for other in others if other.clean or (other.clean is None and _left_without_error(other))}
         for operation in rank.open.values() if not any(other.crashed for other in others) else ():
             for slot in operation.unmatched:
                 if slot.channel.gloo and operation.post.number == rank.last_wait and gone.intersection(slot.missing):
                     self.verdicts.setdefault(job, export.broken(job, slot))
 
-    def _roll_call(self) -> None:
+    def _look_at_processes(self) -> None:
         """Find the ranks that have ended. Sockets miss one whose child inherited its socket, or that never joined."""
         for process in [process for process in self._processes if process.pid and not is_running(process.pid)]:
             self.died(process)
@@ -217,7 +217,7 @@ def _has_helpers(rank: Rank) -> bool:
         return True
 
 
-def _left_calmly(rank: Rank) -> bool:
+def _left_without_error(rank: Rank) -> bool:
     return None in rank.left and not rank.left[None].failing
 
 

@@ -56,7 +56,7 @@ class Lateness:
         """Call this a few times a second while any rank waits."""
         earlier, self._watches = self._watches, {}
         for late, operation, limit in (each for job in jobs for each in _awaited(job)):
-            cpu, runnable = _effort(late.pid)
+            cpu, runnable = _cpu_use(late.pid)
             watch = self._watches[late, operation] = earlier.get((late, operation), _Watch(now, cpu))
             passed = now - watch.looked_at
             if not runnable and passed < _LONGEST_GAP and cpu - watch.cpu < _BUSY * passed:
@@ -77,14 +77,14 @@ def _awaited(job: Job) -> Iterable[tuple[Rank, Operation, float]]:
     found: dict[Rank, tuple[Rank, Operation, float]] = {}
     for operation in job.open:
         for slot in operation.unmatched if operation.rank.waits else ():
-            limit = operation.rank.patience.get(slot.channel.group)
+            limit = operation.rank.timeouts.get(slot.channel.group)
             for late in filter(None, map(job.ranks.get, slot.missing)):
                 if limit and not (late.waits or late.dead):
                     found.setdefault(late, (late, operation, limit))
     return found.values()
 
 
-def _effort(pid: int) -> tuple[float, bool]:
+def _cpu_use(pid: int) -> tuple[float, bool]:
     """The CPU time of a process and its children, and whether one of them is ready to run just now."""
     cpu, runnable = 0.0, False
     with contextlib.suppress(psutil.Error):

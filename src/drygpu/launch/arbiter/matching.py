@@ -35,7 +35,7 @@ class Rank:
     uncollected: dict[int, list[Slot]] = field(default_factory=dict)  # with payloads in files that it has yet to read
     visited: dict[Lines, CallStack] = field(default_factory=dict)
     notes: dict[type, dict[Any, Any]] = field(default_factory=lambda: collections.defaultdict(dict))
-    patience: dict[str, float] = field(default_factory=dict)  # each group's timeout
+    timeouts: dict[str, float] = field(default_factory=dict)  # by group
     left: dict[str | None, wire.Leave] = field(default_factory=dict)  # the groups that it destroyed; None for all
     left_at: dict[str | None, float] = field(default_factory=dict)
     clean: bool | None = None  # whether it announced a successful exit; None until it announces one

@@ -94,7 +94,7 @@ def _compare(options: argparse.Namespace) -> int:
             cleanup.dismiss()
     report = dataclasses.replace(report, notes=(*report.notes, *shelf.notes()))
     saved = files.deliver(report, summary=False)
-    tell(_last_words(report, summary, ours.where, theirs.where))
+    tell(_verdict_line(report, summary, ours.where, theirs.where))
     return _exit_status(report) or (0 if saved else status.CANNOT_WORK)
 
 
@@ -124,7 +124,7 @@ def _job(options: argparse.Namespace, words: Sequence[str], gpus: int) -> tuple[
     return program.resolve(given), shape
 
 
-def _last_words(report: Report, summary: str, ours: str, theirs: str) -> str:
+def _verdict_line(report: Report, summary: str, ours: str, theirs: str) -> str:
     from drygpu.diagnose.compare.verdict import KIND
 
     if any(each.kind == KIND for each in report.findings) or (report.outcome == "failed" and report.hidden):

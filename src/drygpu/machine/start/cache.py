@@ -23,14 +23,14 @@ def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def _seal_of(path: Path) -> Path:
+def _checksum_file(path: Path) -> Path:
     return path.with_name(path.name + ".sha256")
 
 
 def is_whole(path: Path) -> bool:
     """Loading a damaged library would kill the process, so each has a checksum beside it."""
     try:
-        return _seal_of(path).read_bytes() == _digest(path).encode()
+        return _checksum_file(path).read_bytes() == _digest(path).encode()
     except OSError:
         return False
 
@@ -41,7 +41,7 @@ def store(path: Path, make: Callable[[Path], object]) -> None:
     try:
         make(part)
         part.chmod(0o755)
-        _seal_of(path).write_text(_digest(part))
+        _checksum_file(path).write_text(_digest(part))
         part.replace(path)
     finally:
         part.unlink(missing_ok=True)

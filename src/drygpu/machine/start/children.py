@@ -33,10 +33,10 @@ def install(settings: str) -> None:
         return
     before(os, "kill", _killing)
     before(os, "killpg", lambda group, number: _killing(-group if group else 0, number))
-    _rewrite(os, "execve", 2, "env", _reaching)
-    _rewrite(os, "posix_spawn", 2, "env", _reaching)
-    _rewrite(os, "posix_spawnp", 2, "env", _reaching)
-    _rewrite(_posixsubprocess, "fork_exec", 5, "env_list", _reaching_list)
+    _rewrite(os, "execve", 2, "env", _with_devices)
+    _rewrite(os, "posix_spawn", 2, "env", _with_devices)
+    _rewrite(os, "posix_spawnp", 2, "env", _with_devices)
+    _rewrite(_posixsubprocess, "fork_exec", 5, "env_list", _list_with_devices)
     bootstrap.when_imported("subprocess", _watch_subprocess)
     bootstrap.when_imported("concurrent.futures.process", _watch_executor)
 
@@ -55,7 +55,7 @@ def before(owner: Any, name: str, observer: Callable[..., object]) -> None:
             return result
         return original(*arguments, **keywords)
 
-    _put(owner, name, observed)
+    _replace(owner, name, observed)
 
 
 def _rewrite(owner: Any, name: str, position: int, keyword: str, change: Callable[[Any], Any]) -> None:
@@ -68,10 +68,10 @@ def _rewrite(owner: Any, name: str, position: int, keyword: str, change: Callabl
             keywords[keyword] = change(keywords[keyword])
         return original(*arguments, **keywords)
 
-    _put(owner, name, rewritten)
+    _replace(owner, name, rewritten)
 
 
-def _put(owner: Any, name: str, function: Any) -> None:
+def _replace(owner: Any, name: str, function: Any) -> None:
     """Replace a function. The new one takes the old one's names, so that pickle finds it for `Process(target=...)`."""
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__wrapped__ = owner.__name__, getattr(owner, name)
@@ -90,7 +90,7 @@ def _records() -> Any:
 # ---- Starting
 
 
-def _reaching(given: Mapping[Any, Any] | None) -> dict[str, str]:
+def _with_devices(given: Mapping[Any, Any] | None) -> dict[str, str]:
     """The environment of a child, with whatever the program left out that brings it the virtual GPUs."""
     variables = {
         os.fsdecode(name): os.fsdecode(text) for name, text in (os.environ if given is None else given).items()
@@ -105,11 +105,11 @@ def _reaching(given: Mapping[Any, Any] | None) -> dict[str, str]:
     return variables
 
 
-def _reaching_list(given: list[bytes] | None) -> list[bytes] | None:
+def _list_with_devices(given: list[bytes] | None) -> list[bytes] | None:
     if given is None and bootstrap.SETTINGS in os.environ and SITE in os.environ.get("PYTHONPATH", ""):
         return None
     variables = None if given is None else dict(entry.partition(b"=")[::2] for entry in given)
-    return [os.fsencode(f"{name}={text}") for name, text in _reaching(variables).items()]
+    return [os.fsencode(f"{name}={text}") for name, text in _with_devices(variables).items()]
 
 
 # ---- Signalling
@@ -145,7 +145,7 @@ def _group_of(pid: int) -> int | None:
         return None
 
 
-def _facts(pid: int) -> list[bytes]:
+def _stat_fields(pid: int) -> list[bytes]:
     """The fields of Linux's `stat` file, from the state on. Empty for a process that is gone, and on macOS."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
@@ -155,13 +155,13 @@ def _facts(pid: int) -> list[bytes]:
 
 
 def is_running(pid: int) -> bool:
-    return _facts(pid)[:1] != [b"Z"] and _group_of(pid) is not None
+    return _stat_fields(pid)[:1] != [b"Z"] and _group_of(pid) is not None
 
 
 def ancestors() -> tuple[int, ...]:
     """Their process ids, the parent's first. macOS tells only the parent's."""
     found = [os.getppid()]
-    while found[-1] > 1 and (facts := _facts(found[-1])):
+    while found[-1] > 1 and (facts := _stat_fields(found[-1])):
         found.append(int(facts[1]))
     return tuple(found)
 

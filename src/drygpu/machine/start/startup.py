@@ -13,7 +13,7 @@ from drygpu.protocol.events import Broken
 from drygpu.settings import VARIABLE, Settings, SetupError
 
 # Each gets the message before this process ends. A process that hosts its own run has no launcher to print it.
-last_words: list[Callable[[str], None]] = []
+failure_listeners: list[Callable[[str], None]] = []
 
 
 def before_torch(text: str) -> None:
@@ -71,7 +71,7 @@ def _exit(message: str) -> None:
     try:
         if not records.write(Broken(message)):  # otherwise the launcher says it, once for all ranks
             print(f"drygpu: {message}", file=sys.stderr)
-        for say in last_words:
+        for say in failure_listeners:
             say(message)
         sys.stdout.flush()
         sys.stderr.flush()
