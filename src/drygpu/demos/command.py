@@ -15,13 +15,13 @@ from pathlib import Path
 from drygpu.protocol import status
 
 _HERE = Path(__file__).parent
-_DEFAULT = "ensemble"
+DEFAULT = "ensemble"
 _COMPARED = "silent"  # the demo whose bug raises no error, so that it needs `drygpu compare`
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = sorted(bug.parent.name for bug in _HERE.glob("*/bug.py"))
-    parser.add_argument("name", nargs="?", default=_DEFAULT, choices=names, metavar="NAME", help=f"default: {_DEFAULT}")
+    parser.add_argument("name", nargs="?", default=DEFAULT, choices=names, metavar="NAME", help=f"default: {DEFAULT}")
     parser.epilog = "demos:\n" + "".join(f"  {name:<12}{_story(name)}\n" for name in names)
 
 

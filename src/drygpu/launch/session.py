@@ -17,8 +17,9 @@ from drygpu.settings import Settings, SetupError
 _LONGEST_PARENT = 60  # the folder holds Unix sockets, whose whole path must fit in about 100 bytes
 
 
-class Session:
+class Session(contextlib.ExitStack):
     def __init__(self, shape: Settings) -> None:
+        super().__init__()
         with contextlib.ExitStack() as stack:
             try:
                 self.folder = _make_folder()
@@ -31,18 +32,9 @@ class Session:
                 raise SetupError(
                     f"cannot set up a temporary folder: {error}. Point TMPDIR at one with room."
                 ) from error
-            self._stack = stack.pop_all()
+            self.push(stack.pop_all())
         self.settings = dataclasses.replace(shape, folder=self.folder)
         records.start(self.settings)
-
-    def __enter__(self) -> Session:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._stack.close()
 
 
 def _make_folder() -> str:

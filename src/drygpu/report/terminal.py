@@ -102,6 +102,7 @@ class _Painter:
         self._colour = colour
 
     def __call__(self, text: str, style: str) -> str:
+        """A style that has no colour, such as cached memory, leaves the text plain."""
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._colour and style in _STYLES else text
 
 

@@ -106,7 +106,7 @@ class Jobs:
         elif isinstance(message, wire.Exit):
             rank.clean = message.clean
             if not message.clean:
-                self._explain_broken_gloo(job, rank, now)
+                self._explain_broken_gloo(job, rank)
         return None
 
     def died(self, process: Process) -> None:
@@ -178,7 +178,7 @@ class Jobs:
             self.verdicts[job] = export.hang(job, proof, certain=bool(Proof(job, now, lazy=True).stuck))
             self.hung = True
 
-    def _explain_broken_gloo(self, job: Job, rank: Rank, now: float) -> None:
+    def _explain_broken_gloo(self, job: Job, rank: Rank) -> None:
         """Where NCCL would wait for a rank that has left, gloo raises an error. The cause is the same."""
         others = [other for other in job.ranks.values() if other is not rank]
         gone = {other.number for other in others if other.clean or (other.clean is None and _left_without_error(other))}

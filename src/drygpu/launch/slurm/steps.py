@@ -41,7 +41,7 @@ def run(step: Request, settings: Settings) -> int:
     environments = [shared | own for own in _task_variables(step, nodes, settings)]
     tasks: list[subprocess.Popen[bytes]] = []
 
-    def pass_on(signal_number: int, frame: object) -> None:
+    def pass_on(signal_number: int, _: object) -> None:
         for task in tasks:
             task.send_signal(signal_number)
 

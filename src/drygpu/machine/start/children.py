@@ -119,9 +119,10 @@ def announce(pids: Iterable[int], number: int) -> None:
     """Record that these processes are about to get a signal, so that their end counts as one that was asked for."""
     from drygpu.protocol.events import Signalled
 
-    known = _recorded_pids()
-    if targets := tuple(pid for pid in pids if pid in known and pid != os.getpid() and is_running(pid)):
-        _records().write(Signalled(targets, int(number)))
+    records = _records()
+    known = (pid for pid in pids if os.path.exists(f"{records.folder()}/{pid}{records.SUFFIX}"))
+    if targets := tuple(pid for pid in known if pid != os.getpid() and is_running(pid)):
+        records.write(Signalled(targets, int(number)))
 
 
 def _killing(pid: int, number: int) -> None:
@@ -134,7 +135,7 @@ def _killing(pid: int, number: int) -> None:
 def _recorded_pids() -> set[int]:
     """The processes of the run that have written a record."""
     records = _records()
-    names = os.listdir(records.folder()) if os.path.isdir(records.folder() or "") else []
+    names = os.listdir(records.folder()) if os.path.isdir(records.folder()) else []
     return {int(name.partition(".")[0]) for name in names if name.endswith(records.SUFFIX)}
 
 
