@@ -24,6 +24,7 @@ from drygpu.findings import (
     NotRun,
     Outcome,
     Report,
+    Severity,
     gravest_first,
     not_checked,
 )
@@ -35,6 +36,7 @@ from drygpu.protocol.events import Broken, Ended, Expected, Failed, Functions, N
 from drygpu.protocol.records import Record
 from drygpu.protocol.shapes import NeedsRanks
 from drygpu.settings import Settings
+from drygpu.usercode import short_path
 
 if TYPE_CHECKING:
     from drygpu.launch.arbiter.server import Arbiter
@@ -62,7 +64,7 @@ class Ending:
 
 
 class Collector:
-    """With an `owner`, it is a pytest that shares the run of a launcher, and it sees only its own processes."""
+    """`owner` is the process id of a pytest below `drygpu run`. Its collector sees only that pytest's processes."""
 
     def __init__(
         self, settings: Settings, wanted: Config, arbiter: Arbiter | None = None, owner: int | None = None
@@ -96,7 +98,7 @@ class Collector:
         return any(death.matters and not death.excuse for death in self.lives.deaths())
 
     def collect(self, ending: Ending, expects: Callable[[Death], bool] | None = None) -> Report:
-        """The report on all since the last call. A test that passed gives `expects`, for the errors that it meant."""
+        """The report on all that happened since the last call. `expects` picks the deaths that a test provoked."""
         self.refresh()
         written, self._unjudged, deaths = self._unjudged, [], self.lives.deaths()
         self.lives.forget(deaths)
@@ -140,7 +142,7 @@ class Collector:
         return dataclasses.replace(report, notes=(*report.notes, *notes))
 
     def _not_run(self, written: Sequence[Record[Any]], ending: Ending) -> tuple[NotRun, ...]:
-        """A process that was killed cannot say what it ran, and then nothing is said to be left."""
+        """The functions that never ran. None are listed if a process was killed before it recorded what it ran."""
         reports, on_gpus = records.of(Functions, written), {each.pid for each in records.of(UsedGpu, written)}
         scripts = [word for word in ending.command if word.endswith(".py")] if ending.status and not on_gpus else []
         if not on_gpus <= {each.pid for each in reports} or not (
@@ -150,7 +152,7 @@ class Collector:
         from drygpu.launch import untried
 
         return tuple(
-            NotRun(_short(each.file), each.line, each.function, tuple(map(with_short_paths, each.unconfirmed)))
+            NotRun(short_path(each.file), each.line, each.function, tuple(map(with_short_paths, each.unconfirmed)))
             for each in untried.not_run([each.event for each in reports], scripts, self._wanted)
         )
 
@@ -200,7 +202,7 @@ class Collector:
         found = []
         for death in deaths:
             if crash := death_findings.crash_of(death, self._folder):
-                severity: Literal["error", "warning"] = "error" if failed else "warning"
+                severity: Severity = "error" if failed else "warning"
                 found.append(dataclasses.replace(crash, severity=severity, ranks=death_findings.ranks_of([death])))
         killed = ending.status == 128 + signal.SIGKILL and any(death.life.vanished for death in deaths)
         own = death_findings.crash(-signal.SIGKILL if killed else ending.status)
@@ -232,7 +234,7 @@ class Collector:
 
 
 def whole(parts: Sequence[Report], settings: Settings) -> Report:
-    """One report from those of all the tests or cells. It cannot pass if no GPU was used, unless there is none."""
+    """One report from those of all the tests or cells. It passes only if a GPU was used, or the run has no GPUs."""
     used = Exercised(
         tuple(sorted({gpu for part in parts for gpu in part.exercised.gpus})),
         max((part.exercised.ranks for part in parts), default=0),
@@ -251,24 +253,24 @@ def whole(parts: Sequence[Report], settings: Settings) -> Report:
 
 
 def _peaks(measured: Iterable[GpuMemory]) -> tuple[GpuMemory, ...]:
-    """The highest for each rank and GPU, and of equal ones the latest."""
+    """The highest peak of each rank and GPU. Of equal ones, the latest is taken."""
     highest = {(each.rank or 0, each.gpu): each for each in sorted(measured, key=lambda each: each.allocated)}
     return tuple(highest[key] for key in sorted(highest))
 
 
 def _with_short_lines(gpu: GpuMemory) -> GpuMemory:
-    lines = tuple(dataclasses.replace(each, file=each.file and _short(each.file)) for each in gpu.lines)
+    lines = tuple(dataclasses.replace(each, file=each.file and short_path(each.file)) for each in gpu.lines)
     return dataclasses.replace(gpu, lines=lines)
 
 
 def exit_status(report: Report, own: int, *, strict: bool = False) -> int:
-    """`own` is the program's, as Popen gives it."""
+    """`own` is the program's status, as Popen gives it."""
     if report.outcome == "unchecked":
         return status.CANNOT_WORK
     if report.outcome in ("hung", "timed-out"):
         return status.STOPPED
     if own:
-        return own if own > 0 else 128 - own
+        return status.as_in_shell(own)
     if report.outcome == "failed" or (strict and report.findings):
         return status.FAILED
     return 0 if report.outcome == "passed" else status.CANNOT_WORK
@@ -285,12 +287,12 @@ def _advice(report: Report, written: Sequence[Record[Any]], settings: Settings) 
 
 
 def _outcome(findings: Sequence[Finding], stopped: Outcome | None, *, failed: bool) -> Outcome:
-    gaps = {finding.kind == NOT_CHECKED for finding in findings if finding.severity == "unsupported"}
+    gaps = [finding for finding in findings if finding.severity == "unsupported"]
     if stopped:
         return stopped
     if _has_error(findings):
         return "failed"
-    if False in gaps:  # what drygpu could not emulate is the likely reason for a failure
+    if any(gap.kind != NOT_CHECKED for gap in gaps):  # what drygpu could not emulate is the likely reason for a failure
         return "unsupported"
     return "failed" if failed else "unchecked" if gaps else "passed"
 
@@ -327,10 +329,4 @@ def with_short_paths(finding: Finding) -> Finding:
 
 
 def _relative(place: Location) -> Location:
-    return dataclasses.replace(place, file=_short(place.file))
-
-
-def _short(file: str) -> str:
-    with contextlib.suppress(OSError):  # the working folder was removed
-        return file.removeprefix(os.path.join(os.getcwd(), ""))
-    return file
+    return dataclasses.replace(place, file=short_path(place.file))

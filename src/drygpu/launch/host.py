@@ -23,8 +23,8 @@ from drygpu.settings import Settings, SetupError
 
 _INTERRUPT = signal.SIGVTALRM  # SIGALRM is pytest-timeout's, and programs use SIGUSR1 and SIGUSR2
 _TICK = 0.1
-_TIME_TO_NOTICE = 1.0
-_TIME_TO_FREE = 10.0  # its memory, before it is interrupted again
+_TIME_TO_NOTICE = 1.0  # for a test or a process to end by itself, before drygpu steps in
+_TIME_TO_FREE = 10.0  # for the interrupted code to free its memory, before it is interrupted again
 
 
 class Hung(BaseException):
@@ -59,7 +59,7 @@ class Host:
             return Ending(int(failed), None if hang is None else "hung", (*(hang or ()), *self._unreached.take()))
 
     def unfinished(self, collector: Collector) -> tuple[Finding, ...]:
-        """For the work on GPUs that `close` is going to cut short. Python itself ends or awaits its own children."""
+        """A finding if `close` will cut short work on GPUs. Children of multiprocessing are left to Python."""
         collector.refresh()
         managed = {self._pid, *(child.pid for child in multiprocessing.active_children())}
         left = [life.start.pid for life in collector.lives.running if life.used_gpu and life.start.pid not in managed]
@@ -89,7 +89,7 @@ class Host:
         if os.getpid() != self._pid or self._closed.is_set():
             return
         self._closed.set()
-        processes.kill(lambda: processes.of_run(self.session.folder), wait_for_janitors=False)
+        processes.kill(lambda: processes.of_run(self.session.folder), wait_for_helpers=False)
         self.session.close()
         for name, value in self._environment_before.items():
             if value is None:
@@ -102,21 +102,21 @@ class Host:
         while not self._closed.wait(_TICK):
             if shortage := host_memory.shortage():
                 records.write(shortage)
-                processes.kill(self._involved, wait_for_janitors=False)
+                processes.kill(self._involved, wait_for_helpers=False)
                 _thread.interrupt_main()
                 self._closed.wait(_TIME_TO_FREE)
             with self._lock:
                 self._unreached.look()
             if self.session.arbiter.hung.is_set():
                 # This makes the ranks flush their output.
-                stack_dumps.request(self.session.folder, [process.pid for process in self._involved()])
+                stack_dumps.request(self.session.folder, self._involved())
                 self._on_hang()
 
     def _recover(self) -> None:
         with self._lock:
             self._hung_step = self._step
             self._hang = [*(self._hang or ()), *self.session.arbiter.findings()]
-            processes.kill(self._involved, wait_for_janitors=False)
+            processes.kill(self._involved, wait_for_helpers=False)
             self.session.arbiter.reset()
         self._closed.wait(_TIME_TO_NOTICE)
         main = threading.main_thread().ident

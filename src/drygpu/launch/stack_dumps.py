@@ -9,18 +9,20 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+import psutil
+
 from drygpu import machine
 from drygpu.findings import Finding, Location
 from drygpu.machine.start.stack_dump import REQUEST, SUFFIX
-from drygpu.report.terminal import spans
-from drygpu.usercode import is_user_file
+from drygpu.report.terminal import numbered
+from drygpu.usercode import is_user_file, short_path
 
 Stack = tuple[Location, ...]  # innermost first; each note is the function's name
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _MACHINE = os.path.dirname(machine.__file__) + os.sep
-_PATIENCE = 1.0
+_PATIENCE = 1.0  # seconds. A process answers at once unless it is stopped or exiting, and then it never does
 
 
 def ask(folder: str, pid: int) -> Callable[[], Location | None]:
@@ -29,9 +31,9 @@ def ask(folder: str, pid: int) -> Callable[[], Location | None]:
     return lambda: next(filter(None, map(_user_line, _threads(dump()))), None)
 
 
-def request(folder: str, pids: Iterable[int], patience: float = _PATIENCE) -> dict[int, str]:
+def request(folder: str, processes: Iterable[psutil.Process], patience: float = _PATIENCE) -> dict[int, str]:
     """Ask each process that has imported torch for its threads' stacks, and wait for them."""
-    asked = {pid: _ask(folder, pid) for pid in pids if Path(folder, f"{pid}{SUFFIX}").exists()}
+    asked = {each.pid: _ask(folder, each.pid) for each in processes if Path(folder, f"{each.pid}{SUFFIX}").exists()}
     deadline = time.monotonic() + patience
     dumps: dict[int, str] = {}
     while asked and time.monotonic() < deadline:
@@ -46,7 +48,7 @@ def timeout_finding(dumps: dict[int, str], ranks: dict[int, int], table: str | N
     """Where every process was when time ran out. Nothing was proved, so no line is named as the cause."""
     groups: dict[tuple[Stack, ...], list[int]] = {}
     for pid, dump in dumps.items():
-        if threads := _telling(_threads(dump), is_rank=pid in ranks):
+        if threads := _user_threads(_threads(dump), is_rank=pid in ranks):
             groups.setdefault(threads, []).append(pid)
     ordered = sorted(groups.items(), key=lambda group: min(ranks.get(pid, len(dumps)) for pid in group[1]))
     sections = [_section(_who(pids, ranks), threads) for threads, pids in ordered]
@@ -102,15 +104,14 @@ def _user_line(stack: Stack) -> Location | None:
     return next((Location(frame.file, frame.line) for frame in stack if is_user_file(frame.file)), None)
 
 
-def _telling(threads: list[Stack], *, is_rank: bool) -> tuple[Stack, ...]:
+def _user_threads(threads: list[Stack], *, is_rank: bool) -> tuple[Stack, ...]:
     """The threads that are in the user's code. Launchers and idle pools have none, and are left out."""
     return tuple(dict.fromkeys(filter(_user_line, threads))) or tuple(threads[: 1 if is_rank else 0])
 
 
 def _who(pids: Sequence[int], ranks: dict[int, int]) -> str:
-    known = {ranks[pid] for pid in pids if pid in ranks}
-    if known:
-        return f"rank{'s' if len(known) > 1 else ''} {spans(known)}"
+    if known := {ranks[pid] for pid in pids if pid in ranks}:
+        return numbered("rank", known)
     return f"process{'es' if len(pids) > 1 else ''} {', '.join(map(str, pids))}"
 
 
@@ -126,4 +127,4 @@ def _section(who: str, threads: Sequence[Stack]) -> str:
 
 
 def _short(path: str) -> str:
-    return path.rpartition("-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
+    return short_path(path.rpartition("-packages" + os.sep)[2])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import errno
 import functools
@@ -32,9 +33,9 @@ from drygpu.report.terminal import spans
 from drygpu.settings import Settings
 
 _TICK = 0.1
-_GRACE_FOR_NODES = 10.0  # after one node has failed
-_GRACE_FOR_STEPS = 5.0  # of doing nothing, after another rank has made its last step
-STALL = 30.0
+_GRACE_FOR_NODES = 10.0  # seconds for the other nodes to fail by themselves, and say why, after one has failed
+_GRACE_FOR_STEPS = 5.0  # a rank that idles this long after another's last step is taken to be waiting for that rank
+STALL = 30.0  # idle seconds before the user is told where the run stands. The run goes on, so a false alarm is cheap
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -70,21 +71,22 @@ class Supervisor:
 
     def _watch(self, timeout: float | None) -> Ending:
         deadline = time.monotonic() + (timeout or math.inf)
-        last_call, status = math.inf, 0
+        nodes_deadline, status = math.inf, 0
         background: Background | None = None
         while True:
             self._reap()
             statuses = [node.poll() for node in self._nodes]
             if not status and any(statuses):
-                status, last_call = next(filter(None, statuses)), time.monotonic() + _GRACE_FOR_NODES
+                status, nodes_deadline = next(filter(None, statuses)), time.monotonic() + _GRACE_FOR_NODES
             if self._session.arbiter.hung.is_set():
-                self._stacks(patience=0.25)  # makes the ranks flush their output. One that is exiting never answers
+                # This makes the ranks flush their output. The wait is short, because one that is exiting never answers.
+                stack_dumps.request(self._session.folder, self._living(), patience=0.25)
                 return Ending(status, None if self._session.arbiter.broken else "hung")
             if None not in statuses:
                 background = background or Background(self._collector, self._living, self._say)
                 if status or background.is_over():
                     return background.end(status)
-            elif time.monotonic() > last_call:
+            elif time.monotonic() > nodes_deadline:
                 return Ending(status, notes=("One node failed, so drygpu ended the others.",))
             if timeout and time.monotonic() > deadline:
                 return Ending(status, "timed-out", (self._timeout_finding(timeout),))
@@ -98,7 +100,7 @@ class Supervisor:
             if self._activity.is_due:
                 self._show_progress()
             number, reached_program = self._relay.wait(_TICK)
-            if number and background:  # the program has ended, so the user means drygpu's waiting
+            if number and background:  # the program has ended, so the signal is meant to stop drygpu's wait
                 return background.end(-number)
             for node in self._nodes if number and not reached_program else ():
                 node.send_signal(number)
@@ -128,11 +130,8 @@ class Supervisor:
                 self._say(f"nothing has happened for {STALL:g} s. No hang is proved, so the run goes on.\n{standing}")
         self._stalled = stalled
 
-    def _stacks(self, patience: float = 1.0) -> dict[int, str]:
-        return stack_dumps.request(self._session.folder, [process.pid for process in self._living()], patience)
-
     def _timeout_finding(self, seconds: float) -> Finding:
-        dumps = self._stacks()
+        dumps = stack_dumps.request(self._session.folder, self._living())
         written = records.read(self._session.folder)
         ranks = {record.pid: record.rank for record in written if record.rank is not None}
         return stack_dumps.timeout_finding(dumps, ranks, self._session.arbiter.waiting(), seconds)
@@ -178,6 +177,4 @@ def _adopt_orphans() -> bool:
     """On Linux, keep every process below the launcher, even after its parent has died."""
     if sys.platform != "linux":
         return False
-    import ctypes
-
     return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)

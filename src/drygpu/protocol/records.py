@@ -63,7 +63,7 @@ def set_rank(rank: int) -> None:
 
 
 def rank() -> int | None:
-    """This process's global rank: the process group's, or before there is one, the launcher's word."""
+    """This process's global rank: the process group's, or before there is a group, the value of RANK."""
     given = os.environ.get("RANK", "")
     return int(given) if _rank is None and given.isdecimal() else _rank
 
@@ -94,7 +94,7 @@ def write(event: Event) -> Record[Event] | None:  # type: ignore[misc]
 
 def write_finding(finding: Finding) -> None:
     """Report a finding, once for each kind and place."""
-    if is_new(finding.kind, finding.cause or finding.message):
+    if is_new(*finding.identity):
         write(finding)
 
 

@@ -26,10 +26,11 @@ class Noticing:
         patches.setattr(process, "exitcode", property(self._asking(vars(process)["exitcode"].fget, _own_pid)))
         for name in ("wait", "poll", "communicate"):
             patches.setattr(popen, name, self._asking(getattr(popen, name), _own_pid))
-        for name in ("call", "getoutput", "getstatusoutput"):
+        for name in ("call", "run", "getoutput", "getstatusoutput"):
             patches.setattr(subprocess, name, self._asking(getattr(subprocess, name), _last_waited))
-        patches.setattr(popen, "returncode", self._field("returncode", _own_pid), raising=False)
-        patches.setattr(subprocess, "run", self._asking(subprocess.run, _last_waited))
+        read = self._asking(lambda child: vars(child).get("returncode"), _own_pid)
+        returncode = property(read, lambda child, value: vars(child).update(returncode=value))
+        patches.setattr(popen, "returncode", returncode, raising=False)
 
     def _starting(self, start: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(start)
@@ -51,10 +52,6 @@ class Noticing:
 
         return asked
 
-    def _field(self, name: str, pid_of: Callable[..., int | None]) -> property:
-        read = self._asking(lambda child: vars(child).get(name), pid_of)
-        return property(read, lambda child, value: vars(child).__setitem__(name, value))
-
 
 def _own_pid(child: Any, *rest: Any) -> int | None:
     return getattr(child, "pid", None)
@@ -65,7 +62,7 @@ def _last_waited(*arguments: Any) -> int | None:
 
 
 def _uses_answer(caller: FrameType) -> bool:
-    """The standard library asks for its own purposes, and a bare `child.wait()` throws the answer away."""
+    """Whether the test uses the status that it asks for. A bare `child.wait()` does not, nor does a library's call."""
     if caller.f_globals.get("__name__", "").partition(".")[0] in ("subprocess", "multiprocessing", "drygpu"):
         return False
     following = (each for each in dis.get_instructions(caller.f_code) if each.offset > caller.f_lasti)

@@ -24,6 +24,14 @@ _OVERRIDES = {
 }
 
 
+class Job(NamedTuple):
+    """What a rank is to run. It is in the variable `JOB`, as JSON."""
+
+    folder: str  # for the results of all the ranks
+    path: str
+    nodeid: str
+
+
 class Result(NamedTuple):
     time: float
     rank: int
@@ -38,8 +46,8 @@ def results(folder: Path) -> list[Result]:
 
 class Rank:
     def __init__(self, job: str) -> None:
-        self._job = json.loads(job)
-        self._folder = Path(self._job["folder"])
+        self._job = Job(*json.loads(job))
+        self._folder = Path(self._job.folder)
         self._rank = int(os.environ["RANK"])
         self._failed = False
         self._stdout = sys.stdout
@@ -47,7 +55,7 @@ class Rank:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
         vars(config.option).update(_OVERRIDES, basetemp=str(self._folder / f"tmp{self._rank}"))
-        config.args = [self._job["path"]]
+        config.args = [self._job.path]
         # pytest's reporter keeps the stream that it finds now. The test's own prints go to the real one.
         with open(os.devnull, "w") as sys.stdout:
             yield
@@ -60,7 +68,7 @@ class Rank:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items[:] = [item for item in items if item.nodeid == self._job["nodeid"]][:1]
+        items[:] = [item for item in items if item.nodeid == self._job.nodeid][:1]
         if not items and not self._failed:
             self._write("collect", "failed", "The test was not collected again. Its parameters must not vary by run.")
         for node in items[0].listchain() if items else ():  # the item that started the ranks applies xfail
@@ -90,12 +98,12 @@ class Rank:
 
     def pytest_runtest_logfinish(self) -> None:
         if self._failed:
-            os._exit(1)  # as a crash, so that the others' wait for this rank is not taken for a hang of their making
+            os._exit(1)  # like a crash, so that the ranks that wait for this one are not blamed for a hang
         testgroup.leave()
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        session.exitstatus = int(self._failed)  # not a plugin's verdict on one test, such as too little coverage
+        session.exitstatus = int(self._failed)  # overrules plugins, such as one that finds too little coverage
 
     def _write(self, phase: str, outcome: str, text: str) -> None:
         self._failed |= outcome == "failed"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +16,11 @@ from drygpu.protocol import status
 from drygpu.report import json, terminal
 from drygpu.settings import Settings
 
-_MOST_SHOWN = 10
+_MOST_SHOWN = 10  # without -v, so that the warnings do not push pytest's failures off the screen
 
 
 class Summary:
-    """Only one that `decides` changes pytest's exit status. Below `drygpu run`, the launcher has the last word."""
+    """It changes pytest's exit status only with `decides`. Below `drygpu run`, the launcher gives the status."""
 
     def __init__(
         self, settings: Settings, file: ReportFile | None, last_report: Callable[[], Report], *, decides: bool
@@ -40,25 +41,25 @@ class Summary:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if (result := getattr(report, "drygpu", None)) is not None:
-            self._add(Report.from_json(result), shown=report.failed)
+            self._add(_unpacked(result), shown=report.failed)
 
     pytest_collectreport = pytest_runtest_logreport
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if result := getattr(node, "workeroutput", {}).get("drygpu"):
-            self._add(Report.from_json(result), shown=False)
+            self._add(_unpacked(result), shown=False)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         last = self._last_report()
         if hasattr(session.config, "workeroutput"):
-            session.config.workeroutput["drygpu"] = last.to_json()
+            session.config.workeroutput["drygpu"] = packed(last)
             return
         self._add(last, shown=False)
         # A test that failed of what drygpu cannot emulate keeps that outcome.
         unexplained = session.exitstatus and all(part.outcome in ("passed", "unchecked") for part in self._parts)
         self._whole = collect.whole([*self._parts, Report("failed" if unexplained else "passed")], self._settings)
-        if self._decides and not session.exitstatus and not _only_looks(session.config):
+        if self._decides and not session.exitstatus and not _runs_no_tests(session.config):
             session.exitstatus = collect.exit_status(self._whole, 0)
         if self._file:
             try:
@@ -68,7 +69,7 @@ class Summary:
                 session.exitstatus = session.exitstatus or status.CANNOT_WORK
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
-        if _only_looks(config):
+        if _runs_no_tests(config):
             return
         findings = gravest_first(self._of_passed.values())
         shown = findings if config.option.verbose > 0 else findings[:_MOST_SHOWN]
@@ -84,12 +85,22 @@ class Summary:
     def _add(self, part: Report, *, shown: bool) -> None:
         """A warning that many passing tests give is kept once."""
         if not shown:
-            keyed = {(each.kind, each.cause or each.message): each for each in part.findings}
+            keyed = {each.identity: each for each in part.findings}
             new = tuple(each for key, each in keyed.items() if self._of_passed.setdefault(key, each) is each)
             part = dataclasses.replace(part, findings=new)
         self._parts.append(part)
 
 
-def _only_looks(config: pytest.Config) -> bool:
+def packed(report: Report) -> str:
+    """As text, because xdist carries only plain data from a worker to the process that writes the summary."""
+    return pickle.dumps(report).hex()
+
+
+def _unpacked(text: str) -> Report:
+    report: Report = pickle.loads(bytes.fromhex(text))
+    return report
+
+
+def _runs_no_tests(config: pytest.Config) -> bool:
     names = ("collectonly", "showfixtures", "show_fixtures_per_test", "setupplan", "cacheshow")
     return any(getattr(config.option, name, None) for name in names)

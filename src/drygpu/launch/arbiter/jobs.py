@@ -1,4 +1,4 @@
-"""The arbiter's state: which process is which rank of which job, and when a proof becomes a verdict."""
+"""The arbiter's state: which process is which rank of which job, and when a proved hang is reported."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from drygpu.machine.start.children import is_running
 from drygpu.protocol import wire
 from drygpu.protocol.site import CallStack
 
-# A proof needs no delay. These let a failing launcher end its ranks first, and late ranks reach the table.
-_GRACE = 0.5
-_GRACE_FOR_RUNNING = 1.0
-_GRACE_AFTER_CRASH = 3.0
+# In seconds. A proof is certain at once, and these delays only make the report better.
+_GRACE = 0.5  # for a launcher to end its ranks itself, if one of them is failing
+_GRACE_FOR_RUNNING = 1.0  # for the ranks that still compute to reach a call, so that the table shows where they stand
+_GRACE_AFTER_CRASH = 3.0  # for a launcher to end the ranks that wait for one that has crashed
+_LOOK_INTERVAL = 0.25  # between looks at the ranks' processes, each of which takes several system calls for each rank
 
 
 @dataclass(eq=False)
@@ -35,21 +36,17 @@ class Process:
 class Jobs:
     def __init__(self, folder: str = "") -> None:
         self.jobs: list[Job] = []
-        self.verdicts: dict[Job, Hang | None] = {}  # None once it has been taken
+        self.verdicts: dict[Job, Hang | None] = {}  # None once `take` has returned the hang
         self.lateness = Lateness(folder)
-        self._most_ranks = self._earlier_collectives = 0
+        self.most_ranks = self._earlier_collectives = 0
         self.hung = False
         self._processes: set[Process] = set()
         self._stuck_since: dict[Operation, float] = {}
-        self._next_roll_call = 0.0
+        self._next_look = 0.0
 
     @property
     def anyone_waits(self) -> bool:
         return any(rank.waits for job in self.jobs for rank in job.ranks.values())
-
-    @property
-    def ranks(self) -> int:
-        return self._most_ranks
 
     @property
     def collectives(self) -> int:
@@ -61,7 +58,7 @@ class Jobs:
         self.verdicts = dict.fromkeys(self.verdicts)
         healthy = []
         for job in self.jobs:
-            # A run that broke off has not passed, and what broke it matters more than what it did on the way.
+            # A job that hung or crashed gets no warnings, which would draw attention from the failure.
             broke_off = job in self.verdicts or any(rank.crashed for rank in job.ranks.values())
             if job.changed and job.size > 1 and not broke_off:
                 healthy.append(export.cluster(job, ()))
@@ -103,13 +100,13 @@ class Jobs:
         elif isinstance(message, wire.Note):
             rank.notes[type(message.observation)][message.observation.key] = message.observation
         elif isinstance(message, wire.Patience):
-            rank.patience[message.group] = message.seconds
+            rank.timeouts[message.group] = message.seconds
         elif isinstance(message, wire.Leave):
-            rank.left[message.group] = (now, message)
+            rank.left[message.group], rank.left_at[message.group] = message, now
         elif isinstance(message, wire.Exit):
             rank.clean = message.clean
             if not message.clean:
-                self._explain_broken_gloo(job, rank, now)
+                self._explain_broken_gloo(job, rank)
         return None
 
     def died(self, process: Process) -> None:
@@ -119,9 +116,9 @@ class Jobs:
             rank.waits.clear()
 
     def judge(self, now: float) -> None:
-        if now >= self._next_roll_call:
-            self._next_roll_call = now + 0.25
-            self._roll_call()
+        if now >= self._next_look:
+            self._next_look = now + _LOOK_INTERVAL
+            self._look_at_processes()
             self.lateness.look(self.jobs, now)
         earlier, self._stuck_since = self._stuck_since, {}
         for job in self.jobs:
@@ -149,14 +146,15 @@ class Jobs:
 
     def _join(self, process: Process, join: wire.Join, now: float) -> None:
         for _, former in process.memberships[-1:]:
-            former.left.setdefault(None, (now, wire.Leave(None)))
+            former.left.setdefault(None, wire.Leave(None))
+            former.left_at.setdefault(None, now)
             former.clean = True
         fitting = (job for job in self.jobs if (job.meeting, job.size) == (join.meeting, join.size))
         job = next((job for job in fitting if join.rank not in job.ranks and _admits(job)), None)
         if job is None:
             self.jobs.append(job := Job(join.meeting, join.size, join.agent, join.live))
         job.ranks[join.rank] = rank = Rank(join.rank, process.tell, join.node, join.pid)
-        self._most_ranks = max(self._most_ranks, len(job.ranks))
+        self.most_ranks = max(self.most_ranks, len(job.ranks))
         process.pid = join.pid
         process.memberships.append((job, rank))
         self._processes.add(process)
@@ -180,17 +178,17 @@ class Jobs:
             self.verdicts[job] = export.hang(job, proof, certain=bool(Proof(job, now, lazy=True).stuck))
             self.hung = True
 
-    def _explain_broken_gloo(self, job: Job, rank: Rank, now: float) -> None:
+    def _explain_broken_gloo(self, job: Job, rank: Rank) -> None:
         """Where NCCL would wait for a rank that has left, gloo raises an error. The cause is the same."""
         others = [other for other in job.ranks.values() if other is not rank]
-        gone = {other.number for other in others if other.clean or (other.clean is None and _left_calmly(other))}
+        gone = {other.number for other in others if other.clean or (other.clean is None and _left_without_error(other))}
         for operation in rank.open.values() if not any(other.crashed for other in others) else ():
             for slot in operation.unmatched:
                 if slot.channel.gloo and operation.post.number == rank.last_wait and gone.intersection(slot.missing):
                     self.verdicts.setdefault(job, export.broken(job, slot))
 
-    def _roll_call(self) -> None:
-        """A socket outlives its process if a child has inherited it, and a rank that never joined has none."""
+    def _look_at_processes(self) -> None:
+        """Find the ranks that have ended. Sockets miss one whose child inherited its socket, or that never joined."""
         for process in [process for process in self._processes if process.pid and not is_running(process.pid)]:
             self.died(process)
         for job in self.jobs:
@@ -215,16 +213,16 @@ def _has_helpers(rank: Rank) -> bool:
     try:
         children = [] if rank.dead else psutil.Process(rank.pid).children()
         return any(is_running(child.pid) and child.name() != "pt_data_worker" for child in children)
-    except psutil.Error:  # one has just ended, and the next roll call will tell
+    except psutil.Error:  # one has just ended, so the answer waits for the next look
         return True
 
 
-def _left_calmly(rank: Rank) -> bool:
-    return None in rank.left and not rank.left[None][1].failing
+def _left_without_error(rank: Rank) -> bool:
+    return None in rank.left and not rank.left[None].failing
 
 
 def _admits(job: Job) -> bool:
-    """Two runs of a script, one after the other, meet at the same port."""
+    """Whether a new rank may belong to this job. It may be of a later run of the script, at the same port."""
     crashed = any(rank.crashed for rank in job.ranks.values())
     return not job.absent and not (crashed and _is_over(job))
 

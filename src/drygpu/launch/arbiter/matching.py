@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from drygpu.protocol import wire
 from drygpu.protocol.site import CallStack, Site
@@ -13,7 +13,15 @@ from drygpu.protocol.site import CallStack, Site
 Lines = tuple[Site, ...]
 
 LARGEST_BUFFERED = 4 << 20  # NCCL_BUFFSIZE: a send of more cannot end before its receive has begun
-_MOST_PAIRINGS = 256
+# These bound the memory of a long job. Labels can change with each step, and one place must not use up all the room.
+_MOST_PAIRINGS, _MOST_OF_ONE_PLACE = 256, 16
+
+
+class Seat(NamedTuple):
+    """One member's share of a slot."""
+
+    operation: Operation
+    part: wire.Part
 
 
 @dataclass(eq=False)
@@ -24,12 +32,13 @@ class Rank:
     pid: int = 0
     open: dict[int, Operation] = field(default_factory=dict)
     waits: dict[int, wire.Wait] = field(default_factory=dict)
-    uncollected: dict[int, list[Slot]] = field(default_factory=dict)
+    uncollected: dict[int, list[Slot]] = field(default_factory=dict)  # with payloads in files that it has yet to read
     visited: dict[Lines, CallStack] = field(default_factory=dict)
     notes: dict[type, dict[Any, Any]] = field(default_factory=lambda: collections.defaultdict(dict))
-    patience: dict[str, float] = field(default_factory=dict)  # each group's timeout
-    left: dict[str | None, tuple[float, wire.Leave]] = field(default_factory=dict)  # None: every group
-    clean: bool | None = None  # how it said that it would exit
+    timeouts: dict[str, float] = field(default_factory=dict)  # by group
+    left: dict[str | None, wire.Leave] = field(default_factory=dict)  # the groups that it destroyed; None for all
+    left_at: dict[str | None, float] = field(default_factory=dict)
+    clean: bool | None = None  # whether it announced a successful exit; None until it announces one
     dead: bool = False
     last_wait: int | None = None
 
@@ -52,8 +61,8 @@ class Operation:
     slots: list[Slot] = field(default_factory=list)
     unmatched: set[Slot] = field(default_factory=set)
     buffered: set[Slot] = field(default_factory=set)
-    ahead: set[Operation] = field(default_factory=set)
-    behind: list[Operation] = field(default_factory=list)
+    ahead: set[Operation] = field(default_factory=set)  # these must end before it can start
+    behind: list[Operation] = field(default_factory=list)  # these wait for it to end
     unset_at: float = 0.0  # for a wait on a store, when its keys were last seen to be missing
 
     @property
@@ -61,7 +70,7 @@ class Operation:
         return any(slot.channel.purpose == "key" for slot in self.slots)
 
     def small_sends(self) -> list[Slot]:
-        """Those that NCCL might swallow into its buffers, with no receive to meet them."""
+        """The sends that fit in NCCL's buffers, and so might end before any receive is posted."""
         return [
             slot
             for slot, part in zip(self.slots, self.post.parts, strict=True)
@@ -77,9 +86,9 @@ class Slot:
 
     channel: wire.Channel
     index: int
-    seats: dict[int, tuple[Operation, wire.Part]] = field(default_factory=dict)
+    seats: dict[int, Seat] = field(default_factory=dict)
     mismatched: bool = False
-    unread: int = 0
+    unread: int = 0  # how many members have yet to read the payloads
 
     @property
     def missing(self) -> list[int]:
@@ -87,7 +96,7 @@ class Slot:
 
     @property
     def payloads(self) -> tuple[wire.Payload, ...]:
-        return tuple(self.seats[seat][1].payload for seat in range(len(self.channel.members)))
+        return tuple(self.seats[seat].part.payload for seat in range(len(self.channel.members)))
 
 
 class Job:
@@ -95,14 +104,14 @@ class Job:
         self.meeting, self.size, self.agent = meeting, size, agent
         self.live = live or range(size)  # the ranks that are processes
         self.ranks: dict[int, Rank] = {}
-        self.absent: set[int] = set()  # their processes ended before they joined
+        self.absent: set[int] = set()  # the ranks whose processes ended before they joined
         self.open: dict[Operation, None] = {}  # oldest first
         self.stores = {wire.DEFAULT_STORE}  # those that only the job's own processes use
         self.has_helpers = True  # whether a rank may have a child that could set a key
         self.matched = 0
         self.changed = False  # since it was last analysed
         self.pairings: dict[object, Slot] = {}  # collectives that matched though the ranks stood at different places
-        self.buffered: dict[Lines, tuple[Operation, Slot]] = {}
+        self.buffered: dict[Lines, Slot] = {}  # the sends that were let end without a receive
         self._slots: dict[tuple[wire.Channel, int], Slot] = {}
         self._posted: collections.Counter[tuple[wire.Channel, int]] = collections.Counter()
         self._variants: collections.Counter[object] = collections.Counter()
@@ -124,14 +133,14 @@ class Job:
             slot = self._slots.get((part.channel, index)) or Slot(part.channel, index, unread=len(part.channel.members))
             self._slots[part.channel, index] = slot
             slot.mismatched = slot.mismatched or not all(agree(part, other) for _, other in slot.seats.values())
-            slot.seats[part.seat] = (operation, part)
+            slot.seats[part.seat] = Seat(operation, part)
             operation.slots.append(slot)
             operation.unmatched.add(slot)
         self._advance([operation])
 
     def buffer(self, operation: Operation, slot: Slot) -> None:
         """Let a send end without its receive."""
-        self.buffered.setdefault(operation.lines, (operation, slot))
+        self.buffered.setdefault(operation.lines, slot)
         operation.unmatched.discard(slot)
         operation.buffered.add(slot)
         slot.unread -= 1
@@ -143,10 +152,10 @@ class Job:
         operation.buffered, operation.unmatched = operation.unmatched, set()  # so that it brings no payloads
         self._advance([operation])
 
-    def lone_transfers(self) -> list[tuple[Operation, wire.Part]]:
+    def lone_transfers(self) -> list[Seat]:
         """The sends and receives whose other end has not been posted."""
         seats = (seat for slot in self._slots.values() if slot.missing for seat in slot.seats.values())
-        return [(operation, part) for operation, part in seats if part.call in ("send", "recv")]
+        return [seat for seat in seats if seat.part.call in ("send", "recv")]
 
     def collected(self, rank: Rank, number: int) -> None:
         for slot in rank.uncollected.pop(number, ()):
@@ -188,7 +197,8 @@ class Job:
         if slot.channel.purpose == "collective" and len({(each.lines, each.post.labels) for each in operations}) > 1:
             places = frozenset((each.rank.number, each.lines) for each in operations)
             key = (places, frozenset((each.rank.number, each.post.labels) for each in operations))
-            if key not in self.pairings and len(self.pairings) < _MOST_PAIRINGS and self._variants[places] < 16:
+            has_room = len(self.pairings) < _MOST_PAIRINGS and self._variants[places] < _MOST_OF_ONE_PLACE
+            if has_room and key not in self.pairings:
                 self._variants[places] += 1
                 self.pairings[key] = slot
 

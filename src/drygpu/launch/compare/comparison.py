@@ -31,11 +31,6 @@ class Contestant(NamedTuple):
     run: Callable[[str, Plan, str], Report]
 
 
-class Outcomes(NamedTuple):
-    report: Report
-    summary: str  # what agreed
-
-
 class _Ended(Exception):
     """A run did not get to its end, so there is nothing to judge."""
 
@@ -46,14 +41,15 @@ class Comparison:
         self._reports: dict[str, Report] = {}  # of each contestant's latest run
         self._notes: list[str] = []
 
-    def make(self) -> Outcomes:
+    def make(self) -> tuple[Report, str]:
+        """The report, and a summary of what agreed."""
         verdict = Verdict([], [], "")
         with faults.collected() as found:
             try:
                 verdict = self._settle()
             except _Ended as ending:
                 found += ending.args
-        return Outcomes(self._report([*verdict.findings, *found], verdict.notes), verdict.summary)
+        return self._report([*verdict.findings, *found], verdict.notes), verdict.summary
 
     def _settle(self) -> Verdict:
         first = self._run(self._ours, Plan())
@@ -71,6 +67,7 @@ class Comparison:
             with faults.guard("comparing the runs"):
                 verdict = judge(ours, theirs, self._terms, noise)
             retry = verdict.retry
+            # Each remedy is tried once, but for the nudge, which has two directions.
             if retry is None or tried.count(retry) == (2 if retry == "nudged" else 1):
                 return verdict._replace(notes=[*changes.notes(ours, theirs), *self._notes, *verdict.notes])
             tried.append(retry)
@@ -112,7 +109,7 @@ class Comparison:
         raise _Ended(unlike(f"the program {happened} {contestant.where}.{reasons}", fix))
 
     def _report(self, own: list[Finding], notes: list[str]) -> Report:
-        """The baseline's findings count under --vs. On one GPU they are the same, or are no fault of the program's."""
+        """The baseline's findings count only under --vs. On one GPU they repeat the others, or are no real bugs."""
         reports = list(self._reports.values())
         of_runs = [*reports[0].findings]
         for report in reports[1:]:

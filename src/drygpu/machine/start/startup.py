@@ -12,17 +12,17 @@ from drygpu.protocol import records, status
 from drygpu.protocol.events import Broken
 from drygpu.settings import VARIABLE, Settings, SetupError
 
-# Called with the message before this process ends. For one that hosts its own run and has no launcher to speak for it.
-last_words: list[Callable[[str], None]] = []
+# Each gets the message before this process ends. A process that hosts its own run has no launcher to print it.
+failure_listeners: list[Callable[[str], None]] = []
 
 
 def before_torch(text: str) -> None:
     with or_exit():
-        settings = _start(text)
+        _start(text)
         from drygpu.machine.start import install, stack_dump
 
         stack_dump.stop_at_exit()
-        install.before_torch(settings)
+        install.before_torch()
 
 
 def after_torch(text: str) -> None:
@@ -31,13 +31,13 @@ def after_torch(text: str) -> None:
 
 
 def now(settings: Settings) -> None:
-    """Both steps and the import between them, for a caller who is there to get the SetupError."""
+    """Both steps and the import between them, for a caller that can handle a SetupError."""
     from drygpu.machine.start import children, install, stack_dump
 
     children.install(settings.to_environment()[VARIABLE])
     stack_dump.stop_at_exit()
     if "torch" not in sys.modules:
-        install.before_torch(settings)
+        install.before_torch()
     import torch  # noqa: F401
 
     _install(settings)
@@ -58,7 +58,7 @@ def _start(text: str) -> Settings:
 
 @contextlib.contextmanager
 def or_exit() -> Iterator[None]:
-    """An exception could be caught, and the program would go on half-patched, or pass on the CPU unchecked."""
+    """End the process on an error. The program could catch an exception, and go on half-patched or on the CPU."""
     try:
         yield
     except SetupError as error:
@@ -71,7 +71,7 @@ def _exit(message: str) -> None:
     try:
         if not records.write(Broken(message)):  # otherwise the launcher says it, once for all ranks
             print(f"drygpu: {message}", file=sys.stderr)
-        for say in last_words:
+        for say in failure_listeners:
             say(message)
         sys.stdout.flush()
         sys.stderr.flush()
