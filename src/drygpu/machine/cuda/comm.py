@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from drygpu.machine import patch
+from drygpu.machine.rules.call import require
 
 Tensors = Sequence[Tensor]
 Streams = Sequence[torch.Stream | None] | None
@@ -18,13 +19,8 @@ Streams = Sequence[torch.Stream | None] | None
 _REDUCTIONS = (torch.add, torch.mul, torch.maximum, torch.minimum)  # in NCCL's order
 
 
-def _check(holds: object, message: str) -> None:
-    if not holds:
-        raise RuntimeError(message)
-
-
 def _check_output_on_gpu(output: Tensor, position: int) -> None:
-    _check(
+    require(
         output.is_cuda,
         f"Expected all output tensors to be CUDA tensors, but output tensor at index {position} has device "
         f"'{output.device}'",
@@ -34,7 +30,7 @@ def _check_output_on_gpu(output: Tensor, position: int) -> None:
 def _on(tensor: Tensor, index: int, layout: torch.memory_format = torch.preserve_format) -> Tensor:
     if index == tensor.get_device() >= 0:
         return tensor
-    _check(index >= 0, f"Expected non-negative device index, but got {index}")
+    require(index >= 0, f"Expected non-negative device index, but got {index}")
     return tensor.to(torch.device("cuda", index), non_blocking=True, memory_format=layout)
 
 
@@ -47,7 +43,7 @@ def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
 def _broadcast_out(tensor: Tensor, outputs: Tensors) -> list[Tensor]:
     for position, output in enumerate(outputs):
         _check_output_on_gpu(output, position)
-        _check(
+        require(
             output.shape == tensor.shape,
             f"Expected all output tensors to have same shape as the source tensor {list(tensor.shape)}, but output "
             f"tensor at index {position} has shape {list(output.shape)}",
@@ -57,7 +53,7 @@ def _broadcast_out(tensor: Tensor, outputs: Tensors) -> list[Tensor]:
 
 def _broadcast_coalesced(tensors: Tensors, devices: Sequence[int], buffer_size: int) -> list[list[Tensor]]:
     first = devices[0]
-    _check(all(tensor.get_device() == first for tensor in tensors), f"All tensors must be on devices[0]: {first}")
+    require(all(tensor.get_device() == first for tensor in tensors), f"All tensors must be on devices[0]: {first}")
     copies = [_broadcast(tensor.detach(), devices[1:]) for tensor in tensors]
     return [list(tensors), *([row[column] for row in copies] for column in range(len(devices) - 1))]
 
@@ -66,7 +62,7 @@ def _on_stream(streams: Streams, position: int, device: int) -> AbstractContextM
     stream = streams[position] if streams and position < len(streams) else None
     if stream is None:
         return nullcontext()
-    _check(
+    require(
         stream.device_index == device,
         f"Expected the device associated with the stream at index {position} (was {stream.device_index}) to match the "
         f"device supplied at that index (expected {device})",
@@ -77,9 +73,9 @@ def _on_stream(streams: Streams, position: int, device: int) -> AbstractContextM
 def _scatter(
     tensor: Tensor, devices: Sequence[int], sizes: Sequence[int] | None, dim: int, streams: Streams
 ) -> Tensors:
-    _check(devices, "Expected at least one device to scatter to")
+    require(devices, "Expected at least one device to scatter to")
     if sizes is not None:
-        _check(
+        require(
             len(sizes) == len(devices),
             f"Expected devices and chunk_sizes to be of same length, but got len(devices) = {len(devices)} and "
             f"len(chunk_sizes) = {len(sizes)}",
@@ -93,17 +89,17 @@ def _scatter(
 
 
 def _scatter_out(tensor: Tensor, outputs: Tensors, dim: int, streams: Streams) -> Tensors:
-    _check(outputs, "Expected at least one output tensor to scatter to")
+    require(outputs, "Expected at least one output tensor to scatter to")
     length, dim = tensor.size(dim), dim % tensor.dim()
     for position, output in enumerate(outputs):
         _check_output_on_gpu(output, position)
-        _check(
+        require(
             output.dim() == tensor.dim() and (*output.shape[:dim], length, *output.shape[dim + 1 :]) == tensor.shape,
             f"Output tensor at index {position} has incorrect shape: {list(output.shape)}. Expected same shape except "
             f"for scatter dim {dim} as the source tensor: {list(tensor.shape)}",
         )
     sizes = [output.size(dim) for output in outputs]
-    _check(
+    require(
         sum(sizes) == length,
         f"Total size for output tensors along scatter dim {dim} does not match the source tensor size at dim {dim}. "
         f"Expected {length}, but got total size {sum(sizes)}",
@@ -115,21 +111,21 @@ def _scatter_out(tensor: Tensor, outputs: Tensors, dim: int, streams: Streams) -
 
 
 def _gathered_shape(tensors: Tensors, dim: int) -> list[int]:
-    _check(tensors, "Expected at least one tensor to gather from")
+    require(tensors, "Expected at least one tensor to gather from")
     expected = list(tensors[0].shape)
     for position, tensor in enumerate(tensors):
-        _check(
+        require(
             tensor.is_cuda,
             f"Expected all input tensors to be CUDA tensors, but tensor at index {position} has device "
             f"'{tensor.device}'",
         )
-        _check(
+        require(
             tensor.dim() == len(expected),
             f"Expected all input tensors to have the same number of dimensions, but tensor at index {position}has "
             f"{tensor.dim()} dimensions, (expected {len(expected)})",
         )
         expected[dim] = tensor.size(dim)
-        _check(
+        require(
             list(tensor.shape) == expected,
             f"Input tensor at index {position} has invalid shape {list(tensor.shape)}, but expected {expected}",
         )
@@ -147,33 +143,33 @@ def _gather(tensors: Tensors, dim: int, destination: int | None) -> Tensor:
 
 def _gather_out(tensors: Tensors, out: Tensor, dim: int) -> Tensor:
     shape = _gathered_shape(tensors, dim)
-    _check(list(out.shape) == shape, f"Expected out tensor to have shape {shape}, but got {list(out.shape)}")
+    require(list(out.shape) == shape, f"Expected out tensor to have shape {shape}, but got {list(out.shape)}")
     return out.copy_(_gather(tensors, dim, out.get_device()))
 
 
 def _check_nccl(inputs: Tensors, outputs: Sequence[Tensor | None], gathered: int = 1, scattered: int = 1) -> None:
     """An output has `gathered / scattered` times the elements of an input."""
-    _check(inputs, "input sequence can't be empty")
-    _check(
+    require(inputs, "input sequence can't be empty")
+    require(
         len(inputs) == len(outputs),
         f"inputs and outputs sequences have to be of the same length, but got input of length {len(inputs)} and output "
         f"of length {len(outputs)}",
     )
 
     def check_tensor(tensor: Tensor) -> None:
-        _check(tensor.is_cuda and not tensor.is_sparse, "input and output elements have to be cuda dense Tensors")
-        _check(tensor.dtype == inputs[0].dtype, "all inputs and outputs must be of the same Tensor dtype")
-        _check(tensor.is_contiguous(), "all inputs and outputs have to be contiguous")
+        require(tensor.is_cuda and not tensor.is_sparse, "input and output elements have to be cuda dense Tensors")
+        require(tensor.dtype == inputs[0].dtype, "all inputs and outputs must be of the same Tensor dtype")
+        require(tensor.is_contiguous(), "all inputs and outputs have to be contiguous")
 
     for position, (tensor, output) in enumerate(zip(inputs, outputs, strict=True)):
         check_tensor(tensor)
-        _check(tensor.numel() == inputs[0].numel(), "all inputs must have the same number of elements")
+        require(tensor.numel() == inputs[0].numel(), "all inputs must have the same number of elements")
         if output is not None:
             check_tensor(output)
-            _check(output.device == tensor.device, "input and output must be on the same device")
+            require(output.device == tensor.device, "input and output must be on the same device")
             fits = output.numel() * scattered == tensor.numel() * gathered
-            _check(fits, "output must be of size input_size * size_multiplier")
-        _check(all(other.device != tensor.device for other in inputs[:position]), "inputs must be on unique devices")
+            require(fits, "output must be of size input_size * size_multiplier")
+        require(all(other.device != tensor.device for other in inputs[:position]), "inputs must be on unique devices")
 
 
 def _joined(inputs: Tensors) -> list[Tensor]:
@@ -191,7 +187,7 @@ def _fill(outputs: Tensors, flat: Tensor) -> None:
 
 
 def _nccl_reduce(inputs: Tensors, output: Tensor, root: int, op: int, *rest: Any) -> None:
-    _check(0 <= root < len(inputs), "invalid root")
+    require(0 <= root < len(inputs), "invalid root")
     _check_nccl(inputs, [output if position == root else None for position in range(len(inputs))])
     _fill([output], _reduced(inputs, op))
 
@@ -202,7 +198,7 @@ def _nccl_all_reduce(inputs: Tensors, outputs: Tensors, op: int, *rest: Any) -> 
 
 
 def _nccl_broadcast(tensors: Tensors, root: int, *rest: Any) -> None:
-    _check(0 <= root < len(tensors), "invalid root")
+    require(0 <= root < len(tensors), "invalid root")
     _check_nccl(tensors, tensors)
     _fill([*tensors[:root], *tensors[root + 1 :]], tensors[root].detach().view(-1))
 

@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves
 from drygpu import usercode
 from drygpu.findings import Finding, Location
 from drygpu.machine import core
+from drygpu.machine.rules.call import Refusal, refusal
 from drygpu.protocol import records
 from drygpu.protocol.site import site_at
 
@@ -96,11 +97,11 @@ def _overwrite(outputs: list[_Output], raises: bool) -> None:
 
 
 @core.answers("overwritten_use")
-def _used(token: int, site: int) -> tuple[str, str] | None:
+def _used(token: int, site: int) -> Refusal | None:
     run = _runs[token - 1]
     if run.raises:
         trace = f'File "{run.call.file}", line {run.call.line}' if run.call else "[Could not find stack trace]"
-        return "RuntimeError", (
+        return refusal(
             f"Error: accessing {'gradient ' * run.gradients}tensor output of CUDAGraphs that has been overwritten by a "
             f"subsequent run. Stack trace: {trace}. To prevent overwriting, clone the tensor outside of "
             "torch.compile() or call torch.compiler.cudagraph_mark_step_begin() before each model invocation."

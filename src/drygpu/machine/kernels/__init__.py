@@ -12,7 +12,7 @@ def dtype_mask(name: str) -> int:
     """The dtypes for which an operator is substituted."""
     if name not in SUBSTITUTES:
         return 0
-    dtypes = SUBSTITUTES[name][1]
+    dtypes = SUBSTITUTES[name].dtypes
     return rule.EVERY_DTYPE if dtypes is None else rule.mask(dtypes)
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from drygpu.machine import compat, core, patch
 from drygpu.machine.kernels.registry import aten, dropped, keep_mask, next_seed, reporting_faults, substitute, wide
 from drygpu.machine.rules.attention import Attention
+from drygpu.machine.rules.call import Refusal, require
+from drygpu.machine.rules.dtypes import REDUCED
 
 
 @dataclass
@@ -175,12 +177,15 @@ def _flash_backward(
     return tuple(map(_laid_out_like, problem.backward(grad, out, log_sums), (q, k, v)))
 
 
+def require_half_for_flash(query: Tensor) -> None:
+    require(query.dtype in REDUCED, "FlashAttention only support fp16 and bf16 data type")
+
+
 def _flash_problem(
     q: Tensor, k: Tensor, v: Tensor, p: float, causal: bool, scale: float | None, seed: int | None = None
 ) -> Problem:
     """Flash attention aligns a causal mask to the last key, where the others align it to the first."""
-    if q.dtype not in (torch.float16, torch.bfloat16):
-        raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
+    require_half_for_flash(q)
     if not causal or q.shape[2] == k.shape[2]:
         return Problem(q, k, v, None, p, causal, scale, seed)
     bias = torch.full((q.shape[2], k.shape[2]), -math.inf).triu_(1 + k.shape[2] - q.shape[2])
@@ -240,8 +245,8 @@ def _choice(
         q, k, v = q[None], k[None], v[None]
         mask = mask[None] if mask is not None and mask.dim() == 3 else mask
     choice = Attention(q, k, v, mask, p, causal, enable_gqa).backend()
-    if isinstance(choice, tuple):
-        raise RuntimeError(choice[1])
+    if isinstance(choice, Refusal):
+        raise RuntimeError(choice.message)
     return choice
 
 

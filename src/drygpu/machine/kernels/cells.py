@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from drygpu.machine.kernels.registry import substitute
-from drygpu.machine.rules.dtypes import name_of
+from drygpu.machine.rules.dtypes import wrong_scalar_type
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -16,7 +16,7 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
 def _check_dtypes(*tensors: Tensor | None) -> None:
     first, *rest = (tensor.dtype for tensor in tensors if tensor is not None)
     if other := next((dtype for dtype in rest if dtype != first), None):
-        raise RuntimeError(f"expected scalar type {name_of(first)} but found {name_of(other)}")
+        raise RuntimeError(wrong_scalar_type(first, other))
 
 
 @substitute("_thnn_fused_lstm_cell")

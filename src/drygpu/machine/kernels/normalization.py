@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drygpu.machine.kernels.registry import aten, substitute, wide
-from drygpu.machine.rules.dtypes import FLOATS, REDUCED, name_of
+from drygpu.machine.rules.dtypes import FLOATS, REDUCED, name_of, wrong_scalar_type
 
 
 def _all_but_channels(x: Tensor) -> list[int]:
@@ -20,14 +20,18 @@ def _by_channel(values: Tensor, x: Tensor) -> Tensor:
 
 
 def _mismatch(x: Tensor, other: Tensor) -> str:
-    wanted, found = name_of(x.dtype), name_of(other.dtype)
     if x.dim() == 2:
-        return f"expected scalar type {wanted} but found {found}"
+        return wrong_scalar_type(x.dtype, other.dtype)
     return (
         "Expected tensor for argument #1 'input' to have the same type as tensor for argument #2 'weight'; but type "
-        f"torch.cuda.{wanted}Tensor does not equal torch.cuda.{found}Tensor (while checking arguments for "
-        "cudnn_batch_norm)"
+        f"torch.cuda.{name_of(x.dtype)}Tensor does not equal torch.cuda.{name_of(other.dtype)}Tensor (while checking "
+        "arguments for cudnn_batch_norm)"
     )
+
+
+def _wide_weight(weight: Tensor | None, x: Tensor) -> Tensor:
+    """The CPU's kernel computes half-precision input in float32 only if it is given a float32 weight."""
+    return x.new_ones(x.shape[1], dtype=torch.float32) if weight is None else wide(weight)
 
 
 def _widened(*tensors: Tensor | None) -> list[Tensor | None]:
@@ -52,10 +56,7 @@ def _batch_norm(
         if other is not None and other.dtype != x.dtype and (x.dtype not in REDUCED or other.dtype != torch.float32):
             raise RuntimeError(_mismatch(x, other))
     if x.dtype in REDUCED:
-        weight, bias, *running = _widened(weight, bias, *running)
-        weight = (
-            torch.ones(x.shape[1], dtype=torch.float32) if weight is None else weight
-        )  # makes the CPU's kernel work in float32
+        weight, bias, *running = _wide_weight(weight, x), *_widened(bias, *running)
     y, mean, inverse_std = torch.native_batch_norm(x, weight, bias, *running, training, momentum, eps)
     for kept, updated in zip((running_mean, running_var), running, strict=True):
         if kept is not None and kept is not updated:
@@ -82,8 +83,8 @@ def _batch_norm_with_update(
 @substitute("native_batch_norm_backward", dtypes=REDUCED)
 @substitute("batch_norm_backward", dtypes=REDUCED)
 def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> tuple[Tensor | None, ...]:
-    scale = torch.ones(x.shape[1], dtype=torch.float32) if weight is None else wide(weight)
-    grad_x, *others = aten.native_batch_norm_backward(grad, x, scale, *_widened(*rest[:4]), *rest[4:7])
+    statistics, settings = _widened(*rest[:4]), rest[4:7]
+    grad_x, *others = aten.native_batch_norm_backward(grad, x, _wide_weight(weight, x), *statistics, *settings)
     return grad_x, *(each if each is None or weight is None else each.to(weight.dtype) for each in others)
 
 

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 
 from drygpu.machine import core
+from drygpu.machine.rules.dtypes import REDUCED
 from drygpu.protocol import records
 
 aten = torch.ops.aten
 
-# By operator: the function, and the dtypes of the first tensor that it serves (None for all).
-SUBSTITUTES: dict[str, tuple[Callable[..., Any], frozenset[torch.dtype] | None]] = {}
+
+class Substitute(NamedTuple):
+    function: Callable[..., Any]
+    dtypes: Collection[torch.dtype] | None  # it is used when the first tensor has one of these; None means always
+
+
+SUBSTITUTES: dict[str, Substitute] = {}  # by operator
 
 
 def substitute(
-    name: str, *, out: str | None = None, dtypes: Iterable[torch.dtype] | None = None
+    name: str, *, out: str | None = None, dtypes: Collection[torch.dtype] | None = None
 ) -> Callable[[core.Function], core.Function]:
     """Compute an operator, and its `out` overload, with this function.
 
@@ -27,16 +33,15 @@ def substitute(
 
     def register(function: core.Function) -> core.Function:
         def into(*args: Any, **kwargs: Any) -> torch.Tensor:
-            target = kwargs.pop("out", kwargs.pop("grad_input", None))
+            target = kwargs.pop("out")
             result = function(*args, **kwargs)
             if target.dtype != result.dtype:
                 raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {target.dtype} instead")
             return target.resize_(result.shape).copy_(result)
 
-        served = None if dtypes is None else frozenset(dtypes)
-        SUBSTITUTES[name] = function, served
+        SUBSTITUTES[name] = Substitute(function, dtypes)
         if out:
-            SUBSTITUTES[out] = into, served
+            SUBSTITUTES[out] = Substitute(into, dtypes)
         return function
 
     return register
@@ -59,7 +64,7 @@ def reporting_faults(name: str, function: Callable[..., Any]) -> Callable[..., A
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:
     """In the dtype that CUDA accumulates in."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return tensor.float() if tensor.dtype in REDUCED else tensor
 
 
 def next_seed() -> int:

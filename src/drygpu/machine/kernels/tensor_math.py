@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     if not x.is_floating_point() and p < 1:
-        raise NotImplementedError(dtypes.not_implemented("fused_dropout", x.dtype)[1])
+        raise NotImplementedError(dtypes.not_implemented("fused_dropout", x.dtype).message)
     mask = keep_mask(x, p, next_seed())
     return dropped(x, mask, p), mask
 
@@ -53,7 +52,7 @@ def _softmax(name: str) -> None:
         return getattr(torch, f"{name}_backward_data")(grad, output, dim, grad.dtype).to(input_dtype)
 
 
-def _with_out_dtype(name: str, product: Callable[..., Tensor]) -> None:
+def _with_out_dtype(name: str) -> None:
     @substitute(f"{name}.dtype", out=f"{name}.dtype_out")
     def compute(*args: Any, **scalars: Any) -> Tensor:
         *tensors, out_dtype = args
@@ -62,15 +61,14 @@ def _with_out_dtype(name: str, product: Callable[..., Tensor]) -> None:
             raise RuntimeError("input dtypes must be the same")
         if out_dtype != first and (out_dtype != torch.float32 or first not in dtypes.REDUCED):
             raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
-        return product(*(each.float() if first in dtypes.REDUCED else each for each in tensors), **scalars).to(
-            out_dtype
-        )
+        operands = (each.float() if first in dtypes.REDUCED else each for each in tensors)
+        return getattr(torch, name)(*operands, **scalars).to(out_dtype)
 
 
 _softmax("_softmax")
 _softmax("_log_softmax")
 for _name in ("mm", "bmm", "addmm", "baddbmm"):
-    _with_out_dtype(_name, getattr(torch, _name))
+    _with_out_dtype(_name)
 
 
 @substitute("histc", out="histc.out", dtypes=dtypes.INTEGERS)
@@ -113,7 +111,7 @@ def _triangle_indices(name: str) -> None:
     def compute(*args: int, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
         indices = getattr(torch, name)(*args)
         if indices.numel() and dtype is not None and dtype not in (torch.int32, torch.int64):
-            raise NotImplementedError(dtypes.not_implemented(f"{name}_cuda", dtype)[1])
+            raise NotImplementedError(dtypes.not_implemented(f"{name}_cuda", dtype).message)
         return indices.to(dtype or torch.int64)
 
 

@@ -89,9 +89,7 @@ def _compute(rule: str, grad: Tensor, written: list[Tensor], numbers: list[float
         tensor.copy_(result)
 
 
-_step = gpu_operators.define(
-    "fused_step(str rule, Tensor grad, Tensor(a!)[] written, float[] numbers) -> ()", _compute, gpu_operators.no_results
-)
+_step = gpu_operators.define("fused_step(str rule, Tensor grad, Tensor(a!)[] written, float[] numbers) -> ()", _compute)
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
 

@@ -13,14 +13,17 @@ from typing import Any
 import torch
 
 from drygpu.machine import core, routing
+from drygpu.machine.cuda.compiled import nothing
+from drygpu.machine.rules import judge
 from drygpu.machine.rules.rule import Rule, names
-from drygpu.protocol import records
 
 _library = core.library("drygpu", "FRAGMENT")
 
 
-def define(schema: str, compute: Callable[..., Any], shapes: Callable[..., Any], *, is_random: bool = False) -> Any:
-    """The new operator. `shapes` gives empty results from the same arguments, for tracing."""
+def define(
+    schema: str, compute: Callable[..., Any], shapes: Callable[..., Any] = nothing, *, is_random: bool = False
+) -> Any:
+    """Return the new operator. If it has results, `shapes` makes empty ones from the same arguments, for tracing."""
     name = _library.define(schema, tags=(torch.Tag.nondeterministic_seeded,) if is_random else ())
     _library.impl(name, core.callback(compute), "CompositeExplicitAutograd")
     torch.library.register_fake(f"drygpu::{name}", shapes, lib=_library)
@@ -35,16 +38,10 @@ def use_cpu_kernel(op: str, cpu_arguments: str = "") -> None:
         routing.route(op, "", Rule(cpu_arguments=names(cpu_arguments)))
 
 
-def no_results(*arguments: Any) -> None:
-    """The `shapes` of an operator that only writes into its arguments."""
-
-
 def misplaced(error: Exception, kernel: str, operands: Mapping[str, Any]) -> Exception:
     """Give the diagnosis the tensors behind a package's own error about devices, and return that error."""
     tensors = [(name, value) for name, value in operands.items() if isinstance(value, torch.Tensor)]
-    for listener in core.error_listeners:
-        with records.guard(f"describing the operands of {kernel}"), torch.no_grad():
-            listener(core.OperatorError(kernel, str(error), tensors, "device"))
+    judge.announce(core.OperatorError(kernel, str(error), tensors, "device"))
     return error
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from drygpu.machine import compat, core, values
 from drygpu.machine.nccl.layouts import in_memory_order, is_contiguous
 from drygpu.machine.nccl.reductions import Reduction
-from drygpu.machine.rules.dtypes import name_of
+from drygpu.machine.rules.dtypes import name_of, wrong_scalar_type
 from drygpu.protocol import records
 from drygpu.protocol.observations import NcclRefusal
 
@@ -112,8 +112,7 @@ def check_reduction(call: str, reduction: Reduction, tensor: Tensor) -> None:
         refuse(TypeError(text), "reduction", call, tensor, reduction=name)
     mixed = isinstance(factor, Tensor) and factor.dtype != tensor.dtype
     if mixed and (tensor.dtype != torch.bfloat16 or compat.since(compat.PREMUL_SUM_WANTS_A_BFLOAT16_FACTOR)):
-        text = f"expected scalar type {name_of(tensor.dtype)} but found {name_of(factor.dtype)}"
-        refuse(RuntimeError(text), "pair", call, factor)
+        refuse(RuntimeError(wrong_scalar_type(tensor.dtype, factor.dtype)), "pair", call, factor)
     if name in ("MIN", "MAX", "PRODUCT") and tensor.is_complex():
         text = f"{call} does not support {name} on complex tensors"
         refuse(ValueError(text), "reduction", call, tensor, reduction=name)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from drygpu.machine.rules.call import Refusal, refusal
+from drygpu.machine.rules.dtypes import REDUCED
 
 MATH, FLASH, EFFICIENT, CUDNN = range(4)
 GRID_SIDE = 65535  # the most blocks in a grid's second and third dimensions
@@ -43,11 +44,15 @@ class Attention(NamedTuple):
     causal: bool
     grouped: bool
 
+    @property
+    def _inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query, self.key, self.value
+
     def _is_fusable(self, *, same_heads: bool = True) -> bool:
         """`same_heads`: the kernel needs as many heads of values as of keys."""
-        if not all(each.is_cuda and not each.is_nested and each.dim() == 4 for each in self[:3]):
+        q, k, v = tensors = self._inputs
+        if not all(each.is_cuda and not each.is_nested and each.dim() == 4 for each in tensors):
             return False
-        q, k, v = tensors = self[:3]
         if self.grouped:
             heads_fit = all(each.shape[1] and q.shape[1] % each.shape[1] == 0 for each in (k, v))
             heads_fit = heads_fit and (k.shape[1] == v.shape[1] or not same_heads)
@@ -61,10 +66,10 @@ class Attention(NamedTuple):
         )
 
     def _suits_tensor_cores(self) -> bool:
-        return self.query.dtype in (torch.float16, torch.bfloat16) and torch.cuda.get_device_capability() >= (8, 0)
+        return self.query.dtype in REDUCED and torch.cuda.get_device_capability() >= (8, 0)
 
     def _trains(self) -> bool:
-        return torch.is_grad_enabled() and any(each.requires_grad for each in self[:3])
+        return torch.is_grad_enabled() and any(each.requires_grad for each in self._inputs)
 
     def _mask_is_unstrided(self) -> bool:
         return self.mask is None or (self.mask.dim() > 0 and self.mask.stride(-1) == 1)
@@ -87,8 +92,8 @@ class Attention(NamedTuple):
             return False
         step, checks_offsets = alignment(self.query), torch.cuda.get_device_capability() >= (8, 0)
         return (
-            all(each.shape[3] % step == 0 and each.stride(-1) == 1 for each in self[:3])
-            and not (checks_offsets and any(each.numel() and each.storage_offset() % step for each in self[:3]))
+            all(each.shape[3] % step == 0 and each.stride(-1) == 1 for each in self._inputs)
+            and not (checks_offsets and any(each.numel() and each.storage_offset() % step for each in self._inputs))
             and self._mask_is_unstrided()
         )
 

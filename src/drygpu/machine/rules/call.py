@@ -10,12 +10,22 @@ import torch
 
 from drygpu.machine.rules import schema
 
-# An exception class's name and a message, for the core to raise.
-Refusal = tuple[str, str]
+
+class Refusal(NamedTuple):
+    """An error for the core to raise. csrc/python.cpp reads the fields in this order."""
+
+    kind: str  # the name of the exception's class
+    message: str
 
 
 def refusal(message: str, kind: str = "RuntimeError") -> Refusal:
-    return kind, message
+    return Refusal(kind, message)
+
+
+def require(condition: object, message: str) -> None:
+    """As TORCH_CHECK, for Python code that stands in for a compiled function."""
+    if not condition:
+        raise RuntimeError(message)
 
 
 class Operand(NamedTuple):
@@ -50,10 +60,11 @@ class Call:
         for argument, value in zip(schema.schema_of(op).arguments, values, strict=True):
             is_dtype = type(value) is int and argument.name.endswith("dtype")
             self.arguments[argument.name] = _dtype_of(value) if is_dtype else value
-            written = bool(argument.alias_info and argument.alias_info.is_write)
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, torch.Tensor):
-                    self.operands.append(Operand(argument.name, item, written, argument.is_out, argument.kwarg_only))
+                    self.operands.append(
+                        Operand(argument.name, item, argument.is_write, argument.is_out, argument.kwarg_only)
+                    )
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments.get(name)

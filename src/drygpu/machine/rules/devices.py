@@ -56,9 +56,8 @@ _SWAP_TERMS = " However, CPU Scalar support for tensor2 is supported, please swa
 _SAME = "Expected all tensors to be on the same device"
 
 
-def wrapper_check(operands: Iterable[Operand], method: str | None = None) -> Refusal | None:
+def wrapper_check(operands: list[Operand], method: str | None = None) -> Refusal | None:
     """The generated check: `out=` tensors first, then positional ones, with no excuse for scalars."""
-    operands = list(operands)
     visited = [each for each in operands if each.is_out] + [each for each in operands if not each.keyword]
     for operand in visited[1:]:
         if operand.tensor.device != visited[0].tensor.device:
@@ -144,7 +143,7 @@ def _goes_to_mkldnn(image: torch.Tensor, weight: torch.Tensor, groups: int) -> b
 
 def _addcmul(call: Call) -> Refusal | None:
     if not CPU_SCALARS["addcmul"]:
-        return iterator_check(call.operands, [])
+        return iterator_check(call.operands)
     for name, advice in (("self", ""), ("tensor1", _SWAP_TERMS)):
         if call[name].is_cpu and call[name].dim() == 0:
             return refusal(
@@ -204,12 +203,8 @@ def _fused_step(call: Call) -> Refusal | None:
 def _foreach(call: Call) -> Refusal | None:
     """Positions are judged one by one, except where the fast path takes one tensor as its scalar."""
     scalar, places = call["other"], {operand.tensor.device for operand in _only(call, "self")}
-    if (
-        not isinstance(scalar, torch.Tensor)
-        or scalar.dim()
-        or len(places) != 1
-        or (place := places.pop()).type != "cuda"
-    ):
+    place = places.pop() if len(places) == 1 else None
+    if not isinstance(scalar, torch.Tensor) or scalar.dim() or place is None or place.type != "cuda":
         return None
     if call.family == "_foreach_add":
         return refusal(f"scalar tensor is expected to be on {place} but is on {scalar.device}")
@@ -237,8 +232,7 @@ _SPECIAL: dict[str, Callable[[Call], Refusal | None]] = {
 def _method(call: Call) -> str:
     base, _, overload = call.name.partition(".")
     entry = schema.table()[call.name]
-    has_out = any(operand.is_out for operand in call.operands)
-    suffix = "_out" if has_out else ""
+    suffix = "_out" if any(operand.is_out for operand in call.operands) else ""
     layouts = {operand.tensor.layout for operand in call.operands} - {torch.strided}
     key = "CUDA" if not layouts else "SparseCUDA" if torch.sparse_coo in layouts else "SparseCsrCUDA"
     if entry.structured and key == "CUDA":

@@ -16,6 +16,7 @@ WHOLE = INTEGERS | BOOL
 HALF, BFLOAT = frozenset({torch.float16}), frozenset({torch.bfloat16})
 REDUCED = HALF | BFLOAT
 FLOATS = REDUCED | {torch.float32, torch.float64}
+MASKS = BOOL | {torch.uint8}  # an index of one of these selects elements, where any other gives positions
 COMPLEX_HALF = frozenset({torch.complex32})
 COMPLEX = COMPLEX_HALF | {torch.complex64, torch.complex128}
 
@@ -103,6 +104,10 @@ def name_of(dtype: torch.dtype | None) -> str:
     return _NAMES.get(dtype, str(dtype).removeprefix("torch.").capitalize())
 
 
+def wrong_scalar_type(expected: torch.dtype | None, found: torch.dtype) -> str:
+    return f"expected scalar type {name_of(expected)} but found {name_of(found)}"
+
+
 def not_implemented(kernel: str, dtype: torch.dtype | None) -> Refusal:
     return refusal(f"\"{kernel}\" not implemented for '{name_of(dtype)}'", _NO_KERNEL)
 
@@ -113,7 +118,8 @@ def judged(family: str) -> frozenset[torch.dtype]:
         return HALF | COMPLEX_HALF
     if family in CONVOLUTIONS:
         return WHOLE
-    return CPU_ONLY.get(family, (frozenset(), ""))[0]
+    lacking, _ = CPU_ONLY.get(family, (frozenset(), ""))
+    return lacking
 
 
 def _mix(call: Call) -> Refusal | None:
@@ -121,7 +127,6 @@ def _mix(call: Call) -> Refusal | None:
     other = next((tensor.dtype for tensor in tensors if tensor.dtype != call.dtype), None)
     if other is None or "out_dtype" in call.arguments:
         return None
-    first, second = name_of(call.dtype), name_of(other)
     if call.family in CONVOLUTIONS:
         image, weight, bias = call["input"], call["weight"], call["bias"]
         if bias is not None and bias.dtype != image.dtype:
@@ -137,14 +142,12 @@ def _mix(call: Call) -> Refusal | None:
                 found = f"{name_of(call[name].dtype)} and {name_of(call['mat2'].dtype)}"
                 return refusal(f"{name} and mat2 must have the same dtype, but got {found}")
     if call.family == "addmv":
-        return refusal(
-            "addmv input tensors must have the same dtype, but got {}, {}, and {}".format(
-                *(name_of(each.dtype) for each in tensors)
-            )
-        )
+        kinds = (name_of(tensor.dtype) for tensor in tensors)
+        return refusal("addmv input tensors must have the same dtype, but got {}, {}, and {}".format(*kinds))
     if call.family in ("dot", "vdot"):
-        return refusal(f"dot : expected both vectors to have same dtype, but found {first} and {second}")
-    return refusal(f"expected scalar type {first} but found {second}")
+        found = f"{name_of(call.dtype)} and {name_of(other)}"
+        return refusal(f"dot : expected both vectors to have same dtype, but found {found}")
+    return refusal(wrong_scalar_type(call.dtype, other))
 
 
 def _fft(call: Call) -> Refusal | None:
@@ -175,7 +178,8 @@ def check(call: Call) -> Refusal | None:
         return None
     if call.family.startswith("igamma") and call["other"].dtype != call.dtype:  # promoted to float32
         return None
-    return not_implemented(CPU_ONLY[call.family][1], call.dtype)
+    _, kernel = CPU_ONLY[call.family]
+    return not_implemented(kernel, call.dtype)
 
 
 def _goes_to_cudnn(call: Call) -> bool:

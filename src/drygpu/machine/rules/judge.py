@@ -56,14 +56,18 @@ def _failure(op: str, values: Sequence[Any], message: str) -> Refusal | bool | N
     on_gpu = any(operand.tensor.is_cuda for operand in call.operands[:1])
     device_assert = on_gpu and asserts.is_device_assert(call, message)
     reworded = dtypes.reword(call, message)
-    _announce(call, reworded[1] if reworded else message, "device-assert" if device_assert else rule)
+    _announce(call, reworded.message if reworded else message, "device-assert" if device_assert else rule)
     return device_assert or reworded
 
 
 def _announce(call: Call, message: str, rule: str | None) -> None:
-    error = core.OperatorError(call.op, message, [(each.name, each.tensor) for each in call.operands], rule)
+    announce(core.OperatorError(call.op, message, [(each.name, each.tensor) for each in call.operands], rule))
+
+
+def announce(error: core.OperatorError) -> None:
+    """Show the observers an error and its tensors, before it reaches the program."""
     for listener in core.error_listeners:
-        with records.guard(f"describing an error of {call.op}"), torch.no_grad():
+        with records.guard(f"describing an error of {error.op}"), torch.no_grad():
             listener(error)
 
 
@@ -75,9 +79,7 @@ def _guarded(rules: Callable[..., Any], fallback: object = None) -> Callable[...
             return rules(op, *given)
         except Exception as error:
             # A warning is raised where the program has turned warnings into errors.
-            if hasattr(error, "drygpu_rule") or isinstance(
-                error, (unsupported.Unsupported, torch.OutOfMemoryError, Warning)
-            ):
+            if hasattr(error, "drygpu_rule") or isinstance(error, (torch.OutOfMemoryError, Warning)):
                 raise
             records.write_fault(f"applying CUDA's rules to {op}")
             return fallback

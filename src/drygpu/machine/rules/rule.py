@@ -46,9 +46,3 @@ def _bit(dtype: torch.dtype) -> int:
 
 def mask(dtypes: Iterable[torch.dtype]) -> int:
     return sum(map(_bit, set(dtypes)))
-
-
-@functools.cache
-def dtype_numbered(number: int) -> torch.dtype:
-    """The core passes an operator's dtype argument as its number."""
-    return torch.ops.aten.empty((), dtype=number, device="meta").dtype

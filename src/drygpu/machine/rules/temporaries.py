@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from drygpu.machine import core
-from drygpu.machine.rules import rule
 from drygpu.machine.rules.call import Call, family
+from drygpu.machine.rules.dtypes import REDUCED
 from drygpu.protocol import records
 
 Sizes = Sequence[int]  # in bytes
 
 _FLOAT, _INDEX = 4, 8
-_HALVES = (torch.float16, torch.bfloat16)
 _SORTED_IN_PLACE = 4096  # the longest row
 _FEW_INDICES = 3072  # an embedding's backward adds up to this many rows directly
 
@@ -51,8 +50,8 @@ def _converted(call: Call) -> Sizes:
     source, out = call["self"], call["out"]
     whole = not (source.is_floating_point() or source.is_complex())
     usual = out.dtype if out is not None else torch.int64 if whole else source.dtype
-    dtype = usual if call["dtype"] is None else rule.dtype_numbered(call["dtype"])
-    as_it_goes = source.dtype in _HALVES and dtype == torch.float32 and call.family in ("sum", "mean", "prod")
+    dtype = usual if call["dtype"] is None else call["dtype"]
+    as_it_goes = source.dtype in REDUCED and dtype == torch.float32 and call.family in ("sum", "mean", "prod")
     return [] if dtype == source.dtype or as_it_goes else [source.numel() * dtype.itemsize]
 
 
@@ -100,7 +99,7 @@ def _flash_backward(call: Call) -> Sizes:
 def _efficient_backward(call: Call) -> Sizes:
     batch, heads, length, features = call["query"].shape
     sums = _rounded(length, 128) * _rounded(features, 64)
-    if features > 128 and call["query"].dtype in _HALVES:  # the other two gradients no longer fit the registers
+    if features > 128 and call["query"].dtype in REDUCED:  # the other two gradients no longer fit the registers
         sums += 3 * _rounded(call["key"].shape[2], 128) * _rounded(features, 64) // 4
     return [*_copies(call["grad_out_"].transpose(1, 2)), batch * heads * sums * _FLOAT]
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import torch
-
 from drygpu.machine.rules.call import Call, family
+from drygpu.machine.rules.dtypes import MASKS
 
 _ALWAYS = """_local_scalar_dense equal nonzero masked_select _unique _unique2 unique_dim unique_consecutive
     unique_dim_consecutive bincount""".split()
@@ -24,7 +23,7 @@ def does_wait(call: Call) -> bool:
     if call.family in _ALWAYS:
         return True
     indices = [operand.tensor for operand in call.operands if operand.name == "indices"]
-    masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
+    masks = [index for index in indices if index.dtype in MASKS]
     from_host = any(index.is_cpu for index in indices)
     values = call["values"]
     if values is not None and values.is_cpu:

@@ -13,6 +13,7 @@ from drygpu.machine import core, unsupported, values
 from drygpu.machine.kernels.registry import SUBSTITUTES
 from drygpu.machine.rules import asserts, schema
 from drygpu.machine.rules.call import Call, Refusal, family, refusal
+from drygpu.machine.rules.dtypes import MASKS
 
 
 class Trait(enum.IntFlag):
@@ -55,7 +56,6 @@ _FAMILIES = {
 _WITHOUT_INDICES = ("max", "min", "median", "nanmedian")  # these overloads give one number
 _COMPOSITES_THAT_COMPUTE = ("copy_", "convolution", "_convolution", "convolution_backward")
 _READ_NO_VALUES = ("empty", "empty_strided", "set", "is_set_to")
-_MASKS = (torch.bool, torch.uint8)
 
 # The CPU's words for a size or a range that an argument's values must meet.
 _ABOUT_VALUES = re.compile(
@@ -94,7 +94,7 @@ def _own_shapes(op: str, given: Sequence[Any]) -> tuple[Any, ...]:
     if like := _SHAPED_LIKE.get(family(op)):
         return (torch.empty_like(Call(op, given)[like]),)
     pairs = list(zip(schema.schema_of(op).arguments, given, strict=True))
-    function = SUBSTITUTES[op.removeprefix("aten::")][0]
+    function = SUBSTITUTES[op.removeprefix("aten::")].function
     with torch.device("meta"):
         results = function(
             *(value for argument, value in pairs if not argument.kwarg_only),
@@ -110,11 +110,11 @@ def _with_indices_for_masks(op: str, given: Sequence[Any]) -> torch.Tensor | Non
         if op == "aten::masked_select":
             source, mask = torch.broadcast_tensors(source, selection)
             selection = [mask]
-        if not any(each is not None and each.dtype in _MASKS for each in selection):
+        if not any(each is not None and each.dtype in MASKS for each in selection):
             return None
         indices: list[torch.Tensor | None] = []
         for each in selection:
-            if each is None or each.dtype not in _MASKS:
+            if each is None or each.dtype not in MASKS:
                 indices.append(each)
             elif each.dim() and each.shape == source.shape[len(indices) :][: each.dim()]:
                 indices += each.nonzero().unbind(1)
@@ -151,7 +151,7 @@ def _check_indices(op: str, given: Sequence[Any]) -> Refusal | None:
     if call.family in _ADVANCED_INDEXING:
         dim = 0
         for index in call["indices"]:
-            is_mask = index is not None and index.dtype in _MASKS
+            is_mask = index is not None and index.dtype in MASKS
             if index is not None and not is_mask:
                 size = call["self"].shape[dim]
                 if (wrong := _outside(index, -size, size)) is not None:

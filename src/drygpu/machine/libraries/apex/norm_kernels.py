@@ -8,13 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drygpu.machine.kernels.registry import wide
 from drygpu.machine.libraries import gpu_operators
-
-_TYPE_NAMES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "Float", torch.float64: "Double"}
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+from drygpu.machine.rules.dtypes import FLOATS, wrong_scalar_type
 
 
 def _empty_results(rows: Tensor, weights: list[Tensor], *options: Any) -> tuple[Tensor, Tensor]:
@@ -27,7 +23,7 @@ def _centred(rows: Tensor, centred: bool) -> Tensor:
 
 
 def _compute(rows: Tensor, weights: list[Tensor], eps: float, centred: bool) -> tuple[Tensor, Tensor]:
-    x = _centred(_wide(rows), centred)
+    x = _centred(wide(rows), centred)
     inverse_spread = (x.square().mean(1, keepdim=True) + eps).rsqrt()
     x = x * inverse_spread
     for combine, weight in zip((torch.mul, torch.add), weights, strict=False):
@@ -41,7 +37,7 @@ def _empty_gradients(grad: Tensor, kept: Tensor, inverse_spread: Tensor, weights
 
 def _compute_gradients(grad: Tensor, kept: Tensor, inverse_spread: Tensor, weights: list[Tensor], *options: Any) -> Any:
     eps, centred, kept_output = options
-    grad, x, scale = _wide(grad), _wide(kept), _wide(weights[0]).flatten() if weights else grad.new_ones(())
+    grad, x, scale = wide(grad), wide(kept), wide(weights[0]).flatten() if weights else grad.new_ones(())
     if not kept_output:
         x = _centred(x, centred) * inverse_spread
     elif weights:  # the output is divided by a weight that is kept away from zero, as in apex
@@ -71,13 +67,13 @@ def _check(input: Tensor, weights: list[Tensor], shape: tuple[int, ...], mixed: 
         raise RuntimeError(
             f"Given normalized_shape={list(shape)}, {expected}, but got input of size{list(input.shape)}"
         )
-    if input.dtype not in _TYPE_NAMES:
+    if input.dtype not in FLOATS:
         raise RuntimeError(f"\"layer_norm_cuda_kernel\" not implemented for '{input.dtype}'")
     for weight in weights:
         if weight.shape != shape:
             raise RuntimeError(f"Expected a weight of the normalized_shape {list(shape)}, but got {list(weight.shape)}")
         if weight.dtype != (dtype := weights[0].dtype if mixed else input.dtype):
-            raise RuntimeError(f"expected scalar type {_TYPE_NAMES[dtype]} but found {_TYPE_NAMES[weight.dtype]}")
+            raise RuntimeError(wrong_scalar_type(dtype, weight.dtype))
 
 
 def normalize(

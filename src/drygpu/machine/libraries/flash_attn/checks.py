@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from drygpu.machine.kernels.attention import require_half_for_flash
 from drygpu.machine.libraries import gpu_operators
-
-
-def require(condition: Any, message: str) -> None:
-    if not condition:
-        raise RuntimeError(message)
+from drygpu.machine.rules.call import require
 
 
 def has_shape(name: str, tensor: Tensor | None, **sizes: int) -> None:
@@ -34,7 +29,7 @@ def indices(sequences: int, **tensors: Tensor | None) -> None:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, sequences: int, slopes: Tensor | None, p: float, softcap: float) -> None:
     require(torch.cuda.get_device_capability(q.device)[0] >= 8, "FlashAttention only supports Ampere GPUs or newer.")
-    require(q.dtype in (torch.float16, torch.bfloat16), "FlashAttention only support fp16 and bf16 data type")
+    require_half_for_flash(q)
     require(k.dtype == q.dtype, "query and key must have the same dtype")
     require(v.dtype == q.dtype, "query and value must have the same dtype")
     require(sequences > 0, "batch size must be positive")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from drygpu.machine import unsupported
 from drygpu.machine.libraries.flash_attn import checks, kernels
+from drygpu.machine.rules.call import require
 
 __all__ = [
     "flash_attn_func",
@@ -65,10 +66,10 @@ def flash_attn_varlen_func(
     sequences = cu_seqlens_q.numel() - 1
     checks.attention(q, k, v, sequences, alibi_slopes, dropout_p, softcap)
     for name, tensor in starts.items():
-        checks.require(tensor.dtype == torch.int32, f"{name} must have dtype int32")
-        checks.require(tensor.is_contiguous(), f"{name} must be contiguous")
-        checks.require(tensor.shape == (sequences + 1,), f"{name} must have shape (batch_size + 1)")
-    checks.require(q.dim() == 3, "q must have shape (total_q, num_heads, head_size)")
+        require(tensor.dtype == torch.int32, f"{name} must have dtype int32")
+        require(tensor.is_contiguous(), f"{name} must be contiguous")
+        require(tensor.shape == (sequences + 1,), f"{name} must have shape (batch_size + 1)")
+    require(q.dim() == 3, "q must have shape (total_q, num_heads, head_size)")
     if block_table is None:
         checks.packed(q, k, v)
     else:
@@ -187,8 +188,8 @@ def flash_attn_with_kvcache(
     if block_table is None:
         checks.dense(q, k_cache, v_cache, len(k_cache))
     else:
-        checks.require(cache_batch_idx is None, "Paged KVcache does not support cache_batch_idx")
-        checks.require(cache_leftpad is None, "We don't support Paged KV and leftpad_k running at the same time yet")
+        require(cache_batch_idx is None, "Paged KVcache does not support cache_batch_idx")
+        require(cache_leftpad is None, "We don't support Paged KV and leftpad_k running at the same time yet")
         checks.paged(q, k_cache, v_cache, block_table, len(q))
         capacity *= block_table.shape[1]
     if k is not None:

@@ -35,7 +35,6 @@ bounds.install()
 _launch = gpu_operators.define(
     "triton_launch(int number, Tensor[] read, Tensor(a!)[] written) -> ()",
     lambda number, read, written: _launches[number]([*read, *written]),
-    gpu_operators.no_results,
 )
 
 
