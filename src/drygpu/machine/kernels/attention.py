@@ -1,7 +1,11 @@
-"""CUDA's three fused attention kernels. One computation serves them all; they differ in what they return."""
+"""CUDA's three fused attention kernels, which differ in what they return.
+
+`Problem` computes them all, as well as the entry points in packed_attention.py and the stand-in for flash_attn.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +32,7 @@ class Problem:
     causal: bool
     scale: float | None
     seed: int | None = None  # of the dropout mask; None draws one
+    softcap: float = 0.0  # if it is positive, tanh keeps the scores below it
 
     def __post_init__(self) -> None:
         if self.seed is None:
@@ -39,10 +44,15 @@ class Problem:
         )
         self.mask = None if self.bias is None else wide(self.bias)
         self.factor = 1 / math.sqrt(self.q.shape[-1]) if self.scale is None else self.scale
-        self.cpu_has_it = not self.dropout and self.q.shape[-1] == self.v.shape[-1] and self.q.numel() > 0
+        is_plain = not self.dropout and self.softcap <= 0
+        self.fits_cpu_kernel = is_plain and self.q.shape[-1] == self.v.shape[-1] and self.q.numel() > 0
+
+    def _unmasked_scores(self) -> Tensor:
+        scores = (self.q @ self.k.mT).contiguous().mul_(self.factor)
+        return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap > 0 else scores
 
     def _scores(self) -> Tensor:
-        scores = (self.q @ self.k.mT).contiguous().mul_(self.factor)
+        scores = self._unmasked_scores()
         if self.mask is not None:
             scores += self.mask
         if self.causal:
@@ -57,7 +67,7 @@ class Problem:
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The output and the log of each row's sum. A row that is all masked gives zeros."""
-        if self.cpu_has_it:
+        if self.fits_cpu_kernel:
             out, log_sums = aten._scaled_dot_product_flash_attention_for_cpu(
                 self.q, self.k, self.v, 0.0, self.causal, attn_mask=self.mask, scale=self.factor
             )
@@ -68,10 +78,12 @@ class Problem:
         return (self._dropped(weights) @ self.v).to(self.query.dtype), log_sums
 
     def backward(
-        self, grad: Tensor, out: Tensor, log_sums: Tensor, for_bias: bool = False
-    ) -> tuple[Tensor | None, ...]:
+        self, grad: Tensor, results: tuple[Tensor, Tensor] | None = None, for_bias: bool = False
+    ) -> tuple[Any, ...]:
+        """The gradients of the query, the key, the value and the bias. `results` are those of `forward`, if known."""
         grad, grad_bias = wide(grad), None
-        if self.cpu_has_it and not for_bias:
+        if self.fits_cpu_kernel and not for_bias:
+            out, log_sums = results or self.forward()
             log_sums = log_sums.reshape(*self.q.shape[:2], -1)[..., : self.q.shape[2]]
             grad_q, grad_k, grad_v = aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 grad,
@@ -89,15 +101,43 @@ class Problem:
             weights = aten._safe_softmax(self._scores(), -1)
             grad_weights = self._dropped(grad @ self.v.mT)
             grad_scores = aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
-            grad_q, grad_k = (grad_scores @ self.k).mul_(self.factor), (grad_scores.mT @ self.q).mul_(self.factor)
-            grad_v = self._dropped(weights).mT @ grad
             if for_bias and self.bias is not None:
                 grad_bias = grad_scores.to(self.bias.dtype)
+            if self.softcap > 0:
+                grad_scores = grad_scores * (1 - (self._unmasked_scores() / self.softcap).square())
+            grad_q, grad_k = (grad_scores @ self.k).mul_(self.factor), (grad_scores.mT @ self.q).mul_(self.factor)
+            grad_v = self._dropped(weights).mT @ grad
         grad_k, grad_v = (  # heads that share a key or a value add up their gradients
             grad if grad.shape == given.shape else grad.unflatten(1, (given.shape[1], -1)).sum(2)
             for grad, given in ((grad_k, self.key), (grad_v, self.value))
         )
         return *(each.to(self.query.dtype) for each in (grad_q, grad_k, grad_v)), grad_bias
+
+
+def summed(*biases: Tensor | None) -> Tensor | None:
+    given = [bias for bias in biases if bias is not None]
+    return functools.reduce(torch.add, given) if given else None
+
+
+def window_bias(q: Tensor, k: Tensor, first: int, before: int | None, after: int | None) -> Tensor | None:
+    """A bias that lets a query see only so many keys before and after its own position. None or -1 sets no limit.
+
+    `first` is the position of the first query among the keys.
+    """
+    hidden = q.new_full((), -math.inf, dtype=torch.float32).expand(q.shape[2], k.shape[2])
+    too_early = None if before is None or before < 0 else hidden.tril(first - before - 1)
+    too_late = None if after is None or after < 0 else hidden.triu(first + after + 1)
+    return summed(too_early, too_late)
+
+
+def flash_random_state(seed: int | None) -> tuple[Tensor, Tensor]:
+    """The two results in which flash attention keeps its seed for backward. CUDA leaves the second unused."""
+    return torch.tensor([seed, 0]).view(torch.uint64), torch.zeros((), dtype=torch.uint64)
+
+
+def padded_log_sums(log_sums: Tensor) -> Tensor:
+    """CUDA's efficient kernel rounds their number up to a multiple of 32."""
+    return torch.nn.functional.pad(log_sums, (0, -log_sums.shape[2] % 32))
 
 
 def _heads_inside(tensor: Tensor) -> Tensor:
@@ -126,7 +166,7 @@ def _efficient(
 ) -> tuple[Tensor, ...]:
     problem = Problem(q, k, v, bias, p, causal, scale)
     out, log_sums = problem.forward()
-    log_sums = torch.nn.functional.pad(log_sums, (0, -q.shape[2] % 32)) if for_backward else log_sums[..., :0].clone()
+    log_sums = padded_log_sums(log_sums) if for_backward else log_sums[..., :0].clone()
     return _heads_inside(out), log_sums, torch.tensor(problem.seed), torch.tensor(0)
 
 
@@ -147,7 +187,7 @@ def _efficient_backward(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor | None, ...]:
-    *grads, grad_bias = Problem(q, k, v, bias, p, causal, scale, int(seed)).backward(grad, out, log_sums, wanted[3])
+    *grads, grad_bias = Problem(q, k, v, bias, p, causal, scale, int(seed)).backward(grad, (out, log_sums), wanted[3])
     return *map(_heads_inside, grads), grad_bias
 
 
@@ -164,7 +204,7 @@ def _flash(
 ) -> tuple[Any, ...]:
     problem = _flash_problem(q, k, v, p, causal, scale)
     out, log_sums = problem.forward()
-    state, unused = torch.tensor([problem.seed, 0]).view(torch.uint64), torch.zeros((), dtype=torch.uint64)
+    state, unused = flash_random_state(problem.seed)
     return _laid_out_like(out, q), log_sums, None, None, q.shape[2], k.shape[2], state, unused, q.new_empty(0)
 
 
@@ -174,7 +214,7 @@ def _flash_backward(
 ) -> tuple[Tensor, ...]:
     *_, p, causal, state, _ = rest
     problem = _flash_problem(q, k, v, p, causal, scale, int(state.view(torch.int64)[0]))
-    return tuple(map(_laid_out_like, problem.backward(grad, out, log_sums), (q, k, v)))
+    return tuple(map(_laid_out_like, problem.backward(grad, (out, log_sums)), (q, k, v)))
 
 
 def require_half_for_flash(query: Tensor) -> None:
@@ -188,8 +228,7 @@ def _flash_problem(
     require_half_for_flash(q)
     if not causal or q.shape[2] == k.shape[2]:
         return Problem(q, k, v, None, p, causal, scale, seed)
-    bias = torch.full((q.shape[2], k.shape[2]), -math.inf).triu_(1 + k.shape[2] - q.shape[2])
-    return Problem(q, k, v, bias, p, False, scale, seed)
+    return Problem(q, k, v, window_bias(q, k, k.shape[2] - q.shape[2], None, 0), p, False, scale, seed)
 
 
 @substitute("_scaled_dot_product_cudnn_attention")
@@ -226,7 +265,7 @@ def _cudnn_backward(
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
     *_, p, causal = rest
-    grads = Problem(q, k, v, bias, p, causal, scale, int(seed)).backward(grad, out, log_sums)
+    grads = Problem(q, k, v, bias, p, causal, scale, int(seed)).backward(grad, (out, log_sums))
     return tuple(map(_laid_out_like, grads, (q, k, v)))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +11,10 @@ import torch
 from torch import Tensor
 
 from drygpu.machine import unsupported
+from drygpu.machine.kernels import attention
 from drygpu.machine.kernels.attention import Problem
 from drygpu.machine.kernels.registry import next_seed, substitute
+from drygpu.machine.rules.call import require
 
 _TOP_LEFT = 1  # the efficient kernel's causal mask; 2 aligns it to the last key, as flash attention does
 
@@ -33,13 +34,6 @@ class _Batch:
     seed: int
     align_to_end: bool = True
 
-    def _window_bias(self, queries: int, keys: int) -> Tensor | None:
-        before, after = (math.inf if reach is None or reach < 0 else reach for reach in self.window)
-        if before == after == math.inf:
-            return None
-        distance = torch.arange(keys) - torch.arange(queries).unsqueeze(1) - self.align_to_end * (keys - queries)
-        return torch.zeros(queries, keys).masked_fill_((distance < -before) | (distance > after), -math.inf)
-
     def _problems(self) -> Iterator[tuple[slice, slice, Problem]]:
         spans = (
             [slice(None)] if starts is None else [slice(*pair) for pair in itertools.pairwise(starts.tolist())]
@@ -47,9 +41,9 @@ class _Batch:
         )
         for number, (rows, columns) in enumerate(zip(*spans, strict=True)):
             q, k, v = (each.transpose(1, 2) for each in (self.q[:, rows], self.k[:, columns], self.v[:, columns]))
-            biases = [each for each in (self.bias, self._window_bias(q.shape[2], k.shape[2])) if each is not None]
             if q.shape[2] and k.shape[2]:
-                bias = sum(biases) if biases else None
+                first = k.shape[2] - q.shape[2] if self.align_to_end else 0
+                bias = attention.summed(self.bias, attention.window_bias(q, k, first, *self.window))
                 yield rows, columns, Problem(q, k, v, bias, self.dropout, False, self.scale, self.seed + number)
 
     def forward(self) -> tuple[Tensor, Tensor]:
@@ -63,9 +57,9 @@ class _Batch:
     def backward(self, grad: Tensor, for_bias: bool = False) -> tuple[Tensor | None, ...]:
         grads, grad_bias = [torch.zeros_like(each) for each in (self.q, self.k, self.v)], None
         for rows, columns, problem in self._problems():
-            *parts, grad_bias = problem.backward(grad[:, rows].transpose(1, 2), *problem.forward(), for_bias)
+            *parts, grad_bias = problem.backward(grad[:, rows].transpose(1, 2), for_bias=for_bias)
             for whole, span, part in zip(grads, (rows, columns, columns), parts, strict=True):
-                whole[:, span] = part.transpose(1, 2)  # type: ignore[union-attr]
+                whole[:, span] = part.transpose(1, 2)
         return *grads, grad_bias
 
 
@@ -83,10 +77,8 @@ def _flash_batch(
     seed: int,
     options: dict[str, Any],
 ) -> _Batch:
-    if tensors[0].dtype not in (torch.float16, torch.bfloat16):
-        raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
-    if any(each.dtype != tensors[0].dtype for each in tensors):
-        raise RuntimeError("query and key must have the same dtype")
+    attention.require_half_for_flash(tensors[0])
+    require(all(each.dtype == tensors[0].dtype for each in tensors), "query and key must have the same dtype")
     scale, before, after = (options.pop(name, None) for name in ("scale", "window_size_left", "window_size_right"))
     _refuse_options("flash", options)
     q, k, v = (each if each.dim() == 4 else each.unsqueeze(0) for each in tensors)
@@ -100,9 +92,8 @@ def _flash(
 ) -> tuple[Tensor, ...]:
     *_, p, causal, _ = rest
     batch = _flash_batch((q, k, v), (q_starts, k_starts), p, causal, next_seed() >> 1 if p else 0, options)
-    results = batch.forward()
-    state, unused = torch.tensor([batch.seed, 0]).view(torch.uint64), torch.zeros((), dtype=torch.uint64)
-    return *(each[0] if q.dim() == 3 else each for each in results), state, unused, q.new_empty(0)
+    results = (each[0] if q.dim() == 3 else each for each in batch.forward())
+    return *results, *attention.flash_random_state(batch.seed), q.new_empty(0)
 
 
 @substitute("_flash_attention_backward")
@@ -122,8 +113,7 @@ def _efficient_batch(
     options: dict[str, Any],
 ) -> _Batch:
     q, k, v, bias = tensors
-    if q.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-        raise RuntimeError("Only fp32, half & bf16 supported at the moment")
+    require(q.dtype in (torch.float16, torch.bfloat16, torch.float32), "Only fp32, half & bf16 supported at the moment")
     scale = options.pop("scale", None)
     _refuse_options("memory-efficient", options)
     return _Batch(q, k, v, bias, starts, p, scale, (None, 0 if mask_type else None), seed, mask_type != _TOP_LEFT)
@@ -138,8 +128,7 @@ def _efficient(*args: Any, **options: Any) -> tuple[Any, ...]:
     if q_starts is not None:
         rows = log_sums[0].mT.split(q_starts.diff().tolist())
         log_sums = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).mT
-    log_sums = torch.nn.functional.pad(log_sums, (0, -log_sums.shape[2] % 32))
-    return out, log_sums, torch.tensor(batch.seed), torch.tensor(0), *lengths
+    return out, attention.padded_log_sums(log_sums), torch.tensor(batch.seed), torch.tensor(0), *lengths
 
 
 @substitute("_efficient_attention_backward")

@@ -23,7 +23,7 @@ _SORTED_IN_PLACE = 4096  # the longest row
 _FEW_INDICES = 3072  # an embedding's backward adds up to this many rows directly
 
 
-def _rounded(count: int, unit: int) -> int:
+def rounded(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
@@ -90,17 +90,17 @@ def _convolution(call: Call) -> Sizes:
 def _flash_backward(call: Call) -> Sizes:
     """The query's gradient is summed in float32, and a shared key's for each head of its own."""
     batch, heads, length, features = call["query"].shape
-    rows = batch * heads * _rounded(length, 128)
+    rows = batch * heads * rounded(length, 128)
     shared = [each.nbytes // each.shape[1] * heads for each in (call["key"], call["value"]) if each.shape[1] != heads]
     by_token = (call[name].transpose(1, 2) for name in ("grad_out", "out"))
-    return [*_copies(*by_token), rows * _FLOAT, rows * _rounded(features, 32) * _FLOAT, *shared]
+    return [*_copies(*by_token), rows * _FLOAT, rows * rounded(features, 32) * _FLOAT, *shared]
 
 
 def _efficient_backward(call: Call) -> Sizes:
     batch, heads, length, features = call["query"].shape
-    sums = _rounded(length, 128) * _rounded(features, 64)
+    sums = rounded(length, 128) * rounded(features, 64)
     if features > 128 and call["query"].dtype in REDUCED:  # the other two gradients no longer fit the registers
-        sums += 3 * _rounded(call["key"].shape[2], 128) * _rounded(features, 64) // 4
+        sums += 3 * rounded(call["key"].shape[2], 128) * rounded(features, 64) // 4
     return [*_copies(call["grad_out_"].transpose(1, 2)), batch * heads * sums * _FLOAT]
 
 

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drygpu.machine.kernels.registry import dropped, keep_mask, next_seed
+from drygpu.machine.kernels.attention import Problem, summed, window_bias
+from drygpu.machine.kernels.registry import next_seed
 from drygpu.machine.libraries import gpu_operators
+from drygpu.machine.rules.temporaries import rounded
 
 _ROWS_AT_ONCE = 512  # so that the host's memory grows with a sequence's length, and not with its square
 _LARGEST_BLOCK = 128  # the real kernels cover `max_seqlen_q` or `max_seqlen_k`, rounded up to at most this many rows
@@ -29,40 +31,37 @@ class _Scoring:
     right: int
     softcap: float
 
-    def blocks(self, q: Tensor, k: Tensor, sequence: int, seed: int) -> Iterator[tuple[slice, Tensor, Any, Any]]:
-        """For some rows of one sequence: their scores, the scores' derivative, and the function that drops weights."""
-        queries, keys = q.shape[1], k.shape[1]
-        for start in range(0, queries if keys else 0, _ROWS_AT_ONCE):
+    def _alibi(self, q: Tensor, k: Tensor, first: int, sequence: int) -> Tensor | None:
+        """A bias that falls with a key's distance from the query, at a slope for each head."""
+        if self.slopes is None:
+            return None
+        slopes = self.slopes[sequence] if self.slopes.dim() == 2 else self.slopes
+        positions = torch.arange(first, first + q.shape[2], device="cpu")
+        return -slopes.view(1, -1, 1, 1) * (torch.arange(k.shape[2], device="cpu") - positions[:, None]).abs()
+
+    def problems(self, q: Tensor, k: Tensor, v: Tensor, sequence: int, seed: int) -> Iterator[tuple[slice, Problem]]:
+        """One sequence, cut into blocks of queries. Its tensors are (length, heads, features)."""
+        key, value = _heads_first(k), _heads_first(v)
+        for start in range(0, len(q) if len(k) else 0, _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            scores, derivative = q[:, rows] @ k.mT * self.scale, self.scale
-            if self.softcap > 0:
-                squashed = (scores / self.softcap).tanh()
-                scores, derivative = squashed * self.softcap, (1 - squashed.square()) * self.scale
-            own = torch.arange(queries, device="cpu")[rows, None] + keys - queries  # the last query is at the last key
-            distance = torch.arange(keys, device="cpu") - own
-            if self.slopes is not None:
-                slopes = self.slopes[sequence] if self.slopes.dim() == 2 else self.slopes
-                scores -= slopes[:, None, None] * distance.abs()
-            if self.left >= 0:
-                scores.masked_fill_(distance < -self.left, -math.inf)
-            if self.right >= 0:
-                scores.masked_fill_(distance > self.right, -math.inf)
-            mask = keep_mask(scores, self.p, hash((seed, sequence, start)) % 2**62) if self.p else None
-            yield rows, scores, derivative, lambda x, mask=mask: x if mask is None else dropped(x, mask, self.p)
+            query, first = _heads_first(q[rows]), start + len(k) - len(q)  # the last query is at the last key
+            window = window_bias(query, key, first, self.left, self.right)
+            bias = summed(window, self._alibi(query, key, first, sequence))
+            own_seed = hash((seed, sequence, start)) % 2**62
+            yield rows, Problem(query, key, value, bias, self.p, False, self.scale, own_seed, self.softcap)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, sequence: int, seed: int) -> None:
         """Fill one sequence's part of the results. A query that sees no key gives zeros, and infinity as its sum."""
-        q, k, v = _by_head(q, k, v)
-        for rows, scores, _, drop in self.blocks(q, k, sequence, seed):
-            out[rows] = (drop(torch.ops.aten._safe_softmax(scores, -1)) @ v).transpose(0, 1)
-            sums = scores.logsumexp(-1)
-            log_sums[:, rows] = sums.masked_fill(sums == -math.inf, math.inf)
+        for rows, problem in self.problems(q, k, v, sequence, seed):
+            part, sums = problem.forward()
+            if problem.bias is not None:
+                sums = sums.masked_fill(problem.bias.amax(-1).isneginf(), math.inf)
+            out[rows], log_sums[:, rows] = part[0].transpose(0, 1), sums[0]
 
 
-def _by_head(*tensors: Tensor) -> list[Tensor]:
-    """From (length, heads, features) to float32 (heads, length, features), with as many heads as the first has."""
-    heads = tensors[0].shape[1]
-    return [each.float().transpose(0, 1).repeat_interleave(heads // each.shape[1], 0) for each in tensors]
+def _heads_first(tensor: Tensor) -> Tensor:
+    """From (length, heads, features) to a float32 batch of one, as `Problem` takes it."""
+    return tensor.transpose(0, 1)[None].float().contiguous()
 
 
 def _spans(tensor: Tensor, starts: Tensor | None) -> list[Any]:
@@ -75,12 +74,8 @@ def _spans(tensor: Tensor, starts: Tensor | None) -> list[Any]:
     return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
 
-def _rounded(size: int, step: int = _LARGEST_BLOCK) -> int:
-    return (size + step - 1) // step * step
-
-
 def _check_covered(sequence: Tensor, name: str, longest: int, result: str) -> None:
-    if len(sequence) > _rounded(longest):
+    if len(sequence) > rounded(longest, _LARGEST_BLOCK):
         raise RuntimeError(
             f"{name} is {longest}, but a sequence has {len(sequence)} tokens. "
             f"On a GPU, the end of {result} would be left uninitialized."
@@ -115,20 +110,15 @@ def _empty_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) 
 
 def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     q_starts, k_starts, longest, *options = rest
-    scoring, results = _Scoring(*options), tuple(each.zero_() for each in _empty_gradients(grad, q, k, v))
+    scoring = _Scoring(*options)
+    grad_q, grad_k, grad_v = (torch.zeros_like(each, dtype=torch.float32) for each in (q, k, v))
     for sequence, (q_span, k_span) in enumerate(zip(_spans(q, q_starts), _spans(k, k_starts), strict=True)):
         _check_covered(k[k_span], "max_seqlen_k", longest, "the gradients of its keys and values")
-        query, key, value, incoming = _by_head(q[q_span], k[k_span], v[k_span], grad[q_span])
-        grad_q, grad_k, grad_v = map(torch.zeros_like, (query, key, value))
-        for rows, scores, derivative, drop in scoring.blocks(query, key, sequence, int(state[0])):
-            weights, grad_weights = torch.ops.aten._safe_softmax(scores, -1), drop(incoming[:, rows] @ value.mT)
-            grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True)) * derivative
-            grad_q[:, rows] = grad_scores @ key
-            grad_k += grad_scores.mT @ query[:, rows]
-            grad_v += drop(weights).mT @ incoming[:, rows]
-        for result, span, part in zip(results, (q_span, k_span, k_span), (grad_q, grad_k, grad_v), strict=True):
-            result[span] = part.unflatten(0, (result.shape[-2], -1)).sum(1).transpose(0, 1)
-    return results
+        for rows, problem in scoring.problems(q[q_span], k[k_span], v[k_span], sequence, int(state[0])):
+            *parts, _ = problem.backward(_heads_first(grad[q_span][rows]))
+            for total, part in zip((grad_q[q_span][rows], grad_k[k_span], grad_v[k_span]), parts, strict=True):
+                total += part[0].transpose(0, 1)
+    return tuple(each.to(q.dtype) for each in (grad_q, grad_k, grad_v))
 
 
 def _paged(cache: Tensor, pages: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
@@ -205,12 +195,12 @@ def _scratch(q: Tensor, k: Tensor, q_starts: Tensor | None, is_deterministic: bo
     """What the real backward pass allocates beside its results."""
     heads, features = q.shape[-2:]
     sequences = len(q) if q_starts is None else len(q_starts) - 1
-    rows = sequences * _rounded(q.shape[1]) if q_starts is None else len(q) + sequences * _LARGEST_BLOCK
+    rows = sequences * rounded(q.shape[1], _LARGEST_BLOCK) if q_starts is None else len(q) + sequences * _LARGEST_BLOCK
     copies = 1
     if is_deterministic:  # each multiprocessor adds into a copy of its own
         copies = math.ceil(torch.cuda.get_device_properties(q.device).multi_processor_count / (sequences * heads))
     row_sums = q.new_empty(rows, heads, dtype=torch.float32)
-    wide_grad_q = row_sums.new_empty(copies, rows, heads, _rounded(features, 32 if features <= 128 else 64))
+    wide_grad_q = row_sums.new_empty(copies, rows, heads, rounded(features, 32 if features <= 128 else 64))
     ungrouped = [k.new_empty(*k.shape[:-2], heads, features) for _ in "kv" if k.shape[-2] != heads]
     return [row_sums, wide_grad_q, *ungrouped]
 
