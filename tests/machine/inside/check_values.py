@@ -179,6 +179,33 @@ def test_packed_attention():
         assert_matches_cpu(kernel, *[(5, 2, 8)] * 3, dtype=torch.float16, reference=separately)
 
 
+@pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")
+def test_substitutes_work_under_a_cuda_default_tensor_type():
+    x = torch.randn(1, 2, 4, 8, device="cuda").half()
+    calls = [
+        lambda: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5, is_causal=True),
+        lambda: F.scaled_dot_product_attention(*[x.float()] * 3, dropout_p=0.5, is_causal=True),
+        lambda: aten._scaled_dot_product_flash_attention(x[:, :, :2], x, x, 0.0, True)[:2],
+        lambda: aten._flash_attention_forward(x, x, x, None, None, 2, 2, 0.0, True, False)[:2],
+        lambda: aten._efficient_attention_forward(x, x, x, None, None, None, None, None, 0.0, 1, True)[:2],
+        lambda: F.batch_norm(x, None, None, training=True),
+        lambda: torch.batch_norm_gather_stats(x, *[x[0, :, 0, :2].float()] * 2, None, None, 0.1, 1e-5, 32),
+        lambda: torch.tril_indices(3, 3, device="cuda"),
+    ]
+
+    def call_all():
+        torch.manual_seed(0)
+        return [call() for call in calls]
+
+    want = call_all()
+    torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    try:
+        got = call_all()
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
+    torch.testing.assert_close(got, want)
+
+
 def test_encoder_in_eval_mode_takes_the_nested_path():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
     x, padding = torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[4], [2]])

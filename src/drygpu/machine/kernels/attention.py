@@ -56,7 +56,7 @@ class Problem:
         if self.mask is not None:
             scores += self.mask
         if self.causal:
-            scores.masked_fill_(torch.ones(scores.shape[-2:], dtype=torch.bool).triu_(1), -math.inf)
+            scores.masked_fill_(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu_(1), -math.inf)
         return scores
 
     def _dropped(self, weights: Tensor) -> Tensor:
@@ -130,9 +130,14 @@ def window_bias(q: Tensor, k: Tensor, first: int, before: int | None, after: int
     return summed(too_early, too_late)
 
 
+def seed_and_offset(seed: int | None) -> tuple[Tensor, Tensor]:
+    """The two results in which a kernel keeps the seed of its dropout mask for backward."""
+    return torch.tensor(seed, device="cpu"), torch.tensor(0, device="cpu")
+
+
 def flash_random_state(seed: int | None) -> tuple[Tensor, Tensor]:
-    """The two results in which flash attention keeps its seed for backward. CUDA leaves the second unused."""
-    return torch.tensor([seed, 0]).view(torch.uint64), torch.zeros((), dtype=torch.uint64)
+    """Flash attention keeps both numbers in its first result, and leaves the second unused."""
+    return torch.stack(seed_and_offset(seed)).view(torch.uint64), torch.zeros((), dtype=torch.uint64, device="cpu")
 
 
 def padded_log_sums(log_sums: Tensor) -> Tensor:
@@ -167,7 +172,7 @@ def _efficient(
     problem = Problem(q, k, v, bias, p, causal, scale)
     out, log_sums = problem.forward()
     log_sums = padded_log_sums(log_sums) if for_backward else log_sums[..., :0].clone()
-    return _heads_inside(out), log_sums, torch.tensor(problem.seed), torch.tensor(0)
+    return _heads_inside(out), log_sums, *seed_and_offset(problem.seed)
 
 
 @substitute("_scaled_dot_product_efficient_attention_backward")
@@ -246,7 +251,7 @@ def _cudnn(
 ) -> tuple[Any, ...]:
     problem = Problem(q, k, v, bias, p, causal, scale)
     out, log_sums = problem.forward()
-    seed, offset = torch.tensor(problem.seed), torch.tensor(0)
+    seed, offset = seed_and_offset(problem.seed)
     return _laid_out_like(out, q), log_sums.unsqueeze(-1), None, None, q.shape[2], k.shape[2], seed, offset, None
 
 

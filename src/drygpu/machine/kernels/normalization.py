@@ -77,7 +77,7 @@ def _batch_norm_without_statistics(
 def _batch_norm_with_update(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, momentum: float, eps: float
 ) -> tuple[Tensor, ...]:
-    return *_batch_norm(x, weight, bias, mean, var, True, momentum, eps), torch.empty(0, dtype=torch.uint8)
+    return *_batch_norm(x, weight, bias, mean, var, True, momentum, eps), x.new_empty(0, dtype=torch.uint8)
 
 
 @substitute("native_batch_norm_backward", dtypes=REDUCED)
@@ -127,7 +127,7 @@ def _gather_stats(
     eps: float,
     count: int,
 ) -> tuple[Tensor, Tensor]:
-    counts = torch.full((len(means),), count)
+    counts = means.new_full((len(means),), count)
     return _gather_stats_with_counts(x, means, inverse_stds, running_mean, running_var, momentum, eps, counts)
 
 

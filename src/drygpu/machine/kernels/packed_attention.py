@@ -48,7 +48,7 @@ class _Batch:
 
     def forward(self) -> tuple[Tensor, Tensor]:
         out = self.q.new_zeros(*self.q.shape[:3], self.v.shape[3])
-        log_sums = torch.zeros(self.q.shape[0], self.q.shape[2], self.q.shape[1], dtype=torch.float32)
+        log_sums = self.q.new_zeros(self.q.shape[0], self.q.shape[2], self.q.shape[1], dtype=torch.float32)
         for rows, _, problem in self._problems():
             part, log_sums[..., rows] = problem.forward()
             out[:, rows] = part.transpose(1, 2)
@@ -128,7 +128,7 @@ def _efficient(*args: Any, **options: Any) -> tuple[Any, ...]:
     if q_starts is not None:
         rows = log_sums[0].mT.split(q_starts.diff().tolist())
         log_sums = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).mT
-    return out, attention.padded_log_sums(log_sums), torch.tensor(batch.seed), torch.tensor(0), *lengths
+    return out, attention.padded_log_sums(log_sums), *attention.seed_and_offset(batch.seed), *lengths
 
 
 @substitute("_efficient_attention_backward")

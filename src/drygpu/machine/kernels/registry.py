@@ -28,7 +28,8 @@ def substitute(
     """Compute an operator, and its `out` overload, with this function.
 
     The core checks the devices, passes CPU aliases and adopts the results. torch leaves out arguments that have
-    their default, so the function's defaults must be the schema's.
+    their default, so the function's defaults must be the schema's. Each tensor that the function makes must name its
+    device, because the program may have set a CUDA default tensor type.
     """
 
     def register(function: core.Function) -> core.Function:

@@ -109,7 +109,7 @@ def _nansum(
 def _triangle_indices(name: str) -> None:
     @substitute(name)
     def compute(*args: int, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-        indices = getattr(torch, name)(*args)
+        indices = getattr(torch, name)(*args, device="cpu")
         if indices.numel() and dtype is not None and dtype not in (torch.int32, torch.int64):
             raise NotImplementedError(dtypes.not_implemented(f"{name}_cuda", dtype).message)
         return indices.to(dtype or torch.int64)
