@@ -6,6 +6,7 @@ Importing this module does not import torch.
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import importlib.util
 import re
@@ -26,6 +27,11 @@ CUBLAS_NEEDS_NO_WORKSPACE_SETTING = (2, 10)  # to be deterministic
 ATTENTION_FUSES_THREE_DIMENSIONS = (2, 14)
 PREMUL_SUM_WANTS_A_BFLOAT16_FACTOR = (2, 14)
 CONVOLUTION_CHECKS_DEVICES_FIRST = (2, 16)
+
+# Features that `has` finds by a name beneath `torch`, which works for a pre-release build too.
+ACCELERATOR_GRAPHS = "accelerator.graphs"  # since 2.12
+BACKENDS_AS_PLUGINS = "distributed.distributed_c10d._create_nccl_process_group"  # since 2.14, the built-in ones too
+REDUCE_OP_UNBOXING = "distributed.ReduceOp.unbox"
 
 # Names that only some releases have, by the first and the last minor release. None is "still there".
 _Names = dict[tuple[int, int | None], str]
@@ -57,9 +63,11 @@ _CUDA_WHEELS_NAMES: _Names = {  # in torch._C
         _gds_save_storage_async _host_beginAllocateCurrentThreadToPool _host_endAllocateCurrentThreadToPool""",
 }
 _OTHER_NAMES: _Names = {  # only those that drygpu patches
-    (10, None): "_accelerator_getMemoryInfo",
+    (8, None): "_compile_kernel",
+    (10, None): "_accelerator_getMemoryInfo _accelerator_setAllocatorSettings _create_shrunk_process_group",
     (11, None): "_accelerator_graph_capture_health_check",
     (12, None): "_acceleratorGraph _accelerator_emptyHostCache",
+    (15, None): "_FR_SELF_RECORDING_BACKENDS",
     (16, None): "HostMemPool",
 }
 
@@ -116,6 +124,11 @@ def since(release: tuple[int, ...]) -> bool:
     return find_torch().release >= release
 
 
+def has(feature: str) -> bool:
+    path = feature.split(".")
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path, sys.modules["torch"]) is not None
+
+
 def supported() -> str:
     return "torch {}.{} to {}.{}".format(*OLDEST, *NEWEST_TESTED)
 
@@ -146,6 +159,17 @@ def references_from_torch() -> int:
 def cuda_error(text: str) -> RuntimeError:
     """An error of the CUDA runtime's. It has a class of its own from 2.8 on."""
     return getattr(sys.modules["torch"], "AcceleratorError", RuntimeError)(f"CUDA error: {text}")
+
+
+def can_derive_backend() -> bool:
+    """Whether a Python class can derive from torch.distributed's C++ Backend, as it can from 2.14 on."""
+    return "rank" in (sys.modules["torch"]._C._distributed_c10d.Backend.__init__.__doc__ or "")
+
+
+def no_backend_error() -> Any:
+    """What a healthy backend's `get_error` returns. The oldest releases have no class for it."""
+    errors = getattr(sys.modules["torch"]._C._distributed_c10d, "ErrorType", None)
+    return (errors or enum.IntEnum("_ErrorType", {"SUCCESS": 0})).SUCCESS
 
 
 def skip_compilation(code: CodeType, and_its_calls: bool) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
 
 import torch
 
@@ -22,16 +21,7 @@ _has_read_variable = False
 def install() -> None:
     core.on_first_use(lambda device: _read_variable())
     patch.replace(torch._C, _cuda_cudaCachingAllocator_set_allocator_settings=_apply)
-    if hasattr(torch._C, "_accelerator_setAllocatorSettings"):
-        patch.wrap(torch._C, "_accelerator_setAllocatorSettings", _following)
-
-
-def _following(original: Callable[[str], None]) -> Callable[[str], None]:
-    def set_allocator_settings(text: str) -> None:
-        original(text)
-        _apply(text)
-
-    return set_allocator_settings
+    patch.observe(torch._C, "_accelerator_setAllocatorSettings", after=lambda caller, result, text: _apply(text))
 
 
 def _read_variable() -> None:

@@ -16,7 +16,6 @@ from drygpu.machine.cuda.graph_capture import Recorder, host_bytes
 from drygpu.machine.cuda.graph_replay import Memory, Tape
 from drygpu.machine.unsupported import refusing
 
-_ERROR_MODES = ("global", "thread_local", "relaxed")
 _capturing: list[_CUDAGraph] = []
 _never_replayed: weakref.WeakSet[_CUDAGraph] = weakref.WeakSet()
 
@@ -34,7 +33,7 @@ class _CUDAGraph:
         pass
 
     def capture_begin(self, pool: tuple[int, int] | None = None, capture_error_mode: str = "global") -> None:
-        if capture_error_mode not in (*_ERROR_MODES, "default"):
+        if capture_error_mode not in ("global", "thread_local", "relaxed", "default"):
             raise RuntimeError(
                 f"Unknown capture error mode. Expected `global`, `thread_local`, or `relaxed`, got {capture_error_mode}"
             )
@@ -158,5 +157,5 @@ def _rebuild(module: Any, package: Any) -> None:
 def install() -> None:
     patch.replace(torch._C, _CUDAGraph=_CUDAGraph, _acceleratorGraph=_CUDAGraph, _graph_pool_handle=pools.new_handle)
     _rebuild(torch.cuda.graphs, torch.cuda)
-    if hasattr(torch.accelerator, "graphs"):
+    if compat.has(compat.ACCELERATOR_GRAPHS):
         _rebuild(torch.accelerator.graphs, torch.accelerator)

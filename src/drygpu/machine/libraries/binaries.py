@@ -149,6 +149,5 @@ def install() -> None:
     _patch_extension_loader()
     _patch_ctypes()
     patch.when_imported("torch.utils.cpp_extension", _patch_builder)
-    if hasattr(torch.cuda, "_compile_kernel"):  # since torch 2.8
-        patch.replace(torch.cuda, _compile_kernel=_compile_kernel)
+    patch.replace(torch.cuda, _compile_kernel=_compile_kernel)
     patch.add(torch._C, _cuda_jiterator_compile_and_launch_kernel=_launch_jiterator)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from drygpu.machine import patch, unsupported
+from drygpu.machine import compat, patch, unsupported
 from drygpu.machine.nccl import gloo, link, membership, mirror, operators, pending, standin, work
 from drygpu.machine.nccl.collectives import Seat
 from drygpu.machine.nccl.group import Group
@@ -27,11 +27,11 @@ def install() -> None:
     operators.install()
     pending.install()
     work.install()
-    if hasattr(c10d, "_create_nccl_process_group"):  # from torch 2.14 on, the built-in backends are plugins too
+    if compat.has(compat.BACKENDS_AS_PLUGINS):
         for name in _NAMES:
             c10d.Backend.register_backend(name, _plugin, extended_api=True, devices=["cuda"], _backend_type=_Kind.NCCL)
-        if hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):  # or torch's flight recorder would ask the stand-in
-            patch.wrap(c10d, "_FR_SELF_RECORDING_BACKENDS", lambda names: {*names, *_NAMES})
+    # torch's flight recorder must not attach itself to the stand-in.
+    patch.wrap(c10d, "_FR_SELF_RECORDING_BACKENDS", lambda names: {*names, *_NAMES})
     _replace("_start_coalescing", lambda plain, group, device_type: _if_gpu(device_type, group.start_batch, plain))
     _replace("_end_coalescing", lambda plain, group, device_type: _if_gpu(device_type, group.end_batch, plain))
     _replace("barrier", _barrier)
@@ -45,8 +45,7 @@ def install() -> None:
     if link.settings.shapes_only:
         for module in (c10d, dist):
             patch.wrap(module, "monitored_barrier", _plain_if_mirrored)
-    if hasattr(c10d, "shrink_group"):
-        patch.wrap(c10d, "_create_shrunk_process_group", _adopting_shrunk_group)
+    patch.wrap(c10d, "_create_shrunk_process_group", _adopting_shrunk_group)
 
 
 def new_group(given: dict[str, Any], create: Callable[[], Any]) -> Any:

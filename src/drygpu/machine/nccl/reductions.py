@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from drygpu.machine import unsupported
+from drygpu.machine import compat, unsupported
 from drygpu.machine.nccl import payloads
 from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol.wire import Payload
@@ -81,7 +81,7 @@ def as_captured(op: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..
 
 
 def _unboxed(boxed: Any) -> Any:
-    if hasattr(dist.ReduceOp, "unbox"):
+    if compat.has(compat.REDUCE_OP_UNBOXING):
         return dist.ReduceOp.unbox(boxed)
     # Older torch has no way back from the dispatcher's form, but the caller still holds its options.
     options = (value for value in Stack().callers_variables() if type(value).__name__.endswith("Options"))

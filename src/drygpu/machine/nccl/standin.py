@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import weakref
 from datetime import timedelta
@@ -12,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, ProcessGroupGloo
 
-from drygpu.machine import unsupported
+from drygpu.machine import compat, unsupported
 
 TIMEOUT = timedelta(minutes=10)
 _CALLS = "allgather allreduce allreduce_coalesced alltoall alltoall_base barrier broadcast gather recv reduce"
@@ -20,17 +19,15 @@ _CALLS += " reduce_scatter scatter send _allgather_base _reduce_scatter_base all
 _CALLS += " all_to_all_single gather_single gather_into_tensor all_gather_single_coalesced allgather_coalesced"
 _CALLS += " reduce_scatter_single_coalesced recv_anysource allreduce_sparse"
 
-# torch wants a C++ backend, which Python can derive from 2.14 on. Before that, an idle gloo group of one serves.
-_DERIVABLE = "rank" in (Backend.__init__.__doc__ or "")
+# torch needs a C++ backend. Where Python cannot derive from its base class, an idle gloo group of one rank serves.
+_DERIVABLE = compat.can_derive_backend()
 _Base: Any = Backend if _DERIVABLE else ProcessGroupGloo
 _BaseOptions: Any = Backend.Options if _DERIVABLE else object
 
 _unclaimed: list[ProcessGroupNCCL] = []
 _claimed: weakref.WeakKeyDictionary[Any, list[ProcessGroupNCCL]] = weakref.WeakKeyDictionary()
 
-
 _UNSET = -(1 << 31)  # NCCL_CONFIG_UNDEF_INT
-_ErrorType: Any = getattr(torch._C._distributed_c10d, "ErrorType", None) or enum.IntEnum("_ErrorType", {"SUCCESS": 0})
 
 
 class NCCLConfig:
@@ -112,7 +109,7 @@ class ProcessGroupNCCL(_Base):
 
     def get_error(self) -> Any:
         """A failed call ends the process, so a group that can still be asked has none."""
-        return _ErrorType.SUCCESS
+        return compat.no_backend_error()
 
     def comm_split_count(self) -> int:
         return self.group.splits
