@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,8 +50,10 @@ def install() -> None:
                 # Tensor.type() reads the whole dotted name from the class.
                 members = {"original": original, "__module__": module.__name__, "__qualname__": name}
                 patch.replace(module, **{name: _TensorType(f"{module.__name__}.{name}", (), members)})
-    set_default = torch._C._set_default_tensor_type
+    patch.wrap(torch._C, "_set_default_tensor_type", _accepting_cuda_types)
 
+
+def _accepting_cuda_types(set_default: Callable[[Any], None]) -> Callable[[Any], None]:
     def set_default_tensor_type(kind: Any) -> None:
         if not isinstance(kind, _TensorType):
             return set_default(kind)
@@ -61,4 +64,4 @@ def install() -> None:
         finally:
             flag.value = True
 
-    patch.replace(torch._C, _set_default_tensor_type=set_default_tensor_type)
+    return set_default_tensor_type

@@ -79,10 +79,7 @@ def _guard_extension(module: types.ModuleType, path: str) -> None:
         _guard_members(module, module.__name__)
 
 
-def _patch_extension_loader() -> None:
-    loader: Any = importlib.machinery.ExtensionFileLoader
-    create, execute = loader.create_module, loader.exec_module
-
+def _noting_load_failures(create: Callable[..., Any]) -> Callable[..., Any]:
     def create_module(self: Any, spec: Any) -> Any:
         try:
             return create(self, spec)
@@ -91,37 +88,32 @@ def _patch_extension_loader() -> None:
                 records.write_note(f"The CUDA extension {self.name} does not load on this machine: {error}")
             raise
 
-    def exec_module(self: Any, module: types.ModuleType) -> None:
-        execute(self, module)
-        _guard_extension(module, self.path)
+    return create_module
 
-    patch.replace(loader, create_module=create_module, exec_module=exec_module)
+
+def _patch_extension_loader() -> None:
+    loader = importlib.machinery.ExtensionFileLoader
+    patch.wrap(loader, "create_module", _noting_load_failures)
+    patch.observe(loader, "exec_module", after=lambda caller, result, self, module: _guard_extension(module, self.path))
     for module in list(sys.modules.values()):
         earlier = vars(module).get("__loader__") if type(module) is types.ModuleType else None
         if isinstance(earlier, loader):
             _guard_extension(module, earlier.path)
 
 
-def _patch_ctypes() -> None:
-    open_library = ctypes.CDLL.__init__
+def _guard_library(caller: object, result: None, library: Any, *args: Any, **options: Any) -> None:
+    if not has_gpu_code(library._name):
+        return
+    base: Any = library._FuncPtr
 
-    @functools.wraps(open_library)
-    def open_and_guard(library: Any, *args: Any, **options: Any) -> None:
-        open_library(library, *args, **options)
-        if not has_gpu_code(library._name):
-            return
-        base: Any = library._FuncPtr
+    class Guarded(base):
+        _flags_, _restype_ = base._flags_, base._restype_
 
-        class Guarded(base):
-            _flags_, _restype_ = base._flags_, base._restype_
+        def __call__(self, *arguments: Any) -> Any:
+            _check_call(f"{self.__name__} in {os.path.basename(library._name)}", arguments)
+            return super().__call__(*arguments)
 
-            def __call__(self, *arguments: Any) -> Any:
-                _check_call(f"{self.__name__} in {os.path.basename(library._name)}", arguments)
-                return super().__call__(*arguments)
-
-        library._FuncPtr = Guarded
-
-    patch.replace(ctypes.CDLL, __init__=open_and_guard)
+    library._FuncPtr = Guarded
 
 
 def _patch_builder(module: Any) -> None:
@@ -147,7 +139,7 @@ def _launch_jiterator(code: str, kernel_name: str, *args: Any) -> None:
 
 def install() -> None:
     _patch_extension_loader()
-    _patch_ctypes()
+    patch.observe(ctypes.CDLL, "__init__", after=_guard_library)
     patch.when_imported("torch.utils.cpp_extension", _patch_builder)
     patch.replace(torch.cuda, _compile_kernel=_compile_kernel)
     patch.add(torch._C, _cuda_jiterator_compile_and_launch_kernel=_launch_jiterator)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from drygpu.machine import patch
@@ -21,20 +19,15 @@ def _forget_that_it_was_absent() -> None:
     getattr(probes, "PACKAGE_DISTRIBUTION_MAPPING", {}).setdefault("flash_attn", ["flash_attn"])
 
 
-def _asking_for_flash_attn(choose: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(choose)
-    def ask_and_choose(model: Any, attn_implementation: str | None, *args: Any, **options: Any) -> Any:
-        if str(attn_implementation).endswith("flash_attention_2"):
-            stand_ins.ask_for("flash_attn")
-            _forget_that_it_was_absent()
-        return choose(model, attn_implementation, *args, **options)
-
-    return ask_and_choose
+def _ask_for_flash_attn(caller: object, model: Any, attn_implementation: object, *args: Any, **options: Any) -> None:
+    if str(attn_implementation).endswith("flash_attention_2"):
+        stand_ins.ask_for("flash_attn")
+        _forget_that_it_was_absent()
 
 
 def _patch_models(module: Any) -> None:
     if hasattr(module.PreTrainedModel, _CHOOSER):  # older releases decide on import, and need `--with flash_attn`
-        patch.wrap(module.PreTrainedModel, _CHOOSER, _asking_for_flash_attn)
+        patch.observe(module.PreTrainedModel, _CHOOSER, before=_ask_for_flash_attn)
 
 
 def install() -> None:

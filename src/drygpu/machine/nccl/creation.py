@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -37,7 +37,7 @@ def install() -> None:
     _replace("barrier", _barrier)
     _replace("split_group", _split)
     for name in ("shutdown", "abort"):
-        _follow_leaving(name)
+        patch.wrap(dist.ProcessGroup, name, functools.partial(_leaving_first, abort=name == "abort"))
     _replace("_get_sequence_number_for_group", lambda plain, group: group.collectives)
     _replace("_enable_collectives_timing", lambda plain, group: None)
     patch.wrap(c10d, "_create_process_group_wrapper", _unless_nccl)
@@ -60,12 +60,12 @@ def new_group(given: dict[str, Any], create: Callable[[], Any]) -> Any:
     world = membership.world()
     if ranks and name.isdecimal():  # named by a counter, which every rank must advance, and not by its members
         default = c10d._get_default_group()
-        splits = default.bound_device_id is not None and membership.groups_of(default)[0] is not None
-        splits = splits and backends.get("cuda") in _NAMES
-        link.current().note(NewGroup(int(name), ranks, Stack().site(), splits))
-        if splits:
+        is_split = default.bound_device_id is not None and backends.get("cuda") in _NAMES
+        parent = membership.groups_of(default).nccl if is_split else None
+        link.current().note(NewGroup(int(name), ranks, Stack().site(), parent is not None))
+        if parent is not None:
             membership.meet("split", world, call)
-            cast(Group, membership.groups_of(default)[0]).splits += 1
+            parent.splits += 1
     if ranks and world.number not in ranks:
         return create()
     seat = Seat(ranks or world.members, given["group_rank"])
@@ -73,14 +73,14 @@ def new_group(given: dict[str, Any], create: Callable[[], Any]) -> Any:
     if "gloo" in backends.values() and isinstance(timeout, timedelta) and timeout >= gloo.SHORTEST_WATCHED:
         membership.meet(name, seat, call, on_gloo=True)
     process_group, store = create()
-    if membership.groups_of(process_group) == (None, None):  # given a tag, torch may return an existing group
+    if not any(membership.groups_of(process_group)):  # given a tag, torch may return an existing group
         _adopt(process_group, name, seat, backends, timeout, call)
     return process_group, store
 
 
 def _adopt(process_group: Any, name: str, seat: Seat, backends: dict[str, str], timeout: timedelta, call: str) -> None:
     membership.register(process_group, name, seat, backends, timeout)
-    nccl, _ = membership.groups_of(process_group)
+    nccl = membership.groups_of(process_group).nccl
     standin.claim(process_group, nccl)
     if nccl and (device := process_group.bound_device_id) is not None and device.type == "cuda":
         nccl.connect(device.index, call)
@@ -97,24 +97,24 @@ def _plugin(given: Any, options: Any) -> standin.ProcessGroupNCCL:
 
 def _replace(name: str, on_nccl: Callable[..., Any]) -> None:
     """For a group with NCCL, call `on_nccl(the plain call, the Group, the arguments)` in place of a method."""
-    method = getattr(dist.ProcessGroup, name)
 
-    def replacement(self: Any, *arguments: Any, **named: Any) -> Any:
-        plain = functools.partial(method, self, *arguments, **named)
-        nccl, _ = membership.groups_of(self)
-        return on_nccl(plain, nccl, *arguments, **named) if nccl else plain()
+    def make(method: Callable[..., Any]) -> Callable[..., Any]:
+        def replacement(self: Any, *arguments: Any, **named: Any) -> Any:
+            plain = functools.partial(method, self, *arguments, **named)
+            nccl = membership.groups_of(self).nccl
+            return on_nccl(plain, nccl, *arguments, **named) if nccl else plain()
 
-    patch.replace(dist.ProcessGroup, **{name: replacement})
+        return replacement
+
+    patch.wrap(dist.ProcessGroup, name, make)
 
 
-def _follow_leaving(name: str) -> None:
-    method = getattr(dist.ProcessGroup, name)
-
+def _leaving_first(method: Callable[[Any], None], *, abort: bool) -> Callable[[Any], None]:
     def replacement(self: Any) -> None:
-        membership.leave(self, abort=name == "abort")
+        membership.leave(self, abort=abort)
         method(self)
 
-    patch.replace(dist.ProcessGroup, **{name: replacement})
+    return replacement
 
 
 def _plain_if_mirrored(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -221,7 +221,7 @@ def _split(
     process_group._set_default_backend(_Kind.NCCL)
     backend = standin.ProcessGroupNCCL(store, seat.number, seat.size, opts)
     process_group._register_backend(torch.device("cuda"), _Kind.NCCL, backend)
-    if membership.groups_of(parent)[1] and (device_types is None or torch.device("cpu") in device_types):
+    if membership.groups_of(parent).gloo and (device_types is None or torch.device("cpu") in device_types):
         backends["cpu"] = "gloo"
         backend = c10d.ProcessGroupGloo(store, seat.number, seat.size, timeout)
         process_group._register_backend(torch.device("cpu"), _Kind.GLOO, backend)

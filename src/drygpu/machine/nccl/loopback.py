@@ -6,6 +6,7 @@ import functools
 import os
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -20,8 +21,10 @@ _POSITIONS = (
 
 def install() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["TP_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    original = dist.TCPStore.__init__
+    patch.wrap(dist.TCPStore, "__init__", _on_loopback)
 
+
+def _on_loopback(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def __init__(self: Any, *positional: Any, **named: Any) -> None:
         given = dict(zip(_POSITIONS, positional, strict=False)) | named
@@ -35,7 +38,7 @@ def install() -> None:
             given["master_listen_fd"] = listener.detach()
         original(self, **given)
 
-    patch.replace(dist.TCPStore, __init__=__init__)
+    return __init__
 
 
 def _listen(port: int) -> socket.socket | None:

@@ -8,19 +8,26 @@ import os
 import sys
 import weakref
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from drygpu.machine import unsupported
-from drygpu.machine.nccl import announcements, gloo, group, link, mirror
+from drygpu.machine.nccl import announcements, group, link, mirror
 from drygpu.machine.nccl.collectives import Seat
+from drygpu.machine.nccl.gloo import GlooGroup, MirroredGroup
 from drygpu.machine.nccl.sites import Stack
 from drygpu.machine.start import lifetime
 from drygpu.protocol import records, wire
 
-Groups = tuple[group.Group | None, gloo.GlooGroup | None]
+
+class Groups(NamedTuple):
+    """What stands behind one of torch's process groups. Both are None for another backend, such as MPI."""
+
+    nccl: group.Group | None = None
+    gloo: GlooGroup | None = None
+
 
 _groups: weakref.WeakKeyDictionary[Any, Groups] = weakref.WeakKeyDictionary()
 _open: list[Any] = []
@@ -74,22 +81,21 @@ def register(process_group: Any, name: str, seat: Seat, backends: dict[str, str]
         bound = process_group.bound_device_id
         nccl = group.Group(name, seat, bound.index if bound is not None and bound.type == "cuda" else None)
     if "gloo" in backends.values():
-        on_gloo = (gloo.GlooGroup if mirror.live is None else gloo.MirroredGroup)(name, seat, timeout)
+        on_gloo = (GlooGroup if mirror.live is None else MirroredGroup)(name, seat, timeout)
         if "cpu" not in backends:  # its GPU tensors reach gloo as host tensors
             backend = process_group._get_backend(torch.device("cuda"))
             process_group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
     link.current().send(wire.Patience(name, timeout.total_seconds()))
-    _groups[process_group] = (nccl, on_gloo)
+    _groups[process_group] = Groups(nccl, on_gloo)
     _open.append(process_group)
 
 
 def groups_of(process_group: Any, *, on_gpu: bool = False) -> Groups:
-    """What stands behind a process group. Neither, for a backend that is none of drygpu's business."""
     groups = _groups.get(process_group)
     if groups is None and on_gpu and process_group.name() in ("nccl", "gloo"):
         what = "GPU tensors in a process group that was destroyed, or that torch.distributed did not make"
         unsupported.refuse(what, "Make the group with init_process_group or new_group.")
-    return groups or (None, None)
+    return groups or Groups()
 
 
 def leave(process_group: Any, *, abort: bool = False) -> None:
@@ -102,13 +108,14 @@ def leave(process_group: Any, *, abort: bool = False) -> None:
     # In a `finally` block, waiting here would hide the exception behind a hang.
     error = sys.exc_info()[1]
     failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
-    if not failing and not abort:
+    orderly = not failing and not abort
+    if orderly:
         announcements.leaving()
     groups = [each for each in _groups[process_group] if each]
     for each in groups:
-        each.close(wait=not failing and not abort)
+        each.close(wait=orderly)
     name = groups[0].name if groups and _open else None
-    link.current().send(wire.Leave(name, Stack().site(), failing or abort))
+    link.current().send(wire.Leave(name, Stack().site(), not orderly))
 
 
 def _meeting(store: Any) -> str:
@@ -155,7 +162,7 @@ def _at_exit(*, clean: bool) -> None:
     if clean and _open:
         announcements.leaving()
         for process_group in reversed(_open):
-            if nccl := _groups[process_group][0]:
+            if nccl := _groups[process_group].nccl:
                 nccl.close(wait=True)
     _pid = 0
     connection.send(wire.Exit(clean))

@@ -70,22 +70,19 @@ _MISSING = {"allgather_coalesced_": "allgather_coalesced", "recv_any_source_": "
 _Key = torch._C.DispatchKey
 _ON_HOST = {_Key.CPU: _Key.CPU, _Key.CUDA: _Key.CPU, _Key.SparseCPU: _Key.SparseCPU, _Key.SparseCUDA: _Key.SparseCPU}
 
-_library: Any = None
-
 
 def install() -> None:
     """Step in just above the backends' kernels, and leave them in place for `redispatch`, which lets go of the GIL.
 
     gloo's threads take the GIL while they hold the lock of its queue, so a call that kept it would deadlock.
     """
-    global _library
-    _library = torch.library.Library("c10d", "IMPL")
+    library = core.library("c10d")
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::") and name != "c10d::check_for_nan":
             keys = {key for key in _ON_HOST if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
             if _Key.CUDA in keys:
                 operator = _Operator(name.removeprefix("c10d::"), keys)
-                _library.impl(name, operator.kernel(), "BackendSelect", with_keyset=True)
+                library.impl(name, operator.kernel(), "BackendSelect", with_keyset=True)
 
 
 class _Operator:

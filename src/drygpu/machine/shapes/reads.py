@@ -62,7 +62,7 @@ def _with_stand_ins(read: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return read(tensor, *arguments, **named)
         except BaseException as error:
-            error.__traceback__ = None  # torch's own method has no frame
+            patch.hide_own_frames(error)
             raise
 
     return reading

@@ -63,19 +63,10 @@ def _guard(pointers_at: int, mask_at: int, is_write: bool) -> Callable[[Callable
     return guarded
 
 
-def _unconfining(cast: Callable[..., Any]) -> Callable[..., Any]:
-    """A pointer that is made from a number, as from a table of addresses, may lead to any tensor."""
-
-    def cast_to_pointer(*arguments: Any) -> Any:
-        confine(_kernel, None)
-        return cast(*arguments)
-
-    return cast_to_pointer
-
-
 def install() -> None:
     builder = interpreter.InterpreterBuilder
     patch.wrap(builder, "create_masked_load", _guard(0, 1, is_write=False))
     patch.wrap(builder, "create_masked_store", _guard(0, 2, is_write=True))
     patch.wrap(builder, "create_atomic_rmw", _guard(1, 3, is_write=True))
-    patch.wrap(builder, "create_int_to_ptr", _unconfining)
+    # A pointer that is made from a number, as from a table of addresses, may lead to any tensor.
+    patch.observe(builder, "create_int_to_ptr", before=lambda *given: confine(_kernel, None))
