@@ -125,8 +125,10 @@ def since(release: tuple[int, ...]) -> bool:
 
 
 def has(feature: str) -> bool:
-    path = feature.split(".")
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path, sys.modules["torch"]) is not None
+    found: object = sys.modules["torch"]
+    for name in feature.split("."):
+        found = getattr(found, name, None)
+    return found is not None
 
 
 def supported() -> str:
@@ -168,8 +170,8 @@ def can_derive_backend() -> bool:
 
 def no_backend_error() -> Any:
     """What a healthy backend's `get_error` returns. The oldest releases have no class for it."""
-    errors = getattr(sys.modules["torch"]._C._distributed_c10d, "ErrorType", None)
-    return (errors or enum.IntEnum("_ErrorType", {"SUCCESS": 0})).SUCCESS
+    errors: Any = getattr(sys.modules["torch"]._C._distributed_c10d, "ErrorType", None)
+    return errors.SUCCESS if errors else enum.IntEnum("_ErrorType", {"SUCCESS": 0})(0)
 
 
 def skip_compilation(code: CodeType, and_its_calls: bool) -> None:

@@ -12,8 +12,7 @@ import torch
 from drygpu.machine import compat, patch
 from drygpu.machine.unsupported import refusing
 
-# The functions that would reach the driver.
-PREFIXES = ("_cuda_", "_nccl_", "_gds_")
+_DRIVER_PREFIXES = ("_cuda_", "_nccl_", "_gds_")  # of the functions that would reach the driver
 
 # What the CUDA wheel of every supported release has, and its CPU wheel may lack. compat.py lists the rest.
 _IN_EVERY_RELEASE = """
@@ -60,7 +59,7 @@ def setting(getter: str, setter: str, initial: Any) -> None:
 
 def install() -> None:
     members = vars(torch._C)
-    present = [name for name in members if name.startswith(PREFIXES) and not isinstance(members[name], type)]
+    present = [name for name in members if name.startswith(_DRIVER_PREFIXES) and not isinstance(members[name], type)]
     patch.replace(torch._C, **{name: refusing(f"torch._C.{name}") for name in present})
     if not torch._C._has_cuda:
         absent = [name for name in cuda_wheel_names() if name not in members]

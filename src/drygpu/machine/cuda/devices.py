@@ -11,6 +11,7 @@ import torch
 
 from drygpu.machine import core, patch
 from drygpu.machine.cuda.compiled import nothing
+from drygpu.machine.libraries import gpu_status
 from drygpu.protocol import records
 from drygpu.protocol.events import UsedGpu
 from drygpu.settings import Settings
@@ -27,11 +28,6 @@ class _Uuid(uuid.UUID):
     @property
     def bytes(self) -> Any:
         return list(self.int.to_bytes(16, "big"))
-
-
-def _uuid(node: int, index: int) -> _Uuid:
-    """The core reads the index back from the first group, for CUDA_VISIBLE_DEVICES."""
-    return _Uuid(f"{index:08x}-0000-4000-8000-{node:012x}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,9 +123,9 @@ def install(settings: Settings) -> None:
             name=model.name,
             major=model.capability[0],
             minor=model.capability[1],
-            total_memory=settings.memory or model.memory,
+            total_memory=settings.capacity,
             multi_processor_count=model.multiprocessors,
-            uuid=_uuid(settings.node, physical),
+            uuid=_Uuid(gpu_status.uuid_of(settings.node, physical).removeprefix("GPU-")),
             pci_bus_id=physical + 1,
             gcnArchName=model.name,
             L2_cache_size=model.l2_cache,
@@ -175,5 +171,5 @@ def install(settings: Settings) -> None:
         _cached_device_count=None,
         _device_count_nvml=lambda: core.native.device_count(False),
         _raw_device_count_nvml=lambda: settings.gpus,
-        _raw_device_uuid_nvml=lambda: [f"GPU-{_uuid(settings.node, index)}" for index in range(settings.gpus)],
+        _raw_device_uuid_nvml=lambda: [gpu_status.uuid_of(settings.node, index) for index in range(settings.gpus)],
     )

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from drygpu.machine import core, unsupported
-from drygpu.machine.cuda.graph_replay import Draws, Memory, Step, Tape, View, wait_for_collectives
+from drygpu.machine.cuda.graph_replay import Draw, Draws, Memory, Step, Tape, View, wait_for_collectives
+from drygpu.machine.cuda.storage import as_bytes
 
 aten = torch.ops.aten
 _BASIC = ("aten", "prim", "prims")
@@ -23,7 +24,7 @@ _UNPINNED = (
 
 
 def host_bytes(storage: UntypedStorage) -> Tensor:
-    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    whole = as_bytes(storage)
     return core.host_view(whole) if whole.is_cuda else whole
 
 
@@ -38,7 +39,7 @@ def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator
             yield from _tensors(args[position] if position < len(args) else kwargs.get(argument.name))
 
 
-def _gpu_of(op: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.device | None:
+def _gpu_of(tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.device | None:
     devices = (*(tensor.device for tensor in tensors), kwargs.get("device"))
     return next((device for device in devices if device is not None and device.type == "cuda"), None)
 
@@ -95,7 +96,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             inputs = _tensors(args, kwargs)
-            gpu = _gpu_of(op, inputs, kwargs)
+            gpu = _gpu_of(inputs, kwargs)
             stream = torch.cuda.current_stream(gpu) if gpu else None
             # A default stream cannot join a capture: its work is done now, and never again.
             if stream is None or not stream.stream_id or torch.Tag.inplace_view in getattr(op, "tags", ()):
@@ -141,7 +142,7 @@ class Recorder(TorchDispatchMode):
         if not (memory and memory.allocated) and storage._cdata not in self._old_contents:
             self._old_contents[storage._cdata] = storage, host_bytes(storage).clone()
 
-    def _draw(self, op: Any, args: Any, kwargs: Any, gpu: int) -> tuple[Draws, int] | None:
+    def _draw(self, op: Any, args: Any, kwargs: Any, gpu: int) -> Draw | None:
         if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
             return None
         given = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator))
@@ -149,7 +150,7 @@ class Recorder(TorchDispatchMode):
         if generator.device.type != "cuda":
             return None  # the operator refuses it
         draws = self.tape.draws.setdefault((generator._cdata, generator.initial_seed()), Draws(generator))
-        return draws, generator.get_offset() - draws.start
+        return Draw(draws, generator.get_offset() - draws.start)
 
     def _view(self, tensor: Tensor, *, allocated: bool) -> View:
         storage = tensor.untyped_storage()

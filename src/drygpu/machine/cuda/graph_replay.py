@@ -5,9 +5,10 @@ Like a graph, a tape knows memory and not tensors: rebinding a name changes noth
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -50,15 +51,24 @@ class Draws:
         self.generator, self.state = generator, generator.graphsafe_get_state()
         self.start, self.length = generator.get_offset(), 0
 
-    def call_at(self, offset: int, call: Callable[[], Any]) -> Any:
-        """Offsets repeat where the capture rewound the generator, as activation checkpointing does."""
-        current = self.generator.graphsafe_get_state()
-        self.generator.graphsafe_set_state(self.state)
-        self.state.set_offset(self.start + offset)
+
+class Draw(NamedTuple):
+    """One random operator's place in that sequence. Offsets repeat where activation checkpointing rewound it."""
+
+    draws: Draws
+    offset: int
+
+    @contextlib.contextmanager
+    def positioned(self) -> Iterator[None]:
+        """Inside this block, the generator stands where the operator must draw."""
+        generator, state = self.draws.generator, self.draws.state
+        current = generator.graphsafe_get_state()
+        generator.graphsafe_set_state(state)
+        state.set_offset(self.draws.start + self.offset)
         try:
-            return call()
+            yield
         finally:
-            self.generator.graphsafe_set_state(current)
+            generator.graphsafe_set_state(current)
 
 
 @dataclass
@@ -67,7 +77,7 @@ class Step:
     arguments: tuple[Any, Any]  # positional and keyword, with views in the place of tensors
     results: dict[int, View]  # those in new memory, by their position among the leaves
     device: int
-    draw: tuple[Draws, int] | None
+    draw: Draw | None
 
     def views(self) -> list[View]:
         return [leaf for leaf in tree_leaves((self.arguments, self.results)) if isinstance(leaf, View)]
@@ -103,9 +113,7 @@ def _run(step: Step, temporaries: dict[Memory, UntypedStorage]) -> None:
         return view.over(temporaries[view.memory] if view.memory in temporaries else view.memory.storage())
 
     args, kwargs = tree_map_only(View, tensor, step.arguments)
-    if step.draw:
-        results = tree_leaves(step.draw[0].call_at(step.draw[1], lambda: step.op(*args, **kwargs)))
-    else:
+    with step.draw.positioned() if step.draw else contextlib.nullcontext():
         results = tree_leaves(step.op(*args, **kwargs))
     wait_for_collectives(results)
     for position, view in step.results.items():

@@ -25,10 +25,6 @@ _RawStatistics = ctypes.c_int64 * (len(_COUNTS) + len(_STATISTICS) * len(_POOLS)
 _raw_blocks: dict[int, torch.Tensor] = {}
 
 
-def _set_fraction(fraction: float, index: int) -> None:
-    core.native.set_memory_fraction(fraction, index)
-
-
 def _raw_alloc(size: int, stream: int) -> int:
     block = torch.empty(size, dtype=torch.uint8, device="cuda")
     _raw_blocks[block.data_ptr()] = block
@@ -86,7 +82,7 @@ def install(settings: Settings) -> None:
         _cuda_emptyCache=lambda: core.native.empty_cache(),
         _cuda_clearCublasWorkspaces=lambda: core.native.free_blas_workspaces(),
         _cuda_getMemoryFraction=lambda index: core.native.get_memory_fraction(index),
-        _cuda_setMemoryFraction=_set_fraction,
+        _cuda_setMemoryFraction=lambda fraction, index: core.native.set_memory_fraction(fraction, index),
         _cuda_getAllocatorBackend=lambda: "native",
         _cuda_cudaCachingAllocator_raw_alloc=_raw_alloc,
         _cuda_cudaCachingAllocator_raw_delete=_raw_delete,

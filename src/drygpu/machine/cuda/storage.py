@@ -11,14 +11,14 @@ from drygpu.machine import core, patch, values
 _base = torch._C.StorageBase
 
 
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
 def _new(cls: type, *args: Any, **options: Any) -> Any:
     device = options.get("device")
-    if (
-        values.shapes_only
-        and list(map(type, args)) == [int]
-        and str(device or "cpu") == "cpu"
-        and options.keys() <= {"device"}
-    ):
+    is_plain_host_call = list(map(type, args)) == [int] and options.keys() <= {"device"}
+    if values.shapes_only and is_plain_host_call and str(device or "cpu") == "cpu":
         device = "cpu"  # only the memory of a tensor can be marked as hollow, as a copy may have to be
     elif device is None or torch.device(device).type != "cuda":
         return _base.__new__(cls, *args, **options)

@@ -14,7 +14,6 @@ from drygpu.machine import core, patch, unsupported
 from drygpu.protocol import records
 
 _NOTE = "bitsandbytes ran its own PyTorch kernels in the place of its CUDA kernels."
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 def _replace_library(module: Any) -> None:
@@ -48,7 +47,7 @@ def _paged(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device
 
 
 def _use_pytorch_kernels(cuda_kernels: Any) -> None:
-    from drygpu.machine.libraries import gpu_operators
+    from drygpu.machine.libraries import extensions, gpu_operators
 
     records.write_note(_NOTE)
     kernels = sys.modules["bitsandbytes.backends.default.ops"]
@@ -57,10 +56,10 @@ def _use_pytorch_kernels(cuda_kernels: Any) -> None:
             patch.replace(kernels, **{name: getattr(function, "__wrapped__", function)})
     library = core.library("bitsandbytes")
     for op in torch._C._dispatch_get_all_op_names():
-        if not op.startswith("bitsandbytes::") or not _has_kernel(op, "CUDA"):
+        if not op.startswith("bitsandbytes::") or not extensions.has_kernel(op, "CUDA"):
             continue
         name = op.removeprefix("bitsandbytes::")
-        if not (_has_kernel(op, "CPU") or _has_kernel(op, "CompositeExplicitAutograd")):
+        if not extensions.runs_on_cpu(op):
             if not name.endswith(".out"):
                 continue  # its CUDA kernel is made of other operators
             plain = getattr(torch.ops.bitsandbytes, name.removesuffix(".out")).default

@@ -28,13 +28,12 @@ class _Operator:
 
 
 class _GpuOptimizers(_Operator):
-    def multi_tensor_adam(self, chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], *numbers: float) -> None:
+    def _each(self, rule: str, chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], *numbers: float) -> None:
         for tensors in zip(*lists, strict=True):
-            self._steps.step("adam", tensors, *numbers)
+            self._steps.step(rule, tensors, *numbers)
 
-    def multi_tensor_lion(self, chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], *numbers: float) -> None:
-        for tensors in zip(*lists, strict=True):
-            self._steps.step("lion", tensors, *numbers)
+    multi_tensor_adam = functools.partialmethod(_each, "adam")
+    multi_tensor_lion = functools.partialmethod(_each, "lion")
 
     def lamb(self, p: Tensor, p_copy: Tensor, m: Tensor, v: Tensor, grad: Tensor, *numbers: float) -> Tensor:
         self._steps.step("clamped_lamb", [grad, p, m, v], *numbers, scalar=(ratio := p.new_empty(1)))

@@ -13,14 +13,18 @@ from drygpu.machine import core, patch, routing
 from drygpu.machine.rules import judge
 from drygpu.machine.rules.rule import EVERY_DTYPE, Rule
 
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _OURS = ("aten::", "c10d::", "_c10d_functional", "drygpu::")
 _seen: set[str] = set()
 
 
+def runs_on_cpu(op: str) -> bool:
+    return has_kernel(op, "CPU") or has_kernel(op, "CompositeExplicitAutograd")
+
+
 def _is_native(op: str, key: str) -> bool:
     """A kernel written in Python is made of other operators, and runs as it is."""
-    return _has_kernel(op, key) and f"{op.replace('::', '/')}/{key}" not in torch.library._impls
+    return has_kernel(op, key) and f"{op.replace('::', '/')}/{key}" not in torch.library._impls
 
 
 def _route_new(at_start: bool = False) -> None:
@@ -32,15 +36,11 @@ def _route_new(at_start: bool = False) -> None:
     for op in new:
         namespace = op.partition("::")[0]
         built_in = at_start and namespace not in ("torchvision", "torchaudio")
-        if op not in with_cuda and (built_in or namespace in cuda_builds or not _is_native(op, "CPU")):
-            continue
-        if op not in with_cuda:
+        if op in with_cuda:
+            routing.route(op, "", Rule(missing=not runs_on_cpu(op)))
+        elif not built_in and namespace not in cuda_builds and _is_native(op, "CPU"):
             judge.cpu_only.add(op)
             routing.route(op, "", Rule(judged_dtypes=EVERY_DTYPE))
-        elif _has_kernel(op, "CPU") or _has_kernel(op, "CompositeExplicitAutograd"):
-            routing.route(op, "", Rule())
-        else:
-            routing.route_missing(op)
 
 
 def _then_route(load: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,14 +17,19 @@ DRIVER_VERSION, CUDA_VERSION = "580.65.06", (13, 0)  # the first driver for the 
 class Gpu:
     index: int
     name: str
-    uuid: str  # this and the bus agree with torch.cuda.get_device_properties
-    bus_id: str
+    uuid: str
+    bus_id: str  # it agrees with `pci_bus_id` in torch.cuda.get_device_properties
     total: int
     processes: dict[int, int]  # bytes by pid
 
     @property
     def used(self) -> int:
         return min(sum(self.processes.values()), self.total)
+
+
+def uuid_of(node: int, index: int) -> str:
+    """When CUDA_VISIBLE_DEVICES holds a UUID, the core reads the index back from its first group of digits."""
+    return f"GPU-{index:08x}-0000-4000-8000-{node:012x}"
 
 
 def publish(settings: Settings, reserved: dict[int, int]) -> None:
@@ -44,9 +49,9 @@ def gpus(settings: Settings) -> list[Gpu]:
         Gpu(
             index,
             settings.model.name,
-            f"GPU-{index:08x}-0000-4000-8000-{settings.node:012x}",
+            uuid_of(settings.node, index),
             f"00000000:{index + 1:02X}:00.0",
-            settings.memory or settings.model.memory,
+            settings.capacity,
             {pid: sizes[str(index)] for pid, sizes in sorted(held.items()) if sizes.get(str(index))},
         )
         for index in range(settings.gpus)

@@ -39,8 +39,8 @@ def review(exception: BaseException) -> None:
     """Leave a finding if this error, which the program did not survive, is of that sort."""
     for error in reversed(list(_chain(exception))):  # the first error is the most exact
         if found := _lack(error):
-            places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-            line = next((Location(*place) for place in reversed(places) if usercode.is_user_file(place[0])), None)
+            places = [Location(frame.f_code.co_filename, at) for frame, at in traceback.walk_tb(error.__traceback__)]
+            line = next((place for place in reversed(places) if usercode.is_user_file(place.file)), None)
             message, fix = found
             records.write_finding(Finding("unsupported", "unsupported", message, cause=line, fix=fix))
             return

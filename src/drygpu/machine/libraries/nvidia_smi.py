@@ -6,7 +6,6 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from drygpu.machine.libraries import gpu_status
 from drygpu.machine.libraries.gpu_status import Gpu
@@ -74,7 +73,7 @@ def _lines(options: argparse.Namespace, gpus: list[Gpu], settings: Settings, wit
     names = _split(options.query_gpu or options.query_compute_apps)
     units = [_UNITS.get(name.partition(".")[0]) for name in names]
 
-    def cell(row: dict[str, Any], name: str, unit: str | None) -> str:
+    def cell(row: dict[str, object], name: str, unit: str | None) -> str:
         if (value := row.get(_SYNONYMS.get(name, name))) is None:
             records.write_note(f"nvidia-smi gave [N/A] for {name}, which a virtual GPU does not have.")
             return "[N/A]"
@@ -86,7 +85,8 @@ def _lines(options: argparse.Namespace, gpus: list[Gpu], settings: Settings, wit
     ]
 
 
-def _fields(gpu: Gpu, settings: Settings) -> dict[str, Any]:
+def _fields(gpu: Gpu, settings: Settings) -> dict[str, object]:
+    """A GPU's values, by the names that `--query-gpu` takes."""
     return {
         "timestamp": time.strftime("%Y/%m/%d %H:%M:%S.000"),
         "driver_version": gpu_status.DRIVER_VERSION,

@@ -25,7 +25,6 @@ from drygpu.settings import Settings
 
 @dataclass(frozen=True)
 class _Package:
-    distribution: str
     version: str  # as the real package reports it
     extension: str  # the real package's compiled module
     modules: dict[str, str | None]  # each module's name, and the module here whose `__all__` fills it
@@ -33,7 +32,6 @@ class _Package:
 
 _PACKAGES = {
     "apex": _Package(
-        "apex",
         "0.1",
         "amp_C",
         {
@@ -49,7 +47,6 @@ _PACKAGES = {
         },
     ),
     "flash_attn": _Package(
-        "flash_attn",
         "2.8.4",
         "flash_attn_2_cuda",
         {
@@ -103,7 +100,6 @@ class Finder:
         top = name.partition(".")[0]
         if (package := _PACKAGES.get(top)) is None or name not in package.modules:
             return None
-        folders: list[str] = []  # where the real package has the modules that the stand-in lacks
         if name != top:
             if not supplies(top):
                 return None
@@ -115,7 +111,8 @@ class Finder:
             ask_for(name)
         elif not _is_asked_for(name):
             return None
-        folders += (real and real.submodule_search_locations) or []
+        # Modules that the stand-in lacks are looked for in the real package's folders.
+        folders = list((real and real.submodule_search_locations) or [])
         spec = ModuleSpec(name, cls, origin=__file__, is_package=True)  # type: ignore[arg-type]
         spec.submodule_search_locations, spec.has_location = folders, True
         return spec
@@ -140,7 +137,7 @@ class Finder:
     def find_distributions(cls, context: Any = None) -> Iterator[importlib.metadata.Distribution]:
         wanted = getattr(context, "name", None)
         for name in _PACKAGES:
-            is_named = wanted is not None and wanted.lower().replace("-", "_") == _PACKAGES[name].distribution
+            is_named = wanted is not None and wanted.lower().replace("-", "_") == name
             is_visible = (wanted is None or is_named) and (_is_asked_for(name) or (is_named and _user_is_asking()))
             if is_visible and not installed(name):
                 yield _Distribution(name)
@@ -157,8 +154,7 @@ class _Distribution(importlib.metadata.Distribution):
     """What pip would have recorded. Libraries read the version from it."""
 
     def __init__(self, name: str) -> None:
-        package = _PACKAGES[name]
-        metadata = f"Metadata-Version: 2.1\nName: {package.distribution}\nVersion: {package.version}\n"
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {_PACKAGES[name].version}\n"
         self._files = {"METADATA": metadata, "top_level.txt": f"{name}\n"}
 
     def read_text(self, filename: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Backend "nccl" on virtual GPUs. The launcher imports `wire` from here, so torch is imported only by `install`."""
+"""Backend "nccl" on virtual GPUs. Its modules are imported late, because a wheel may lack torch.distributed."""
 
 from __future__ import annotations
 
@@ -14,5 +14,5 @@ def install(settings: Settings) -> None:
         link.configure(settings)
         loopback.install()
         stores.install()
-        mirror.install(settings)
+        mirror.install()
         backend.install()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -144,7 +144,7 @@ def _warn_of_spare_outputs(given: int, members: int) -> None:
 def all_gather_flat(
     seat: Seat, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *, coalesced: bool = False
 ) -> Plan:
-    layout: Literal["any", "contiguous"] = "any" if coalesced else "contiguous"
+    layout: refusals.Layout = "any" if coalesced else "contiguous"
     signature = _checked("all_gather", inputs, layout=layout)
     refusals.check("all_gather", outputs, layout)
     for output, tensor in zip(outputs, inputs, strict=True):
@@ -255,10 +255,7 @@ def recv(tensor: Tensor, peer: int) -> Plan:
 
 
 def _checked(
-    call: str,
-    tensors: Sequence[Tensor],
-    reduction: Reduction | None = None,
-    layout: Literal["contiguous", "dense", "any"] = "contiguous",
+    call: str, tensors: Sequence[Tensor], reduction: Reduction | None = None, layout: refusals.Layout = "contiguous"
 ) -> Signature:
     refusals.check(call, tensors, layout)
     first = tensors[0]

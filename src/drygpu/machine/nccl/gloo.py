@@ -21,13 +21,12 @@ SHORTEST_WATCHED = timedelta(seconds=30)
 
 
 class GlooWork:
-    def __init__(self, real: Any, operation: link.Operation, watched: bool) -> None:
-        self._real, self._operation, self._watched = real, operation, watched
-        self.call: pending.Pending | None = None
+    def __init__(self, operation: link.Operation, watched: bool, on_gpu: _OnGpu | None = None) -> None:
+        self._operation, self._watched, self._on_gpu = operation, watched, on_gpu
 
     def wait(self, original: Callable[..., bool], timeout: timedelta | None) -> bool:
-        if self.call is not None:
-            self.call.wait()
+        if self._on_gpu is not None:
+            self._on_gpu.wait()
             return True
         link.current().poll()
         if timeout or not self._watched or self._operation.ended:
@@ -36,7 +35,7 @@ class GlooWork:
             return original()
 
     def is_completed(self, original: Callable[[], bool]) -> bool:
-        return original() if self._real is None else self._real.is_completed()
+        return original() if self._on_gpu is None else self._on_gpu.real.is_completed()
 
     def escapes(self) -> None:
         pass
@@ -53,7 +52,7 @@ class _OnGpu(pending.Pending):
 
     def _block(self, how: link.How) -> None:
         try:
-            GlooWork(None, self.operation, self.watched).wait(lambda: _plain_wait(self.real), None)
+            GlooWork(self.operation, self.watched).wait(lambda: _plain_wait(self.real), None)
         finally:
             self.settle()
 
@@ -73,7 +72,7 @@ class GlooGroup:
             return self._run_on_gpu(call, arguments, kernel, gpu)
         result = kernel(tree_map_only(torch.Tensor, torch.Tensor.cpu, arguments) if gpu else arguments)
         if operation := self._post(call, arguments):
-            work.adopt(dist.Work.unbox(_boxed_work(result)), GlooWork(None, operation, self.watched))
+            work.adopt(dist.Work.unbox(_boxed_work(result)), GlooWork(operation, self.watched))
         return result
 
     def _run_on_gpu(
@@ -91,35 +90,23 @@ class GlooGroup:
         assert operation is not None
         first = next(iter(arguments.values()))  # every operator's outputs come first
         outputs = [leaf for leaf in tree_leaves(first) if leaf.is_cuda and not leaf.is_sparse]
-        behaviour = GlooWork(real, operation, self.watched)
-        behaviour.call = on_gpu = _OnGpu(
-            operation, outputs, lambda: None, group=self, device=gpu[0].device.index, awaited=True
-        )
+        on_gpu = _OnGpu(operation, outputs, lambda: None, group=self, device=gpu[0].device.index, awaited=True)
         on_gpu.real, on_gpu.watched = real, self.watched
         if len(dense) < len(gpu):
             on_gpu.wait()
             for tensor, reduced in zip(gpu, real.result(), strict=True):
                 tensor.copy_(reduced.to(tensor.device))
-        boxed = work.finished(tree_leaves(first), behaviour).boxed()
+        boxed = work.finished(tree_leaves(first), GlooWork(operation, self.watched, on_gpu)).boxed()
         return (first, boxed) if isinstance(result, tuple) else boxed
 
     def _post(self, call: str, arguments: dict[str, Any]) -> link.Operation | None:
-        members, me = self.seat
-        ends: tuple[int, ...]
-        if call == "send":
-            ends, seat = (members[me], members[arguments["dst"]]), 0
-        elif call == "recv" and "src" in arguments:
-            ends, seat = (members[arguments["src"]], members[me]), 1
-        elif call == "recv":
-            return None  # from anyone: the rank counts as running, so it is never accused
-        else:
-            ends, seat = members, me
-        if call in ("send", "recv"):
-            channel, signature = wire.Channel(self.name, ends, "transfer", arguments["tag"], True), "transfer"
-        else:
-            channel, signature = wire.Channel(self.name, ends, "collective", gloo=True), call
+        if call == "recv" and "src" not in arguments:
+            return None  # any rank may send, so the arbiter counts this one as running and never blames it for a hang
+        peer = arguments["dst"] if call == "send" else arguments["src"] if call == "recv" else None
+        channel, seat = group.channel_of(self.name, self.seat, call, peer, arguments.get("tag", 0))
+        signature = wire.Signature(call if peer is None else "transfer")
         link.current().poll()
-        return link.current().post([wire.Part(channel, seat, call, wire.Signature(signature))], Stack())
+        return link.current().post([wire.Part(channel._replace(gloo=True), seat, call, signature)], Stack())
 
     def close(self, *, wait: bool) -> None:
         for call in pending.of(self):
@@ -133,7 +120,7 @@ class MirroredGroup(GlooGroup):
         pending.need((*plan.inputs, *plan.outputs))
         with pending.on_host():
             payload = link.current().outbox.pack(plan.host_inputs())
-        channel, seat = group.channel_of(plan, self.name, self.seat, tag)
+        channel, seat = group.channel_of(self.name, self.seat, plan.call, plan.peer, tag)
         part = wire.Part(channel._replace(gloo=True), seat, plan.call, plan.signature, payload)
         fill = group.filling(self.seat, plan, [plan], [part])
         operation = link.current().post([mirror.narrowed(part)], Stack())

@@ -107,11 +107,8 @@ class Group:
         if plan.peer is not None:
             return
         mine = f"OpType={operator.rstrip('_').upper()}"
-        if (
-            plan.call not in ("all_to_all", "barrier")
-            and len(plan.signature.counts) == 1
-            and "coalesced" not in operator
-        ):
+        has_one_tensor = len(plan.signature.counts) == 1 and "coalesced" not in operator
+        if has_one_tensor and plan.call not in ("all_to_all", "barrier"):
             mine += f", TensorShape={list(plan.subject.shape)}, TensorDtypes={name_of(plan.subject.dtype)}"
         channel = wire.Channel(self.name, self.seat.members, "connect", wire.COMPARISON, gloo=True)
         for seat, theirs in enumerate(meet(channel, self.seat.number, plan.call, mine.encode())):
@@ -129,13 +126,12 @@ class Group:
         if self.closed:
             raise dist.DistBackendError("NCCL communicator was aborted: its group was destroyed, or a wait timed out.")
         if self._bound not in (None, device):
-            text = f"Tensor found on device cuda:{device} but backend constrained to cuda:{self._bound}: "
             error = dist.DistBackendError(
-                text + "Attempt to perform collective on tensor not on device passed to init_process_group"
+                f"Tensor found on device cuda:{device} but backend constrained to cuda:{self._bound}: "
+                "Attempt to perform collective on tensor not on device passed to init_process_group"
             )
-            refusals.refuse(
-                error, "bound-device", plan.call, plan.subject, bound=self._bound, choice=self._choice(device)
-            )
+            choice = self._choice(device)
+            refusals.refuse(error, "bound-device", plan.call, plan.subject, bound=self._bound, choice=choice)
         if plan.peer is not None and not 0 <= plan.peer < self.seat.size:
             refusals.refuse(refusals.invalid_argument(f"invalid peer {plan.peer}"), "peer", plan.call)
         if self.checks_for_nan:
@@ -156,11 +152,11 @@ class Group:
     def end_batch(self) -> Any:
         batch, self._batch = self._batch or [], None
         call = self._coalesced[-1].call if self._coalesced else None
-        if batch:
-            call = self._post([plan for plan, _ in batch], batch[0][0].subject.device.index, batched=True)
+        if plans := [plan for plan, _ in batch]:
+            call = self._post(plans, plans[0].subject.device.index, batched=True)
         for _, behaviour in batch:
             behaviour.call = call
-        outputs = [output for plan, _ in batch for output in plan.outputs]
+        outputs = [output for plan in plans for output in plan.outputs]
         return work.finished(outputs, NcclWork(call, blocks=self._blocking_wait))
 
     def connect(self, device: int, call: str, subject: torch.Tensor | None = None) -> int:
@@ -231,8 +227,10 @@ class Group:
                 fill(sources)
 
         outputs = [output for plan in plans for output in plan.outputs]
-        awaited, named = not stack.from_python, (first.call, stack.lines[0].location() if stack.user else None)
-        call = pending.Pending(operation, outputs, deliver, group=self, device=device, awaited=awaited, call=named)
+        awaited, line = not stack.from_python, stack.lines[0].location() if stack.user else None
+        call = pending.Pending(
+            operation, outputs, deliver, group=self, device=device, awaited=awaited, name=first.call, line=line
+        )
         if first.call == "barrier":
             for each in pending.of():
                 each.ordered = True
@@ -247,7 +245,7 @@ class Group:
         if plan.peer is None:
             announcements.collective(plan.call, inputs, mirror.among(self.seat.members), stack)
         number = 0 if communicator is None else communicator + (plan.peer is not None)
-        channel, seat = channel_of(plan, self.name, self.seat, number)
+        channel, seat = channel_of(self.name, self.seat, plan.call, plan.peer, number)
         return wire.Part(channel, seat, plan.call, plan.signature, payload, core.origin(plan.subject))
 
     def close(self, *, wait: bool) -> None:
@@ -274,13 +272,13 @@ def meet(
     return [payload.data for payload in (operation.payloads or [()])[0]]
 
 
-def channel_of(plan: Plan, group: str, seat: Seat, number: int) -> tuple[wire.Channel, int]:
-    """Where a call pairs up, and this rank's seat there."""
+def channel_of(group: str, seat: Seat, call: str, peer: int | None, number: int) -> tuple[wire.Channel, int]:
+    """The channel on which a call is matched, and this rank's seat on it. `peer` is None for a collective."""
     members, me = seat
-    if plan.peer is None:
+    if peer is None:
         return wire.Channel(group, members, "collective", number), me
-    receives = plan.call == "recv"
-    ends = (members[plan.peer], members[me]) if receives else (members[me], members[plan.peer])
+    receives = call == "recv"
+    ends = (members[peer], members[me]) if receives else (members[me], members[peer])
     return wire.Channel(group, ends, "transfer", number), int(receives)
 
 

@@ -25,7 +25,7 @@ from drygpu.settings import Settings
 How = Literal["host", "stream", "eager"]
 
 _NAP = 0.02  # the longest that a thread oversleeps when another has read its reply
-_QUIET = 0.1  # shorter waits are routine, and not worth telling the arbiter about
+ROUTINE_WAIT = 0.1  # seconds; most waits are shorter, and not worth telling the arbiter about
 _RECHECK = 0.5
 
 settings = Settings()
@@ -141,7 +141,7 @@ class Link:
 
     def wait(self, operation: Operation, how: How) -> None:
         """Block until the arbiter ends the operation. If it never can, the arbiter ends the run."""
-        if not self.wait_at_most(operation, _QUIET):
+        if not self.wait_at_most(operation, ROUTINE_WAIT):
             # The rank may be killed here, and must not lose its output. The program may have closed the stream.
             with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
                 sys.stdout.flush()
@@ -157,7 +157,7 @@ class Link:
         self._waiting[thread] = not is_python_thread()
         try:
             # Looking into other threads takes time, which a wait that ends at once should not cost.
-            routine = len(sys._current_frames()) > 1 and self.wait_at_most(operation, _QUIET)
+            routine = len(sys._current_frames()) > 1 and self.wait_at_most(operation, ROUTINE_WAIT)
             alone = not routine and self._alone()
             announcement = wire.Wait(thread, operation.number, how, Stack().site(values=values), alone)
             self.send(announcement)

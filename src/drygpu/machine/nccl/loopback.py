@@ -14,9 +14,8 @@ import torch.distributed as dist
 from drygpu.machine import patch
 
 _LOOPBACK = "127.0.0.1"
-_POSITIONS = (
-    "host_name port world_size is_master timeout wait_for_workers multi_tenant master_listen_fd use_libuv".split()
-)
+STORE_PARAMETERS = """host_name port world_size is_master timeout wait_for_workers multi_tenant master_listen_fd
+    use_libuv""".split()
 
 
 def install() -> None:
@@ -27,7 +26,7 @@ def install() -> None:
 def _on_loopback(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def __init__(self: Any, *positional: Any, **named: Any) -> None:
-        given = dict(zip(_POSITIONS, positional, strict=False)) | named
+        given = dict(zip(STORE_PARAMETERS, positional, strict=False)) | named
         host, port = given.get("host_name"), given.get("port")
         if not isinstance(host, str) or not isinstance(port, int) or len(given) != len(positional) + len(named):
             return original(self, *positional, **named)  # the arguments are wrong, and torch says how

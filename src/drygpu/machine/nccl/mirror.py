@@ -10,17 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from drygpu.machine import patch, unsupported
+from drygpu.machine.nccl import link
 from drygpu.protocol import records, shapes, wire
-from drygpu.settings import Settings
 
-_settings = Settings()
 live: tuple[int, ...] | None = None  # None while every rank of the job runs
 
 
-def install(settings: Settings) -> None:
-    global _settings
-    _settings = settings
-    if settings.shapes_only:
+def install() -> None:
+    if link.settings.shapes_only:
         patch.wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", _for_live_ranks)
         patch.wrap(sys.modules["torch.distributed.distributed_c10d"], "_store_based_barrier", _unless_mirrored)
         patch.when_imported("torch.distributed.checkpoint.default_planner", _accept_missing_shards)
@@ -29,8 +26,9 @@ def install(settings: Settings) -> None:
 def join(rank: int, size: int) -> None:
     """A mirrored rank that some other launcher than torchrun has started ends here."""
     global live
-    some_may_not_run = _settings.shapes_only and (_settings.live_ranks or _settings.nodes > 1)
-    chosen = shapes.live_ranks(_settings, size, _settings.nodes) if some_may_not_run else range(size)
+    settings = link.settings
+    some_may_not_run = settings.shapes_only and (settings.live_ranks or settings.nodes > 1)
+    chosen = shapes.live_ranks(settings, size, settings.nodes) if some_may_not_run else range(size)
     live = tuple(chosen) if len(chosen) < size else None
     if rank not in chosen:
         sys.stdout.flush()
@@ -88,7 +86,7 @@ def need(rank: int, what: str, instead: tuple[int, ...] = ()) -> NoReturn:
     """Mirroring cannot answer without this rank. If drygpu chose the live ones, it starts the job again."""
     together = tuple(sorted({*(live or ()), rank}))
     wanted = instead or together
-    if _settings.may_restart and len(wanted) <= shapes.MOST_CHOSEN_RANKS:
+    if link.settings.may_restart and len(wanted) <= shapes.MOST_CHOSEN_RANKS:
         sys.stdout.flush()
         records.write(shapes.NeedsRanks(wanted))
         threading.Event().wait()

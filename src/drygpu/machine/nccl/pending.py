@@ -43,13 +43,14 @@ class Pending:
         group: object,
         device: int,
         awaited: bool,
-        call: tuple[str, Location | None] = ("", None),
+        name: str = "",
+        line: Location | None = None,
     ) -> None:
         self.operation, self.group, self.device, self.awaited = operation, group, device, awaited
         self.streams: set[tuple[int, int]] = set()  # those that wait for it
         self.settled = False
         self.ordered = awaited  # the program may have made its reads wait for the result, so no race is reported
-        self.call = call
+        self.name, self.line = name, line  # of the call, for messages
         self._deliver: Callable[[], None] | None = deliver
         self._outputs = [output for output in outputs if output.numel()]
         self._extents = [_extent(output) for output in self._outputs]
@@ -97,7 +98,7 @@ class Pending:
             # FSDP frees memory under a prefetch that it turned out not to need.
             intact = all(_extent(out) == was for out, was in zip(self._outputs, self._extents, strict=True))
             if self._deliver and intact and not abandon and self.operation.error is None:
-                with records.guard(f"delivering the result of {self.call[0]}"), on_host():
+                with records.guard(f"delivering the result of {self.name}"), on_host():
                     self._deliver()
             self.settled = True
             _pending.remove(self)
@@ -165,6 +166,7 @@ def of(group: Any = None) -> list[Pending]:
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int, int]:
+    """A tensor's storage, its first byte there, and the byte after its last."""
     storage = tensor.untyped_storage()
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start = tensor.storage_offset() * tensor.element_size()
@@ -175,7 +177,7 @@ def _before_use(storage: int) -> None:
     for each in list(_pending):
         if each.writes(storage):
             if not each.ordered and each.fills(storage):
-                _warn_of_race(*each.call)
+                _warn_of_race(each.name, each.line)
             each.wait()
 
 

@@ -18,6 +18,8 @@ from drygpu.machine.rules.dtypes import name_of, wrong_scalar_type
 from drygpu.protocol import records
 from drygpu.protocol.observations import NcclRefusal
 
+Layout = Literal["contiguous", "dense", "any"]  # what a call demands of a tensor's strides
+
 _CARRIED = {"bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 _CARRIED |= {"complex32", "complex64", "complex128"}
 _CARRIED |= {"float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}
@@ -60,7 +62,7 @@ def refuse(error: Exception, rule: str, call: str, tensor: Tensor | None = None,
     raise error
 
 
-def check(call: str, tensors: Sequence[Tensor], layout: Literal["contiguous", "dense", "any"] = "contiguous") -> None:
+def check(call: str, tensors: Sequence[Tensor], layout: Layout = "contiguous") -> None:
     for tensor in tensors if _applies() else ():
         if tensor.is_sparse and call == "all_reduce":
             text = "NCCL does not support all_reduce with sparse tensors. Please use dense tensors instead."
@@ -177,10 +179,10 @@ def _refuse_size(call: str, position: int, own: Tensor, tensor: Tensor) -> NoRet
 def check_for_nan(call: str, tensors: Sequence[Tensor]) -> None:
     """With TORCH_NCCL_NAN_CHECK, a kernel looks at each input and asserts."""
     for tensor in tensors:
-        if tensor.is_floating_point() and values.real(tensor) is not None:
+        if tensor.is_floating_point() and (known := values.real(tensor)) is not None:
             try:
                 torch._assert_async(~tensor.detach().float().isnan().any())
             except RuntimeError as error:
-                if core.host_view(tensor).float().isnan().any():  # or else an earlier error has stuck
+                if known.float().isnan().any():  # or else an earlier error has stuck
                     mark(error, "nan", call, tensor)
                 raise

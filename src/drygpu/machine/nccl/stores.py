@@ -12,12 +12,12 @@ from typing import Any
 import torch.distributed as dist
 
 from drygpu.machine import patch, unsupported
-from drygpu.machine.nccl import announcements, link, mirror
+from drygpu.machine.nccl import announcements, link, loopback, mirror
 from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol import wire
 
-_ROUTINE = 0.1  # seconds; most keys come sooner, and are not worth telling the arbiter about
-_NAP, _LONG_NAP = 0.002, 0.05  # between two looks at the store, before and after that time
+# Seconds between two looks at the store: short while the key may be about to come, and longer once it is late.
+_NAP, _LONG_NAP = 0.002, 0.05
 
 _served: dict[tuple[int, int], wire.Serves] = {}  # by process id and port
 
@@ -31,7 +31,7 @@ def install() -> None:
 
 
 def _opened(caller: object, result: None, store: Any, *arguments: Any, **named: Any) -> None:
-    given = dict(zip(("host_name", "port", "world_size", "is_master"), arguments, strict=False)) | named
+    given = dict(zip(loopback.STORE_PARAMETERS, arguments, strict=False)) | named
     if given.get("is_master"):
         _served[os.getpid(), store.port] = wire.Serves(f"port {store.port}", given.get("world_size"))
         _tell_of_servers()
@@ -76,7 +76,7 @@ def _await(store: Any, place: str, call: str, keys: list[str], timeout: timedelt
         return
     started = time.monotonic()
     while not store.check(keys):
-        if time.monotonic() > started + _ROUTINE:
+        if time.monotonic() > started + link.ROUTINE_WAIT:
             break
         time.sleep(_NAP)
     else:

@@ -5,18 +5,18 @@ A file with made-up values starts with `MARK`, which no other reader gets past, 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from drygpu.machine import patch, values
+from drygpu.machine.cuda.storage import as_bytes
 from drygpu.machine.start.children import KEEP_IN
 from drygpu.protocol import records
 from drygpu.protocol.shapes import Values
@@ -47,19 +47,19 @@ def may_write(path: str | os.PathLike[str]) -> bool:
     return False
 
 
-def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+class _Archive:
+    """Stands before torch's writer or reader of archives, and passes on whatever it does not define."""
 
-
-class _Writer:
     def __init__(self, archive: Any) -> None:
         self._archive = archive
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._archive, name)
 
+
+class _Writer(_Archive):
     def write_record(self, name: str, data: Any, size: int) -> None:
-        held = values.of(_as_bytes(data)) if isinstance(data, torch.UntypedStorage) else Values.REAL
+        held = values.of(as_bytes(data)) if isinstance(data, torch.UntypedStorage) else Values.REAL
         if held:
             _saving.made_up = True
             self._archive.write_record(name + _MADE_UP, "", 0)
@@ -67,13 +67,7 @@ class _Writer:
             self._archive.write_record(name, data, size)
 
 
-class _Reader:
-    def __init__(self, archive: Any) -> None:
-        self._archive = archive
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._archive, name)
-
+class _Reader(_Archive):
     def get_storage_from_record(self, name: str, size: int, kind: Any) -> torch.Tensor:
         dtype = sys._getframe(1).f_locals.get("dtype", torch.uint8)  # a record does not say what it holds
         blank = torch.empty(size // dtype.itemsize, dtype=dtype, device="cpu")
@@ -95,12 +89,6 @@ def _with_hollow_storages(load: Callable[..., Any]) -> Callable[..., Any]:
     return lambda archive, *rest, **named: load(_Reader(archive), *rest, **named)
 
 
-@contextlib.contextmanager
-def _opened(file: Any, mode: str) -> Iterator[IO[bytes]]:
-    with torch.serialization._open_file_like(file, mode) as opened:
-        yield opened
-
-
 def _marking(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def save(obj: Any, f: Any, *arguments: Any, **named: Any) -> None:
@@ -109,7 +97,7 @@ def _marking(original: Callable[..., None]) -> Callable[..., None]:
         if not _saving.made_up:
             original(obj, f, *arguments, **named)
         elif not isinstance(f, str | os.PathLike) or may_write(f):
-            with _opened(f, "wb") as file:
+            with torch.serialization._open_file_like(f, "wb") as file:
                 file.write(MARK + draft.getvalue())
                 file.flush()
 
@@ -119,7 +107,7 @@ def _marking(original: Callable[..., None]) -> Callable[..., None]:
 def _unmarking(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def load(f: Any, *arguments: Any, **named: Any) -> Any:
-        with _opened(f, "rb") as file:
+        with torch.serialization._open_file_like(f, "rb") as file:
             start = file.tell()
             if file.read(len(MARK)) == MARK:
                 f, named = io.BytesIO(file.read()), named | {"mmap": False}
