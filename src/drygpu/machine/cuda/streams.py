@@ -121,20 +121,20 @@ def _from_handle(handle: int, index: int) -> tuple[int, int, int]:
     return stream_id, index, _CUDA
 
 
-def _only_if_it_matters(check: Any) -> Any:
+def _only_around_graphs(check: Any) -> Any:
     """At each step torch asks the accelerator, at length, about graph capture: a tenth of a small model's step."""
 
-    def check_if_it_matters(optimizer: torch.optim.Optimizer) -> None:
+    def check_around_graphs(optimizer: torch.optim.Optimizer) -> None:
         if not torch.compiler.is_compiling() and (
             core.native.is_capturing() or optimizer.param_groups[0].get("capturable")
         ):
             check(optimizer)
 
-    return check_if_it_matters
+    return check_around_graphs
 
 
 def install() -> None:
-    patch.wrap(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", _only_if_it_matters)
+    patch.wrap(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", _only_around_graphs)
     patch.replace(
         torch._C,
         _CudaStreamBase=_CudaStreamBase,

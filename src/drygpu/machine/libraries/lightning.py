@@ -9,14 +9,14 @@ from drygpu.machine import patch
 from drygpu.settings import LONE_RANK
 
 
-def _take_back_local_rank(*unused: Any) -> None:
+def _unset_local_rank(*unused: Any) -> None:
     """`--nodes` sets it for libraries that need it to see several nodes at all."""
     if LONE_RANK in os.environ and os.environ.pop(LONE_RANK) == os.environ.get("WORLD_SIZE"):
         os.environ.pop("LOCAL_RANK", None)
 
 
 def _patch_environment(module: Any) -> None:
-    patch.observe(module.LightningEnvironment, "__init__", before=_take_back_local_rank)
+    patch.observe(module.LightningEnvironment, "__init__", before=_unset_local_rank)
 
 
 def install() -> None:

@@ -38,7 +38,7 @@ _SWITCH_OFF = "Switch it off for this run, or check this part on a real GPU."
 def review(exception: BaseException) -> None:
     """Leave a finding if this error, which the program did not survive, is of that sort."""
     for error in reversed(list(_chain(exception))):  # the first error is the most exact
-        if found := _lack(error):
+        if found := _what_is_missing(error):
             places = [Location(frame.f_code.co_filename, at) for frame, at in traceback.walk_tb(error.__traceback__)]
             line = next((place for place in reversed(places) if usercode.is_user_file(place.file)), None)
             message, fix = found
@@ -56,7 +56,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (error.__context__ if is_rewording else None)
 
 
-def _lack(error: BaseException) -> tuple[str, str] | None:
+def _what_is_missing(error: BaseException) -> tuple[str, str] | None:
     """What is missing, as a message and a fix."""
     if isinstance(error, AttributeError) and stand_ins.supplies(module := getattr(error.obj, "__name__", None)):
         return f"drygpu's stand-in for {module} has no `{error.name}`.", f"Check the spelling. {_SWITCH_OFF}"

@@ -21,15 +21,15 @@ class _Publisher:
     """Tells this process's memory when it waits for a GPU, and before it starts a program that may be nvidia-smi."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._next, self._told = settings, 0.0, dict[int, int]()
+        self._settings, self._next, self._published = settings, 0.0, dict[int, int]()
 
     def now(self, *unused: Any, **more: Any) -> None:
         if torch.cuda.is_initialized():
             used = filter(core.native.is_used, range(core.device_count()))
             reserved = {core.physical_index(index): torch.cuda.memory_reserved(index) for index in used}
-            if reserved != self._told:
+            if reserved != self._published:
                 gpu_status.publish(self._settings, reserved)
-                self._told = reserved
+                self._published = reserved
 
     def sometimes(self, device: int) -> None:
         if time.monotonic() > self._next:

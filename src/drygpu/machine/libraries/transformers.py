@@ -11,7 +11,7 @@ from drygpu.machine.libraries import loading, stand_ins
 _CHOOSER = "_check_and_adjust_attn_implementation"
 
 
-def _forget_that_it_was_absent() -> None:
+def _clear_cached_probes() -> None:
     probes = sys.modules["transformers.utils.import_utils"]
     for name, probe in vars(probes).items():
         if ("flash_attn" in name or "distribution" in name) and hasattr(probe, "cache_clear"):
@@ -22,7 +22,7 @@ def _forget_that_it_was_absent() -> None:
 def _ask_for_flash_attn(caller: object, model: Any, attn_implementation: object, *args: Any, **options: Any) -> None:
     if str(attn_implementation).endswith("flash_attention_2"):
         stand_ins.ask_for("flash_attn")
-        _forget_that_it_was_absent()
+        _clear_cached_probes()
 
 
 def _patch_models(module: Any) -> None:

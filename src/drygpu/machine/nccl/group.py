@@ -180,10 +180,10 @@ class Group:
     def _meet(self, channel: wire.Channel, seat: int, device: int, call: str, subject: torch.Tensor | None) -> None:
         choice = self._choice(device)
         link.current().note(Communicator(self.name, choice))
-        word = json.dumps([link.settings.node, core.physical_index(device), choice.current]).encode()
+        data = json.dumps([link.settings.node, core.physical_index(device), choice.current]).encode()
         on_gpu: dict[tuple[int, int], dict[int, int]] = {}  # its ranks, and the current device of each
-        for rank, said in zip(mirror.among(channel.members), meet(channel, seat, call, word, subject), strict=True):
-            node, gpu, current = json.loads(said)
+        for rank, theirs in zip(mirror.among(channel.members), meet(channel, seat, call, data, subject), strict=True):
+            node, gpu, current = json.loads(theirs)
             on_gpu.setdefault((node, gpu), {})[rank] = current
         for (_, gpu), ranks in on_gpu.items():
             if len(twins := list(ranks)) > 1:
@@ -262,11 +262,11 @@ class Group:
 
 
 def meet(
-    channel: wire.Channel, seat: int, call: str, word: bytes = b"", subject: torch.Tensor | None = None
+    channel: wire.Channel, seat: int, call: str, data: bytes = b"", subject: torch.Tensor | None = None
 ) -> list[bytes]:
-    """Block until every member is here, and return the word that each live one brought."""
+    """Block until every member is here, and return the data that each live one brought."""
     origin = None if subject is None else core.origin(subject)
-    part = wire.Part(channel, seat, call, wire.Signature("connect"), wire.Payload(data=word), origin)
+    part = wire.Part(channel, seat, call, wire.Signature("connect"), wire.Payload(data=data), origin)
     operation = link.current().post([mirror.narrowed(part)], Stack())
     link.current().wait(operation, "host")
     return [payload.data for payload in (operation.payloads or [()])[0]]
@@ -287,7 +287,7 @@ def filling(seat: Seat, plan: Plan, batch: Sequence[Plan], parts: Sequence[wire.
     members, me = seat
     source = plan.signature.root if plan.call in ("broadcast", "scatter") else None
     if plan.peer is not None and mirror.is_mirrored(members[plan.peer]):
-        twin = _shifted(plan, batch)
+        twin = _other_half_of_ring(plan, batch)
         if twin is None:
             mirror.need_peer(members, me, plan.peer)
         fill, echo = plan.filling(mirrored=True), parts[twin].payload
@@ -303,7 +303,7 @@ def filling(seat: Seat, plan: Plan, batch: Sequence[Plan], parts: Sequence[wire.
     return lambda sources: fill(mirror.widened(members, sources))
 
 
-def _shifted(plan: Plan, batch: Sequence[Plan]) -> int | None:
+def _other_half_of_ring(plan: Plan, batch: Sequence[Plan]) -> int | None:
     """In a ring every rank sends one way and receives as much from the other. This finds the other half of that."""
     halves = (
         position

@@ -36,7 +36,7 @@ init_line: Site | None = None  # of the user's latest init_process_group
 def configure(given: Settings) -> None:
     global settings
     settings = given
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 def current() -> Link:
@@ -50,7 +50,7 @@ def existing() -> Link | None:
     return _link
 
 
-def _disown() -> None:
+def _close_in_child() -> None:
     """A forked child is not the rank, and must not keep the rank's socket open after its death."""
     global _link
     if _link is not None and _link.socket is not None:

@@ -49,7 +49,7 @@ def join(store: Any, rank: int, size: int) -> None:
     records.set_rank(rank)
     started_all = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     agent = os.getppid() if started_all and os.environ.get("RANK") == str(rank) else None
-    link.current().send(wire.Join(_meeting(store), rank, size, _pid, link.settings.node, agent, mirror.live))
+    link.current().send(wire.Join(_job_name(store), rank, size, _pid, link.settings.node, agent, mirror.live))
     link.init_line = next(iter(Stack().lines), None)
     announcements.joined()
 
@@ -118,7 +118,7 @@ def leave(process_group: Any, *, abort: bool = False) -> None:
     link.current().send(wire.Leave(name, Stack().site(), not orderly))
 
 
-def _meeting(store: Any) -> str:
+def _job_name(store: Any) -> str:
     """What tells this job from others under the same launcher, found without talking to the store."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store

@@ -53,7 +53,7 @@ def _live_seats(members: tuple[int, ...], running: tuple[int, ...]) -> tuple[int
 
 
 @functools.lru_cache(maxsize=1024)
-def _models(members: tuple[int, ...], running: tuple[int, ...]) -> tuple[int, ...]:
+def _nearest_live(members: tuple[int, ...], running: tuple[int, ...]) -> tuple[int, ...]:
     """For each seat, the position of the nearest live one. Rank 0 has duties of its own, so it comes last."""
     seats = _live_seats(members, running)
 
@@ -79,7 +79,7 @@ def widened(members: tuple[int, ...], payloads: Sequence[wire.Payload]) -> Seque
     """A payload for every member, from those of the live ones."""
     if live is None or len(payloads) in (0, len(members)):
         return payloads
-    return [payloads[position] for position in _models(members, live)]
+    return [payloads[position] for position in _nearest_live(members, live)]
 
 
 def need(rank: int, what: str, instead: tuple[int, ...] = ()) -> NoReturn:

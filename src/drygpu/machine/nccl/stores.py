@@ -49,7 +49,7 @@ def _watched(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
             given: tuple[Any, ...] = (*arguments, *named.values(), None, None)
             keys, timeout = [given[0]] if name == "get" else given[0], given[1]
             well_formed = type(keys) is list and all(type(key) is str for key in keys)
-            if well_formed and link.existing() and dist.is_initialized() and (place := _place(store)):
+            if well_formed and link.existing() and dist.is_initialized() and (place := _store_name(store)):
                 _await(store, place, f"store.{name}", keys, timeout if type(timeout) is timedelta else store.timeout)
             return plain(store, *arguments, **named)
         except BaseException as error:
@@ -60,7 +60,7 @@ def _watched(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _place(store: Any) -> str | None:
+def _store_name(store: Any) -> str | None:
     """The name by which the arbiter knows who else can reach a store. None if nobody can tell."""
     default = dist.distributed_c10d._get_default_store()
     while store is not default and type(store) is dist.PrefixStore:

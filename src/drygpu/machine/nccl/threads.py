@@ -19,12 +19,12 @@ from typing import Any
 from drygpu.usercode import frames_from, is_user_file, variables_of
 
 _DISTRIBUTED = ("torch.distributed", "torch._C._distributed", "torch.nn.parallel.distributed")
-_ONLY_ASKING = {"get_rank", "get_world_size", "get_backend", "is_initialized", "is_available"}
+_QUERIES = {"get_rank", "get_world_size", "get_backend", "is_initialized", "is_available"}
 # Python and nn.Module call these without the code naming them.
 _IMPLICIT = {"forward", "__call__", "__init__", "__iter__", "__next__", "__getitem__", "__enter__", "__exit__"}
 _IMPLICIT |= {"_modules", "_forward_hooks", "_forward_pre_hooks", "__wrapped__", "__getattr__"}
 # With these, code can run what it does not name: any text, or the hooks that DDP and FSDP put on gradients.
-_ANYTHING = {"eval", "exec", "backward"}
+_RUN_UNNAMED_CODE = {"eval", "exec", "backward"}
 _PLAIN = (str, bytes, int, float, bool, type(None))
 _MOST_ITEMS = 512  # a longer container is data, and its first items show what it holds
 _MOST_OBJECTS = 50_000  # about a tenth of a second
@@ -52,15 +52,15 @@ class _Reach:
         self._tables: list[Any] = []  # the attributes of the reached modules, classes and objects
         self._seen: dict[int, object] = {}
         self._pending: list[object] = []
-        self._found = self._asks_by_text = self._has_distributed = False
+        self._found = self._uses_getattr = self._has_distributed = False
 
     def communicates(self, frames: Iterable[FrameType]) -> bool:
         for frame in frames:
-            home = str(frame.f_globals.get("__name__"))
-            self._found |= home.startswith(_DISTRIBUTED)
+            module = str(frame.f_globals.get("__name__"))
+            self._found |= module.startswith(_DISTRIBUTED)
             if frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a function, and not a module's body
                 self._add(variables_of(frame).values())
-            if not _is_plumbing(home):
+            if not _is_plumbing(module):
                 self._read(frame.f_code, frame.f_globals)
         while self._pending and not self._found:
             while self._pending and not self._found:
@@ -68,7 +68,7 @@ class _Reach:
                 self._found |= len(self._seen) > _MOST_OBJECTS
             for table in self._tables:
                 self._add(table[name] for name in self._names.intersection(list(table)) if name in table)
-        return self._found or (self._asks_by_text and self._has_distributed)
+        return self._found or (self._uses_getattr and self._has_distributed)
 
     def _add(self, values: Iterable[object]) -> None:
         for value in values:
@@ -78,8 +78,8 @@ class _Reach:
 
     def _read(self, code: CodeType, space: dict[str, Any]) -> None:
         if is_user_file(code.co_filename) or "torch" in space:
-            self._found |= not _ANYTHING.isdisjoint(code.co_names)
-            self._asks_by_text |= "getattr" in code.co_names
+            self._found |= not _RUN_UNNAMED_CODE.isdisjoint(code.co_names)
+            self._uses_getattr |= "getattr" in code.co_names
         self._names.update(code.co_names, (each for each in code.co_consts if type(each) is str))
         self._add(table[name] for table in (space, sys.modules) for name in code.co_names if name in table)
         for inner in code.co_consts:
@@ -100,17 +100,17 @@ class _Reach:
             if name.partition(".")[0] not in sys.stdlib_module_names:
                 self._tables.append(table)
         elif issubclass(kind, type):
-            self._found |= _home(value).startswith(_DISTRIBUTED)
-            self._tables += [vars(base) for base in type.mro(value) if not _is_plumbing(_home(base))]
+            self._found |= _module_of(value).startswith(_DISTRIBUTED)
+            self._tables += [vars(base) for base in type.mro(value) if not _is_plumbing(_module_of(base))]
         else:
             self._follow_object(value)
 
     def _follow_function(self, function: FunctionType) -> None:
-        home = str(function.__globals__.get("__name__"))
-        self._found |= home.startswith(_DISTRIBUTED) and function.__name__ not in _ONLY_ASKING
-        if function.__name__ not in _ONLY_ASKING or not home.startswith(_DISTRIBUTED):
+        module = str(function.__globals__.get("__name__"))
+        self._found |= module.startswith(_DISTRIBUTED) and function.__name__ not in _QUERIES
+        if function.__name__ not in _QUERIES or not module.startswith(_DISTRIBUTED):
             self._add((*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__))
-            if not _is_plumbing(home):
+            if not _is_plumbing(module):
                 self._read(function.__code__, function.__globals__)
 
     def _follow_object(self, value: Any) -> None:
@@ -123,7 +123,7 @@ class _Reach:
             self._add([value()])
         elif kind is FrameType or issubclass(kind, BaseException):
             return  # they hold whole namespaces, and nothing is called through them
-        elif _home(kind).partition(".")[0] in sys.stdlib_module_names or not kind.__dictoffset__:
+        elif _module_of(kind).partition(".")[0] in sys.stdlib_module_names or not kind.__dictoffset__:
             # A container, a queue, a timer or a partial may hand on anything that it holds.
             self._add(itertools.islice(gc.get_referents(value), _MOST_ITEMS))
         else:
@@ -132,7 +132,7 @@ class _Reach:
                 self._add(itertools.islice(gc.get_referents(value), _MOST_ITEMS))
 
 
-def _home(kind: type) -> str:
+def _module_of(kind: type) -> str:
     return str(getattr(kind, "__module__", None))
 
 

@@ -14,8 +14,8 @@ from drygpu.machine import patch, values
 from drygpu.machine.libraries import loading
 from drygpu.protocol import records
 
-_FINDING_FILES = "cache_dir force_download local_files_only proxies revision subfolder token".split()
-_ABOUT_WEIGHT_FILES = ("use_safetensors", "variant", "from_tf", "from_flax")
+_DOWNLOAD_OPTIONS = "cache_dir force_download local_files_only proxies revision subfolder token".split()
+_WEIGHT_FILE_OPTIONS = ("use_safetensors", "variant", "from_tf", "from_flax")
 
 
 def install() -> None:
@@ -32,13 +32,13 @@ def _hollow(bound: Any) -> Any:
         source = pretrained_model_name_or_path
         if source is None or options.get("state_dict") is not None or options.get("gguf_file") or _is_adapter(options):
             return original(cls, source, *arguments, **options)
-        where = {name: options[name] for name in _FINDING_FILES if options.get(name) is not None}
+        where = {name: options[name] for name in _DOWNLOAD_OPTIONS if options.get(name) is not None}
         config = options.pop("config", None)
         if not hasattr(config, "to_dict"):
             config, _ = cls.config_class.from_pretrained(config or source, return_unused_kwargs=True, **where)
             settings = [name for name in options if hasattr(config, name) and name not in ("dtype", "torch_dtype")]
             config.update({name: options.pop(name) for name in settings if name != "quantization_config"})
-        options = {name: value for name, value in options.items() if name not in _ABOUT_WEIGHT_FILES}
+        options = {name: value for name, value in options.items() if name not in _WEIGHT_FILE_OPTIONS}
         records.write_note(f"The weights of {source} were made up from its configuration, and not read.")
         loaded = original(cls, None, *arguments, config=config, state_dict=_weights(cls, config, arguments), **options)
         model = loaded[0] if isinstance(loaded, tuple) else loaded

@@ -18,10 +18,10 @@ from drygpu.protocol.site import site_at
 def install() -> None:
     for name in ("numpy", "tolist"):  # they read a tensor's memory without an operator
         patch.wrap(torch.Tensor, name, _with_stand_ins)
-    patch.when_imported("torch.distributions.distribution", _spare_distributions)
+    patch.when_imported("torch.distributions.distribution", _skip_validation_of_distributions)
 
 
-def _spare_distributions(module: Any) -> None:
+def _skip_validation_of_distributions(module: Any) -> None:
     """A distribution checks its parameters, and made-up probabilities do not add up to 1."""
 
     def trusting(initialize: Callable[..., None]) -> Callable[..., None]:

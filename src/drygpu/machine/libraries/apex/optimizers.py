@@ -18,7 +18,7 @@ Group = dict[str, Any]
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def _share(group: Group) -> float:
+def _gradient_weight(group: Group) -> float:
     """How much of a gradient goes into the first moment."""
     return 1 - group["betas"][0] if group["grad_averaging"] else 1
 
@@ -139,7 +139,13 @@ class FusedLAMB(_Fused):
         norm = torch.stack(norms).norm() if norms else None
         for group, params in work:
             adapts = self.use_nvlamb or group["weight_decay"] != 0
-            numbers = group["lr"], self.defaults["max_grad_norm"], adapts, _share(group), *self._adam_numbers(group)
+            numbers = (
+                group["lr"],
+                self.defaults["max_grad_norm"],
+                adapts,
+                _gradient_weight(group),
+                *self._adam_numbers(group),
+            )
             for p in params:
                 fused_steps.step("lamb", self._with_state(p, p.dtype), *numbers, scalar=norm)
 
@@ -226,7 +232,7 @@ class FusedNovoGrad(_Fused):
             by_dtype = [[p for p in params if p.dtype == dtype] for dtype in self._dtypes]
             known = group.get("exp_avg_sq") or [self._first_norms(group, alike) for alike in by_dtype]
             group["exp_avg_sq"] = [norms.to(self.param_groups[0]["params"][0].device) for norms in known]
-            numbers = group["lr"], _share(group), group["norm_type"] == 2, *self._adam_numbers(group)
+            numbers = group["lr"], _gradient_weight(group), group["norm_type"] == 2, *self._adam_numbers(group)
             for alike, norms in zip(by_dtype, group["exp_avg_sq"], strict=True):
                 assert len(alike) == len(norms), "FusedNovoGrad needs gradients for the same parameters at each step"
                 for p, norm in zip(alike, norms, strict=True):

@@ -83,7 +83,7 @@ def _refuse_uncorrected_launches(interpreter: Any) -> None:
     patch.add(interpreter.InterpretedFunction, run=_refuse_launch, __getitem__=_refuse_launch)
 
 
-def _take_back_interpreted_functions(triton: Any, interpreted: type) -> None:
+def _convert_interpreted_functions(triton: Any, interpreted: type) -> None:
     """With TRITON_INTERPRET=1, those that were defined before `import torch` would go past the corrections here."""
     old: list[Any] = [each for each in gc.get_objects() if type(each) is interpreted]
     new = {id(function): triton.JITFunction(function.fn, **function.kwargs) for function in old}
@@ -106,7 +106,7 @@ def _patch_triton(triton: Any) -> None:
     for module in (triton, sys.modules["triton.compiler"]):
         patch.replace(module, compile=_compile)
     if interpreter := sys.modules.get("triton.runtime.interpreter"):
-        _take_back_interpreted_functions(triton, interpreter.InterpretedFunction)
+        _convert_interpreted_functions(triton, interpreter.InterpretedFunction)
     tuner = triton.runtime.Autotuner
     patch.replace(tuner, do_bench=staticmethod(_run_once), check_disk_cache=_tune_without_cache)
     patch.wrap(tuner, "_bench", _tune_first_only)
