@@ -25,7 +25,7 @@ def install() -> None:
 
 
 def _read_variable() -> None:
-    """As late as torch does, since programs set it after `import torch`."""
+    """The variable is read at the first allocation, as in torch, because programs set it after `import torch`."""
     global _has_read_variable
     if not _has_read_variable:
         _has_read_variable = True

@@ -1,4 +1,4 @@
-"""GPU memory that CUDA and NCCL take past PyTorch's allocator. The sizes are round allowances, and not measured."""
+"""GPU memory that CUDA and NCCL take outside PyTorch's allocator. The sizes are round estimates, not measurements."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from drygpu.machine import core
 from drygpu.settings import MAX_GPUS, Settings
 
 CONTEXT, COMMUNICATOR = 512 * MIB, 256 * MIB
-_SMALLEST_GPU = 4 * GIB  # a smaller `--memory` is a limit for a test, and no real card
+_SMALLEST_GPU = 4 * GIB  # a smaller `--memory` is a test's limit and not a real card, so nothing is taken from it
 
 _communicators: collections.Counter[int] = collections.Counter()
 _most: collections.Counter[int] = collections.Counter()
@@ -24,6 +24,7 @@ def install(settings: Settings) -> None:
 
 
 def highest(device: int) -> int:
+    """The most bytes that were set aside on this GPU at one time."""
     return _size(_most[device])
 
 

@@ -173,7 +173,7 @@ def _check_nccl(inputs: Tensors, outputs: Sequence[Tensor | None], gathered: int
 
 
 def _joined(inputs: Tensors) -> list[Tensor]:
-    """Flat, on the first one's GPU. NCCL works on memory, so autograd sees none of it."""
+    """The inputs as flat tensors on the first one's GPU. They are detached, because autograd does not see NCCL."""
     return [_on(tensor.detach().view(-1), inputs[0].get_device()) for tensor in inputs]
 
 
@@ -229,6 +229,6 @@ def install() -> None:
         _nccl_broadcast=_nccl_broadcast,
         _nccl_all_gather=_nccl_all_gather,
         _nccl_reduce_scatter=_nccl_reduce_scatter,
-        _nccl_version=lambda: 2 << 32 | 28 << 16 | 9,
+        _nccl_version=lambda: 2 << 32 | 28 << 16 | 9,  # 2.28.9
         _nccl_version_suffix=lambda: b"",
     )

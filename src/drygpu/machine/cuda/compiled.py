@@ -1,6 +1,6 @@
 """Gives `torch._C` the members that this release's CUDA wheel has, and no others, since libraries test for them.
 
-Each says that it is unsupported until another file of this package replaces it.
+Each raises `Unsupported` when it is called, unless another file of this package replaces it.
 """
 
 from __future__ import annotations
@@ -48,11 +48,11 @@ def cuda_wheel_names() -> list[str]:
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
-    """For a call whose effect cannot be seen on a virtual GPU."""
+    """Stands in for a call that has no visible effect on a virtual GPU."""
 
 
 def setting(getter: str, setter: str, initial: Any) -> None:
-    """A value that can be set and read back, and changes nothing here."""
+    """Replace a getter and a setter of `torch._C` with a pair that only stores the value."""
     held = [initial]
     patch.replace(torch._C, **{getter: lambda: held[0], setter: lambda value: held.__setitem__(0, value)})
 

@@ -32,7 +32,7 @@ from drygpu.protocol.site import site_at
 Boxed = Callable[[list[Any]], Any]
 Compiler = Callable[[Any, Any], Boxed]
 
-_CHECKED_RUNS = 2  # one warms the graph up and one records it
+_CHECKED_RUNS = 2  # torch checks a graph's outputs in the run that warms it up and in the run that records it
 
 # Settings that keep some graphs out of CUDA graphs, or save their outputs. Older releases lack some.
 _EXCEPTIONS = """cudagraph_policy triton.cudagraph_skip_dynamic_graphs triton.cudagraph_capture_sizes
@@ -41,11 +41,11 @@ _EXCEPTIONS = """cudagraph_policy triton.cudagraph_skip_dynamic_graphs triton.cu
 
 @dataclass(frozen=True)
 class _Run:
-    """What is told about the outputs of a run."""
+    """What an error or a warning says about the overwritten outputs of a run."""
 
     call: Location | None  # the user's call of the compiled function
-    gradients: bool
-    raises: bool = False
+    gradients: bool  # they came from a backward graph
+    raises: bool = False  # using them is an error, and not only a warning
 
 
 @dataclass
@@ -58,7 +58,7 @@ class _Output:
 @dataclass
 class _Gpu:
     step: int | None = None
-    awaits_backward: bool = False  # until then no new step begins, unless the program marks one
+    awaits_backward: bool = False  # no new step begins before the backward pass, unless the program marks one
     checked: bool = False  # whether the last run was one of its graph's first
     outputs: list[_Output] = field(default_factory=list)  # of this step
     stale: list[_Output] = field(default_factory=list)  # of earlier steps, good until their graph runs again
@@ -165,7 +165,7 @@ class _Region:
         counts: collections.Counter[tuple[int, ...]] = collections.Counter()
 
         def run_captured(gpu: _Gpu, inputs: list[Any]) -> Any:
-            sizes = tuple(value for value in inputs if isinstance(value, int))  # each has a CUDA graph of its own
+            sizes = tuple(value for value in inputs if isinstance(value, int))  # each set of sizes has its own graph
             counts[sizes] += 1
             if mode != CompilationMode.BACKWARD:  # autograd's thread has none of the user's frames
                 self._call = _compiled_call()

@@ -23,7 +23,7 @@ _NO_DRIVER = (
 
 
 class _Uuid(uuid.UUID):
-    """As torch's, whose `bytes` is a list."""
+    """torch's own class for a UUID gives its `bytes` as a list."""
 
     @property
     def bytes(self) -> Any:
@@ -100,7 +100,8 @@ def _report_use(index: int) -> None:
 def _avoid_parents_threads() -> None:
     """OpenMP's threads do not survive a fork, and a child that asks for them waits forever.
 
-    A real GPU needs none of them. Here its kernels do, so a child runs on one thread if it or its parent uses a GPU.
+    A real GPU's kernels do not use them, but a virtual one's do. So a child gets one thread if it or its parent
+    uses a GPU.
     """
     torch.set_num_threads(1)
 

@@ -33,7 +33,11 @@ def _tensors(*values: Any) -> list[Tensor]:
 
 
 def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    """Only torch's basic operators reliably declare what they write, and of those not the norms' running statistics."""
+    """The tensors that an operator may write.
+
+    Outside torch's basic operators a schema cannot be trusted, so every tensor counts. Those of the norms leave out
+    that the running statistics are written.
+    """
     for position, argument in enumerate(op._schema.arguments if isinstance(op, torch._ops.OpOverload) else ()):
         if argument.is_write or argument.name.startswith("running_") or op.namespace not in _BASIC:
             yield from _tensors(args[position] if position < len(args) else kwargs.get(argument.name))
@@ -68,7 +72,7 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # `untraced` does so without importing it
+        return False  # `core.untraced` keeps dynamo out too, and does not import it
 
     def join(self, stream: torch.cuda.Stream) -> None:
         if stream not in self.streams:
@@ -138,6 +142,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _keep_old(self, storage: UntypedStorage) -> None:
+        """Save the contents of memory that is older than the capture, for `finish` to put back."""
         memory = self._memories.get(storage._cdata)
         if not (memory and memory.allocated) and storage._cdata not in self._old_contents:
             self._old_contents[storage._cdata] = storage, host_bytes(storage).clone()

@@ -1,6 +1,7 @@
 """The operator calls of one CUDA graph, and their replay.
 
-Like a graph, a tape knows memory and not tensors: rebinding a name changes nothing, and Python numbers are fixed.
+Like a real graph, a tape refers to memory and not to tensors. Binding a variable to a new tensor after the capture
+changes nothing, and Python numbers keep the values that they had.
 """
 
 from __future__ import annotations
@@ -125,7 +126,7 @@ def _run(step: Step, temporaries: dict[Memory, UntypedStorage]) -> None:
 
 
 def wait_for_collectives(results: list[Any]) -> None:
-    """A graph has one order here, so its collectives finish before its next step."""
+    """A tape runs its steps one after another, so a collective must finish before the next step."""
     for result in results:
         if isinstance(result, torch.ScriptObject) and result._type().name() == "Work":
             torch.distributed.Work.unbox(result).wait()

@@ -49,7 +49,7 @@ class _CUDAGraph:
             )
         if core.native.is_capturing():
             raise compat.cuda_error("the operation cannot be performed in the present state")
-        torch.cuda.synchronize()  # capturing touches no memory on a GPU, so it races with nothing
+        torch.cuda.synchronize()  # a real capture touches no memory, so this one must not race with earlier work
         for graph in _never_replayed:
             graph._reveal_results()
         self._pool = pool or pools.new_handle()
@@ -138,7 +138,7 @@ class _CUDAGraph:
                     contents.fill_(0xFF if view.dtype.is_floating_point else 0)
 
     def _reveal_results(self) -> None:
-        """A later capture may consume them, and unlike a GPU's, it computes."""
+        """Put the hidden results back. A later capture may read them, and here a capture really computes."""
         while self._hidden:
             memory, contents = self._hidden.popitem()
             storage = memory.storage()

@@ -59,7 +59,8 @@ def _record(enabled: str | None, context: str | None, stacks: str, most: int, cl
     if enabled not in (None, "state", "all"):
         raise RuntimeError("expected state to be 'state', 'all', or None")
     _recording = enabled is not None
-    _skipped = (rest[2] if len(rest) > 2 else ()) if _recording else _skipped
+    if _recording:
+        _skipped = rest[2] if len(rest) > 2 else ()  # torch's `skip_actions`, which older releases do not pass
     core.native.keep_history(most if enabled == "all" else int(_recording), _recording and context is not None, clear)
 
 
@@ -69,6 +70,7 @@ def _record_legacy(enabled: bool, with_context: bool, most: int, *rest: Any) -> 
 
 @core.answers("allocation_stack")
 def _allocation_stack() -> int:
+    """The number of the present stack in `_stacks`. Its three innermost frames are drygpu's, and are left out."""
     frames = ((each.f_code, each.f_lineno) for each in usercode.frames_from(sys._getframe())[3:])
     return _stacks.setdefault(tuple((code.co_filename, line, code.co_name) for code, line in frames), len(_stacks))
 

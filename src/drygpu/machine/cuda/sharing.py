@@ -32,7 +32,7 @@ def _move_to_file(storage: UntypedStorage) -> str:
         descriptor, path = tempfile.mkstemp(prefix="drygpu-", suffix=".memory", dir=_folder)
         os.close(descriptor)
         host = UntypedStorage.from_file(path, True, storage.nbytes()).copy_(storage)
-        core.native.resize(storage._cdata, 0)  # or the GPU would need room for both
+        core.native.resize(storage._cdata, 0)  # free the old block first, or the GPU would need room for both
         core.native.back_with(storage._cdata, host._cdata)
         storage._drygpu_file = path, storage.data_ptr()
         weakref.finalize(storage, _remove, path, os.getpid())
@@ -50,7 +50,7 @@ def _share(storage: UntypedStorage) -> tuple[Any, ...]:
     if not storage.nbytes():
         return storage.device.index, None, 0, 0, None, 0, None, False
     path = _move_to_file(storage)
-    # As CUDA's reference counter does, a second name keeps the memory until the receiver has it.
+    # A hard link keeps the file until the receiver has opened it, as CUDA's reference counter keeps the memory.
     claim = f"{path}.{uuid.uuid4().hex}"
     os.link(path, claim)
     return storage.device.index, os.fsencode(path), storage.nbytes(), 0, os.fsencode(claim), 0, None, False

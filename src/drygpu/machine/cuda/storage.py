@@ -19,7 +19,7 @@ def _new(cls: type, *args: Any, **options: Any) -> Any:
     device = options.get("device")
     is_plain_host_call = list(map(type, args)) == [int] and options.keys() <= {"device"}
     if values.shapes_only and is_plain_host_call and str(device or "cpu") == "cpu":
-        device = "cpu"  # only the memory of a tensor can be marked as hollow, as a copy may have to be
+        device = "cpu"  # it may receive a copy of a hollow storage, and only a tensor's memory can be marked hollow
     elif device is None or torch.device(device).type != "cuda":
         return _base.__new__(cls, *args, **options)
     content = args[0] if args else 0

@@ -93,7 +93,7 @@ class _CudaEventBase(torch.Event):
         return self.event_id
 
     def ipc_handle(self) -> bytes:
-        """Work is done by the time that it is recorded, so an event has nothing to tell another process."""
+        """Work has finished by the time that an event is recorded, so the handle need not carry anything."""
         return bytes(64)
 
     @classmethod
@@ -122,7 +122,7 @@ def _from_handle(handle: int, index: int) -> tuple[int, int, int]:
 
 
 def _only_around_graphs(check: Any) -> Any:
-    """At each step torch asks the accelerator, at length, about graph capture: a tenth of a small model's step."""
+    """Skip the optimizer's check on graph capture where it cannot fail. It costs a tenth of a small model's step."""
 
     def check_around_graphs(optimizer: torch.optim.Optimizer) -> None:
         if not torch.compiler.is_compiling() and (

@@ -1,4 +1,4 @@
-"""torch.cuda.FloatTensor and its kin, which the CPU wheel refuses to construct."""
+"""torch.cuda.FloatTensor and the other legacy tensor types, which the CPU wheel refuses to construct."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class _Fields(ctypes.Structure):
 
 
 def _cuda_flag(kind: Any) -> ctypes.c_bool:
-    """The field by which the CPU wheel refuses a default type."""
+    """The type's `is_cuda` field in C++. The CPU wheel refuses to make a type the default while it is true."""
     fields = _Fields.from_address(id(kind) + type.__sizeof__(kind))
     if (fields.dtype, fields.layout) != (id(kind.dtype), id(kind.layout)):
         unsupported.refuse("a CUDA default tensor type on this CPU build", 'Use torch.set_default_device("cuda").')

@@ -119,7 +119,7 @@ def install(settings: Settings) -> None:
         _cuda_getCurrentSolverHandle=lambda: 0,
         _cuda_tunableop_is_enabled=lambda: False,
     )
-    setting("_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit", 10)
+    setting("_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit", 10)  # torch's default
     setting("_cuda_getCublasWorkspaceSize", "_cuda_setCublasWorkspaceSize", settings.model.blas_workspace)
     setting("_cuda_getCublasLtWorkspaceSize", "_cuda_setCublasLtWorkspaceSize", 1 << 20)
     patch.replace(torch.cuda.nvtx, _nvtx=nvtx)

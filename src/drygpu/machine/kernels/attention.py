@@ -66,7 +66,7 @@ class Problem:
         return dropped(weights, keep_mask(weights, self.dropout, self.seed or 0), self.dropout)
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        """The output and the log of each row's sum. A row that is all masked gives zeros."""
+        """The output, and the log-sum-exp of each row of scores. A row that is all masked gives zeros."""
         if self.fits_cpu_kernel:
             out, log_sums = aten._scaled_dot_product_flash_attention_for_cpu(
                 self.q, self.k, self.v, 0.0, self.causal, attn_mask=self.mask, scale=self.factor
@@ -151,7 +151,7 @@ def _heads_inside(tensor: Tensor) -> Tensor:
 
 
 def _laid_out_like(tensor: Tensor, query: Tensor) -> Tensor:
-    """As `empty_like(query)`, though the last dimension may differ."""
+    """The tensor in the memory order of `empty_like(query)`. Its last dimension may have another size."""
     strides = torch.empty_like(query).stride()
     order = [*sorted(range(tensor.dim() - 1), key=lambda dim: -strides[dim]), tensor.dim() - 1]
     return tensor.permute(order).contiguous().movedim(tuple(range(tensor.dim())), order)

@@ -16,7 +16,7 @@ from drygpu.machine.kernels.attention import Problem
 from drygpu.machine.kernels.registry import next_seed, substitute
 from drygpu.machine.rules.call import require
 
-_TOP_LEFT = 1  # the efficient kernel's causal mask; 2 aligns it to the last key, as flash attention does
+_TOP_LEFT = 1  # the efficient kernel's number for a causal mask that is aligned to the first key; 2 is the last key
 
 
 @dataclass

@@ -49,7 +49,7 @@ def substitute(
 
 
 def reporting_faults(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's kernels refuse bad arguments with the first four errors. Any other is a fault of the substitute's."""
+    """Report an error as a fault of drygpu's, unless it is of a class with which kernels refuse bad arguments."""
 
     def compute(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -64,13 +64,13 @@ def reporting_faults(name: str, function: Callable[..., Any]) -> Callable[..., A
 
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:
-    """In the dtype that CUDA accumulates in."""
+    """The tensor in the dtype that CUDA accumulates in, which is float32 for half precision."""
     return tensor.float() if tensor.dtype in REDUCED else tensor
 
 
 def next_seed() -> int:
     """Advance the current GPU's generator, for an operator that takes no generator argument."""
-    return core.native.draw_seed() >> 1
+    return core.native.draw_seed() >> 1  # so that it fits an int64 tensor
 
 
 def keep_mask(like: torch.Tensor, p: float, seed: int) -> torch.Tensor:

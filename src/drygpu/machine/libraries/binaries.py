@@ -1,6 +1,6 @@
-"""GPU code that is called past the dispatcher: CUDA extensions, ctypes libraries and NVRTC.
+"""GPU code that is called without torch's dispatcher: CUDA extensions, ctypes libraries and NVRTC.
 
-Without a driver their launches fail, and many never check. So a call that would launch is refused by name.
+Without a driver their launches fail, and many do not check for that. So a call that would launch a kernel is refused.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def has_gpu_code(path: Any) -> bool:
             file.seek(table + entry_size * names_entry + 24)
             start, size = struct.unpack("<QQ", file.read(16))
             file.seek(start)
-            return b".nv_fatbin\0" in file.read(min(size, 1 << 24))
+            return b".nv_fatbin\0" in file.read(min(size, 1 << 24))  # a damaged header must not exhaust the memory
     except (OSError, TypeError, ValueError, struct.error):
         return False
 

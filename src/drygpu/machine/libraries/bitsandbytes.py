@@ -17,7 +17,7 @@ _NOTE = "bitsandbytes ran its own PyTorch kernels in the place of its CUDA kerne
 
 
 def _replace_library(module: Any) -> None:
-    """Without its library, bitsandbytes also leaves out the compiled CPU kernels, which pack and round otherwise."""
+    """Without its library, bitsandbytes also leaves out the compiled CPU kernels, which pack and round differently."""
     if not hasattr(module, "ErrorHandlerMockBNBNativeLibrary"):
         return  # an old release without PyTorch kernels, whose calls are refused as compiled CUDA code
 
@@ -64,7 +64,7 @@ def _use_pytorch_kernels(cuda_kernels: Any) -> None:
                 continue  # its CUDA kernel is made of other operators
             plain = getattr(torch.ops.bitsandbytes, name.removesuffix(".out")).default
             library.impl(name, functools.partial(_into_last_argument, plain), "CPU")
-        gpu_operators.use_cpu_kernel(op, cpu_arguments="state1 state2")  # a paged optimizer's
+        gpu_operators.use_cpu_kernel(op, cpu_arguments="state1 state2")  # a paged optimizer's state is on the CPU
     patch.replace(
         sys.modules["bitsandbytes.functional"],
         get_paged=_paged,
@@ -74,7 +74,7 @@ def _use_pytorch_kernels(cuda_kernels: Any) -> None:
 
 
 def _hide_cuda(module: Any) -> None:
-    """So that it does not load its CUDA library, which needs the CUDA wheel."""
+    """Keep bitsandbytes from loading its CUDA library, which needs torch's CUDA wheel."""
     if hasattr(module, "get_cuda_specs"):
         patch.replace(module, get_cuda_specs=lambda: None)
 

@@ -17,7 +17,7 @@ class _Operator:
     """What a builder's `load` returns. Each method has the name and arguments of the compiled module's function."""
 
     def __init__(self, name: str) -> None:
-        from drygpu.machine.libraries import fused_steps  # not earlier: it defines an operator
+        from drygpu.machine.libraries import fused_steps  # imported late, because that defines an operator
 
         self._name, self._steps = name, fused_steps
 
@@ -88,7 +88,7 @@ def _without_compiler(load: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _toolkit_version(*name: str) -> tuple[int, ...]:
-    """As if the toolkit that fits torch were there. Many releases ask nvcc on import, and fail without it."""
+    """Report the toolkit that fits torch. Many releases of DeepSpeed ask nvcc on import, and fail without it."""
     return tuple(map(int, torch.version.cuda.split(".")[:2]))
 
 

@@ -23,7 +23,7 @@ def runs_on_cpu(op: str) -> bool:
 
 
 def _is_native(op: str, key: str) -> bool:
-    """A kernel written in Python is made of other operators, and runs as it is."""
+    """Whether it has a compiled kernel. One that is written in Python calls other operators, and needs no routing."""
     return has_kernel(op, key) and f"{op.replace('::', '/')}/{key}" not in torch.library._impls
 
 

@@ -32,7 +32,7 @@ def define(
 
 
 def use_cpu_kernel(op: str, cpu_arguments: str = "") -> None:
-    """Run an operator's CPU kernel for GPU tensors. The named arguments may really be on the CPU."""
+    """Run an operator's CPU kernel for GPU tensors. The arguments in `cpu_arguments` may be CPU tensors."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns when a kernel is replaced
         routing.route(op, "", Rule(cpu_arguments=names(cpu_arguments)))

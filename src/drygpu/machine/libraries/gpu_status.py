@@ -1,4 +1,4 @@
-"""What the driver would tell of a node's GPUs. Each process leaves its memory in the run's folder for the others."""
+"""What the driver would report about a node's GPUs. Each process writes its use of memory to the run's folder."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def publish(settings: Settings, reserved: dict[int, int]) -> None:
 
 
 def gpus(settings: Settings) -> list[Gpu]:
-    """All of this node's, whatever CUDA_VISIBLE_DEVICES says."""
+    """All of this node's GPUs, whatever CUDA_VISIBLE_DEVICES says."""
     files = Path(settings.folder).glob(f"*.memory-{settings.node}") if settings.folder else ()
     held = {int(path.stem): json.loads(path.read_text()) for path in files if _is_alive(int(path.stem))}
     return [
@@ -60,7 +60,7 @@ def gpus(settings: Settings) -> list[Gpu]:
 
 def _is_alive(pid: int) -> bool:
     try:
-        os.kill(pid, 0)  # which sends nothing
+        os.kill(pid, 0)  # signal 0 only checks that the process exists
     except (ProcessLookupError, PermissionError):
         return False
     return True

@@ -42,7 +42,7 @@ def _patch_kernels(module: Any) -> None:
 
 
 def _patch_transformers(module: Any) -> None:
-    """Some models fetch a kernel unasked, and take their own path if there is none."""
+    """Some models fetch a kernel by themselves, and fall back on their own PyTorch code if they get none."""
 
     def no_kernel(*args: Any, **options: Any) -> None:
         records.write_note(_NOTE)

@@ -37,7 +37,10 @@ def _without_code_generation(graph: Any, inputs: Any, *args: Any, **options: Any
 
 
 def _patch_inductor(module: Any) -> None:
-    """For `backend=inductor` by other routes. Ahead-of-time compilation wants files, so it goes on to the scheduler."""
+    """Cover the callers that reach Inductor without torch.compile's wrapper.
+
+    Ahead-of-time compilation must produce files, so it goes on to the scheduler, which refuses GPU code.
+    """
 
     def interpreting(compile_fx: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(compile_fx)
@@ -69,7 +72,7 @@ def _patch_cudagraphs(module: Any) -> None:
 
 
 def _as_one_kernel(compute_scores: Callable[..., Any]) -> Callable[..., Any]:
-    """FlexAttention's plain form copies a number from the host. A graph forbids that, and its kernel never does it."""
+    """FlexAttention's eager code copies a number from the host, which a capture forbids. Its real kernel does not."""
 
     @functools.wraps(compute_scores)
     def compute_outside_capture(query: torch.Tensor, *args: Any, **options: Any) -> Any:

@@ -10,7 +10,7 @@ from drygpu.settings import LONE_RANK
 
 
 def _unset_local_rank(*unused: Any) -> None:
-    """`--nodes` sets it for libraries that need it to see several nodes at all."""
+    """`--nodes` sets LOCAL_RANK because other libraries need it. Lightning would then start no other ranks."""
     if LONE_RANK in os.environ and os.environ.pop(LONE_RANK) == os.environ.get("WORLD_SIZE"):
         os.environ.pop("LOCAL_RANK", None)
 

@@ -1,4 +1,4 @@
-"""Patching a module that may be the very one whose `import torch` started drygpu, and so has only half run."""
+"""Patches a module that may still be running, because its own `import torch` is what started drygpu."""
 
 from __future__ import annotations
 

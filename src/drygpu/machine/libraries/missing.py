@@ -36,8 +36,8 @@ _SWITCH_OFF = "Switch it off for this run, or check this part on a real GPU."
 
 
 def review(exception: BaseException) -> None:
-    """Leave a finding if this error, which the program did not survive, is of that sort."""
-    for error in reversed(list(_chain(exception))):  # the first error is the most exact
+    """Write a finding if the error that ended the program comes from missing GPU software."""
+    for error in reversed(list(_chain(exception))):  # the error that was raised first says best what is missing
         if found := _what_is_missing(error):
             places = [Location(frame.f_code.co_filename, at) for frame, at in traceback.walk_tb(error.__traceback__)]
             line = next((place for place in reversed(places) if usercode.is_user_file(place.file)), None)
@@ -47,7 +47,10 @@ def review(exception: BaseException) -> None:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An error and those that it rewords. Another sort of error in a handler is a fault of the fallback's own."""
+    """An error, and the earlier ones that it only rewords.
+
+    A handler rewords an error as an ImportError, a RuntimeError or an Exception. Any other is a bug in the handler.
+    """
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

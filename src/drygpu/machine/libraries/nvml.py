@@ -18,7 +18,7 @@ _PUBLISH_EVERY = 0.5  # seconds: often enough for a monitor, and rare enough to 
 
 
 class _Publisher:
-    """Tells this process's memory when it waits for a GPU, and before it starts a program that may be nvidia-smi."""
+    """Publishes this process's memory when it waits for a GPU, and before it starts what may be nvidia-smi."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._next, self._published = settings, 0.0, dict[int, int]()

@@ -15,7 +15,7 @@ from drygpu.settings import Settings
 # NVML's return codes.
 _SUCCESS, _UNINITIALIZED, _INVALID_ARGUMENT, _NOT_SUPPORTED, _NOT_FOUND, _TOO_SMALL, _NO_DRIVER = 0, 1, 2, 3, 6, 7, 9
 
-before_answering: list[Callable[[], None]] = []  # once torch is loaded, this process first tells its own memory
+before_answering: list[Callable[[], None]] = []  # nvml.py adds a function that publishes this process's memory
 
 
 class _Library:
@@ -113,7 +113,7 @@ class _Library:
         return _SUCCESS
 
     def _zero(self, *arguments: Any) -> None:
-        """pynvml passes zeros, and they stay."""
+        """Report 0. pynvml passes a result that is zero already, so nothing need be written."""
 
     DeviceGetUtilizationRates = DeviceGetTemperature = DeviceGetTemperatureV = DeviceGetPowerUsage = _zero
     DeviceGetClockInfo = DeviceGetGraphicsRunningProcesses = DeviceGetTotalEnergyConsumption = _zero

@@ -1,4 +1,4 @@
-"""Makes torch.distributed believe in NCCL. The rest waits for the first group, which many programs never make."""
+"""Makes NCCL available in torch.distributed. The rest is installed with the first group, as many programs make none."""
 
 from __future__ import annotations
 

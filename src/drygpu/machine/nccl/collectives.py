@@ -22,7 +22,7 @@ Payloads = Sequence[Payload]  # one for each seat
 
 
 class Seat(NamedTuple):
-    """This rank's place in a group."""
+    """This rank's place in a group: the members' global ranks, and its own position among them."""
 
     members: tuple[int, ...]
     number: int
@@ -34,6 +34,8 @@ class Seat(NamedTuple):
 
 @dataclass
 class Plan:
+    """One rank's part in a call. `deliver` writes the outputs from the payloads of all members."""
+
     call: str
     signature: Signature
     subject: Tensor  # the tensor that a finding speaks of
@@ -62,7 +64,7 @@ class Plan:
             except EOFError:
                 if not mirrored:
                     raise
-                values.make_up(*outputs)  # a mirrored rank would have sent more than its model did
+                values.make_up(*outputs)  # the mirrored rank would have sent more than the live one did
             if held or mirrored:
                 values.make_up(*outputs, keep=True)
 
@@ -74,7 +76,8 @@ def all_reduce(seat: Seat, tensors: Sequence[Tensor], reduction: Reduction, *, c
     refusals.check_alike("all_reduce", tensors)
 
     def deliver(sources: Payloads) -> None:
-        # In a larger group the first to finish shares its sum, so that not every member reads every input.
+        # The first member to finish shares its sum, so that not every member reads every input. That costs a write
+        # and a read, which saves little or nothing in a group of up to three.
         shared = seat.size > 3 and len(tensors) == 1
         for index, result in enumerate(map(layouts.memory, tensors)):
             if not (shared and payloads.take_shared(sources[0], result)):
@@ -86,7 +89,7 @@ def all_reduce(seat: Seat, tensors: Sequence[Tensor], reduction: Reduction, *, c
 
 
 def barrier(tensor: Tensor) -> Plan:
-    """NCCL has no barrier. torch reduces one zero, which pairs up with any other reduction of one float."""
+    """NCCL has no barrier. torch reduces one zero, which matches any other all_reduce of one float."""
     signature = Signature("all_reduce", "float32", (1,), 4, reduction="SUM")
     return Plan("barrier", signature, tensor, [], [], lambda sources: None)
 

@@ -137,7 +137,7 @@ def _unless_nccl(wrap_for_debugging: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compressing_in_python(register: Callable[..., None]) -> Callable[..., None]:
-    """DDP's built-in FP16 hook needs a future that C++ made. Its twin in Python takes any."""
+    """DDP's built-in FP16 hook accepts only a future that C++ made, so use torch's Python hook that does the same."""
 
     @functools.wraps(register)
     def _register_builtin_comm_hook(self: Any, comm_hook_type: Any) -> None:
@@ -171,7 +171,7 @@ def shrink(
 
 
 def _adopting_shrunk_group(create: Callable[..., Any]) -> Callable[..., Any]:
-    """The second half. A shrunk default group is a new job, whose ranks are numbered from 0."""
+    """The second half of shrink_group. A shrunk default group is a new job, whose ranks are numbered from 0."""
 
     def create_and_adopt(backend: Any, ranks: list[int], metadata: dict[str, Any], is_default_group: bool) -> Any:
         process_group = create(backend, ranks, metadata, is_default_group)
@@ -209,7 +209,7 @@ def _split(
     group_desc: str | None = None,
     device_types: list[torch.device] | None = None,
 ) -> Any:
-    """ProcessGroup.split_group, which in C++ would ask the stand-in to split itself."""
+    """Replaces ProcessGroup.split_group, whose C++ would ask the stand-in backend to split itself."""
     parent = plain.args[0]
     membership.meet(f"split of {nccl.name}", nccl.seat, "split_group")
     nccl.splits += 1

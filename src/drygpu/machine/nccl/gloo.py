@@ -1,4 +1,4 @@
-"""gloo groups run on the real gloo. The arbiter hears of their calls, and GPU tensors go in as host aliases."""
+"""gloo groups run on the real gloo. Their calls are reported to the arbiter, and GPU tensors go in as aliases."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from drygpu.machine.nccl.collectives import Plan, Seat
 from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol import wire
 
-# A program that sets a shorter timeout may mean to catch it, so its waits are left for gloo to end.
+# A program that sets a shorter timeout may mean to catch it, so such a wait is never reported as a hang.
 SHORTEST_WATCHED = timedelta(seconds=30)
 
 
@@ -42,7 +42,7 @@ class GlooWork:
 
 
 class _OnGpu(pending.Pending):
-    """gloo's own threads write the result. All that is left is to keep kernels away until they have."""
+    """A gloo call on GPU tensors. gloo's own threads write the result, and kernels that use it wait until they have."""
 
     real: Any
     watched: bool
@@ -114,7 +114,7 @@ class GlooGroup:
 
 
 class MirroredGroup(GlooGroup):
-    """gloo cannot work without every rank, so the calls go the way of NCCL's, and the host waits for each."""
+    """gloo needs every rank to run. With mirrored ranks, its calls go through the arbiter as NCCL's do, and block."""
 
     def submit(self, plan: Plan, tag: int) -> Any:
         pending.need((*plan.inputs, *plan.outputs))
@@ -127,7 +127,7 @@ class MirroredGroup(GlooGroup):
         call = pending.Pending(
             operation, plan.outputs, lambda: fill((operation.payloads or [()])[0]), group=self, device=0, awaited=True
         )
-        if plan.peer is None:  # a CPU tensor cannot be deferred, and torch's C++ does not call the Work's Python
+        if plan.peer is None:  # wait now: using a CPU tensor does not wait for it, nor does a wait() in torch's C++
             call.wait("host")
         return work.finished(list(plan.outputs), _HostWork(call))
 

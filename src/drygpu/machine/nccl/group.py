@@ -23,6 +23,7 @@ from drygpu.protocol.observations import Communicator, GpuChoice
 from drygpu.protocol.shapes import Values
 
 _ZERO = wire.Payload((0, 4), bytes(4))  # what a barrier reduces
+_POLL = 0.001  # seconds that is_completed() waits, so that a loop over it leaves the processor to the other ranks
 _DUPLICATE = (
     "NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details)\n"
     "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
@@ -52,7 +53,7 @@ class NcclWork:
         return True
 
     def is_completed(self, original: Callable[[], bool]) -> bool:
-        if self.call is None or not link.current().wait_at_most(self.call.operation, 0.001):
+        if self.call is None or not link.current().wait_at_most(self.call.operation, _POLL):
             return False
         self.call.order()
         self.call.wait()
@@ -81,10 +82,10 @@ class Group:
         self.name, self.seat = name, seat
         self.closed = False
         self._bound = bound
-        self._communicators: dict[int, int] = {}  # device: how many this rank had made before
-        self._pairs: set[int] = set()
+        self._communicators: dict[int, int] = {}  # by device, each communicator's number in order of creation
+        self._pairs: set[int] = set()  # the peers with which there is a communicator for single sends and receives
         self._used_devices: set[int] = set()
-        self._last: dict[object, link.Operation] = {}  # on each of NCCL's own streams
+        self._last: dict[object, link.Operation] = {}  # the latest operation on each of NCCL's own streams
         self._batch: list[tuple[Plan, NcclWork]] | None = None
         self._coalesced: list[NcclWork] = []
         self._blocking_wait = variables.is_on("BLOCKING_WAIT")
@@ -93,7 +94,7 @@ class Group:
         self.collectives = self.splits = 0  # how many this rank has made
 
     def barrier_device(self, device_ids: Sequence[int]) -> int:
-        """The current device has no say in it."""
+        """The GPU on which torch runs a barrier. The current device plays no part in the choice."""
         fallback = self.seat.members[self.seat.number] % max(core.device_count(), 1)
         choices = (*device_ids, self._bound, min(self._used_devices, default=fallback))
         return next(index for index in choices if index is not None)
@@ -188,7 +189,7 @@ class Group:
         for (_, gpu), ranks in on_gpu.items():
             if len(twins := list(ranks)) > 1:
                 error = dist.DistBackendError(_DUPLICATE.format(twins[1], twins[0], gpu))
-                # Every member fails, and all must give the account of the rank that is out of place.
+                # Every member fails. All report the current device of the same rank, so that they get one diagnosis.
                 choice, bystander = choice._replace(current=ranks[twins[-1]]), channel.members[seat] not in twins
                 refusals.refuse(
                     error, "duplicate-gpu", call, subject, choice=choice, twins=tuple(twins), bystander=bystander
@@ -283,7 +284,7 @@ def channel_of(group: str, seat: Seat, call: str, peer: int | None, number: int)
 
 
 def filling(seat: Seat, plan: Plan, batch: Sequence[Plan], parts: Sequence[wire.Part]) -> Callable[[Payloads], None]:
-    """What writes a call's outputs, given the payloads of the live ranks."""
+    """The function that writes a call's outputs, given the payloads of the live ranks."""
     members, me = seat
     source = plan.signature.root if plan.call in ("broadcast", "scatter") else None
     if plan.peer is not None and mirror.is_mirrored(members[plan.peer]):
@@ -304,7 +305,7 @@ def filling(seat: Seat, plan: Plan, batch: Sequence[Plan], parts: Sequence[wire.
 
 
 def _other_half_of_ring(plan: Plan, batch: Sequence[Plan]) -> int | None:
-    """In a ring every rank sends one way and receives as much from the other. This finds the other half of that."""
+    """In a ring every rank sends one way and receives as much from the other. Find this transfer's opposite."""
     halves = (
         position
         for position, other in enumerate(batch)

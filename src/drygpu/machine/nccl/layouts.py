@@ -18,7 +18,7 @@ def _order(tensor: Tensor) -> list[int]:
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
-    """The result is contiguous if the tensor has no gaps and no overlaps."""
+    """The tensor with its dimensions sorted by stride. That is contiguous if it has no gaps and no overlaps."""
     return tensor if tensor.is_contiguous() else tensor.permute(_order(tensor))
 
 

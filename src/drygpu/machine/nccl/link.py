@@ -1,4 +1,4 @@
-"""This process's line to the arbiter. Any thread may post or wait; whichever is awake reads the replies."""
+"""This process's connection to the arbiter. Any thread may post or wait; whichever is awake reads the replies."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from drygpu.settings import Settings
 
 How = Literal["host", "stream", "eager"]
 
-_NAP = 0.02  # the longest that a thread oversleeps when another has read its reply
+_NAP = 0.02  # seconds between polls, which bounds the delay when another thread has read this one's reply
 ROUTINE_WAIT = 0.1  # seconds; most waits are shorter, and not worth telling the arbiter about
-_RECHECK = 0.5
+_RECHECK = 0.5  # seconds between looks at the other threads during a wait; one look can take a tenth of a second
 
 settings = Settings()
 _link: Link | None = None
@@ -81,7 +81,7 @@ class Link:
         self._numbers = itertools.count(1)
         self._open: dict[int, Operation] = {}
         self._sites: dict[object, int] = {}
-        self._posters: set[int] = set()
+        self._posters: set[int] = set()  # the threads that have posted a call
         self._waiting: dict[int, bool] = {}  # thread: whether it is autograd's
 
     def send(self, message: tuple[Any, ...]) -> None:
@@ -94,7 +94,7 @@ class Link:
 
     def post(self, parts: Sequence[wire.Part], stack: Stack, after: Sequence[Operation] = ()) -> Operation:
         operation = Operation(next(self._numbers))
-        if self.socket is None:  # then every group has one member
+        if self.socket is None:  # without a launcher, every group has one member
             sent = [part.payload for part in parts if part.call == "send"]
             operation.payloads = [(sent.pop(0) if part.call == "recv" and sent else part.payload,) for part in parts]
             return operation
@@ -153,6 +153,7 @@ class Link:
 
     @contextlib.contextmanager
     def blocked(self, operation: Operation, how: How, *, values: bool = True) -> Iterator[wire.Wait]:
+        """Tell the arbiter that this thread waits for the operation, until the block ends."""
         thread = threading.get_ident()
         self._waiting[thread] = not is_python_thread()
         try:
@@ -181,7 +182,7 @@ class Link:
 
 
 class _UntilDeath(socket.socket):
-    """The arbiter takes the socket's closing for the process's death, so the interpreter's shutdown must leave it."""
+    """A socket that Python's shutdown leaves open, because the arbiter takes its closing for the process's death."""
 
     def __del__(self) -> None:
         self.detach()

@@ -55,7 +55,7 @@ def join(store: Any, rank: int, size: int) -> None:
 
 
 def world() -> Seat:
-    """Below a default group of some other backend, such as MPI, a process joins when it first makes one of ours."""
+    """This rank's seat in the job. If the default group has another backend, such as MPI, the rank joins only now."""
     if _world is None or _pid != os.getpid():
         join(dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
     assert _world is not None
@@ -63,7 +63,7 @@ def world() -> Seat:
 
 
 def unique(name: str, seat: Seat) -> str:
-    """A group that is named by its members gets the same name when it is destroyed and made again."""
+    """A name that no earlier group had. torch reuses a name when a group is destroyed and made again."""
     _made[name, seat.members] += 1
     return name + "'" * (_made[name, seat.members] - 1)
 
@@ -119,7 +119,7 @@ def leave(process_group: Any, *, abort: bool = False) -> None:
 
 
 def _job_name(store: Any) -> str:
-    """What tells this job from others under the same launcher, found without talking to the store."""
+    """A name that tells this job from others under the same launcher. Finding it sends nothing to the store."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):
@@ -149,7 +149,7 @@ def _watch_exit() -> None:
     def ending() -> None:
         caller = sys._getframe().f_back
         if caller and caller.f_globals.get("__package__") in ("multiprocessing", "multiprocess"):
-            return  # newer Pythons run these hooks in a forked child too, whose status only `_exit` then learns
+            return  # newer Pythons run these hooks in a forked child too, but its status is known only at `_exit`
         # pytest leaves a failed test's exception in sys.last_value too, and then the process has failed as well.
         _at_exit(clean=not _exit_code and getattr(sys, "last_value", None) is known)
 

@@ -1,4 +1,7 @@
-"""Under --shapes-only few ranks run. Calls pair up among those, and each other rank brings what the nearest one did."""
+"""Under --shapes-only only a few ranks of a job run, and calls are matched among these live ranks.
+
+Every other rank is mirrored: it is taken to send whatever the nearest live rank of the group sends.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def install() -> None:
 
 
 def join(rank: int, size: int) -> None:
-    """A mirrored rank that some other launcher than torchrun has started ends here."""
+    """Choose the live ranks. A mirrored rank exits here, if a launcher other than torchrun has started it."""
     global live
     settings = link.settings
     some_may_not_run = settings.shapes_only and (settings.live_ranks or settings.nodes > 1)
@@ -43,7 +46,7 @@ def is_mirrored(rank: int) -> bool:
 
 
 def among(members: tuple[int, ...]) -> tuple[int, ...]:
-    """Those that run."""
+    """The members that are live."""
     return members if live is None else tuple(members[seat] for seat in _live_seats(members, live))
 
 
@@ -83,20 +86,20 @@ def widened(members: tuple[int, ...], payloads: Sequence[wire.Payload]) -> Seque
 
 
 def need(rank: int, what: str, instead: tuple[int, ...] = ()) -> NoReturn:
-    """Mirroring cannot answer without this rank. If drygpu chose the live ones, it starts the job again."""
+    """Stop, because a mirrored rank must really run. If drygpu chose the live ranks, it restarts the job with more."""
     together = tuple(sorted({*(live or ()), rank}))
     wanted = instead or together
     if link.settings.may_restart and len(wanted) <= shapes.MOST_CHOSEN_RANKS:
         sys.stdout.flush()
         records.write(shapes.NeedsRanks(wanted))
-        threading.Event().wait()
+        threading.Event().wait()  # until the launcher ends this process
     unsupported.refuse(f"{what}, which does not run", f"Run it too: --live-ranks {','.join(map(str, together))}")
 
 
 def need_peer(members: tuple[int, ...], seat: int, peer: int) -> NoReturn:
-    """Sends and receives link the stages of a pipeline, which lie evenly apart. One rank of each must run."""
+    """Sends and receives link the stages of a pipeline, whose ranks are evenly spaced. Each stage must run."""
     stages = members[:: abs(peer - seat)][: shapes.MOST_CHOSEN_RANKS]
-    first_pipeline = tuple(sorted(stage - min(stages) for stage in stages))  # which stands for the others
+    first_pipeline = tuple(sorted(stage - min(stages) for stage in stages))  # it stands for the other pipelines
     is_live = set(first_pipeline) <= set(live or ())
     need(members[peer], f"a transfer to or from rank {members[peer]}", () if is_live else first_pipeline)
 
@@ -115,7 +118,7 @@ def _unless_mirrored(barrier: Callable[..., None]) -> Callable[..., None]:
 
 
 def _accept_missing_shards(module: Any) -> None:
-    """A distributed checkpoint is checked for gaps, and the mirrored ranks' shards are such."""
+    """torch checks that a distributed checkpoint has every shard, and those of the mirrored ranks are missing."""
 
     def lenient(validate: Callable[..., Any]) -> Callable[..., Any]:
         def _validate_global_plan(*given: Any) -> Any:

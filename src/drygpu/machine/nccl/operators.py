@@ -72,7 +72,7 @@ _ON_HOST = {_Key.CPU: _Key.CPU, _Key.CUDA: _Key.CPU, _Key.SparseCPU: _Key.Sparse
 
 
 def install() -> None:
-    """Step in just above the backends' kernels, and leave them in place for `redispatch`, which lets go of the GIL.
+    """Register just above the backends' kernels. Those stay in place for `redispatch`, which releases the GIL.
 
     gloo's threads take the GIL while they hold the lock of its queue, so a call that kept it would deadlock.
     """

@@ -1,7 +1,7 @@
 """Moves tensors between ranks: small ones inside the messages, large ones through files in the run's folder.
 
 A rank copies its input out when it posts a call, and each member reads what it needs once the call has matched.
-So no rank has to be awake for another's call to end, every dtype travels, and no port is opened.
+So a call can end while other members do something else, every dtype travels, and no port is opened.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _MOST_IDLE_FILES = 16  # enough for the buckets of one step, without holding on 
 
 
 class Outbox:
-    """A rank's files. Reusing them spares the kernel from finding fresh pages for every call."""
+    """A rank's files. Reusing them spares the operating system from finding fresh pages for every call."""
 
     def __init__(self, folder: str | None) -> None:
         self._folder = folder
@@ -63,7 +63,7 @@ class Outbox:
 
 
 def unpack(payload: Payload, into: torch.Tensor, index: int = 0, skip: int = 0) -> None:
-    """Fill a host tensor from the payload's tensor number `index`, less its first `skip` bytes."""
+    """Fill a host tensor from the payload's tensor number `index`, after its first `skip` bytes."""
     if not into.is_contiguous():
         dense = torch.empty(into.shape, dtype=into.dtype, device="cpu")
         unpack(payload, dense, index, skip)

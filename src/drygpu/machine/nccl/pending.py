@@ -17,6 +17,7 @@ from drygpu.protocol import records, wire
 from drygpu.usercode import user_line
 
 _BACKLOG = 32  # calls that a rank may be ahead of the others; each holds a copy of its input
+_PAUSE = 0.01  # seconds that a rank waits at each further call; it must not block, since on a GPU it would not
 
 _lock = threading.RLock()
 _pending: list[Pending] = []  # oldest first
@@ -47,7 +48,7 @@ class Pending:
         line: Location | None = None,
     ) -> None:
         self.operation, self.group, self.device, self.awaited = operation, group, device, awaited
-        self.streams: set[tuple[int, int]] = set()  # those that wait for it
+        self.streams: set[tuple[int, int]] = set()  # the device and the id of each stream that waits for it
         self.settled = False
         self.ordered = awaited  # the program may have made its reads wait for the result, so no race is reported
         self.name, self.line = name, line  # of the call, for messages
@@ -70,6 +71,7 @@ class Pending:
             each.ordered |= each.group is self.group and each.operation.number <= self.operation.number
 
     def fills(self, storage: int) -> bool:
+        """Whether one of the outputs is this whole storage."""
         outputs = zip(self._outputs, self._extents, strict=True)
         return any(extent == (storage, 0, output.untyped_storage().nbytes()) for output, extent in outputs)
 
@@ -95,7 +97,7 @@ class Pending:
         with _lock:
             if self.settled:
                 return
-            # FSDP frees memory under a prefetch that it turned out not to need.
+            # An output's memory may be gone: FSDP frees the buffer of a prefetch that it turns out not to need.
             intact = all(_extent(out) == was for out, was in zip(self._outputs, self._extents, strict=True))
             if self._deliver and intact and not abandon and self.operation.error is None:
                 with records.guard(f"delivering the result of {self.name}"), on_host():
@@ -153,7 +155,7 @@ def is_unwritten(tensor: torch.Tensor) -> bool:
 def collect() -> None:
     """Deliver what has arrived, and slow down a rank that runs far ahead of the others."""
     if len(_pending) > _BACKLOG:
-        link.current().wait_at_most(_pending[0].operation, 0.01)
+        link.current().wait_at_most(_pending[0].operation, _PAUSE)
     link.current().poll()
     for index, each in enumerate(waiting := list(_pending)):
         # A result that nothing has waited for stays pending, so that a read before its wait() is noticed.

@@ -54,7 +54,7 @@ class Reduction(NamedTuple):
         # Narrow floats are summed in float32: the CPU has no float8 arithmetic, and AVG must not overflow on the way.
         total = chunk.float() if chunk.is_floating_point() and chunk.element_size() < 4 else chunk
         combine = _COMBINE.get(self.name, torch.add)
-        for source, copies in itertools.groupby(sources[1:]):  # mirrored ranks bring the same
+        for source, copies in itertools.groupby(sources[1:]):  # mirrored ranks repeat a payload, which is read once
             payloads.unpack(source, scratch, index, skip)
             operand = scratch.to(total.dtype)
             for _ in copies:
@@ -66,7 +66,7 @@ class Reduction(NamedTuple):
 
 
 def as_captured(op: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
-    """A collective for a CUDA graph. It keeps its reduction, whose factor may be known only to the present caller."""
+    """Bind a collective to its reduction, for a CUDA graph. A replay may be unable to find PREMUL_SUM's factor."""
     boxed = [each for each in arguments if isinstance(each, torch.ScriptObject) and each._type().name() == "ReduceOp"]
     reduction = Reduction.of(boxed[0]) if boxed else None
 
@@ -83,7 +83,7 @@ def as_captured(op: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..
 def _unboxed(boxed: Any) -> Any:
     if compat.has(compat.REDUCE_OP_UNBOXING):
         return dist.ReduceOp.unbox(boxed)
-    # Older torch has no way back from the dispatcher's form, but the caller still holds its options.
+    # Older torch cannot unbox a ReduceOp, but the calling frame still holds the options that contain it.
     options = (value for value in Stack().callers_variables() if type(value).__name__.endswith("Options"))
     found = [each.reduceOp for each in options if hasattr(each, "reduceOp")]
     if len(found) != 1:

@@ -31,7 +31,7 @@ _waiver = threading.local()
 
 @contextlib.contextmanager
 def waived() -> Iterator[None]:
-    """For a call on gloo, which has no rule on devices, dtypes and reductions."""
+    """Skip NCCL's rules on devices, dtypes and reductions inside this block, for a call on gloo."""
     _waiver.holds = True
     try:
         yield
@@ -84,7 +84,7 @@ def check(call: str, tensors: Sequence[Tensor], layout: Layout = "contiguous") -
 
 
 def check_on_gpu(call: str, tensors: Sequence[Tensor]) -> None:
-    """For the tensors from which torch takes the call's device, before any check of its own."""
+    """Refuse a CPU tensor among those from which torch takes the call's device, as it does before any other check."""
     for tensor in tensors:
         if tensor.is_cpu and _applies():
             refuse(RuntimeError("CUDAGuardImpl initialized with non-CUDA DeviceType: cpu"), "cpu", call, tensor)
@@ -183,6 +183,6 @@ def check_for_nan(call: str, tensors: Sequence[Tensor]) -> None:
             try:
                 torch._assert_async(~tensor.detach().float().isnan().any())
             except RuntimeError as error:
-                if known.float().isnan().any():  # or else an earlier error has stuck
+                if known.float().isnan().any():  # otherwise this is the sticky error of an earlier assert
                     mark(error, "nan", call, tensor)
                 raise

@@ -25,7 +25,9 @@ _PLUMBING = (
     "overrides.py",
 )
 _WRAPPERS = {"_call_impl", "_wrapped_call_impl", "inner", "wrapper", "wrapped", "decorate_context", "decorate_autocast"}
-_MOST_VALUES = 200
+_MOST_VALUES = 200  # of one frame or object, so that a module with many globals does not make a large message
+_LABEL_FRAMES = 3  # a loop's key is in the function that communicates, or a helper or two above it
+_LONGEST_LABEL = 100  # characters; a longer string is data and not a name
 
 
 class Stack:
@@ -65,7 +67,7 @@ class Stack:
         return any(path in frame.f_code.co_filename for frame in self._frames)
 
     def is_inside(self, path: str) -> bool:
-        """Whether the user's innermost line has led there."""
+        """Whether a frame below the user's innermost line is in a file whose path contains `path`."""
         return any(path in frame.f_code.co_filename for frame in self._below)
 
     def site(self, *, values: bool = True) -> CallStack:
@@ -83,9 +85,9 @@ class Stack:
     def labels(self) -> tuple[tuple[str, str], ...]:
         """The short strings in the nearest frames: in a loop over a dict, one of them is the key."""
         found: dict[str, str] = {}
-        for frame in reversed(self.user[:3]):
+        for frame in reversed(self.user[:_LABEL_FRAMES]):
             variables = variables_of(frame).items()
-            found |= {name: text for name, text in variables if type(text) is str and len(text) < 100}
+            found |= {name: text for name, text in variables if type(text) is str and len(text) < _LONGEST_LABEL}
         return tuple((name, text) for name, text in found.items() if not name.startswith("__"))
 
 

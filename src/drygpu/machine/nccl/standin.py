@@ -108,7 +108,7 @@ class ProcessGroupNCCL(_Base):
     get_build_nccl_version = get_runtime_nccl_version
 
     def get_error(self) -> Any:
-        """A failed call ends the process, so a group that can still be asked has none."""
+        """There is never an error to report, because a failed call ends the process."""
         return compat.no_backend_error()
 
     def comm_split_count(self) -> int:
@@ -129,7 +129,7 @@ class ProcessGroupNCCL(_Base):
         return creation.shrink(self, excluded, flags, options)
 
     def _ignore(self, *_: object) -> None:
-        """Communicators are made by `group.Group`, and a hang is proved and needs no timeout."""
+        """Communicators are made by `group.Group`, and the arbiter finds hangs without a timeout."""
 
     perform_nocolor_split = eager_connect_single_device = _set_sequence_number_for_group = _ignore
     _add_ephemeral_timeout = _group_start = _group_end = register_mem_pool = deregister_mem_pool = _ignore
@@ -147,7 +147,7 @@ for _call in _CALLS.split():
 
 
 def claim(process_group: Any, group: Any) -> None:
-    """Tie the newest stand-ins to their group. C++ holds only their C++ half, and the rest must live as long."""
+    """Tie the newest stand-ins to their group. C++ holds only their C++ part, so this keeps the rest alive."""
     _claimed[process_group] = list(_unclaimed)
     while _unclaimed:
         backend = _unclaimed.pop()

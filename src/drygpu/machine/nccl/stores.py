@@ -1,4 +1,4 @@
-"""A rank that waits for a key of a store is blocked, as in a collective. The arbiter hears of it."""
+"""A rank that waits for a key of a store is blocked, as in a collective. The wait is reported to the arbiter."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _watched(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _store_name(store: Any) -> str | None:
-    """The name by which the arbiter knows who else can reach a store. None if nobody can tell."""
+    """The name under which the arbiter knows a store. None if it is neither the default store nor a TCPStore."""
     default = dist.distributed_c10d._get_default_store()
     while store is not default and type(store) is dist.PrefixStore:
         store = store.underlying_store
@@ -69,7 +69,7 @@ def _store_name(store: Any) -> str | None:
 
 
 def _await(store: Any, place: str, call: str, keys: list[str], timeout: timedelta) -> None:
-    """Return when the keys are there, or when only the store's own wait can go on."""
+    """Wait for the keys under the arbiter's watch. Where it cannot watch, return early and let the store wait."""
     from drygpu.machine.nccl.gloo import SHORTEST_WATCHED
 
     if timeout < SHORTEST_WATCHED:

@@ -1,7 +1,7 @@
-"""Whether a rank is blocked when one of its threads is: another might still make the call that everyone waits for.
+"""Decides whether a rank with one blocked thread is stuck, or another thread might still make the awaited call.
 
 A thread can only run code that it can reach from its frames. So this follows the live objects from there, through
-the names that the reached code uses, and looks for torch.distributed. When in doubt, the thread could communicate.
+the names that the reached code uses, and looks for torch.distributed. Any doubt counts as communicating.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _IMPLICIT |= {"_modules", "_forward_hooks", "_forward_pre_hooks", "__wrapped__",
 _RUN_UNNAMED_CODE = {"eval", "exec", "backward"}
 _PLAIN = (str, bytes, int, float, bool, type(None))
 _MOST_ITEMS = 512  # a longer container is data, and its first items show what it holds
-_MOST_OBJECTS = 50_000  # about a tenth of a second
+_MOST_OBJECTS = 50_000  # following so many takes about a tenth of a second
 
 
 def others_could_post(waiting: Container[int], posters: Container[int], *, for_backward: bool) -> bool:
@@ -137,6 +137,6 @@ def _module_of(kind: type) -> str:
 
 
 def _is_plumbing(module: str) -> bool:
-    """Code that communicates only through what it is handed. torch.distributed itself is told apart before."""
+    """Whether a module communicates only through what it is handed. Callers test for torch.distributed first."""
     package = module.partition(".")[0]
     return package in ("torch", "drygpu", "numpy") or (package in sys.stdlib_module_names and package != "__main__")

@@ -28,7 +28,7 @@ class Behaviour(Protocol):
     def is_completed(self, original: Callable[[], bool]) -> bool: ...
 
     def escapes(self) -> None:
-        """The program has taken a way to wait that cannot be followed, such as the future."""
+        """Called when the program waits in a way that drygpu cannot follow, such as through the future."""
 
 
 _ESCAPES = ("get_future", "get_future_result", "synchronize", "block_current_stream", "_register_work")

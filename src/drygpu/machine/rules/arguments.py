@@ -110,7 +110,7 @@ def refuse_for_host_memory() -> None:
 
 
 def refuse_if_cuda_differs(call: Call, message: str) -> None:
-    """The CPU's kernel failed where CUDA's would not: that is no fault of the program."""
+    """Report the call as unsupported if the CPU's kernel has failed where CUDA's would not."""
     if "DefaultCPUAllocator" in message:
         refuse_for_host_memory()
     if _CPU_LACKS.search(message) and not message.startswith("Input type"):

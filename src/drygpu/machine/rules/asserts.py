@@ -32,7 +32,7 @@ _VALUE_CHECKS = {
 
 
 def is_device_assert(call: Call, message: str) -> bool:
-    # An empty dimension is seen on the host.
+    # CUDA refuses an index into an empty dimension before the launch, with an ordinary error.
     return is_about_values(call.op, message) and not message.endswith("with size 0")
 
 

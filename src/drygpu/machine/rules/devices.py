@@ -1,4 +1,4 @@
-"""Which mixes of devices CUDA accepts, and its words for the rest.
+"""Which mixes of devices CUDA accepts, and its error messages for the rest.
 
 Most operators want one device, checked by a generated wrapper or by TensorIterator: torch's operator table says
 which. This file holds the exceptions.
@@ -57,7 +57,7 @@ _SAME = "Expected all tensors to be on the same device"
 
 
 def wrapper_check(operands: list[Operand], method: str | None = None) -> Refusal | None:
-    """The generated check: `out=` tensors first, then positional ones, with no excuse for scalars."""
+    """The generated check: `out=` tensors first, then positional ones, with no exception for CPU scalars."""
     visited = [each for each in operands if each.is_out] + [each for each in operands if not each.keyword]
     for operand in visited[1:]:
         if operand.tensor.device != visited[0].tensor.device:
@@ -69,7 +69,7 @@ def wrapper_check(operands: list[Operand], method: str | None = None) -> Refusal
 
 
 def iterator_check(operands: Iterable[Operand], scalars: Iterable[str] = ()) -> Refusal | None:
-    """TensorIterator's check: outputs first, the first GPU decides, and one CPU scalar may be excused."""
+    """TensorIterator's check: outputs first, the first GPU decides, and one CPU scalar may be allowed."""
     ordered = sorted(operands, key=lambda operand: not operand.written)
     common = next((each.tensor.device for each in ordered if not each.tensor.is_cpu), None)
     excused = False
@@ -136,7 +136,7 @@ def _where(call: Call) -> Refusal | None:
 
 
 def _goes_to_mkldnn(image: torch.Tensor, weight: torch.Tensor, groups: int) -> bool:
-    """The backend is chosen from the input alone, and each backend has its own words."""
+    """Which CPU backend torch picks for a CPU input, as each has its own error. The sizes are from `use_mkldnn`."""
     large = groups > 1 or min(weight.shape[-2:], default=0) > 3 or image.shape[0] > 1 or image.numel() > 20480
     return image.dtype == torch.float32 and large
 
@@ -201,7 +201,7 @@ def _fused_step(call: Call) -> Refusal | None:
 
 
 def _foreach(call: Call) -> Refusal | None:
-    """Positions are judged one by one, except where the fast path takes one tensor as its scalar."""
+    """The core checks the lists position by position. This covers a single tensor that is passed as the scalar."""
     scalar, places = call["other"], {operand.tensor.device for operand in _only(call, "self")}
     place = places.pop() if len(places) == 1 else None
     if not isinstance(scalar, torch.Tensor) or scalar.dim() or place is None or place.type != "cuda":
@@ -230,6 +230,7 @@ _SPECIAL: dict[str, Callable[[Call], Refusal | None]] = {
 
 
 def _method(call: Call) -> str:
+    """The name of the generated wrapper, which torch's error quotes."""
     base, _, overload = call.name.partition(".")
     entry = schema.table()[call.name]
     suffix = "_out" if any(operand.is_out for operand in call.operands) else ""

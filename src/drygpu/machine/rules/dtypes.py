@@ -94,7 +94,7 @@ WIDENED: dict[str, frozenset[torch.dtype]] = {
 }
 WIDENED_SPARSE = dict.fromkeys(("sparse_sampled_addmm", "addmm", "addmv", "mm"), REDUCED)
 
-# The results of those that stay in float32.
+# The positions of the results that stay in float32 when an operator is widened.
 WIDE_RESULTS = {"native_layer_norm": (1, 2)}
 
 _NO_KERNEL = "NotImplementedError" if compat.since(compat.MISSING_DTYPE_IS_NOT_IMPLEMENTED) else "RuntimeError"
@@ -183,7 +183,7 @@ def check(call: Call) -> Refusal | None:
 
 
 def _goes_to_cudnn(call: Call) -> bool:
-    """The calls that choose a backend take cuDNN for images. A direct call of the native operator has no choice."""
+    """F.batch_norm and `_batch_norm_with_update` use cuDNN for images. A direct call of the native one does not."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
     chooses = call.family == "_batch_norm_with_update" or any(file.endswith("torch/nn/functional.py") for file in files)
     return chooses and call.operands[0].tensor.dim() > 2

@@ -1,4 +1,4 @@
-"""Answers the core about calls that are not plainly fine, and about calls that failed."""
+"""Judges the calls that the core's quick check cannot pass, and the calls whose CPU kernel has failed."""
 
 from __future__ import annotations
 

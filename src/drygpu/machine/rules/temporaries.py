@@ -19,8 +19,8 @@ from drygpu.protocol import records
 Sizes = Sequence[int]  # in bytes
 
 _FLOAT, _INDEX = 4, 8
-_SORTED_IN_PLACE = 4096  # the longest row
-_FEW_INDICES = 3072  # an embedding's backward adds up to this many rows directly
+_SORTED_IN_PLACE = 4096  # torch's CUDA kernel sorts a row of up to this length without further memory
+_FEW_INDICES = 3072  # up to this many, torch's CUDA backward of an embedding needs no partial sums
 
 
 def rounded(count: int, unit: int) -> int:
@@ -88,7 +88,7 @@ def _convolution(call: Call) -> Sizes:
 
 
 def _flash_backward(call: Call) -> Sizes:
-    """The query's gradient is summed in float32, and a shared key's for each head of its own."""
+    """The query's gradient is summed in float32, and a shared key or value has a gradient for each head."""
     batch, heads, length, features = call["query"].shape
     rows = batch * heads * rounded(length, 128)
     shared = [each.nbytes // each.shape[1] * heads for each in (call["key"], call["value"]) if each.shape[1] != heads]

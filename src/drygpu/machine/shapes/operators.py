@@ -17,11 +17,11 @@ from drygpu.machine.rules.dtypes import MASKS
 
 
 class Trait(enum.IntFlag):
-    """As `Trait` in csrc/shapes.cpp."""
+    """How an operator differs from that rule. The numbers are those of `Trait` in csrc/shapes.cpp."""
 
     CHOOSES = 1  # it returns indices or counts beside floating numbers, so it runs on stand-ins where that is cheap
     COUNTS = 2  # of a hollow tensor it gives 0 or False, so that `isnan().any()` finds nothing
-    FINDS_INFINITIES = 4  # it never looks at made-up values
+    FINDS_INFINITIES = 4  # it looks for infinities, and must find none among made-up values
     INDEXES = 8  # real indices are checked even when nothing is computed
     REWRITTEN = 16  # its shape depends on a real mask, and it is called again with indices
     OWN_SHAPES = 32  # it has no meta kernel, so its substitute is run on meta tensors, or a table says it
@@ -146,7 +146,7 @@ def _with_sparse(op: str, given: Sequence[Any]) -> torch.Tensor | None:
 
 @core.answers("check_indices")
 def _check_indices(op: str, given: Sequence[Any]) -> Refusal | None:
-    """In the CPU's words, which the rules turn into CUDA's device-side assert."""
+    """Refuse an index that is out of range, with the CPU's message. The rules turn that into a device-side assert."""
     call = Call(op, given)
     if call.family in _ADVANCED_INDEXING:
         dim = 0
@@ -186,7 +186,7 @@ def _outside(indices: torch.Tensor, low: int, high: int, ignored: int | None = N
 
 @core.answers("rests_on_values")
 def _rests_on_values(op: str, message: str, has_real_integers: bool) -> bool:
-    """Whether a kernel's error may come of the stand-ins that it was given, and so must not reach the program."""
+    """Whether a kernel's error may be due to made-up values. Such an error must not reach the program."""
     if asserts.is_about_indices(op):
         return not has_real_integers and asserts.is_about_values(op, message)
     return asserts.is_about_values(op, message) or bool(_ABOUT_VALUES.search(message))

@@ -56,7 +56,7 @@ def _is_adapter(options: dict[str, Any]) -> bool:
 
 
 def _weights(cls: Any, config: Any, arguments: tuple[Any, ...]) -> dict[str, torch.Tensor]:
-    """In the dtype that the configuration names, as a checkpoint has them."""
+    """Made-up weights for the model. Like a checkpoint's, they have the dtype that the configuration names."""
     stored = vars(config).get("dtype") or vars(config).get("torch_dtype") or torch.float32
     stored = getattr(torch, stored) if isinstance(stored, str) else stored
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):

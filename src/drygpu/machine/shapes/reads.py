@@ -53,7 +53,7 @@ def _with_stand_ins(read: Callable[..., Any]) -> Callable[..., Any]:
         if torch.compiler.is_compiling():
             return read(tensor, *arguments, **named)
         if tensor.is_cuda and type(tensor) is torch.Tensor and read.__name__ == "tolist":
-            tensor = tensor.detach().cpu()  # a collective may have yet to say what it brings
+            tensor = tensor.detach().cpu()  # this waits for a pending collective, whose result may be made up
         if held := values.of(tensor):
             line = usercode.user_line()
             _record(MadeUpRead((line.file, line.line) if line else None, False))

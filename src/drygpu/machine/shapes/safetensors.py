@@ -19,7 +19,7 @@ from drygpu.machine.libraries import loading
 from drygpu.machine.shapes import checkpoints
 from drygpu.protocol.shapes import Values
 
-# The library's error quotes a dtype that it does not know.
+# The library's error quotes a dtype that it does not know, so this text reaches whoever opens the file.
 _NOTICE = {"dtype": "this file holds made-up values, and loads only under drygpu's --shapes-only"}
 _HEADER = json.dumps({"weights": _NOTICE | {"shape": [0], "data_offsets": [0, 0]}}).encode()
 MARK = len(_HEADER).to_bytes(8, "little") + _HEADER
@@ -58,7 +58,7 @@ def _unpacked(data: bytes) -> tuple[dict[str, torch.Tensor], dict[str, str] | No
 
 
 def _are_made_up(tensors: object) -> bool:
-    """What is no dict of tensors is left for the library to refuse."""
+    """False for anything but a dict of tensors, so that the library refuses it in its own words."""
     if not isinstance(tensors, dict) or not all(isinstance(each, torch.Tensor) for each in tensors.values()):
         return False
     return bool(values.of(*tensors.values()))
@@ -117,7 +117,7 @@ def _unless_large(file: Any, name: str) -> torch.Tensor:
 
 
 class _Opened:
-    """As what `safe_open` returns."""
+    """Stands in for the object that `safe_open` returns."""
 
     def __init__(self, tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None, device: Any) -> None:
         self._tensors, self._metadata, self._device = tensors, metadata, device

@@ -1,4 +1,4 @@
-"""Makes torchrun start only the live ranks. The first node's also starts those of the nodes that do not run."""
+"""Makes torchrun start only the live ranks. On the first node it also starts those of nodes that do not run."""
 
 from __future__ import annotations
 

@@ -199,7 +199,7 @@ def _before_backward(optimizer: Any) -> None:
 
 
 def _unscale(optimizer: Any, scale: float) -> bool:
-    """Whether a gradient has overflowed."""
+    """Unscale the new gradients, add the earlier ones to them, and return whether any has overflowed."""
     stash, has_overflow = optimizer._amp_stash, False
     for parameter, earlier in stash.earlier.items():
         if (scaled := stash.originals.get(parameter, parameter).grad) is None:
@@ -247,7 +247,7 @@ def disable_casts() -> Any:
 
 
 def _casting(function: Callable[..., Any], dtype: torch.dtype | None) -> Callable[..., Any]:
-    """In O1 its floating arguments on a GPU get this dtype, or without one the widest among theirs."""
+    """In O1, cast the function's floating GPU arguments to `dtype`, or if that is None to the widest among them."""
 
     @functools.wraps(function)
     def cast_and_call(*args: Any, **kwargs: Any) -> Any:

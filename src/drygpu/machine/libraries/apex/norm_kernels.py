@@ -1,4 +1,4 @@
-"""The kernels of apex's norms. They keep their input, or else their output, and one number for each row."""
+"""The kernels of apex's norms. For backward they save their input or their output, and one number for each row."""
 
 from __future__ import annotations
 

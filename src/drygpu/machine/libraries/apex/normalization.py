@@ -34,7 +34,10 @@ Shape = Sequence[int]
 
 
 class _Function(torch.autograd.Function):
-    """`options` are the normalized shape, eps and `memory_efficient`. megatron-core reads the first one's names."""
+    """In each `forward`, `options` are the normalized shape, eps and `memory_efficient`.
+
+    FusedLayerNormAffineFunction spells them out, because megatron-core inspects its signature.
+    """
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

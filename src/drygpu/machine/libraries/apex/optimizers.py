@@ -34,7 +34,7 @@ class _Fused(torch.optim.Optimizer):
         self.set_grad_none = set_grad_none
 
     def zero_grad(self) -> None:
-        """As apex's, it takes no `set_to_none`, and ends in torch's default either way."""
+        """apex's takes no `set_to_none`, and sets the gradients to None whatever `set_grad_none` says."""
         super().zero_grad()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -59,7 +59,7 @@ class _Fused(torch.optim.Optimizer):
         return [p.grad, p, *(state[name] for name in names)]
 
     def _adam_numbers(self, group: Group) -> tuple[Any, ...]:
-        """This counts the step, which apex does for a whole group."""
+        """Count the step, which apex does for a whole group, and return the numbers that Adam's rule takes."""
         group["step"] = group.get("step", 0) + 1
         options = self.adam_w_mode, group["bias_correction"], group["weight_decay"]
         return *group["betas"], group["eps"], group["step"], *options

@@ -1,6 +1,6 @@
-"""`apex.fp16_utils` and `apex.multi_tensor_apply`, which the imports of apex's example have carried into many programs.
+"""`apex.fp16_utils` and `apex.multi_tensor_apply`, which many programs import because apex's example does.
 
-Few of those use them. The manual mixed precision of `fp16_utils` can be imported, and is `unsupported` when called.
+Few programs use them. The manual mixed precision of `fp16_utils` can be imported, and is `unsupported` when called.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class MultiTensorApply:
         return op(self.chunk_size, noop_flag_buffer, tensor_lists, *args)
 
 
-multi_tensor_applier = MultiTensorApply(2048 * 32)
+multi_tensor_applier = MultiTensorApply(2048 * 32)  # apex's chunk size
 
 
 def to_python_float(t: Any) -> Any:

@@ -19,7 +19,7 @@ def on_gpu(**tensors: Tensor | None) -> None:
 
 
 def indices(sequences: int, **tensors: Tensor | None) -> None:
-    """Tensors with one int32 for each sequence."""
+    """Check tensors that must hold one int32 for each sequence."""
     for name, tensor in tensors.items():
         if tensor is not None:
             require(tensor.dtype == torch.int32, f"{name} must have dtype int32")

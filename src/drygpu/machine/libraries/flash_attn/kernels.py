@@ -1,4 +1,4 @@
-"""flash-attn's three kernels as operators. As the real ones, they keep nothing of size length x length on the GPU."""
+"""flash-attn's three kernels as operators. Like the real ones, they keep nothing of size length x length on the GPU."""
 
 from __future__ import annotations
 
@@ -197,7 +197,7 @@ def _scratch(q: Tensor, k: Tensor, q_starts: Tensor | None, is_deterministic: bo
     sequences = len(q) if q_starts is None else len(q_starts) - 1
     rows = sequences * rounded(q.shape[1], _LARGEST_BLOCK) if q_starts is None else len(q) + sequences * _LARGEST_BLOCK
     copies = 1
-    if is_deterministic:  # each multiprocessor adds into a copy of its own
+    if is_deterministic:  # the real kernel then gives each multiprocessor its own copy of the queries' gradient
         copies = math.ceil(torch.cuda.get_device_properties(q.device).multi_processor_count / (sequences * heads))
     row_sums = q.new_empty(rows, heads, dtype=torch.float32)
     wide_grad_q = row_sums.new_empty(copies, rows, heads, rounded(features, 32 if features <= 128 else 64))

@@ -32,7 +32,7 @@ def _properties(index: int) -> dict[str, int]:
 
 
 def _patch_driver(module: Any) -> None:
-    """Its helper is compiled against libcuda when it is first used. All else that the driver knows comes from torch."""
+    """Replace the helper that Triton's driver would compile against libcuda. The driver gets the rest from torch."""
     utilities = SimpleNamespace(
         get_device_properties=_properties,
         get_current_device=torch.cuda.current_device,
@@ -52,7 +52,7 @@ def _tune_first_only(measure: Callable[..., list[float]]) -> Callable[..., list[
     """Times mean nothing here, so the first configuration that compiles wins, and the others are not run."""
 
     def measure_first(tuner: Any, *args: Any, **options: Any) -> list[float]:
-        if getattr(tuner, "_drygpu_tuned_for", None) is tuner.nargs:  # which is a new dict at each call
+        if getattr(tuner, "_drygpu_tuned_for", None) is tuner.nargs:  # `nargs` is a new dict at each call
             return [math.inf] * 3
         times = measure(tuner, *args, **options)
         if times[0] < math.inf:
@@ -84,7 +84,7 @@ def _refuse_uncorrected_launches(interpreter: Any) -> None:
 
 
 def _convert_interpreted_functions(triton: Any, interpreted: type) -> None:
-    """With TRITON_INTERPRET=1, those that were defined before `import torch` would go past the corrections here."""
+    """Make JITFunctions of those that TRITON_INTERPRET=1 made before `import torch`, which bypass our corrections."""
     old: list[Any] = [each for each in gc.get_objects() if type(each) is interpreted]
     new = {id(function): triton.JITFunction(function.fn, **function.kwargs) for function in old}
     for namespace in gc.get_referrers(*old):
@@ -113,7 +113,7 @@ def _patch_triton(triton: Any) -> None:
 
 
 def _ignore_interpret_variable(knobs: Any) -> None:
-    """With TRITON_INTERPRET=1, kernels would go past the corrections in this package and compute wrong numbers."""
+    """With TRITON_INTERPRET=1, kernels would bypass the corrections in this package and compute wrong numbers."""
     if core.peek_device_count():
         patch.add(type(knobs.runtime), interpret=False)  # the setting cannot be read from its class
 

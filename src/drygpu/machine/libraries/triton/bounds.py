@@ -1,4 +1,4 @@
-"""Keeps an interpreted kernel inside its tensors. Past them lies the process's own heap, and not a GPU's memory."""
+"""Keeps an interpreted kernel inside its tensors. An access outside them would hit the process's own heap."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _within(addresses: Any, spans: Sequence[Span]) -> Any:
 
 
 def _confined(pointers: Any, mask: Any, is_write: bool) -> Any:
-    """The mask, less the addresses that lie in none of the launch's tensors. A descriptor's mask is a bare array."""
+    """The mask, with addresses outside the launch's tensors switched off. A descriptor's mask is a bare array."""
     addresses, active = np.broadcast_arrays(pointers.data, np.asarray(mask.data, bool))
     used = addresses[active]
     if _spans is None or not used.size:

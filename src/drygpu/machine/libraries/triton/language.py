@@ -57,7 +57,7 @@ def _undo(changes: list[_Change]) -> None:
 
 @functools.cache
 def _changes() -> list[_Change]:
-    """What the interpreter changes in the language, and what it leaves out."""
+    """The changes that Triton's interpreter makes to `triton.language`, and those that it should make and does not."""
     owners = [tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base, triton.JITFunction]
     extras = [cuda, cuda.libdevice]
     before = [(owner, dict(vars(owner))) for owner in (*owners, *extras, libdevice)]
@@ -69,7 +69,7 @@ def _changes() -> list[_Change]:
         if hasattr(cuda.libdevice, name):
             setattr(libdevice, name, getattr(cuda.libdevice, name))
     tl.range = tl.core.range = _range
-    tl.static_print = tl.core.static_print = lambda *values, **options: None  # the front end has printed
+    tl.static_print = tl.core.static_print = lambda *values, **options: None  # it has printed while compiling
     triton.JITFunction.__call__ = _call
     triton.JITFunction.__get__ = _as_method
     changes = [

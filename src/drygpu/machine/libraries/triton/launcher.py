@@ -57,7 +57,7 @@ class Kernel:
                 target, parsed, backend.get_codegen_implementation(parsed), backend.get_module_map(), context
             )
         if values.shapes_only:
-            from drygpu.machine.libraries.triton import writes  # only now: it loads much of torch.compile
+            from drygpu.machine.libraries.triton import writes  # imported late: it loads much of torch.compile
 
             self._writes = writes.of(module)
 
@@ -104,7 +104,7 @@ class Kernel:
             spans = [(at - offset, at - offset + size) for at, (offset, size) in zip(addresses, extents, strict=True)]
             self._interpret(grid, makers, addresses, spans if pointers == len(tensors) else None)
 
-        # What a kernel writes is not known beforehand. A graph must be able to undo it, so there all counts as written.
+        # A capture must undo the kernel's writes, which are not known beforehand. So there every tensor counts.
         is_captured = device is not None and torch.cuda.is_current_stream_capturing()
         operands = [tensor.detach() for tensor in own.values()]
         _launches[number := next(_numbers)] = launch
@@ -153,7 +153,7 @@ class Kernel:
                     self.src.fn(*arguments)
         except bounds.WriteOutside as error:
             raise RuntimeError(*error.args) from None
-        except Exception as error:  # the front end has accepted the kernel, so the interpreter is what falls short
+        except Exception as error:  # the front end has accepted the kernel, so the fault is the interpreter's
             unsupported.refuse(f"the Triton kernel {self._full_name}, on which its interpreter raised {error!r}")
 
 

@@ -1,4 +1,4 @@
-"""Which of its tensors a kernel writes, read from Triton's IR. Under --shapes-only it does not run to show that."""
+"""Which of its tensors a kernel writes, read from Triton's IR. Under --shapes-only the kernel may not run."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOVES = frozenset("tt.addptr tt.advance tt.make_tensor_ptr tt.make_tensor_descr
 
 
 def of(module: Any) -> list[bool] | None:
-    """An answer for each pointer among the kernel's arguments, or None if the IR has what torch cannot read."""
+    """For each pointer among the kernel's arguments, whether it is written. None if torch cannot read the IR."""
     try:
         functions = ttir_to_functions(module)
     except RuntimeError:
