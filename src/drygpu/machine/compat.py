@@ -170,8 +170,9 @@ def can_derive_backend() -> bool:
 
 def no_backend_error() -> Any:
     """What a healthy backend's `get_error` returns. The oldest releases have no class for it."""
-    errors: Any = getattr(sys.modules["torch"]._C._distributed_c10d, "ErrorType", None)
-    return errors.SUCCESS if errors else enum.IntEnum("_ErrorType", {"SUCCESS": 0})(0)
+    bindings = sys.modules["torch"]._C._distributed_c10d
+    errors: Any = getattr(bindings, "ErrorType", None) or enum.IntEnum("_ErrorType", {"SUCCESS": 0})
+    return errors.SUCCESS
 
 
 def skip_compilation(code: CodeType, and_its_calls: bool) -> None:

@@ -74,10 +74,6 @@ def _sensor(device: Any = None) -> int:
     return 0
 
 
-def _memory_used(device: Any = None) -> int:
-    return torch.cuda.memory_reserved(device)
-
-
 def install(settings: Settings) -> None:
     patch.replace(torch.version, cuda=torch.version.cuda or "13.0")
     major, minor = map(int, torch.version.cuda.split(".")[:2])
@@ -123,7 +119,7 @@ def install(settings: Settings) -> None:
     setting("_cuda_getCublasWorkspaceSize", "_cuda_setCublasWorkspaceSize", settings.model.blas_workspace)
     setting("_cuda_getCublasLtWorkspaceSize", "_cuda_setCublasLtWorkspaceSize", 1 << 20)
     patch.replace(torch.cuda.nvtx, _nvtx=nvtx)
-    patch.replace(torch.cuda, _cudart=cudart, device_memory_used=_memory_used)
+    patch.replace(torch.cuda, _cudart=cudart, device_memory_used=lambda device=None: torch.cuda.memory_reserved(device))
     patch.replace(
         torch.cuda, **dict.fromkeys(("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"), _sensor)
     )

@@ -117,18 +117,10 @@ def _gather_stats_with_counts(
 
 
 @substitute("batch_norm_gather_stats")
-def _gather_stats(
-    x: Tensor,
-    means: Tensor,
-    inverse_stds: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    momentum: float,
-    eps: float,
-    count: int,
-) -> tuple[Tensor, Tensor]:
-    counts = means.new_full((len(means),), count)
-    return _gather_stats_with_counts(x, means, inverse_stds, running_mean, running_var, momentum, eps, counts)
+def _gather_stats(x: Tensor, means: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The same, with one count for all replicas."""
+    with_counts = [*rest[:-1], means.new_full((len(means),), rest[-1])]
+    return _gather_stats_with_counts(x, means, *with_counts)
 
 
 @substitute("batch_norm_elemt", out="batch_norm_elemt.out")

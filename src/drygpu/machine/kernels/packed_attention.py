@@ -16,6 +16,8 @@ from drygpu.machine.kernels.attention import Problem
 from drygpu.machine.kernels.registry import next_seed, substitute
 from drygpu.machine.rules.call import require
 
+Starts = tuple[Tensor | None, Tensor | None]  # where each sequence begins among the queries, and among the keys
+
 _TOP_LEFT = 1  # the efficient kernel's number for a causal mask that is aligned to the first key; 2 is the last key
 
 
@@ -27,7 +29,7 @@ class _Batch:
     k: Tensor
     v: Tensor
     bias: Tensor | None
-    starts: tuple[Tensor | None, Tensor | None]
+    starts: Starts
     dropout: float
     scale: float | None
     window: tuple[int | None, int | None]  # how far a query sees before and after itself; negative for no limit
@@ -70,12 +72,7 @@ def _refuse_options(kernel: str, options: dict[str, Any]) -> None:
 
 
 def _flash_batch(
-    tensors: tuple[Tensor, ...],
-    starts: tuple[Tensor | None, Tensor | None],
-    p: float,
-    causal: bool,
-    seed: int,
-    options: dict[str, Any],
+    tensors: tuple[Tensor, ...], starts: Starts, p: float, causal: bool, seed: int, options: dict[str, Any]
 ) -> _Batch:
     attention.require_half_for_flash(tensors[0])
     require(all(each.dtype == tensors[0].dtype for each in tensors), "query and key must have the same dtype")
@@ -105,12 +102,7 @@ def _flash_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, *
 
 
 def _efficient_batch(
-    tensors: tuple[Any, ...],
-    starts: tuple[Tensor | None, Tensor | None],
-    p: float,
-    mask_type: int,
-    seed: int,
-    options: dict[str, Any],
+    tensors: tuple[Any, ...], starts: Starts, p: float, mask_type: int, seed: int, options: dict[str, Any]
 ) -> _Batch:
     q, k, v, bias = tensors
     require(q.dtype in (torch.float16, torch.bfloat16, torch.float32), "Only fp32, half & bf16 supported at the moment")

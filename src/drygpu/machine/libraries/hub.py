@@ -43,12 +43,8 @@ def _patch_kernels(module: Any) -> None:
 
 def _patch_transformers(module: Any) -> None:
     """Some models fetch a kernel by themselves, and fall back on their own PyTorch code if they get none."""
-
-    def no_kernel(*args: Any, **options: Any) -> None:
-        records.write_note(_NOTE)
-
     if hasattr(module, "lazy_load_kernel"):
-        patch.replace(module, lazy_load_kernel=no_kernel)
+        patch.replace(module, lazy_load_kernel=lambda *args, **options: records.write_note(_NOTE))
 
 
 def install() -> None:

@@ -295,9 +295,8 @@ def _rows(tensor: Tensor, count: int) -> Sequence[Tensor]:
 
 def _split(tensor: Tensor, sizes: list[int], members: int) -> Sequence[Tensor]:
     if not tensor.dim():
-        refusals.refuse(
-            IndexError("Dimension specified as 0 but tensor has no dimensions"), "pair", "all_to_all", tensor
-        )
+        error = IndexError("Dimension specified as 0 but tensor has no dimensions")
+        refusals.refuse(error, "pair", "all_to_all", tensor)
     problems = {
         "Tensor's dim 0 does not divide equally across group size": not sizes and len(tensor) % members,
         "Number of tensor splits not equal to group size": sizes and len(sizes) != members,

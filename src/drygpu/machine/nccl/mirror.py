@@ -121,9 +121,6 @@ def _accept_missing_shards(module: Any) -> None:
     """torch checks that a distributed checkpoint has every shard, and those of the mirrored ranks are missing."""
 
     def lenient(validate: Callable[..., Any]) -> Callable[..., Any]:
-        def _validate_global_plan(*given: Any) -> Any:
-            return validate([], module.Metadata({})) if live else validate(*given)
-
-        return _validate_global_plan
+        return lambda *given: validate([], module.Metadata({})) if live else validate(*given)
 
     patch.wrap(module, "_validate_global_plan", lenient)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal, NoReturn
 
 import torch
@@ -25,22 +25,17 @@ _CARRIED |= {"complex32", "complex64", "complex128"}
 _CARRIED |= {"float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}
 _NEVER_REDUCED = ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
 
-
-_waiver = threading.local()
+_applies = ContextVar("applies", default=True)
 
 
 @contextlib.contextmanager
 def waived() -> Iterator[None]:
     """Skip NCCL's rules on devices, dtypes and reductions inside this block, for a call on gloo."""
-    _waiver.holds = True
+    token = _applies.set(False)
     try:
         yield
     finally:
-        _waiver.holds = False
-
-
-def _applies() -> bool:
-    return not getattr(_waiver, "holds", False)
+        _applies.reset(token)
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -63,7 +58,7 @@ def refuse(error: Exception, rule: str, call: str, tensor: Tensor | None = None,
 
 
 def check(call: str, tensors: Sequence[Tensor], layout: Layout = "contiguous") -> None:
-    for tensor in tensors if _applies() else ():
+    for tensor in tensors if _applies.get() else ():
         if tensor.is_sparse and call == "all_reduce":
             text = "NCCL does not support all_reduce with sparse tensors. Please use dense tensors instead."
             refuse(RuntimeError(text), "sparse", call, tensor)
@@ -86,7 +81,7 @@ def check(call: str, tensors: Sequence[Tensor], layout: Layout = "contiguous") -
 def check_on_gpu(call: str, tensors: Sequence[Tensor]) -> None:
     """Refuse a CPU tensor among those from which torch takes the call's device, as it does before any other check."""
     for tensor in tensors:
-        if tensor.is_cpu and _applies():
+        if tensor.is_cpu and _applies.get():
             refuse(RuntimeError("CUDAGuardImpl initialized with non-CUDA DeviceType: cpu"), "cpu", call, tensor)
 
 
@@ -102,7 +97,7 @@ def check_alike(call: str, tensors: Sequence[Tensor]) -> None:
 
 def check_reduction(call: str, reduction: Reduction, tensor: Tensor) -> None:
     name, factor = reduction
-    if not _applies():
+    if not _applies.get():
         return
     if name in ("BAND", "BOR", "BXOR"):
         refuse(ValueError(f"Cannot use ReduceOp.{name} with NCCL"), "bitwise", call, tensor, reduction=name)
@@ -163,7 +158,7 @@ def check_list(call: str, tensors: Sequence[Tensor], own: Tensor, members: int, 
 def check_shapes(call: str, tensors: Sequence[Tensor], own: Tensor) -> None:
     """gather and scatter compare whole shapes, where the other calls count elements."""
     for position, tensor in enumerate(tensors):
-        if tensor.is_cpu and _applies():
+        if tensor.is_cpu and _applies.get():
             text = f"ProcessGroupNCCL::{call}: invalid tensor type at index {position} (expected {own.device}, got cpu)"
             refuse(ValueError(text), "cpu", call, tensor)
         if tensor.shape != own.shape:

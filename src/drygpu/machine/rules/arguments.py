@@ -39,10 +39,6 @@ def _scaled_product(call: Call) -> Refusal | None:
     return None
 
 
-def _histogram(call: Call) -> Refusal | None:
-    return refusal("HalfTensor is not supported") if call.dtype == torch.float16 else None
-
-
 def _scatter_reduce(call: Call) -> Refusal | None:
     if call.dtype in dtypes.BOOL | dtypes.COMPLEX and call["reduce"] not in ("sum", "add"):
         return dtypes.not_implemented("cuda_scatter_gather_base_kernel_func", call.dtype)
@@ -78,7 +74,7 @@ _CHECKS: dict[str, Callable[[Call], Refusal | None]] = {
     "_int_mm": _integer_product,
     "_scaled_mm": _scaled_product,
     "_scaled_mm_v2": _scaled_product,
-    "histc": _histogram,
+    "histc": lambda call: refusal("HalfTensor is not supported") if call.dtype == torch.float16 else None,
     "scatter_reduce": _scatter_reduce,
     **{f"{op}.{source}reduce": _scatter_reduce for op in ("scatter", "scatter_") for source in ("", "value_")},
     **dict.fromkeys(FUSED_STEPS, _fused_step),

@@ -55,10 +55,6 @@ def _converted(call: Call) -> Sizes:
     return [] if dtype == source.dtype or as_it_goes else [source.numel() * dtype.itemsize]
 
 
-def _scan(call: Call) -> Sizes:
-    return _converted(call) or _copies(call["self"])
-
-
 def _unreduced(call: Call) -> Sizes:
     """A loss is computed for each element first."""
     return [call["self"].nbytes] if call["reduction"] else []
@@ -110,7 +106,7 @@ def _product_of_softmax(call: Call) -> Sizes:
 
 _SIZES: dict[str, Callable[[Call], Sizes]] = {
     **dict.fromkeys(("sum", "mean", "prod"), _converted),
-    **dict.fromkeys(("cumsum", "cumprod"), _scan),
+    **dict.fromkeys(("cumsum", "cumprod"), lambda call: _converted(call) or _copies(call["self"])),
     **dict.fromkeys(("_softmax", "_log_softmax", "topk", "nll_loss_forward"), _contiguous("self")),
     **dict.fromkeys(("native_layer_norm", "_fused_rms_norm"), _contiguous("input")),
     **dict.fromkeys(("native_layer_norm_backward", "_fused_rms_norm_backward"), _contiguous("grad_out", "input")),

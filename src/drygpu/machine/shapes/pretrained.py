@@ -30,7 +30,8 @@ def _hollow(bound: Any) -> Any:
     @functools.wraps(original)
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *arguments: Any, **options: Any) -> Any:
         source = pretrained_model_name_or_path
-        if source is None or options.get("state_dict") is not None or options.get("gguf_file") or _is_adapter(options):
+        is_adapter = (options.get("adapter_kwargs") or {}).get("_adapter_model_path")
+        if source is None or options.get("state_dict") is not None or options.get("gguf_file") or is_adapter:
             return original(cls, source, *arguments, **options)
         where = {name: options[name] for name in _DOWNLOAD_OPTIONS if options.get(name) is not None}
         config = options.pop("config", None)
@@ -49,10 +50,6 @@ def _hollow(bound: Any) -> Any:
         return loaded
 
     return classmethod(from_pretrained)
-
-
-def _is_adapter(options: dict[str, Any]) -> bool:
-    return bool((options.get("adapter_kwargs") or {}).get("_adapter_model_path"))
 
 
 def _weights(cls: Any, config: Any, arguments: tuple[Any, ...]) -> dict[str, torch.Tensor]:
