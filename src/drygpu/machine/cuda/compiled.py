@@ -1,6 +1,6 @@
 """Gives `torch._C` the members that this release's CUDA wheel has, and no others, since libraries test for them.
 
-Each says that it is unsupported until another file of this package replaces it.
+Each raises `Unsupported` when it is called, unless another file of this package replaces it.
 """
 
 from __future__ import annotations
@@ -12,8 +12,7 @@ import torch
 from drygpu.machine import compat, patch
 from drygpu.machine.unsupported import refusing
 
-# The functions that would reach the driver.
-PREFIXES = ("_cuda_", "_nccl_", "_gds_")
+_DRIVER_PREFIXES = ("_cuda_", "_nccl_", "_gds_")  # of the functions that would reach the driver
 
 # What the CUDA wheel of every supported release has, and its CPU wheel may lack. compat.py lists the rest.
 _IN_EVERY_RELEASE = """
@@ -49,18 +48,18 @@ def cuda_wheel_names() -> list[str]:
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
-    """For a call whose effect cannot be seen on a virtual GPU."""
+    """Stands in for a call that has no visible effect on a virtual GPU."""
 
 
 def setting(getter: str, setter: str, initial: Any) -> None:
-    """A value that can be set and read back, and changes nothing here."""
+    """Replace a getter and a setter of `torch._C` with a pair that only stores the value."""
     held = [initial]
     patch.replace(torch._C, **{getter: lambda: held[0], setter: lambda value: held.__setitem__(0, value)})
 
 
 def install() -> None:
     members = vars(torch._C)
-    present = [name for name in members if name.startswith(PREFIXES) and not isinstance(members[name], type)]
+    present = [name for name in members if name.startswith(_DRIVER_PREFIXES) and not isinstance(members[name], type)]
     patch.replace(torch._C, **{name: refusing(f"torch._C.{name}") for name in present})
     if not torch._C._has_cuda:
         absent = [name for name in cuda_wheel_names() if name not in members]

@@ -25,13 +25,14 @@ from torch.utils._pytree import tree_leaves
 from drygpu import usercode
 from drygpu.findings import Finding, Location
 from drygpu.machine import core
+from drygpu.machine.rules.call import Refusal, refusal
 from drygpu.protocol import records
 from drygpu.protocol.site import site_at
 
 Boxed = Callable[[list[Any]], Any]
 Compiler = Callable[[Any, Any], Boxed]
 
-_CHECKED_RUNS = 2  # one warms the graph up and one records it
+_CHECKED_RUNS = 2  # torch checks a graph's outputs in the run that warms it up and in the run that records it
 
 # Settings that keep some graphs out of CUDA graphs, or save their outputs. Older releases lack some.
 _EXCEPTIONS = """cudagraph_policy triton.cudagraph_skip_dynamic_graphs triton.cudagraph_capture_sizes
@@ -40,11 +41,11 @@ _EXCEPTIONS = """cudagraph_policy triton.cudagraph_skip_dynamic_graphs triton.cu
 
 @dataclass(frozen=True)
 class _Run:
-    """What is told about the outputs of a run."""
+    """What an error or a warning says about the overwritten outputs of a run."""
 
     call: Location | None  # the user's call of the compiled function
-    gradients: bool
-    raises: bool = False
+    gradients: bool  # they came from a backward graph
+    raises: bool = False  # using them is an error, and not only a warning
 
 
 @dataclass
@@ -57,7 +58,7 @@ class _Output:
 @dataclass
 class _Gpu:
     step: int | None = None
-    awaits_backward: bool = False  # until then no new step begins, unless the program marks one
+    awaits_backward: bool = False  # no new step begins before the backward pass, unless the program marks one
     checked: bool = False  # whether the last run was one of its graph's first
     outputs: list[_Output] = field(default_factory=list)  # of this step
     stale: list[_Output] = field(default_factory=list)  # of earlier steps, good until their graph runs again
@@ -96,11 +97,11 @@ def _overwrite(outputs: list[_Output], raises: bool) -> None:
 
 
 @core.answers("overwritten_use")
-def _used(token: int, site: int) -> tuple[str, str] | None:
+def _used(token: int, site: int) -> Refusal | None:
     run = _runs[token - 1]
     if run.raises:
         trace = f'File "{run.call.file}", line {run.call.line}' if run.call else "[Could not find stack trace]"
-        return "RuntimeError", (
+        return refusal(
             f"Error: accessing {'gradient ' * run.gradients}tensor output of CUDAGraphs that has been overwritten by a "
             f"subsequent run. Stack trace: {trace}. To prevent overwriting, clone the tensor outside of "
             "torch.compile() or call torch.compiler.cudagraph_mark_step_begin() before each model invocation."
@@ -164,7 +165,7 @@ class _Region:
         counts: collections.Counter[tuple[int, ...]] = collections.Counter()
 
         def run_captured(gpu: _Gpu, inputs: list[Any]) -> Any:
-            sizes = tuple(value for value in inputs if isinstance(value, int))  # each has a CUDA graph of its own
+            sizes = tuple(value for value in inputs if isinstance(value, int))  # each set of sizes has its own graph
             counts[sizes] += 1
             if mode != CompilationMode.BACKWARD:  # autograd's thread has none of the user's frames
                 self._call = _compiled_call()

@@ -11,6 +11,7 @@ import torch
 
 from drygpu.machine import core, patch
 from drygpu.machine.cuda.compiled import nothing
+from drygpu.machine.libraries import gpu_status
 from drygpu.protocol import records
 from drygpu.protocol.events import UsedGpu
 from drygpu.settings import Settings
@@ -22,16 +23,11 @@ _NO_DRIVER = (
 
 
 class _Uuid(uuid.UUID):
-    """As torch's, whose `bytes` is a list."""
+    """torch's own class for a UUID gives its `bytes` as a list."""
 
     @property
     def bytes(self) -> Any:
         return list(self.int.to_bytes(16, "big"))
-
-
-def _uuid(node: int, index: int) -> _Uuid:
-    """The core reads the index back from the first group, for CUDA_VISIBLE_DEVICES."""
-    return _Uuid(f"{index:08x}-0000-4000-8000-{node:012x}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,7 +100,8 @@ def _report_use(index: int) -> None:
 def _avoid_parents_threads() -> None:
     """OpenMP's threads do not survive a fork, and a child that asks for them waits forever.
 
-    A real GPU needs none of them. Here its kernels do, so a child runs on one thread if it or its parent uses a GPU.
+    A real GPU's kernels do not use them, but a virtual one's do. So a child gets one thread if it or its parent
+    uses a GPU.
     """
     torch.set_num_threads(1)
 
@@ -127,9 +124,9 @@ def install(settings: Settings) -> None:
             name=model.name,
             major=model.capability[0],
             minor=model.capability[1],
-            total_memory=settings.memory or model.memory,
+            total_memory=settings.capacity,
             multi_processor_count=model.multiprocessors,
-            uuid=_uuid(settings.node, physical),
+            uuid=_Uuid(gpu_status.uuid_of(settings.node, physical).removeprefix("GPU-")),
             pci_bus_id=physical + 1,
             gcnArchName=model.name,
             L2_cache_size=model.l2_cache,
@@ -175,5 +172,5 @@ def install(settings: Settings) -> None:
         _cached_device_count=None,
         _device_count_nvml=lambda: core.native.device_count(False),
         _raw_device_count_nvml=lambda: settings.gpus,
-        _raw_device_uuid_nvml=lambda: [f"GPU-{_uuid(settings.node, index)}" for index in range(settings.gpus)],
+        _raw_device_uuid_nvml=lambda: [gpu_status.uuid_of(settings.node, index) for index in range(settings.gpus)],
     )

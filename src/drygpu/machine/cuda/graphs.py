@@ -16,7 +16,6 @@ from drygpu.machine.cuda.graph_capture import Recorder, host_bytes
 from drygpu.machine.cuda.graph_replay import Memory, Tape
 from drygpu.machine.unsupported import refusing
 
-_ERROR_MODES = ("global", "thread_local", "relaxed")
 _capturing: list[_CUDAGraph] = []
 _never_replayed: weakref.WeakSet[_CUDAGraph] = weakref.WeakSet()
 
@@ -34,7 +33,7 @@ class _CUDAGraph:
         pass
 
     def capture_begin(self, pool: tuple[int, int] | None = None, capture_error_mode: str = "global") -> None:
-        if capture_error_mode not in (*_ERROR_MODES, "default"):
+        if capture_error_mode not in ("global", "thread_local", "relaxed", "default"):
             raise RuntimeError(
                 f"Unknown capture error mode. Expected `global`, `thread_local`, or `relaxed`, got {capture_error_mode}"
             )
@@ -50,7 +49,7 @@ class _CUDAGraph:
             )
         if core.native.is_capturing():
             raise compat.cuda_error("the operation cannot be performed in the present state")
-        torch.cuda.synchronize()  # capturing touches no memory on a GPU, so it races with nothing
+        torch.cuda.synchronize()  # a real capture touches no memory, so this one must not race with earlier work
         for graph in _never_replayed:
             graph._reveal_results()
         self._pool = pool or pools.new_handle()
@@ -139,7 +138,7 @@ class _CUDAGraph:
                     contents.fill_(0xFF if view.dtype.is_floating_point else 0)
 
     def _reveal_results(self) -> None:
-        """A later capture may consume them, and unlike a GPU's, it computes."""
+        """Put the hidden results back. A later capture may read them, and here a capture really computes."""
         while self._hidden:
             memory, contents = self._hidden.popitem()
             storage = memory.storage()
@@ -158,5 +157,5 @@ def _rebuild(module: Any, package: Any) -> None:
 def install() -> None:
     patch.replace(torch._C, _CUDAGraph=_CUDAGraph, _acceleratorGraph=_CUDAGraph, _graph_pool_handle=pools.new_handle)
     _rebuild(torch.cuda.graphs, torch.cuda)
-    if hasattr(torch.accelerator, "graphs"):
+    if compat.has(compat.ACCELERATOR_GRAPHS):
         _rebuild(torch.accelerator.graphs, torch.accelerator)

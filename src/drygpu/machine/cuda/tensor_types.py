@@ -1,8 +1,9 @@
-"""torch.cuda.FloatTensor and its kin, which the CPU wheel refuses to construct."""
+"""torch.cuda.FloatTensor and the other legacy tensor types, which the CPU wheel refuses to construct."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class _Fields(ctypes.Structure):
 
 
 def _cuda_flag(kind: Any) -> ctypes.c_bool:
-    """The field by which the CPU wheel refuses a default type."""
+    """The type's `is_cuda` field in C++. The CPU wheel refuses to make a type the default while it is true."""
     fields = _Fields.from_address(id(kind) + type.__sizeof__(kind))
     if (fields.dtype, fields.layout) != (id(kind.dtype), id(kind.layout)):
         unsupported.refuse("a CUDA default tensor type on this CPU build", 'Use torch.set_default_device("cuda").')
@@ -49,8 +50,10 @@ def install() -> None:
                 # Tensor.type() reads the whole dotted name from the class.
                 members = {"original": original, "__module__": module.__name__, "__qualname__": name}
                 patch.replace(module, **{name: _TensorType(f"{module.__name__}.{name}", (), members)})
-    set_default = torch._C._set_default_tensor_type
+    patch.wrap(torch._C, "_set_default_tensor_type", _accepting_cuda_types)
 
+
+def _accepting_cuda_types(set_default: Callable[[Any], None]) -> Callable[[Any], None]:
     def set_default_tensor_type(kind: Any) -> None:
         if not isinstance(kind, _TensorType):
             return set_default(kind)
@@ -61,4 +64,4 @@ def install() -> None:
         finally:
             flag.value = True
 
-    patch.replace(torch._C, _set_default_tensor_type=set_default_tensor_type)
+    return set_default_tensor_type

@@ -17,7 +17,7 @@ class _Operator:
     """What a builder's `load` returns. Each method has the name and arguments of the compiled module's function."""
 
     def __init__(self, name: str) -> None:
-        from drygpu.machine.libraries import fused_steps  # not earlier: it defines an operator
+        from drygpu.machine.libraries import fused_steps  # imported late, because that defines an operator
 
         self._name, self._steps = name, fused_steps
 
@@ -28,13 +28,12 @@ class _Operator:
 
 
 class _GpuOptimizers(_Operator):
-    def multi_tensor_adam(self, chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], *numbers: float) -> None:
+    def _each(self, rule: str, chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], *numbers: float) -> None:
         for tensors in zip(*lists, strict=True):
-            self._steps.step("adam", tensors, *numbers)
+            self._steps.step(rule, tensors, *numbers)
 
-    def multi_tensor_lion(self, chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], *numbers: float) -> None:
-        for tensors in zip(*lists, strict=True):
-            self._steps.step("lion", tensors, *numbers)
+    multi_tensor_adam = functools.partialmethod(_each, "adam")
+    multi_tensor_lion = functools.partialmethod(_each, "lion")
 
     def lamb(self, p: Tensor, p_copy: Tensor, m: Tensor, v: Tensor, grad: Tensor, *numbers: float) -> Tensor:
         self._steps.step("clamped_lamb", [grad, p, m, v], *numbers, scalar=(ratio := p.new_empty(1)))
@@ -89,7 +88,7 @@ def _without_compiler(load: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _toolkit_version(*name: str) -> tuple[int, ...]:
-    """As if the toolkit that fits torch were there. Many releases ask nvcc on import, and fail without it."""
+    """Report the toolkit that fits torch. Many releases of DeepSpeed ask nvcc on import, and fail without it."""
     return tuple(map(int, torch.version.cuda.split(".")[:2]))
 
 

@@ -36,18 +36,21 @@ _SWITCH_OFF = "Switch it off for this run, or check this part on a real GPU."
 
 
 def review(exception: BaseException) -> None:
-    """Leave a finding if this error, which the program did not survive, is of that sort."""
-    for error in reversed(list(_chain(exception))):  # the first error is the most exact
-        if found := _lack(error):
-            places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-            line = next((Location(*place) for place in reversed(places) if usercode.is_user_file(place[0])), None)
+    """Write a finding if the error that ended the program comes from missing GPU software."""
+    for error in reversed(list(_chain(exception))):  # the error that was raised first says best what is missing
+        if found := _what_is_missing(error):
+            places = [Location(frame.f_code.co_filename, at) for frame, at in traceback.walk_tb(error.__traceback__)]
+            line = next((place for place in reversed(places) if usercode.is_user_file(place.file)), None)
             message, fix = found
             records.write_finding(Finding("unsupported", "unsupported", message, cause=line, fix=fix))
             return
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An error and those that it rewords. Another sort of error in a handler is a fault of the fallback's own."""
+    """An error, and the earlier ones that it only rewords.
+
+    A handler rewords an error as an ImportError, a RuntimeError or an Exception. Any other is a bug in the handler.
+    """
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -56,7 +59,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (error.__context__ if is_rewording else None)
 
 
-def _lack(error: BaseException) -> tuple[str, str] | None:
+def _what_is_missing(error: BaseException) -> tuple[str, str] | None:
     """What is missing, as a message and a fix."""
     if isinstance(error, AttributeError) and stand_ins.supplies(module := getattr(error.obj, "__name__", None)):
         return f"drygpu's stand-in for {module} has no `{error.name}`.", f"Check the spelling. {_SWITCH_OFF}"

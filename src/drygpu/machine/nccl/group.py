@@ -23,6 +23,7 @@ from drygpu.protocol.observations import Communicator, GpuChoice
 from drygpu.protocol.shapes import Values
 
 _ZERO = wire.Payload((0, 4), bytes(4))  # what a barrier reduces
+_POLL = 0.001  # seconds that is_completed() waits, so that a loop over it leaves the processor to the other ranks
 _DUPLICATE = (
     "NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details)\n"
     "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
@@ -52,7 +53,7 @@ class NcclWork:
         return True
 
     def is_completed(self, original: Callable[[], bool]) -> bool:
-        if self.call is None or not link.current().wait_at_most(self.call.operation, 0.001):
+        if self.call is None or not link.current().wait_at_most(self.call.operation, _POLL):
             return False
         self.call.order()
         self.call.wait()
@@ -81,10 +82,10 @@ class Group:
         self.name, self.seat = name, seat
         self.closed = False
         self._bound = bound
-        self._communicators: dict[int, int] = {}  # device: how many this rank had made before
-        self._pairs: set[int] = set()
+        self._communicators: dict[int, int] = {}  # by device, each communicator's number in order of creation
+        self._pairs: set[int] = set()  # the peers with which there is a communicator for single sends and receives
         self._used_devices: set[int] = set()
-        self._last: dict[object, link.Operation] = {}  # on each of NCCL's own streams
+        self._last: dict[object, link.Operation] = {}  # the latest operation on each of NCCL's own streams
         self._batch: list[tuple[Plan, NcclWork]] | None = None
         self._coalesced: list[NcclWork] = []
         self._blocking_wait = variables.is_on("BLOCKING_WAIT")
@@ -93,7 +94,7 @@ class Group:
         self.collectives = self.splits = 0  # how many this rank has made
 
     def barrier_device(self, device_ids: Sequence[int]) -> int:
-        """The current device has no say in it."""
+        """The GPU on which torch runs a barrier. The current device plays no part in the choice."""
         fallback = self.seat.members[self.seat.number] % max(core.device_count(), 1)
         choices = (*device_ids, self._bound, min(self._used_devices, default=fallback))
         return next(index for index in choices if index is not None)
@@ -107,11 +108,8 @@ class Group:
         if plan.peer is not None:
             return
         mine = f"OpType={operator.rstrip('_').upper()}"
-        if (
-            plan.call not in ("all_to_all", "barrier")
-            and len(plan.signature.counts) == 1
-            and "coalesced" not in operator
-        ):
+        has_one_tensor = len(plan.signature.counts) == 1 and "coalesced" not in operator
+        if has_one_tensor and plan.call not in ("all_to_all", "barrier"):
             mine += f", TensorShape={list(plan.subject.shape)}, TensorDtypes={name_of(plan.subject.dtype)}"
         channel = wire.Channel(self.name, self.seat.members, "connect", wire.COMPARISON, gloo=True)
         for seat, theirs in enumerate(meet(channel, self.seat.number, plan.call, mine.encode())):
@@ -129,13 +127,12 @@ class Group:
         if self.closed:
             raise dist.DistBackendError("NCCL communicator was aborted: its group was destroyed, or a wait timed out.")
         if self._bound not in (None, device):
-            text = f"Tensor found on device cuda:{device} but backend constrained to cuda:{self._bound}: "
             error = dist.DistBackendError(
-                text + "Attempt to perform collective on tensor not on device passed to init_process_group"
+                f"Tensor found on device cuda:{device} but backend constrained to cuda:{self._bound}: "
+                "Attempt to perform collective on tensor not on device passed to init_process_group"
             )
-            refusals.refuse(
-                error, "bound-device", plan.call, plan.subject, bound=self._bound, choice=self._choice(device)
-            )
+            choice = self._choice(device)
+            refusals.refuse(error, "bound-device", plan.call, plan.subject, bound=self._bound, choice=choice)
         if plan.peer is not None and not 0 <= plan.peer < self.seat.size:
             refusals.refuse(refusals.invalid_argument(f"invalid peer {plan.peer}"), "peer", plan.call)
         if self.checks_for_nan:
@@ -156,11 +153,11 @@ class Group:
     def end_batch(self) -> Any:
         batch, self._batch = self._batch or [], None
         call = self._coalesced[-1].call if self._coalesced else None
-        if batch:
-            call = self._post([plan for plan, _ in batch], batch[0][0].subject.device.index, batched=True)
+        if plans := [plan for plan, _ in batch]:
+            call = self._post(plans, plans[0].subject.device.index, batched=True)
         for _, behaviour in batch:
             behaviour.call = call
-        outputs = [output for plan, _ in batch for output in plan.outputs]
+        outputs = [output for plan in plans for output in plan.outputs]
         return work.finished(outputs, NcclWork(call, blocks=self._blocking_wait))
 
     def connect(self, device: int, call: str, subject: torch.Tensor | None = None) -> int:
@@ -184,15 +181,15 @@ class Group:
     def _meet(self, channel: wire.Channel, seat: int, device: int, call: str, subject: torch.Tensor | None) -> None:
         choice = self._choice(device)
         link.current().note(Communicator(self.name, choice))
-        word = json.dumps([link.settings.node, core.physical_index(device), choice.current]).encode()
+        data = json.dumps([link.settings.node, core.physical_index(device), choice.current]).encode()
         on_gpu: dict[tuple[int, int], dict[int, int]] = {}  # its ranks, and the current device of each
-        for rank, said in zip(mirror.among(channel.members), meet(channel, seat, call, word, subject), strict=True):
-            node, gpu, current = json.loads(said)
+        for rank, theirs in zip(mirror.among(channel.members), meet(channel, seat, call, data, subject), strict=True):
+            node, gpu, current = json.loads(theirs)
             on_gpu.setdefault((node, gpu), {})[rank] = current
         for (_, gpu), ranks in on_gpu.items():
             if len(twins := list(ranks)) > 1:
                 error = dist.DistBackendError(_DUPLICATE.format(twins[1], twins[0], gpu))
-                # Every member fails, and all must give the account of the rank that is out of place.
+                # Every member fails. All report the current device of the same rank, so that they get one diagnosis.
                 choice, bystander = choice._replace(current=ranks[twins[-1]]), channel.members[seat] not in twins
                 refusals.refuse(
                     error, "duplicate-gpu", call, subject, choice=choice, twins=tuple(twins), bystander=bystander
@@ -231,8 +228,10 @@ class Group:
                 fill(sources)
 
         outputs = [output for plan in plans for output in plan.outputs]
-        awaited, named = not stack.from_python, (first.call, stack.lines[0].location() if stack.user else None)
-        call = pending.Pending(operation, outputs, deliver, group=self, device=device, awaited=awaited, call=named)
+        awaited, line = not stack.from_python, stack.lines[0].location() if stack.user else None
+        call = pending.Pending(
+            operation, outputs, deliver, group=self, device=device, awaited=awaited, name=first.call, line=line
+        )
         if first.call == "barrier":
             for each in pending.of():
                 each.ordered = True
@@ -247,7 +246,7 @@ class Group:
         if plan.peer is None:
             announcements.collective(plan.call, inputs, mirror.among(self.seat.members), stack)
         number = 0 if communicator is None else communicator + (plan.peer is not None)
-        channel, seat = channel_of(plan, self.name, self.seat, number)
+        channel, seat = channel_of(self.name, self.seat, plan.call, plan.peer, number)
         return wire.Part(channel, seat, plan.call, plan.signature, payload, core.origin(plan.subject))
 
     def close(self, *, wait: bool) -> None:
@@ -264,32 +263,32 @@ class Group:
 
 
 def meet(
-    channel: wire.Channel, seat: int, call: str, word: bytes = b"", subject: torch.Tensor | None = None
+    channel: wire.Channel, seat: int, call: str, data: bytes = b"", subject: torch.Tensor | None = None
 ) -> list[bytes]:
-    """Block until every member is here, and return the word that each live one brought."""
+    """Block until every member is here, and return the data that each live one brought."""
     origin = None if subject is None else core.origin(subject)
-    part = wire.Part(channel, seat, call, wire.Signature("connect"), wire.Payload(data=word), origin)
+    part = wire.Part(channel, seat, call, wire.Signature("connect"), wire.Payload(data=data), origin)
     operation = link.current().post([mirror.narrowed(part)], Stack())
     link.current().wait(operation, "host")
     return [payload.data for payload in (operation.payloads or [()])[0]]
 
 
-def channel_of(plan: Plan, group: str, seat: Seat, number: int) -> tuple[wire.Channel, int]:
-    """Where a call pairs up, and this rank's seat there."""
+def channel_of(group: str, seat: Seat, call: str, peer: int | None, number: int) -> tuple[wire.Channel, int]:
+    """The channel on which a call is matched, and this rank's seat on it. `peer` is None for a collective."""
     members, me = seat
-    if plan.peer is None:
+    if peer is None:
         return wire.Channel(group, members, "collective", number), me
-    receives = plan.call == "recv"
-    ends = (members[plan.peer], members[me]) if receives else (members[me], members[plan.peer])
+    receives = call == "recv"
+    ends = (members[peer], members[me]) if receives else (members[me], members[peer])
     return wire.Channel(group, ends, "transfer", number), int(receives)
 
 
 def filling(seat: Seat, plan: Plan, batch: Sequence[Plan], parts: Sequence[wire.Part]) -> Callable[[Payloads], None]:
-    """What writes a call's outputs, given the payloads of the live ranks."""
+    """The function that writes a call's outputs, given the payloads of the live ranks."""
     members, me = seat
     source = plan.signature.root if plan.call in ("broadcast", "scatter") else None
     if plan.peer is not None and mirror.is_mirrored(members[plan.peer]):
-        twin = _shifted(plan, batch)
+        twin = _other_half_of_ring(plan, batch)
         if twin is None:
             mirror.need_peer(members, me, plan.peer)
         fill, echo = plan.filling(mirrored=True), parts[twin].payload
@@ -305,8 +304,8 @@ def filling(seat: Seat, plan: Plan, batch: Sequence[Plan], parts: Sequence[wire.
     return lambda sources: fill(mirror.widened(members, sources))
 
 
-def _shifted(plan: Plan, batch: Sequence[Plan]) -> int | None:
-    """In a ring every rank sends one way and receives as much from the other. This finds the other half of that."""
+def _other_half_of_ring(plan: Plan, batch: Sequence[Plan]) -> int | None:
+    """In a ring every rank sends one way and receives as much from the other. Find this transfer's opposite."""
     halves = (
         position
         for position, other in enumerate(batch)

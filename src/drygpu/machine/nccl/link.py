@@ -1,4 +1,4 @@
-"""This process's line to the arbiter. Any thread may post or wait; whichever is awake reads the replies."""
+"""This process's connection to the arbiter. Any thread may post or wait; whichever is awake reads the replies."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from drygpu.settings import Settings
 
 How = Literal["host", "stream", "eager"]
 
-_NAP = 0.02  # the longest that a thread oversleeps when another has read its reply
-_QUIET = 0.1  # shorter waits are routine, and not worth telling the arbiter about
-_RECHECK = 0.5
+_NAP = 0.02  # seconds between polls, which bounds the delay when another thread has read this one's reply
+ROUTINE_WAIT = 0.1  # seconds; most waits are shorter, and not worth telling the arbiter about
+_RECHECK = 0.5  # seconds between looks at the other threads during a wait; one look can take a tenth of a second
 
 settings = Settings()
 _link: Link | None = None
@@ -36,7 +36,7 @@ init_line: Site | None = None  # of the user's latest init_process_group
 def configure(given: Settings) -> None:
     global settings
     settings = given
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 def current() -> Link:
@@ -50,7 +50,7 @@ def existing() -> Link | None:
     return _link
 
 
-def _disown() -> None:
+def _close_in_child() -> None:
     """A forked child is not the rank, and must not keep the rank's socket open after its death."""
     global _link
     if _link is not None and _link.socket is not None:
@@ -81,7 +81,7 @@ class Link:
         self._numbers = itertools.count(1)
         self._open: dict[int, Operation] = {}
         self._sites: dict[object, int] = {}
-        self._posters: set[int] = set()
+        self._posters: set[int] = set()  # the threads that have posted a call
         self._waiting: dict[int, bool] = {}  # thread: whether it is autograd's
 
     def send(self, message: tuple[Any, ...]) -> None:
@@ -94,7 +94,7 @@ class Link:
 
     def post(self, parts: Sequence[wire.Part], stack: Stack, after: Sequence[Operation] = ()) -> Operation:
         operation = Operation(next(self._numbers))
-        if self.socket is None:  # then every group has one member
+        if self.socket is None:  # without a launcher, every group has one member
             sent = [part.payload for part in parts if part.call == "send"]
             operation.payloads = [(sent.pop(0) if part.call == "recv" and sent else part.payload,) for part in parts]
             return operation
@@ -141,7 +141,7 @@ class Link:
 
     def wait(self, operation: Operation, how: How) -> None:
         """Block until the arbiter ends the operation. If it never can, the arbiter ends the run."""
-        if not self.wait_at_most(operation, _QUIET):
+        if not self.wait_at_most(operation, ROUTINE_WAIT):
             # The rank may be killed here, and must not lose its output. The program may have closed the stream.
             with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
                 sys.stdout.flush()
@@ -153,11 +153,12 @@ class Link:
 
     @contextlib.contextmanager
     def blocked(self, operation: Operation, how: How, *, values: bool = True) -> Iterator[wire.Wait]:
+        """Tell the arbiter that this thread waits for the operation, until the block ends."""
         thread = threading.get_ident()
         self._waiting[thread] = not is_python_thread()
         try:
             # Looking into other threads takes time, which a wait that ends at once should not cost.
-            routine = len(sys._current_frames()) > 1 and self.wait_at_most(operation, _QUIET)
+            routine = len(sys._current_frames()) > 1 and self.wait_at_most(operation, ROUTINE_WAIT)
             alone = not routine and self._alone()
             announcement = wire.Wait(thread, operation.number, how, Stack().site(values=values), alone)
             self.send(announcement)
@@ -181,7 +182,7 @@ class Link:
 
 
 class _UntilDeath(socket.socket):
-    """The arbiter takes the socket's closing for the process's death, so the interpreter's shutdown must leave it."""
+    """A socket that Python's shutdown leaves open, because the arbiter takes its closing for the process's death."""
 
     def __del__(self) -> None:
         self.detach()

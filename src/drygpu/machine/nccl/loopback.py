@@ -6,6 +6,7 @@ import functools
 import os
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -13,18 +14,19 @@ import torch.distributed as dist
 from drygpu.machine import patch
 
 _LOOPBACK = "127.0.0.1"
-_POSITIONS = (
-    "host_name port world_size is_master timeout wait_for_workers multi_tenant master_listen_fd use_libuv".split()
-)
+STORE_PARAMETERS = """host_name port world_size is_master timeout wait_for_workers multi_tenant master_listen_fd
+    use_libuv""".split()
 
 
 def install() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["TP_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    original = dist.TCPStore.__init__
+    patch.wrap(dist.TCPStore, "__init__", _on_loopback)
 
+
+def _on_loopback(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def __init__(self: Any, *positional: Any, **named: Any) -> None:
-        given = dict(zip(_POSITIONS, positional, strict=False)) | named
+        given = dict(zip(STORE_PARAMETERS, positional, strict=False)) | named
         host, port = given.get("host_name"), given.get("port")
         if not isinstance(host, str) or not isinstance(port, int) or len(given) != len(positional) + len(named):
             return original(self, *positional, **named)  # the arguments are wrong, and torch says how
@@ -35,7 +37,7 @@ def install() -> None:
             given["master_listen_fd"] = listener.detach()
         original(self, **given)
 
-    patch.replace(dist.TCPStore, __init__=__init__)
+    return __init__
 
 
 def _listen(port: int) -> socket.socket | None:

@@ -1,4 +1,7 @@
-"""Under --shapes-only few ranks run. Calls pair up among those, and each other rank brings what the nearest one did."""
+"""Under --shapes-only only a few ranks of a job run, and calls are matched among these live ranks.
+
+Every other rank is mirrored: it is taken to send whatever the nearest live rank of the group sends.
+"""
 
 from __future__ import annotations
 
@@ -10,27 +13,25 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from drygpu.machine import patch, unsupported
+from drygpu.machine.nccl import link
 from drygpu.protocol import records, shapes, wire
-from drygpu.settings import Settings
 
-_settings = Settings()
 live: tuple[int, ...] | None = None  # None while every rank of the job runs
 
 
-def install(settings: Settings) -> None:
-    global _settings
-    _settings = settings
-    if settings.shapes_only:
+def install() -> None:
+    if link.settings.shapes_only:
         patch.wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", _for_live_ranks)
         patch.wrap(sys.modules["torch.distributed.distributed_c10d"], "_store_based_barrier", _unless_mirrored)
         patch.when_imported("torch.distributed.checkpoint.default_planner", _accept_missing_shards)
 
 
 def join(rank: int, size: int) -> None:
-    """A mirrored rank that some other launcher than torchrun has started ends here."""
+    """Choose the live ranks. A mirrored rank exits here, if a launcher other than torchrun has started it."""
     global live
-    some_may_not_run = _settings.shapes_only and (_settings.live_ranks or _settings.nodes > 1)
-    chosen = shapes.live_ranks(_settings, size, _settings.nodes) if some_may_not_run else range(size)
+    settings = link.settings
+    some_may_not_run = settings.shapes_only and (settings.live_ranks or settings.nodes > 1)
+    chosen = shapes.live_ranks(settings, size, settings.nodes) if some_may_not_run else range(size)
     live = tuple(chosen) if len(chosen) < size else None
     if rank not in chosen:
         sys.stdout.flush()
@@ -45,7 +46,7 @@ def is_mirrored(rank: int) -> bool:
 
 
 def among(members: tuple[int, ...]) -> tuple[int, ...]:
-    """Those that run."""
+    """The members that are live."""
     return members if live is None else tuple(members[seat] for seat in _live_seats(members, live))
 
 
@@ -55,7 +56,7 @@ def _live_seats(members: tuple[int, ...], running: tuple[int, ...]) -> tuple[int
 
 
 @functools.lru_cache(maxsize=1024)
-def _models(members: tuple[int, ...], running: tuple[int, ...]) -> tuple[int, ...]:
+def _nearest_live(members: tuple[int, ...], running: tuple[int, ...]) -> tuple[int, ...]:
     """For each seat, the position of the nearest live one. Rank 0 has duties of its own, so it comes last."""
     seats = _live_seats(members, running)
 
@@ -81,24 +82,24 @@ def widened(members: tuple[int, ...], payloads: Sequence[wire.Payload]) -> Seque
     """A payload for every member, from those of the live ones."""
     if live is None or len(payloads) in (0, len(members)):
         return payloads
-    return [payloads[position] for position in _models(members, live)]
+    return [payloads[position] for position in _nearest_live(members, live)]
 
 
 def need(rank: int, what: str, instead: tuple[int, ...] = ()) -> NoReturn:
-    """Mirroring cannot answer without this rank. If drygpu chose the live ones, it starts the job again."""
+    """Stop, because a mirrored rank must really run. If drygpu chose the live ranks, it restarts the job with more."""
     together = tuple(sorted({*(live or ()), rank}))
     wanted = instead or together
-    if _settings.may_restart and len(wanted) <= shapes.MOST_CHOSEN_RANKS:
+    if link.settings.may_restart and len(wanted) <= shapes.MOST_CHOSEN_RANKS:
         sys.stdout.flush()
         records.write(shapes.NeedsRanks(wanted))
-        threading.Event().wait()
+        threading.Event().wait()  # until the launcher ends this process
     unsupported.refuse(f"{what}, which does not run", f"Run it too: --live-ranks {','.join(map(str, together))}")
 
 
 def need_peer(members: tuple[int, ...], seat: int, peer: int) -> NoReturn:
-    """Sends and receives link the stages of a pipeline, which lie evenly apart. One rank of each must run."""
+    """Sends and receives link the stages of a pipeline, whose ranks are evenly spaced. Each stage must run."""
     stages = members[:: abs(peer - seat)][: shapes.MOST_CHOSEN_RANKS]
-    first_pipeline = tuple(sorted(stage - min(stages) for stage in stages))  # which stands for the others
+    first_pipeline = tuple(sorted(stage - min(stages) for stage in stages))  # it stands for the other pipelines
     is_live = set(first_pipeline) <= set(live or ())
     need(members[peer], f"a transfer to or from rank {members[peer]}", () if is_live else first_pipeline)
 
@@ -117,12 +118,9 @@ def _unless_mirrored(barrier: Callable[..., None]) -> Callable[..., None]:
 
 
 def _accept_missing_shards(module: Any) -> None:
-    """A distributed checkpoint is checked for gaps, and the mirrored ranks' shards are such."""
+    """torch checks that a distributed checkpoint has every shard, and those of the mirrored ranks are missing."""
 
     def lenient(validate: Callable[..., Any]) -> Callable[..., Any]:
-        def _validate_global_plan(*given: Any) -> Any:
-            return validate([], module.Metadata({})) if live else validate(*given)
-
-        return _validate_global_plan
+        return lambda *given: validate([], module.Metadata({})) if live else validate(*given)
 
     patch.wrap(module, "_validate_global_plan", lenient)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal, NoReturn
 
 import torch
@@ -14,31 +14,28 @@ from torch import Tensor
 from drygpu.machine import compat, core, values
 from drygpu.machine.nccl.layouts import in_memory_order, is_contiguous
 from drygpu.machine.nccl.reductions import Reduction
-from drygpu.machine.rules.dtypes import name_of
+from drygpu.machine.rules.dtypes import name_of, wrong_scalar_type
 from drygpu.protocol import records
 from drygpu.protocol.observations import NcclRefusal
+
+Layout = Literal["contiguous", "dense", "any"]  # what a call demands of a tensor's strides
 
 _CARRIED = {"bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 _CARRIED |= {"complex32", "complex64", "complex128"}
 _CARRIED |= {"float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}
 _NEVER_REDUCED = ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
 
-
-_waiver = threading.local()
+_applies = ContextVar("applies", default=True)
 
 
 @contextlib.contextmanager
 def waived() -> Iterator[None]:
-    """For a call on gloo, which has no rule on devices, dtypes and reductions."""
-    _waiver.holds = True
+    """Skip NCCL's rules on devices, dtypes and reductions inside this block, for a call on gloo."""
+    token = _applies.set(False)
     try:
         yield
     finally:
-        _waiver.holds = False
-
-
-def _applies() -> bool:
-    return not getattr(_waiver, "holds", False)
+        _applies.reset(token)
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -60,8 +57,8 @@ def refuse(error: Exception, rule: str, call: str, tensor: Tensor | None = None,
     raise error
 
 
-def check(call: str, tensors: Sequence[Tensor], layout: Literal["contiguous", "dense", "any"] = "contiguous") -> None:
-    for tensor in tensors if _applies() else ():
+def check(call: str, tensors: Sequence[Tensor], layout: Layout = "contiguous") -> None:
+    for tensor in tensors if _applies.get() else ():
         if tensor.is_sparse and call == "all_reduce":
             text = "NCCL does not support all_reduce with sparse tensors. Please use dense tensors instead."
             refuse(RuntimeError(text), "sparse", call, tensor)
@@ -82,9 +79,9 @@ def check(call: str, tensors: Sequence[Tensor], layout: Literal["contiguous", "d
 
 
 def check_on_gpu(call: str, tensors: Sequence[Tensor]) -> None:
-    """For the tensors from which torch takes the call's device, before any check of its own."""
+    """Refuse a CPU tensor among those from which torch takes the call's device, as it does before any other check."""
     for tensor in tensors:
-        if tensor.is_cpu and _applies():
+        if tensor.is_cpu and _applies.get():
             refuse(RuntimeError("CUDAGuardImpl initialized with non-CUDA DeviceType: cpu"), "cpu", call, tensor)
 
 
@@ -100,7 +97,7 @@ def check_alike(call: str, tensors: Sequence[Tensor]) -> None:
 
 def check_reduction(call: str, reduction: Reduction, tensor: Tensor) -> None:
     name, factor = reduction
-    if not _applies():
+    if not _applies.get():
         return
     if name in ("BAND", "BOR", "BXOR"):
         refuse(ValueError(f"Cannot use ReduceOp.{name} with NCCL"), "bitwise", call, tensor, reduction=name)
@@ -112,8 +109,7 @@ def check_reduction(call: str, reduction: Reduction, tensor: Tensor) -> None:
         refuse(TypeError(text), "reduction", call, tensor, reduction=name)
     mixed = isinstance(factor, Tensor) and factor.dtype != tensor.dtype
     if mixed and (tensor.dtype != torch.bfloat16 or compat.since(compat.PREMUL_SUM_WANTS_A_BFLOAT16_FACTOR)):
-        text = f"expected scalar type {name_of(tensor.dtype)} but found {name_of(factor.dtype)}"
-        refuse(RuntimeError(text), "pair", call, factor)
+        refuse(RuntimeError(wrong_scalar_type(tensor.dtype, factor.dtype)), "pair", call, factor)
     if name in ("MIN", "MAX", "PRODUCT") and tensor.is_complex():
         text = f"{call} does not support {name} on complex tensors"
         refuse(ValueError(text), "reduction", call, tensor, reduction=name)
@@ -162,7 +158,7 @@ def check_list(call: str, tensors: Sequence[Tensor], own: Tensor, members: int, 
 def check_shapes(call: str, tensors: Sequence[Tensor], own: Tensor) -> None:
     """gather and scatter compare whole shapes, where the other calls count elements."""
     for position, tensor in enumerate(tensors):
-        if tensor.is_cpu and _applies():
+        if tensor.is_cpu and _applies.get():
             text = f"ProcessGroupNCCL::{call}: invalid tensor type at index {position} (expected {own.device}, got cpu)"
             refuse(ValueError(text), "cpu", call, tensor)
         if tensor.shape != own.shape:
@@ -178,10 +174,10 @@ def _refuse_size(call: str, position: int, own: Tensor, tensor: Tensor) -> NoRet
 def check_for_nan(call: str, tensors: Sequence[Tensor]) -> None:
     """With TORCH_NCCL_NAN_CHECK, a kernel looks at each input and asserts."""
     for tensor in tensors:
-        if tensor.is_floating_point() and values.real(tensor) is not None:
+        if tensor.is_floating_point() and (known := values.real(tensor)) is not None:
             try:
                 torch._assert_async(~tensor.detach().float().isnan().any())
             except RuntimeError as error:
-                if core.host_view(tensor).float().isnan().any():  # or else an earlier error has stuck
+                if known.float().isnan().any():  # otherwise this is the sticky error of an earlier assert
                     mark(error, "nan", call, tensor)
                 raise

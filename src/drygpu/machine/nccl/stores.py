@@ -1,4 +1,4 @@
-"""A rank that waits for a key of a store is blocked, as in a collective. The arbiter hears of it."""
+"""A rank that waits for a key of a store is blocked, as in a collective. The wait is reported to the arbiter."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from typing import Any
 import torch.distributed as dist
 
 from drygpu.machine import patch, unsupported
-from drygpu.machine.nccl import announcements, link, mirror
+from drygpu.machine.nccl import announcements, link, loopback, mirror
 from drygpu.machine.nccl.sites import Stack
 from drygpu.protocol import wire
 
-_ROUTINE = 0.1  # seconds; most keys come sooner, and are not worth telling the arbiter about
-_NAP, _LONG_NAP = 0.002, 0.05  # between two looks at the store, before and after that time
+# Seconds between two looks at the store: short while the key may be about to come, and longer once it is late.
+_NAP, _LONG_NAP = 0.002, 0.05
 
 _served: dict[tuple[int, int], wire.Serves] = {}  # by process id and port
 
@@ -31,7 +31,7 @@ def install() -> None:
 
 
 def _opened(caller: object, result: None, store: Any, *arguments: Any, **named: Any) -> None:
-    given = dict(zip(("host_name", "port", "world_size", "is_master"), arguments, strict=False)) | named
+    given = dict(zip(loopback.STORE_PARAMETERS, arguments, strict=False)) | named
     if given.get("is_master"):
         _served[os.getpid(), store.port] = wire.Serves(f"port {store.port}", given.get("world_size"))
         _tell_of_servers()
@@ -49,7 +49,7 @@ def _watched(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
             given: tuple[Any, ...] = (*arguments, *named.values(), None, None)
             keys, timeout = [given[0]] if name == "get" else given[0], given[1]
             well_formed = type(keys) is list and all(type(key) is str for key in keys)
-            if well_formed and link.existing() and dist.is_initialized() and (place := _place(store)):
+            if well_formed and link.existing() and dist.is_initialized() and (place := _store_name(store)):
                 _await(store, place, f"store.{name}", keys, timeout if type(timeout) is timedelta else store.timeout)
             return plain(store, *arguments, **named)
         except BaseException as error:
@@ -60,8 +60,8 @@ def _watched(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _place(store: Any) -> str | None:
-    """The name by which the arbiter knows who else can reach a store. None if nobody can tell."""
+def _store_name(store: Any) -> str | None:
+    """The name under which the arbiter knows a store. None if it is neither the default store nor a TCPStore."""
     default = dist.distributed_c10d._get_default_store()
     while store is not default and type(store) is dist.PrefixStore:
         store = store.underlying_store
@@ -69,14 +69,14 @@ def _place(store: Any) -> str | None:
 
 
 def _await(store: Any, place: str, call: str, keys: list[str], timeout: timedelta) -> None:
-    """Return when the keys are there, or when only the store's own wait can go on."""
+    """Wait for the keys under the arbiter's watch. Where it cannot watch, return early and let the store wait."""
     from drygpu.machine.nccl.gloo import SHORTEST_WATCHED
 
     if timeout < SHORTEST_WATCHED:
         return
     started = time.monotonic()
     while not store.check(keys):
-        if time.monotonic() > started + _ROUTINE:
+        if time.monotonic() > started + link.ROUTINE_WAIT:
             break
         time.sleep(_NAP)
     else:

@@ -1,4 +1,4 @@
-"""Which mixes of devices CUDA accepts, and its words for the rest.
+"""Which mixes of devices CUDA accepts, and its error messages for the rest.
 
 Most operators want one device, checked by a generated wrapper or by TensorIterator: torch's operator table says
 which. This file holds the exceptions.
@@ -56,9 +56,8 @@ _SWAP_TERMS = " However, CPU Scalar support for tensor2 is supported, please swa
 _SAME = "Expected all tensors to be on the same device"
 
 
-def wrapper_check(operands: Iterable[Operand], method: str | None = None) -> Refusal | None:
-    """The generated check: `out=` tensors first, then positional ones, with no excuse for scalars."""
-    operands = list(operands)
+def wrapper_check(operands: list[Operand], method: str | None = None) -> Refusal | None:
+    """The generated check: `out=` tensors first, then positional ones, with no exception for CPU scalars."""
     visited = [each for each in operands if each.is_out] + [each for each in operands if not each.keyword]
     for operand in visited[1:]:
         if operand.tensor.device != visited[0].tensor.device:
@@ -70,7 +69,7 @@ def wrapper_check(operands: Iterable[Operand], method: str | None = None) -> Ref
 
 
 def iterator_check(operands: Iterable[Operand], scalars: Iterable[str] = ()) -> Refusal | None:
-    """TensorIterator's check: outputs first, the first GPU decides, and one CPU scalar may be excused."""
+    """TensorIterator's check: outputs first, the first GPU decides, and one CPU scalar may be allowed."""
     ordered = sorted(operands, key=lambda operand: not operand.written)
     common = next((each.tensor.device for each in ordered if not each.tensor.is_cpu), None)
     excused = False
@@ -137,14 +136,14 @@ def _where(call: Call) -> Refusal | None:
 
 
 def _goes_to_mkldnn(image: torch.Tensor, weight: torch.Tensor, groups: int) -> bool:
-    """The backend is chosen from the input alone, and each backend has its own words."""
+    """Which CPU backend torch picks for a CPU input, as each has its own error. The sizes are from `use_mkldnn`."""
     large = groups > 1 or min(weight.shape[-2:], default=0) > 3 or image.shape[0] > 1 or image.numel() > 20480
     return image.dtype == torch.float32 and large
 
 
 def _addcmul(call: Call) -> Refusal | None:
     if not CPU_SCALARS["addcmul"]:
-        return iterator_check(call.operands, [])
+        return iterator_check(call.operands)
     for name, advice in (("self", ""), ("tensor1", _SWAP_TERMS)):
         if call[name].is_cpu and call[name].dim() == 0:
             return refusal(
@@ -202,14 +201,10 @@ def _fused_step(call: Call) -> Refusal | None:
 
 
 def _foreach(call: Call) -> Refusal | None:
-    """Positions are judged one by one, except where the fast path takes one tensor as its scalar."""
+    """The core checks the lists position by position. This covers a single tensor that is passed as the scalar."""
     scalar, places = call["other"], {operand.tensor.device for operand in _only(call, "self")}
-    if (
-        not isinstance(scalar, torch.Tensor)
-        or scalar.dim()
-        or len(places) != 1
-        or (place := places.pop()).type != "cuda"
-    ):
+    place = places.pop() if len(places) == 1 else None
+    if not isinstance(scalar, torch.Tensor) or scalar.dim() or place is None or place.type != "cuda":
         return None
     if call.family == "_foreach_add":
         return refusal(f"scalar tensor is expected to be on {place} but is on {scalar.device}")
@@ -235,10 +230,10 @@ _SPECIAL: dict[str, Callable[[Call], Refusal | None]] = {
 
 
 def _method(call: Call) -> str:
+    """The name of the generated wrapper, which torch's error quotes."""
     base, _, overload = call.name.partition(".")
     entry = schema.table()[call.name]
-    has_out = any(operand.is_out for operand in call.operands)
-    suffix = "_out" if has_out else ""
+    suffix = "_out" if any(operand.is_out for operand in call.operands) else ""
     layouts = {operand.tensor.layout for operand in call.operands} - {torch.strided}
     key = "CUDA" if not layouts else "SparseCUDA" if torch.sparse_coo in layouts else "SparseCsrCUDA"
     if entry.structured and key == "CUDA":

@@ -12,19 +12,18 @@ import torch
 from torch import Tensor
 
 from drygpu.machine import core
-from drygpu.machine.rules import rule
 from drygpu.machine.rules.call import Call, family
+from drygpu.machine.rules.dtypes import REDUCED
 from drygpu.protocol import records
 
 Sizes = Sequence[int]  # in bytes
 
 _FLOAT, _INDEX = 4, 8
-_HALVES = (torch.float16, torch.bfloat16)
-_SORTED_IN_PLACE = 4096  # the longest row
-_FEW_INDICES = 3072  # an embedding's backward adds up to this many rows directly
+_SORTED_IN_PLACE = 4096  # torch's CUDA kernel sorts a row of up to this length without further memory
+_FEW_INDICES = 3072  # up to this many, torch's CUDA backward of an embedding needs no partial sums
 
 
-def _rounded(count: int, unit: int) -> int:
+def rounded(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
@@ -51,13 +50,9 @@ def _converted(call: Call) -> Sizes:
     source, out = call["self"], call["out"]
     whole = not (source.is_floating_point() or source.is_complex())
     usual = out.dtype if out is not None else torch.int64 if whole else source.dtype
-    dtype = usual if call["dtype"] is None else rule.dtype_numbered(call["dtype"])
-    as_it_goes = source.dtype in _HALVES and dtype == torch.float32 and call.family in ("sum", "mean", "prod")
+    dtype = usual if call["dtype"] is None else call["dtype"]
+    as_it_goes = source.dtype in REDUCED and dtype == torch.float32 and call.family in ("sum", "mean", "prod")
     return [] if dtype == source.dtype or as_it_goes else [source.numel() * dtype.itemsize]
-
-
-def _scan(call: Call) -> Sizes:
-    return _converted(call) or _copies(call["self"])
 
 
 def _unreduced(call: Call) -> Sizes:
@@ -89,19 +84,19 @@ def _convolution(call: Call) -> Sizes:
 
 
 def _flash_backward(call: Call) -> Sizes:
-    """The query's gradient is summed in float32, and a shared key's for each head of its own."""
+    """The query's gradient is summed in float32, and a shared key or value has a gradient for each head."""
     batch, heads, length, features = call["query"].shape
-    rows = batch * heads * _rounded(length, 128)
+    rows = batch * heads * rounded(length, 128)
     shared = [each.nbytes // each.shape[1] * heads for each in (call["key"], call["value"]) if each.shape[1] != heads]
     by_token = (call[name].transpose(1, 2) for name in ("grad_out", "out"))
-    return [*_copies(*by_token), rows * _FLOAT, rows * _rounded(features, 32) * _FLOAT, *shared]
+    return [*_copies(*by_token), rows * _FLOAT, rows * rounded(features, 32) * _FLOAT, *shared]
 
 
 def _efficient_backward(call: Call) -> Sizes:
     batch, heads, length, features = call["query"].shape
-    sums = _rounded(length, 128) * _rounded(features, 64)
-    if features > 128 and call["query"].dtype in _HALVES:  # the other two gradients no longer fit the registers
-        sums += 3 * _rounded(call["key"].shape[2], 128) * _rounded(features, 64) // 4
+    sums = rounded(length, 128) * rounded(features, 64)
+    if features > 128 and call["query"].dtype in REDUCED:  # the other two gradients no longer fit the registers
+        sums += 3 * rounded(call["key"].shape[2], 128) * rounded(features, 64) // 4
     return [*_copies(call["grad_out_"].transpose(1, 2)), batch * heads * sums * _FLOAT]
 
 
@@ -111,7 +106,7 @@ def _product_of_softmax(call: Call) -> Sizes:
 
 _SIZES: dict[str, Callable[[Call], Sizes]] = {
     **dict.fromkeys(("sum", "mean", "prod"), _converted),
-    **dict.fromkeys(("cumsum", "cumprod"), _scan),
+    **dict.fromkeys(("cumsum", "cumprod"), lambda call: _converted(call) or _copies(call["self"])),
     **dict.fromkeys(("_softmax", "_log_softmax", "topk", "nll_loss_forward"), _contiguous("self")),
     **dict.fromkeys(("native_layer_norm", "_fused_rms_norm"), _contiguous("input")),
     **dict.fromkeys(("native_layer_norm_backward", "_fused_rms_norm_backward"), _contiguous("grad_out", "input")),

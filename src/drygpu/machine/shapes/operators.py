@@ -13,14 +13,15 @@ from drygpu.machine import core, unsupported, values
 from drygpu.machine.kernels.registry import SUBSTITUTES
 from drygpu.machine.rules import asserts, schema
 from drygpu.machine.rules.call import Call, Refusal, family, refusal
+from drygpu.machine.rules.dtypes import MASKS
 
 
 class Trait(enum.IntFlag):
-    """As `Trait` in csrc/shapes.cpp."""
+    """How an operator differs from that rule. The numbers are those of `Trait` in csrc/shapes.cpp."""
 
     CHOOSES = 1  # it returns indices or counts beside floating numbers, so it runs on stand-ins where that is cheap
     COUNTS = 2  # of a hollow tensor it gives 0 or False, so that `isnan().any()` finds nothing
-    FINDS_INFINITIES = 4  # it never looks at made-up values
+    FINDS_INFINITIES = 4  # it looks for infinities, and must find none among made-up values
     INDEXES = 8  # real indices are checked even when nothing is computed
     REWRITTEN = 16  # its shape depends on a real mask, and it is called again with indices
     OWN_SHAPES = 32  # it has no meta kernel, so its substitute is run on meta tensors, or a table says it
@@ -55,7 +56,6 @@ _FAMILIES = {
 _WITHOUT_INDICES = ("max", "min", "median", "nanmedian")  # these overloads give one number
 _COMPOSITES_THAT_COMPUTE = ("copy_", "convolution", "_convolution", "convolution_backward")
 _READ_NO_VALUES = ("empty", "empty_strided", "set", "is_set_to")
-_MASKS = (torch.bool, torch.uint8)
 
 # The CPU's words for a size or a range that an argument's values must meet.
 _ABOUT_VALUES = re.compile(
@@ -94,7 +94,7 @@ def _own_shapes(op: str, given: Sequence[Any]) -> tuple[Any, ...]:
     if like := _SHAPED_LIKE.get(family(op)):
         return (torch.empty_like(Call(op, given)[like]),)
     pairs = list(zip(schema.schema_of(op).arguments, given, strict=True))
-    function = SUBSTITUTES[op.removeprefix("aten::")][0]
+    function = SUBSTITUTES[op.removeprefix("aten::")].function
     with torch.device("meta"):
         results = function(
             *(value for argument, value in pairs if not argument.kwarg_only),
@@ -110,11 +110,11 @@ def _with_indices_for_masks(op: str, given: Sequence[Any]) -> torch.Tensor | Non
         if op == "aten::masked_select":
             source, mask = torch.broadcast_tensors(source, selection)
             selection = [mask]
-        if not any(each is not None and each.dtype in _MASKS for each in selection):
+        if not any(each is not None and each.dtype in MASKS for each in selection):
             return None
         indices: list[torch.Tensor | None] = []
         for each in selection:
-            if each is None or each.dtype not in _MASKS:
+            if each is None or each.dtype not in MASKS:
                 indices.append(each)
             elif each.dim() and each.shape == source.shape[len(indices) :][: each.dim()]:
                 indices += each.nonzero().unbind(1)
@@ -146,12 +146,12 @@ def _with_sparse(op: str, given: Sequence[Any]) -> torch.Tensor | None:
 
 @core.answers("check_indices")
 def _check_indices(op: str, given: Sequence[Any]) -> Refusal | None:
-    """In the CPU's words, which the rules turn into CUDA's device-side assert."""
+    """Refuse an index that is out of range, with the CPU's message. The rules turn that into a device-side assert."""
     call = Call(op, given)
     if call.family in _ADVANCED_INDEXING:
         dim = 0
         for index in call["indices"]:
-            is_mask = index is not None and index.dtype in _MASKS
+            is_mask = index is not None and index.dtype in MASKS
             if index is not None and not is_mask:
                 size = call["self"].shape[dim]
                 if (wrong := _outside(index, -size, size)) is not None:
@@ -186,7 +186,7 @@ def _outside(indices: torch.Tensor, low: int, high: int, ignored: int | None = N
 
 @core.answers("rests_on_values")
 def _rests_on_values(op: str, message: str, has_real_integers: bool) -> bool:
-    """Whether a kernel's error may come of the stand-ins that it was given, and so must not reach the program."""
+    """Whether a kernel's error may be due to made-up values. Such an error must not reach the program."""
     if asserts.is_about_indices(op):
         return not has_real_integers and asserts.is_about_values(op, message)
     return asserts.is_about_values(op, message) or bool(_ABOUT_VALUES.search(message))

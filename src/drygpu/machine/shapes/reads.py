@@ -18,10 +18,10 @@ from drygpu.protocol.site import site_at
 def install() -> None:
     for name in ("numpy", "tolist"):  # they read a tensor's memory without an operator
         patch.wrap(torch.Tensor, name, _with_stand_ins)
-    patch.when_imported("torch.distributions.distribution", _spare_distributions)
+    patch.when_imported("torch.distributions.distribution", _skip_validation_of_distributions)
 
 
-def _spare_distributions(module: Any) -> None:
+def _skip_validation_of_distributions(module: Any) -> None:
     """A distribution checks its parameters, and made-up probabilities do not add up to 1."""
 
     def trusting(initialize: Callable[..., None]) -> Callable[..., None]:
@@ -53,7 +53,7 @@ def _with_stand_ins(read: Callable[..., Any]) -> Callable[..., Any]:
         if torch.compiler.is_compiling():
             return read(tensor, *arguments, **named)
         if tensor.is_cuda and type(tensor) is torch.Tensor and read.__name__ == "tolist":
-            tensor = tensor.detach().cpu()  # a collective may have yet to say what it brings
+            tensor = tensor.detach().cpu()  # this waits for a pending collective, whose result may be made up
         if held := values.of(tensor):
             line = usercode.user_line()
             _record(MadeUpRead((line.file, line.line) if line else None, False))
@@ -62,7 +62,7 @@ def _with_stand_ins(read: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return read(tensor, *arguments, **named)
         except BaseException as error:
-            error.__traceback__ = None  # torch's own method has no frame
+            patch.hide_own_frames(error)
             raise
 
     return reading

@@ -1,4 +1,4 @@
-"""Keeps an interpreted kernel inside its tensors. Past them lies the process's own heap, and not a GPU's memory."""
+"""Keeps an interpreted kernel inside its tensors. An access outside them would hit the process's own heap."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _within(addresses: Any, spans: Sequence[Span]) -> Any:
 
 
 def _confined(pointers: Any, mask: Any, is_write: bool) -> Any:
-    """The mask, less the addresses that lie in none of the launch's tensors. A descriptor's mask is a bare array."""
+    """The mask, with addresses outside the launch's tensors switched off. A descriptor's mask is a bare array."""
     addresses, active = np.broadcast_arrays(pointers.data, np.asarray(mask.data, bool))
     used = addresses[active]
     if _spans is None or not used.size:
@@ -63,19 +63,10 @@ def _guard(pointers_at: int, mask_at: int, is_write: bool) -> Callable[[Callable
     return guarded
 
 
-def _unconfining(cast: Callable[..., Any]) -> Callable[..., Any]:
-    """A pointer that is made from a number, as from a table of addresses, may lead to any tensor."""
-
-    def cast_to_pointer(*arguments: Any) -> Any:
-        confine(_kernel, None)
-        return cast(*arguments)
-
-    return cast_to_pointer
-
-
 def install() -> None:
     builder = interpreter.InterpreterBuilder
     patch.wrap(builder, "create_masked_load", _guard(0, 1, is_write=False))
     patch.wrap(builder, "create_masked_store", _guard(0, 2, is_write=True))
     patch.wrap(builder, "create_atomic_rmw", _guard(1, 3, is_write=True))
-    patch.wrap(builder, "create_int_to_ptr", _unconfining)
+    # A pointer that is made from a number, as from a table of addresses, may lead to any tensor.
+    patch.observe(builder, "create_int_to_ptr", before=lambda *given: confine(_kernel, None))
