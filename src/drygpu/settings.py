@@ -10,6 +10,7 @@ from drygpu.gpu_models import GPU_MODELS, GpuModel
 
 VARIABLE = "DRYGPU_SETTINGS"
 LONE_RANK = "DRYGPU_LONE_RANK"  # holds WORLD_SIZE where `--nodes`, and no launcher, has set that and LOCAL_RANK
+LOOPBACK = "127.0.0.1"  # every rank and server of a run is on this address
 MAX_GPUS = 64  # on one node
 STAND_INS = ("apex", "flash_attn")  # the packages that drygpu can supply where they are not installed
 

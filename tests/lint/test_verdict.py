@@ -91,3 +91,11 @@ def test_twice_the_findings_take_twice_the_work(bug, write, check):
     calls_for(1)  # imports the rules
     few, more, most = map(calls_for, (30, 60, 120))
     assert most - more < 2.1 * (more - few)
+
+
+def test_a_fault_of_the_checker_is_not_blamed_on_the_file(write, check, monkeypatch):
+    monkeypatch.setattr("drygpu.lint.checker.walk_file", lambda *arguments: 1 / 0)
+    write("a.py", "import torch\n")
+    (finding,) = check("a.py").findings
+    assert "drygpu itself failed" in finding["message"]
+    assert finding["fix"].startswith("Report this bug")

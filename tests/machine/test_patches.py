@@ -71,3 +71,15 @@ def test_doctor_lists_the_patches_and_the_modules_that_await_one(plain_environme
     assert done.returncode == 0, done.stderr
     assert ["replace", "torch._C._cuda_init"] in rows
     assert ["later", "triton"] in [[how, name.split(".")[0]] for how, name in rows]
+
+
+def test_a_module_whose_import_starts_drygpu_gets_every_patch_once_it_has_run(tmp_path, plain_environment):
+    (tmp_path / "early.py").write_text(
+        "import torch\nfrom drygpu.machine import patch\n"
+        "for number in (1, 2):\n"
+        "    patch.when_imported('early', lambda module, number=number: print(number, module.last))\n"
+        "last = 'line'\n"
+    )
+    command = [sys.executable, "-c", "import early"]
+    done = subprocess.run(command, cwd=tmp_path, env=plain_environment, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["1 line", "2 line"], done.stderr

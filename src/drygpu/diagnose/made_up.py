@@ -14,6 +14,7 @@ from drygpu.protocol import records
 from drygpu.protocol.events import Failed
 from drygpu.protocol.records import Record
 from drygpu.protocol.shapes import MadeUpRead, Mirrored
+from drygpu.protocol.site import Site
 
 _MOST_NAMED = 5  # lines, so that a note stays one short sentence; the JSON report has them all
 
@@ -21,9 +22,9 @@ _MOST_NAMED = 5  # lines, so that a note stays one short sentence; the JSON repo
 def summary(written: Sequence[Record[Any]], shorten: Callable[[Location], Location]) -> ShapesOnly:
     reads = [each.event for each in records.of(MadeUpRead, written)]
     lines = {read.line for read in reads if read.line}
-    branches = {read.line for read in reads if read.line and (read.as_condition or _is_condition(*read.line))}
+    branches = {read.line for read in reads if read.line and (read.as_condition or _is_condition(read.line))}
     job = max((each.event for each in records.of(Mirrored, written)), key=lambda job: job.size, default=None)
-    places = (tuple(shorten(Location(*line)) for line in sorted(each)) for each in (lines - branches, branches))
+    places = (tuple(shorten(line.location()) for line in sorted(each)) for each in (lines - branches, branches))
     return ShapesOnly(job.live if job else (), job.size if job else 0, *places)
 
 
@@ -55,23 +56,23 @@ def doubts(written: Sequence[Record[Any]]) -> list[Finding]:
             message = (
                 f"The program failed after it read a made-up value, so it may be healthy. {failure.event.headline}"
             )
-            read = [Location(*line, "a made-up value is read here") for line in reads[-1:] if line]
+            read = [line.location("a made-up value is read here") for line in reads[-1:] if line]
             fix = "Switch this check off for the run, or run a smaller job without --shapes-only."
             ranks = () if failure.rank is None else (failure.rank,)
             return [Finding("unsupported", "unsupported", message, None, crash, tuple(read), fix, ranks)]
     return []
 
 
-def _may_object(headline: str, crash: Location, reads: Sequence[tuple[str, int] | None]) -> bool:
+def _may_object(headline: str, crash: Location, reads: Sequence[Site | None]) -> bool:
     """Whether the error is the program's own check, or is about a value on a line that read a made-up one."""
     checks = (node for node in _nodes(crash.file) if isinstance(node, ast.Assert | ast.Raise))
     about_value = headline.startswith(("AssertionError", "ValueError", "ZeroDivisionError", "OverflowError"))
-    return any(covers(node, crash.line) for node in checks) or (about_value and (crash.file, crash.line) in reads)
+    return any(covers(node, crash.line) for node in checks) or (about_value and Site(crash.file, crash.line) in reads)
 
 
-def _is_condition(file: str, line: int) -> bool:
+def _is_condition(site: Site) -> bool:
     branching = (ast.If, ast.IfExp, ast.While, ast.Assert)
-    return any(isinstance(node, branching) and covers(node.test, line) for node in _nodes(file))
+    return any(isinstance(node, branching) and covers(node.test, site.line) for node in _nodes(site.file))
 
 
 @functools.lru_cache(maxsize=16)

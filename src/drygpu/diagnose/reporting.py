@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from drygpu.findings import Finding, Location
 from drygpu.protocol.site import CallStack, Site
+from drygpu.wording import numbered
 
 
 def located(site: Site | None, note: str | None = None) -> Location | None:
@@ -28,20 +29,10 @@ def others(shown: Iterable[Location | None], *places: Location | None) -> tuple[
     return tuple(kept)
 
 
-def spans(ranks: Iterable[int]) -> str:
-    runs: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
-
-
 def named(ranks: Iterable[int], one: str = "", several: str = "") -> str:
     """ "rank 0 waits", or "ranks 1-3 wait"."""
     ranks = set(ranks)
-    return (f"rank {spans(ranks)} {one}" if len(ranks) == 1 else f"ranks {spans(ranks)} {several}").strip()
+    return f"{numbered('rank', ranks)} {one if len(ranks) == 1 else several}".strip()
 
 
 def sentence(text: str) -> str:

@@ -15,7 +15,7 @@ import psutil
 from drygpu.findings import Finding, not_checked
 from drygpu.launch import processes
 from drygpu.launch.collect import Collector, Ending
-from drygpu.report.terminal import counted
+from drygpu.wording import counted
 
 _GRACE = 1.0  # for a process to show that it is working, or to end by itself
 _GRACE_AFTER_FAILURE = 10.0  # for the other ranks to fail too

@@ -10,9 +10,8 @@ import socket
 import sys
 from pathlib import Path
 
-from drygpu.settings import LONE_RANK, Settings
+from drygpu.settings import LONE_RANK, LOOPBACK, Settings
 
-LOOPBACK = "127.0.0.1"
 _MACHINE = Path(__file__).parents[1] / "machine"
 _SITE = str(_MACHINE / "site")
 _GPU_COMMANDS = _MACHINE / "bin" / "gpu"

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from drygpu.report.terminal import counted
+from drygpu.wording import counted
 
 _BUSY = 0.1  # of one core. A process that polls, or waits for another rank, takes a fifth of that or less
 _INTERVAL = 1.0

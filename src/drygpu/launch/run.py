@@ -17,8 +17,8 @@ from drygpu.launch.signals import Relay
 from drygpu.launch.supervisor import Supervisor
 from drygpu.machine.start import build
 from drygpu.protocol import records, shapes
-from drygpu.report.terminal import spans
 from drygpu.settings import Settings
+from drygpu.wording import spans
 
 _MOST_RESTARTS = 4  # a job may need other live ranks once for a pipeline, and once for each root of a broadcast
 

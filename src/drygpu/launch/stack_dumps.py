@@ -14,8 +14,8 @@ import psutil
 from drygpu import machine
 from drygpu.findings import Finding, Location
 from drygpu.machine.start.stack_dump import REQUEST, SUFFIX
-from drygpu.report.terminal import numbered
 from drygpu.usercode import is_user_file, short_path
+from drygpu.wording import numbered
 
 Stack = tuple[Location, ...]  # innermost first; each note is the function's name
 

@@ -29,8 +29,8 @@ from drygpu.launch.signals import Relay
 from drygpu.launch.unreached import Unreached
 from drygpu.protocol import records
 from drygpu.protocol.status import CANNOT_EXECUTE, NOT_FOUND, Refusal
-from drygpu.report.terminal import spans
 from drygpu.settings import Settings
+from drygpu.wording import spans
 
 _TICK = 0.1
 _GRACE_FOR_NODES = 10.0  # seconds for the other nodes to fail by themselves, and say why, after one has failed

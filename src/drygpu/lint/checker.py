@@ -102,7 +102,7 @@ def _check_file(path: Path, contents: Mapping[Path, Source], usage: Usage) -> _C
         except RecursionError:
             return Unreadable(path, "it is nested too deeply")
         except Exception as error:  # one file must not end the check, and must not pass for clean either
-            return Unreadable(path, f"drygpu itself failed on it, which is a bug in drygpu ({error!r})")
+            return Unreadable(path, f"drygpu itself failed on it ({error!r})", remedy="Report this bug of drygpu's")
         finally:
             gc.collect(0)  # the walk's values refer to each other
     return _Checked([problem for kinds in found.values() for problem in kinds.values()], walked)

@@ -21,6 +21,7 @@ from drygpu.lint.repairs import Repair
 from drygpu.lint.rule import Problem
 from drygpu.lint.source import Source, Unreadable
 from drygpu.report import github, json, sarif, terminal
+from drygpu.wording import counted
 
 CLEAN, FINDINGS, WRONG_CALL = 0, 1, 2
 _MAX_ROUNDS = 10  # a round mends one finding of a kind on each line, and few lines have more
@@ -76,7 +77,7 @@ def _check(options: argparse.Namespace) -> int:
     notes += [_limit_note(limit, places) for limit, places in sorted(result.limits.items())]
     if result.cpu_only:
         first, more = _short(min(result.cpu_only)), len(result.cpu_only) - 1
-        names = f"{first} and {terminal.counted(more, 'other file')}" if more else first
+        names = f"{first} and {counted(more, 'other file')}" if more else first
         notes.append(f"the code in {names} is not run on a GPU, so it was not checked for one")
     findings = [_finding(group, options) for group in _groups(result.problems)]
     summary = _summary(len(findings), result)
@@ -200,7 +201,7 @@ def _finding(group: list[Problem], options: argparse.Namespace) -> Finding:
 
 def _limit_note(limit: str, places: list[Location]) -> str:
     (file, line), *others = sorted({(_short(place.file), place.line) for place in places})
-    more = f" and in {terminal.counted(len(others), 'other place')}" if others else ""
+    more = f" and in {counted(len(others), 'other place')}" if others else ""
     return f"gave up at {file}:{line}{more}: {limit}"
 
 
@@ -210,7 +211,7 @@ def _refusal(error: Unreadable) -> Finding:
         "unsupported",
         f"{error.path.name} was not checked: {error.reason}.",
         Location(str(error.path), error.line),
-        fix="Mend the file, or list it under `exclude` in [tool.drygpu].",
+        fix=f"{error.remedy}, or list the file under `exclude` in [tool.drygpu].",
     )
 
 
@@ -228,11 +229,11 @@ def _short(file: Path | str) -> str:
 
 
 def _summary(findings: int, result: Result) -> str:
-    count = terminal.counted(findings, "finding") if findings else "no findings"
+    count = counted(findings, "finding") if findings else "no findings"
     lines = f"{result.lines:,} line{'s' * (result.lines != 1)}"
-    skipped = f"; {terminal.counted(len(result.unreadable), 'file')} not checked" if result.unreadable else ""
+    skipped = f"; {counted(len(result.unreadable), 'file')} not checked" if result.unreadable else ""
     skipped += "; some code was not followed" if result.limits else ""
-    return f"drygpu check: {count} in {terminal.counted(result.files, 'file')} ({lines}){skipped}\n"
+    return f"drygpu check: {count} in {counted(result.files, 'file')} ({lines}){skipped}\n"
 
 
 def _print(text: str, stream: TextIO) -> None:

@@ -29,9 +29,9 @@ T = TypeVar("T")
 class Unreadable(Exception):
     """A file cannot be checked."""
 
-    def __init__(self, path: Path, reason: str, line: int = 1) -> None:
-        super().__init__(path, reason, line)
-        self.path, self.reason, self.line = path, reason, line
+    def __init__(self, path: Path, reason: str, line: int = 1, remedy: str = "Mend the file") -> None:
+        super().__init__(path, reason, line, remedy)
+        self.path, self.reason, self.line, self.remedy = path, reason, line, remedy
 
 
 class Source:

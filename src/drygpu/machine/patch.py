@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Literal
 
@@ -124,7 +125,20 @@ def never_compile(function: Callable[..., Any], or_its_calls: bool = True) -> No
 
 def when_imported(name: str, callback: Callable[[Any], None]) -> None:
     """Call `callback(module)` now if the module is loaded, else as soon as it is, so that start-up imports less."""
-    bootstrap.when_imported(name, startup.or_exit()(callback))
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is None or not getattr(spec, "_initializing", False):
+        bootstrap.when_imported(name, startup.or_exit()(callback))
+        return
+
+    # The module is still running, because its own `import torch` has started drygpu.
+    class Watched(type(spec)):  # type: ignore[misc]
+        def __setattr__(self, attribute: str, value: Any) -> None:
+            super().__setattr__(attribute, value)
+            if attribute == "_initializing":  # Python clears this flag when the module has run
+                self.__class__ = ModuleSpec  # type: ignore[assignment]
+                when_imported(name, callback)
+
+    spec.__class__ = Watched
 
 
 def awaited_modules() -> list[str]:

@@ -64,11 +64,6 @@ def route(op: str, layout: str, rule: Rule) -> None:
     core.native.route(op.encode(), layout.encode(), ctypes.addressof(rule))
 
 
-def route_missing(op: str, layout: str = "") -> None:
-    """Make an operator that only a GPU can run say so."""
-    route(op, layout, Rule(missing=True))
-
-
 def install() -> None:
     for name, entry in schema.table().items():
         if name in _WHOLE:
@@ -83,7 +78,7 @@ def install() -> None:
             if runs and layout != "Quantized":
                 route(f"aten::{name}", layout, _rule(name, entry, layout))
             else:
-                route_missing(f"aten::{name}", layout)
+                route(f"aten::{name}", layout, Rule(missing=True))
     _cover_overrides()
     core.native.install_native_kernels()
     judge.install()

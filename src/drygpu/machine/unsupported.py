@@ -9,6 +9,8 @@ from drygpu import usercode
 from drygpu.findings import Finding
 from drygpu.protocol import records
 
+SWITCH_OFF = "Switch it off for this run, or check this part on a real GPU."
+
 
 class Unsupported(RuntimeError):
     """The program needs something that only a real GPU has. It is no bug in the program."""
@@ -20,8 +22,7 @@ def refuse(what: str, fix: str | None = None) -> NoReturn:
     """Raise, and leave a finding that stands even if the program catches the error."""
     message = f"drygpu cannot emulate {what}."
     line = usercode.user_line()
-    fix = fix or "Switch it off for this run, or check this part on a real GPU."
-    records.write_finding(Finding("unsupported", "unsupported", message, cause=line, fix=fix))
+    records.write_finding(Finding("unsupported", "unsupported", message, cause=line, fix=fix or SWITCH_OFF))
     raise Unsupported(message)
 
 

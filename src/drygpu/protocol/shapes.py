@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
+from drygpu.protocol.site import Site
 from drygpu.settings import Settings
 
 MOST_CHOSEN_RANKS = 8  # the most live ranks that drygpu starts unasked; each takes about half a GiB of the host
@@ -22,7 +23,7 @@ class Values(enum.IntEnum):
 class MadeUpRead(NamedTuple):
     """The host read a made-up value while this line of the user's ran."""
 
-    line: tuple[str, int] | None
+    line: Site | None
     as_condition: bool
 
 

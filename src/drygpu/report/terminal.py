@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import linecache
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import IO
 
 from drygpu.findings import NOT_CHECKED, Exercised, Finding, Location, NotRun, Report
 from drygpu.report import memory
+from drygpu.wording import counted, numbered
 
 _LONGEST_SOURCE_LINE = 200  # a generated line could fill the screen
 _MOST_FUNCTIONS = 8  # a library may have hundreds that never ran; --report lists them all
@@ -67,24 +67,6 @@ def plain(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _INVISIBLE else c for c in text.expandtabs(4))
-
-
-def spans(numbers: Iterable[int]) -> str:
-    """As in "0, 1, 4-7". Three or more in a row become a range."""
-    parts = []
-    for _, pairs in itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0]):
-        run = [str(number) for _, number in pairs]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
-    return ", ".join(parts)
-
-
-def numbered(noun: str, numbers: Collection[int]) -> str:
-    """As in "rank 1" and "ranks 0-3"."""
-    return f"{noun}{'s' if len(numbers) > 1 else ''} {spans(numbers)}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def exercised(used: Exercised) -> str:

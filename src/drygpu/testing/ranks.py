@@ -19,7 +19,7 @@ from typing import Any
 import pytest
 
 from drygpu.launch import environment
-from drygpu.settings import Settings
+from drygpu.settings import LOOPBACK, Settings
 from drygpu.testing import rank
 
 _TICK = 0.02
@@ -89,7 +89,7 @@ class OnRanks(pytest.Item):
     def _start(self, number: int, folder: Path, port: int) -> subprocess.Popen[bytes]:
         job = rank.Job(str(folder), str(self.path), self.nodeid)
         place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": self._ranks, "LOCAL_WORLD_SIZE": self._ranks}
-        variables = {**place, "MASTER_ADDR": environment.LOOPBACK, "MASTER_PORT": port, rank.JOB: json.dumps(job)}
+        variables = {**place, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": port, rank.JOB: json.dumps(job)}
         # pytest-cov in a rank must not erase the session's data file. Under this name the session merges the rank's.
         variables["COVERAGE_FILE"] = f"{os.environ.get('COVERAGE_FILE', '.coverage')}.{folder.name}.{number}"
         invocation = self.config.invocation_params

@@ -15,6 +15,7 @@ from drygpu.launch.report_file import ReportFile
 from drygpu.protocol import status
 from drygpu.report import json, terminal
 from drygpu.settings import Settings
+from drygpu.wording import counted
 
 _MOST_SHOWN = 10  # without -v, so that the warnings do not push pytest's failures off the screen
 
@@ -31,7 +32,7 @@ class Summary:
         self._whole = Report("passed")
 
     def pytest_report_header(self) -> str:
-        return f"drygpu: {terminal.counted(self._settings.gpus, 'virtual GPU')} ({self._settings.model.name})"
+        return f"drygpu: {counted(self._settings.gpus, 'virtual GPU')} ({self._settings.model.name})"
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         if hasattr(session.config, "workerinput"):
@@ -78,7 +79,7 @@ class Summary:
             report = Report("passed", shown, notes=self._whole.notes)
             terminalreporter.write(terminal.render(report, colour=terminalreporter.hasmarkup, summary=False))
         if more := len(findings) - len(shown):
-            terminalreporter.write_line(f"{terminal.counted(more, 'more finding')} hidden; use -v to see all")
+            terminalreporter.write_line(f"{counted(more, 'more finding')} hidden; use -v to see all")
         gaps = self._whole.outcome in ("unchecked", "unsupported")  # otherwise pytest's own last line says all
         terminalreporter.write_line(terminal.last_line(self._whole, colour=terminalreporter.hasmarkup, verdict=gaps))
 

@@ -79,7 +79,8 @@ for kind in (ScheduleGPipe, Schedule1F1B):
     inputs = [batches[0].to(device)] if rank == 0 else []
     schedule.step(*inputs, target=batches[1].to(device) if rank == world - 1 else None)
     nn.functional.mse_loss(layers(batches[0]), batches[1]).backward()
-    torch.testing.assert_close(layer.weight.grad.cpu(), layers[rank].weight.grad)
+    batches_summed = 1 if hasattr(schedule, "scale_grads") else world  # torch 2.6 does not average the microbatches
+    torch.testing.assert_close(layer.weight.grad.cpu(), layers[rank].weight.grad * batches_summed)
 
 dist.destroy_process_group()
 print("ok")

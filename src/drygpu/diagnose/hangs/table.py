@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-
 from drygpu.diagnose.cluster import Call, Cluster, Standing
-from drygpu.diagnose.reporting import line_of, named, spans
+from drygpu.diagnose.reporting import line_of, named
 from drygpu.protocol.site import CallStack
+from drygpu.usercode import short_path
+from drygpu.wording import spans
 
 _STATES = {
     "starting": "has not joined yet",
@@ -35,7 +34,7 @@ def _row(standing: Standing, world: int) -> tuple[str, str]:
         return _STATES[standing.state], _path(standing.site)
     place, blocked = _path(call.site), line_of(standing.site)
     if blocked and blocked != line_of(call.site):
-        place += f", blocked at {_short(blocked.file)}:{blocked.line}"
+        place += f", blocked at {short_path(blocked.file)}:{blocked.line}"
     return f"waits in {_described(call, world)}", place
 
 
@@ -59,10 +58,4 @@ def _described(call: Call, world: int) -> str:
 
 def _path(site: CallStack) -> str:
     """The user's innermost line, and the one that called it."""
-    return " < ".join(f"{_short(frame.file)}:{frame.line}" for frame in site.frames[:-3:-1])
-
-
-def _short(file: str) -> str:
-    with contextlib.suppress(OSError):
-        return file.removeprefix(os.path.join(os.getcwd(), ""))
-    return file
+    return " < ".join(f"{short_path(frame.file)}:{frame.line}" for frame in site.frames[:-3:-1])

@@ -20,8 +20,8 @@ from drygpu.launch.command import Files, or_refusal, tell
 from drygpu.launch.options import parse
 from drygpu.protocol import status
 from drygpu.protocol.training import Plan
-from drygpu.report import terminal
 from drygpu.settings import Settings, SetupError
+from drygpu.wording import counted
 
 __all__ = ["add_arguments", "main", "parse"]
 
@@ -69,7 +69,7 @@ def _compare(options: argparse.Namespace) -> int:
     wanted, shelf = config.load(Path.cwd()), Shelf()
 
     def run_once(command: list[str], shape: Settings, folder: str, plan: Plan, purpose: str) -> Report:
-        gpus = terminal.counted(shape.gpus, "GPU")
+        gpus = counted(shape.gpus, "GPU")
         tell(f"run {shelf.runs + 1}, on {gpus}{f' {purpose}' if purpose else ''}: {shlex.join(command)}")
         limit = shape.batches and shape.batches * (plan.factor if plan.batches == "in turn" else 1)
         shape = dataclasses.replace(shape, trace=folder, batches=limit)
@@ -131,7 +131,7 @@ def _verdict_line(report: Report, summary: str, ours: str, theirs: str) -> str:
         return f"different: training {ours} is not that {theirs}"
     if report.outcome != "passed":
         return "not compared: " + ("a run has failed" if report.outcome in ("failed", "hung") else "see above")
-    warnings = f", with {terminal.counted(len(report.findings), 'warning')}" if report.findings else ""
+    warnings = f", with {counted(len(report.findings), 'warning')}" if report.findings else ""
     return f"same {ours} as {theirs}{warnings}: {summary}"
 
 

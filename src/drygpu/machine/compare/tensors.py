@@ -209,14 +209,22 @@ def _buffer(module: nn.Module, name: str) -> Callable[[], Any]:
     return current
 
 
-def _flattened(model: nn.Module) -> dict[int, dict[str, tuple[tuple[int, ...], Any, tuple[int, Region]]]]:
+class _Flattened(NamedTuple):
+    """These fields of `Tracked`."""
+
+    shape: tuple[int, ...]
+    holder: torch.Tensor
+    flat: tuple[int, Region]
+
+
+def _flattened(model: nn.Module) -> dict[int, dict[str, _Flattened]]:
     """The parameters that FSDP 1 has joined into flat ones, by their module's id and their name."""
-    found: dict[int, dict[str, Any]] = collections.defaultdict(dict)
+    found: dict[int, dict[str, _Flattened]] = collections.defaultdict(dict)
     for module in model.modules():
         if (flat := getattr(module.__dict__.get("_handle"), "flat_param", None)) is None:
             continue
         for number, (info, mine) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
             region = Region((mine.intra_param_start_idx or 0,), (mine.numel_in_shard or 0,), flat=True)
             holder, start = (flat._params[number], 0) if flat._params else (flat, mine.offset_in_shard or 0)
-            found[id(info.module)][info.param_name] = (tuple(flat._shapes[number]), holder, (start, region))
+            found[id(info.module)][info.param_name] = _Flattened(tuple(flat._shapes[number]), holder, (start, region))
     return found

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from drygpu.machine import patch, unsupported
-from drygpu.machine.libraries import loading
 from drygpu.protocol import records
 
 _NOTE = "Kernels from the Hugging Face Hub were not loaded: the model's own PyTorch code ran in their place."
@@ -48,5 +47,5 @@ def _patch_transformers(module: Any) -> None:
 
 
 def install() -> None:
-    loading.when_complete("kernels", _patch_kernels)
-    loading.when_complete("transformers.integrations.hub_kernels", _patch_transformers)
+    patch.when_imported("kernels", _patch_kernels)
+    patch.when_imported("transformers.integrations.hub_kernels", _patch_transformers)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from drygpu import usercode
 from drygpu.findings import Finding, Location
 from drygpu.machine.libraries import stand_ins
+from drygpu.machine.unsupported import SWITCH_OFF
 from drygpu.protocol import records
 from drygpu.settings import STAND_INS
 
@@ -32,7 +33,6 @@ _CUDA_SOFTWARE = re.compile(
     r"|FlashAttention[34](?= has been toggled on.* installed)"  # transformers
     r"|CUDA driver library(?= cannot be found)"  # Numba
 )
-_SWITCH_OFF = "Switch it off for this run, or check this part on a real GPU."
 
 
 def review(exception: BaseException) -> None:
@@ -62,16 +62,16 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 def _what_is_missing(error: BaseException) -> tuple[str, str] | None:
     """What is missing, as a message and a fix."""
     if isinstance(error, AttributeError) and stand_ins.supplies(module := getattr(error.obj, "__name__", None)):
-        return f"drygpu's stand-in for {module} has no `{error.name}`.", f"Check the spelling. {_SWITCH_OFF}"
+        return f"drygpu's stand-in for {module} has no `{error.name}`.", f"Check the spelling. {SWITCH_OFF}"
     if isinstance(error, ImportError) and error.name and stand_ins.supplies(error.name.partition(".")[0]):
-        return f"drygpu's stand-in lacks this part of the package: {str(error).partition(' (')[0]}.", _SWITCH_OFF
+        return f"drygpu's stand-in lacks this part of the package: {str(error).partition(' (')[0]}.", SWITCH_OFF
     if isinstance(error, ImportError) and (package := _absent_package(error)):
         message = f"The program needs {package}, a package for GPUs that is not installed here."
         if package in STAND_INS:
             return message, f"Pass `--with {package}`, so that libraries find drygpu's stand-in for it."
-        return message, "Install triton, whose kernels drygpu runs." if package == "triton" else _SWITCH_OFF
+        return message, "Install triton, whose kernels drygpu runs." if package == "triton" else SWITCH_OFF
     if software := _CUDA_SOFTWARE.search(str(error)):
-        return f"The program needs {software[0]}, which only a machine with CUDA has.", _SWITCH_OFF
+        return f"The program needs {software[0]}, which only a machine with CUDA has.", SWITCH_OFF
     return None
 
 

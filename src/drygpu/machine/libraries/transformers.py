@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from drygpu.machine import patch
-from drygpu.machine.libraries import loading, stand_ins
+from drygpu.machine.libraries import stand_ins
 
 _CHOOSER = "_check_and_adjust_attn_implementation"
 
@@ -31,4 +31,4 @@ def _patch_models(module: Any) -> None:
 
 
 def install() -> None:
-    loading.when_complete("transformers.modeling_utils", _patch_models)
+    patch.when_imported("transformers.modeling_utils", _patch_models)

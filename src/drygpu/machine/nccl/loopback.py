@@ -12,8 +12,8 @@ from typing import Any
 import torch.distributed as dist
 
 from drygpu.machine import patch
+from drygpu.settings import LOOPBACK
 
-_LOOPBACK = "127.0.0.1"
 STORE_PARAMETERS = """host_name port world_size is_master timeout wait_for_workers multi_tenant master_listen_fd
     use_libuv""".split()
 
@@ -31,7 +31,7 @@ def _on_loopback(original: Callable[..., None]) -> Callable[..., None]:
         if not isinstance(host, str) or not isinstance(port, int) or len(given) != len(positional) + len(named):
             return original(self, *positional, **named)  # the arguments are wrong, and torch says how
         if _is_this_machine(host):
-            given["host_name"] = _LOOPBACK
+            given["host_name"] = LOOPBACK
         if given.get("is_master") and given.get("master_listen_fd") is None and (listener := _listen(port)):
             given["port"] = listener.getsockname()[1]
             given["master_listen_fd"] = listener.detach()
@@ -43,13 +43,13 @@ def _on_loopback(original: Callable[..., None]) -> Callable[..., None]:
 def _listen(port: int) -> socket.socket | None:
     """None if the port is taken: torch then shares the server that it has there, or fails in its own words."""
     try:
-        return socket.create_server((_LOOPBACK, port), backlog=socket.SOMAXCONN)
+        return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
     except (OSError, OverflowError):
         return None
 
 
 def _is_this_machine(host: str) -> bool:
-    if host in (_LOOPBACK, "localhost", socket.gethostname()):
+    if host in (LOOPBACK, "localhost", socket.gethostname()):
         return True
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]

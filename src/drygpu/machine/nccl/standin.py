@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, ProcessGroupGloo
 
 from drygpu.machine import compat, unsupported
+from drygpu.settings import LOOPBACK
 
 TIMEOUT = timedelta(minutes=10)
 _CALLS = "allgather allreduce allreduce_coalesced alltoall alltoall_base barrier broadcast gather recv reduce"
@@ -156,4 +157,4 @@ def claim(process_group: Any, group: Any) -> None:
 
 @functools.cache
 def _device() -> Any:
-    return ProcessGroupGloo.create_device(hostname="127.0.0.1")
+    return ProcessGroupGloo.create_device(hostname=LOOPBACK)

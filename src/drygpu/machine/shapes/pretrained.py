@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from drygpu.machine import patch, values
-from drygpu.machine.libraries import loading
 from drygpu.protocol import records
 
 _DOWNLOAD_OPTIONS = "cache_dir force_download local_files_only proxies revision subfolder token".split()
@@ -19,7 +18,7 @@ _WEIGHT_FILE_OPTIONS = ("use_safetensors", "variant", "from_tf", "from_flax")
 
 
 def install() -> None:
-    loading.when_complete(
+    patch.when_imported(
         "transformers.modeling_utils", lambda module: patch.wrap(module.PreTrainedModel, "from_pretrained", _hollow)
     )
 

@@ -12,7 +12,7 @@ from drygpu import usercode
 from drygpu.machine import core, patch, values
 from drygpu.protocol import records
 from drygpu.protocol.shapes import MadeUpRead, Values
-from drygpu.protocol.site import site_at
+from drygpu.protocol.site import Site, site_at
 
 
 def install() -> None:
@@ -39,7 +39,7 @@ def _skip_validation_of_distributions(module: Any) -> None:
 @core.answers("made_up_read")
 def _read_by_operator(address: int, as_condition: bool) -> None:
     site = site_at(address)
-    _record(MadeUpRead(site and (site.file, site.line), as_condition))
+    _record(MadeUpRead(site and site.whole_line, as_condition))
 
 
 def _record(read: MadeUpRead) -> None:
@@ -56,7 +56,7 @@ def _with_stand_ins(read: Callable[..., Any]) -> Callable[..., Any]:
             tensor = tensor.detach().cpu()  # this waits for a pending collective, whose result may be made up
         if held := values.of(tensor):
             line = usercode.user_line()
-            _record(MadeUpRead((line.file, line.line) if line else None, False))
+            _record(MadeUpRead(Site(line.file, line.line) if line else None, False))
         if held == Values.HOLLOW:
             core.native.write_stand_ins(tensor._cdata)
         try:

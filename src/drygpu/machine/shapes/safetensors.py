@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from drygpu.machine import patch, values
-from drygpu.machine.libraries import loading
 from drygpu.machine.shapes import checkpoints
 from drygpu.protocol.shapes import Values
 
@@ -31,8 +30,8 @@ _DTYPES = _FLOATS | _WHOLE | {"BOOL": torch.bool}
 
 
 def install() -> None:
-    loading.when_complete("safetensors", lambda module: patch.wrap(module, "safe_open", _opening))
-    loading.when_complete("safetensors.torch", _patch_functions)
+    patch.when_imported("safetensors", lambda module: patch.wrap(module, "safe_open", _opening))
+    patch.when_imported("safetensors.torch", _patch_functions)
 
 
 def _patch_functions(module: Any) -> None:

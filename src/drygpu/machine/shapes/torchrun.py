@@ -12,9 +12,7 @@ from typing import Any
 
 from drygpu.machine import patch
 from drygpu.protocol import shapes
-from drygpu.settings import Settings
-
-_LOOPBACK = "127.0.0.1"
+from drygpu.settings import LOOPBACK, Settings
 
 
 def install(settings: Settings) -> None:
@@ -33,7 +31,7 @@ def _launching_live_ranks(settings: Settings, original: Callable[..., Any]) -> C
         if settings.node not in job.agents:
             return {}
         config.min_nodes = config.max_nodes = len(job.agents)
-        config.rdzv_backend, config.rdzv_endpoint = "static", f"{_LOOPBACK}:{job.port()}"
+        config.rdzv_backend, config.rdzv_endpoint = "static", f"{LOOPBACK}:{job.port()}"
         config.rdzv_configs = config.rdzv_configs | {"rank": job.agents.index(settings.node)}
         module = sys.modules["torch.distributed.elastic.agent.server.local_elastic_agent"]
         assign, start = module.LocalElasticAgent._assign_worker_ranks, module.start_processes
@@ -63,7 +61,7 @@ class _Job:
         if len(self.agents) > 1:
             return int(os.environ.get("PET_MASTER_PORT") or os.environ["MASTER_PORT"])
         with socket.socket() as probe:
-            probe.bind((_LOOPBACK, 0))
+            probe.bind((LOOPBACK, 0))
             return int(probe.getsockname()[1])
 
     def workers(self) -> list[Any]:
