@@ -90,11 +90,12 @@ uint64_t draw_seed(const at::Generator& gpu) {
 // Dropout's mask, several times faster than the CPU's bernoulli_, which otherwise dominates small transformers.
 void fill_keep_mask(bool* mask, size_t count, double keep, uint64_t seed) {
   auto threshold = static_cast<uint64_t>(keep * 0x1p32);
-  for (size_t i = 0; i < count; i += 2) {
+  for (size_t i = 0; i + 1 < count; i += 2) {
     uint64_t bits = splitmix(seed);
     mask[i] = (bits >> 32) < threshold;
-    if (i + 1 < count) mask[i + 1] = (bits & UINT32_MAX) < threshold;
+    mask[i + 1] = (bits & UINT32_MAX) < threshold;
   }
+  if (count % 2) mask[count - 1] = (splitmix(seed) >> 32) < threshold;
 }
 
 at::Generator host_generator(const at::Generator& gpu) {

@@ -80,6 +80,10 @@ def keep_mask(like: torch.Tensor, p: float, seed: int) -> torch.Tensor:
     return mask
 
 
-def dropped(x: torch.Tensor, mask: torch.Tensor, p: float) -> torch.Tensor:
+def masked(x: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
     # The CPU converts bytes much faster than booleans.
-    return mask.view(torch.uint8).to(x.dtype).mul_(x).mul_(1 / (1 - p) if p < 1 else 0)
+    return mask.view(torch.uint8).to(x.dtype).mul_(x).mul_(scale)
+
+
+def dropped(x: torch.Tensor, mask: torch.Tensor, p: float) -> torch.Tensor:
+    return masked(x, mask, 1 / (1 - p) if p < 1 else 0)

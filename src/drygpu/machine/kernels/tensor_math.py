@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drygpu.machine.kernels.registry import aten, dropped, keep_mask, next_seed, substitute
+from drygpu.machine.kernels.registry import aten, dropped, keep_mask, masked, next_seed, substitute
 from drygpu.machine.rules import dtypes
 
 
@@ -26,7 +26,7 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
 def _dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
     if mask.dtype != torch.bool or mask.shape != grad.shape:
         return aten.native_dropout_backward(grad, mask, scale)
-    return dropped(grad, mask, 0).mul_(scale)
+    return masked(grad, mask, scale)
 
 
 @substitute("_fused_dropout")
