@@ -100,6 +100,19 @@ def test_a_timer(work, expected):
         timer.cancel()
 
 
+@pytest.mark.parametrize(("name", "expected"), [("job", True), ("job.heartbeat", True), ("another", False)])
+def test_a_thread_that_logs_runs_only_the_handlers_on_its_messages_way(name, expected, monkeypatch):
+    handler, own = logging.Handler(), logging.getLogger("job.heartbeat")
+    handler.emit = lambda record: publish()
+    monkeypatch.setattr(logging.getLogger(name), "handlers", [handler])
+    timer = threading.Timer(600, lambda: own.warning("alive"))
+    timer.start()
+    try:
+        assert could_post(timer) == expected
+    finally:
+        timer.cancel()
+
+
 def test_a_pool_counts_only_while_it_has_such_work():
     over = threading.Event()
     with ThreadPoolExecutor(1) as pool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import inspect
 import itertools
+import logging
 import sys
 import threading
 import weakref
@@ -123,6 +124,8 @@ class _Reach:
             self._add([value()])
         elif kind is FrameType or issubclass(kind, BaseException):
             return  # they hold whole namespaces, and nothing is called through them
+        elif kind is logging.Manager:
+            return  # it lists every logger, and a message goes only to the handlers of its own and of its parents
         elif _module_of(kind).partition(".")[0] in sys.stdlib_module_names or not kind.__dictoffset__:
             # A container, a queue, a timer or a partial may hand on anything that it holds.
             self._add(itertools.islice(gc.get_referents(value), _MOST_ITEMS))
