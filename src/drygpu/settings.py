@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from drygpu.gpu_models import GPU_MODELS, GpuModel
 
 VARIABLE = "DRYGPU_SETTINGS"
+KEEP_IN, KEEP_NONE_IN = "DRYGPU_KEEP_IN", "DRYGPU_KEEP_NONE_IN"  # for csrc/keeper.cpp
 LONE_RANK = "DRYGPU_LONE_RANK"  # holds WORLD_SIZE where `--nodes`, and no launcher, has set that and LOCAL_RANK
 LOOPBACK = "127.0.0.1"  # every rank and server of a run is on this address
 MAX_GPUS = 64  # on one node

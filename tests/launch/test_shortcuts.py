@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sqlite3
 import sys
 
@@ -179,7 +180,6 @@ def test_a_program_that_cannot_start_gets_that_list_too(here):
         "truncate -s 1 out/model.pt",
         "\"$0\" -c \"open('out/model.pt', 'a').truncate(0)\"",
         '"$0" -c "import numpy; numpy.memmap(\'out/model.pt\')[0] = 0"',
-        '"$0" -c "import subprocess; subprocess.run(\'echo new > out/model.pt\', shell=True, env={})"',
     ],
 )
 def test_an_older_file_is_kept_however_it_is_destroyed(here, command):
@@ -191,6 +191,50 @@ def test_an_older_file_is_kept_however_it_is_destroyed(here, command):
     kept = {str(path.relative_to(here.folder)): path.read_text() for path in here.folder.rglob("*before-drygpu*")}
     assert kept == {"out/model.pt.before-drygpu": "old"}
     assert not list(here.folder.glob(".drygpu*"))
+
+
+STARTS_CHILDREN = """
+import ctypes, os, shlex, subprocess, sys
+
+libc = ctypes.CDLL(None)
+libc.popen.restype = ctypes.c_void_p
+ways = {
+    "subprocess": lambda words: subprocess.run(words),
+    "fresh": lambda words: subprocess.run(words, env={}),
+    "env": lambda words: subprocess.run(["/usr/bin/env", "-i", *words]),
+    "export": lambda words: subprocess.run(["/bin/sh", "-c", 'export LD_PRELOAD=libm.so.6; "$@"', "sh", *words]),
+    "system": lambda words: os.system(shlex.join(words)),
+    "popen": lambda words: libc.pclose(ctypes.c_void_p(libc.popen(shlex.join(words).encode(), b"w"))),
+    "spawn": lambda words: os.waitpid(os.posix_spawn(words[0], words, os.environ), 0),
+    "spawnp": lambda words: os.waitpid(os.posix_spawnp("sh", words, os.environ), 0),
+    "execv": lambda words: os.execv(words[0], words),
+    "fexecve": lambda words: os.execve(os.open(words[0], os.O_RDONLY), words, os.environ),
+    "execl": lambda words: libc.execl(b"/bin/sh", *map(str.encode, words), None),
+    "execlp": lambda words: libc.execlp(b"sh", *map(str.encode, words), None),
+    "execle": lambda words: libc.execle(b"/bin/sh", *map(str.encode, words), None, (ctypes.c_char_p * 2)(b"A=1")),
+}
+for name in sys.argv[2:]:
+    if not os.fork():
+        exec(sys.argv[1])
+        ways[name](["/bin/sh", "-c", f'echo "$LD_PRELOAD" > {name}.pt'])
+        os._exit(0)
+    os.wait()
+"""
+
+
+@pytest.mark.parametrize("change", ["pass", "os.environ.clear()", "os.environ['LD_PRELOAD'] = 'libm.so.6'"])
+def test_files_are_kept_whatever_environment_a_child_is_given(here, change):
+    ways, fresh = set(re.findall(r'"(\w+)": lambda', STARTS_CHILDREN)), {"fresh", "env", "execle"}
+    for way in ways:
+        here.write(f"{way}.pt", "old")
+    here.drygpu("run", "--steps", "1", here.write("job.py", STARTS_CHILDREN), change, *ways)
+    assert {
+        path.name.split(".")[0] for path in here.folder.glob("*.before-drygpu") if path.read_text() == "old"
+    } == ways
+    preloads = {way: (here.folder / f"{way}.pt").read_text() for way in ways}
+    assert {text.count("keeper-") for text in preloads.values()} == {1}
+    with_their_own = {way for way, text in preloads.items() if text.startswith("libm.so.6:")}
+    assert with_their_own == (ways - fresh if "libm" in change else {"export"})
 
 
 def test_a_file_is_put_back_with_its_mode_and_time_unless_another_process_writes_it(here):

@@ -78,6 +78,25 @@ def test_a_worker(here, name):
     assert verdict(here, done) == expected, done.stderr
 
 
+def test_every_process_uses_the_launchers_cache_and_flags(here):
+    locate = "from drygpu.machine.start import build; print(build.ending().locate())"
+    script = f"""
+        import os, subprocess, sys
+        command = [sys.executable, "-c", {locate!r}]
+        subprocess.run(command, cwd="/", env=os.environ | dict(HOME="/nowhere", XDG_CACHE_HOME="/nowhere"))
+        subprocess.run(command, env={{}})
+        os.environ.clear()
+        subprocess.run(command)
+        exec(command[2])
+    """
+    here.environment |= {"DRYGPU_CACHE": "relative cache", "DRYGPU_CXXFLAGS": "-DOWN"}
+    expected = here.call(sys.executable, "-c", locate).stdout
+    assert expected.startswith(str(here.folder / "relative cache"))
+    assert (
+        here.drygpu("run", "sh", "-c", '"$0" "$1"', sys.executable, here.write("job.py", script)).stdout == expected * 4
+    )
+
+
 def test_sigkill_comes_with_the_hint_about_memory(here):
     assert "the host ran out of memory" in run_script(here, "py killed.py | cat").stderr
 

@@ -58,6 +58,12 @@ def test_a_prebuilt_library_needs_no_compiler_and_no_cache(tmp_path, monkeypatch
     assert library.locate().parent == build.PREBUILT
 
 
+def test_a_process_without_a_path_can_compile(monkeypatch):
+    monkeypatch.delenv("PATH")
+    monkeypatch.delenv("CXX", raising=False)
+    assert cache.is_whole(build.no_driver().locate())
+
+
 def test_no_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(SetupError, match=r"no C\+\+ compiler was found.*apt install g\+\+"):

@@ -10,6 +10,7 @@ import socket
 import sys
 from pathlib import Path
 
+from drygpu.machine.start import cache
 from drygpu.settings import LONE_RANK, LOOPBACK, Settings
 
 _MACHINE = Path(__file__).parents[1] / "machine"
@@ -22,6 +23,7 @@ SLURM_COMMANDS = _MACHINE / "bin" / "slurm"
 def for_children(settings: Settings) -> dict[str, str]:
     """What a process needs, on top of this environment, to get the devices."""
     variables = {**settings.to_environment(), "PYTHONPATH": _first_on("PYTHONPATH", [_SITE])}
+    variables[cache.VARIABLE] = str(cache.folder())  # a job may change HOME, XDG_CACHE_HOME or its working folder
     # A command that a real machine would lack stays absent, because programs decide by that where they are.
     folders = [_GPU_COMMANDS] if settings.gpus or shutil.which("nvidia-smi") else []
     if settings.is_slurm_job or shutil.which("sbatch") or shutil.which("srun"):

@@ -18,8 +18,7 @@ import time
 from pathlib import Path
 
 from drygpu.machine.start import build, cache
-from drygpu.machine.start.children import KEEP_IN, KEEP_NONE_IN
-from drygpu.settings import SetupError
+from drygpu.settings import KEEP_IN, KEEP_NONE_IN, SetupError
 from drygpu.usercode import short_path
 
 SUFFIX = ".before-drygpu"

@@ -16,11 +16,14 @@ if TYPE_CHECKING:
     from typing import Any
 
 SETTINGS = "DRYGPU_SETTINGS"  # settings.VARIABLE, which is too slow to import here
+CACHE, FLAGS = "DRYGPU_CACHE", "DRYGPU_CXXFLAGS"  # by these every process finds the core that the launcher built
 _TOO_OLD = sys.version_info < (3, 10)
 _PYTEST_PLUGIN = "drygpu.testing.injected"
 NEEDED_EARLY = ("apex", "flash_attn", "pynvml")  # programs import these before torch
 
-_settings = ""  # kept, because the program may clear its environment
+# These two are kept, because the program may clear its environment.
+_settings = ""
+at_start = {}  # type: dict[str, str]
 waiting = {}  # type: dict[str, list[Callable[[Any], None]]]
 
 
@@ -38,6 +41,11 @@ def activate() -> None:
         atexit.register(_review_error_before_torch)
     if "torch" in sys.modules:
         _stage("after_torch")
+
+
+def variable(name: str) -> str:
+    """The value in the environment. For the cache and the flags, failing that, the one that this process began with."""
+    return os.environ.get(name, at_start.get(name, ""))
 
 
 def when_imported(name: str, callback: "Callable[[Any], None]") -> None:

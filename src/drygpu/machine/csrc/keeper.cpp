@@ -193,8 +193,13 @@ bool may_unlink(const char* path, int folder = AT_FDCWD) { return keep(folder, p
 
 }  // namespace
 
-#define CALL_IF(allowed, failure, name, ...)                                           \
-  static const auto next = reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name)); \
+// Declares `next` as the C library's own function of this name.
+#define NEXT(name) static const auto next = reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name))
+
+#include "keeper_children.h"
+
+#define CALL_IF(allowed, failure, name, ...) \
+  NEXT(name);                                \
   return (allowed) ? next(__VA_ARGS__) : failure
 
 // The mode is there only if the file may be made.

@@ -17,9 +17,9 @@ import torch
 
 from drygpu.machine import patch, values
 from drygpu.machine.cuda.storage import as_bytes
-from drygpu.machine.start.children import KEEP_IN
 from drygpu.protocol import records
 from drygpu.protocol.shapes import Values
+from drygpu.settings import KEEP_IN
 
 # A pickle that names a function which does not exist, so that the reader's error says what the file is.
 MARK = b"\x80\x02cdrygpu\nthis_file_holds_made_up_values_and_loads_only_with_shapes_only\n."

@@ -16,7 +16,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from drygpu.machine import compat
+from drygpu.machine import bootstrap, compat
 from drygpu.machine.start import cache
 from drygpu.settings import SetupError
 
@@ -36,8 +36,10 @@ class Library:
     @functools.cached_property
     def name(self) -> str:
         key = hashlib.sha256(f"{self.valid_for} {sys.platform} {platform.machine()} {_user_flags()}".encode())
-        of_core = [path for path in sorted(SOURCES.iterdir()) if path.stem not in ("ending", "keeper")]
-        for path in of_core if self.source == "core" else [SOURCES / f"{self.source}.cpp", SOURCES / "site.h"]:
+        of_core = [path for path in SOURCES.iterdir() if not path.name.startswith(("ending", "keeper"))]
+        for path in sorted(
+            of_core if self.source == "core" else [*SOURCES.glob(f"{self.source}*"), SOURCES / "site.h"]
+        ):
             key.update(path.read_bytes())
         return f"{self.source}-{key.hexdigest()[:16]}.so"
 
@@ -56,7 +58,8 @@ class Library:
             print(f"drygpu: {self.progress}", file=sys.stderr, flush=True)
         source = str(SOURCES / f"{self.source}.cpp")
         command = [*compiler, *_FLAGS, source, *self.flags, *_user_flags(), "-o", str(output)]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        variables = {"PATH": os.defpath, **os.environ}  # without a PATH, g++ does not find its own parts
+        done = subprocess.run(command, env=variables, input="", capture_output=True, text=True, errors="replace")
         if done.returncode:
             log = output.with_name(f"{self.source}.log")
             log.write_text(f"{shlex.join(command)}\n{done.stdout}{done.stderr}", encoding="utf-8")
@@ -69,7 +72,7 @@ class Library:
 
 
 def _user_flags() -> list[str]:
-    return shlex.split(os.environ.get("DRYGPU_CXXFLAGS", ""))
+    return shlex.split(bootstrap.variable(bootstrap.FLAGS))
 
 
 def _compiler() -> list[str] | None:

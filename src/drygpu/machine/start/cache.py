@@ -7,16 +7,17 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from drygpu.machine import bootstrap
 from drygpu.settings import SetupError
 
-VARIABLE = "DRYGPU_CACHE"
+VARIABLE = bootstrap.CACHE
 _ADVICE = f"Set {VARIABLE} to a writable folder of your own."
 _PRIVATE = f"Run `chmod go-w` on it if it is yours, or set {VARIABLE} to a folder of your own."
 
 
 def folder() -> Path:
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get(VARIABLE) or Path(base, "drygpu")).absolute()
+    return Path(bootstrap.variable(VARIABLE) or Path(base, "drygpu")).absolute()
 
 
 def _digest(path: Path) -> str:

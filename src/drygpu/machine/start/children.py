@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 OWNER = "DRYGPU_OWNER"  # the process id of the pytest above this process
-KEEP_IN, KEEP_NONE_IN = "DRYGPU_KEEP_IN", "DRYGPU_KEEP_NONE_IN"  # for csrc/keeper.cpp
 SITE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "site")
 
 _settings = ""
@@ -29,6 +28,7 @@ failure_listeners: list[Callable[[tuple[int, ...]], None]] = []
 def install(settings: str) -> None:
     global _settings
     first, _settings = not _settings, settings
+    bootstrap.at_start.update({name: bootstrap.variable(name) for name in (bootstrap.CACHE, bootstrap.FLAGS)})
     if not first:
         return
     before(os, "kill", _killing)
@@ -96,9 +96,9 @@ def _with_devices(given: Mapping[Any, Any] | None) -> dict[str, str]:
         os.fsdecode(name): os.fsdecode(text) for name, text in (os.environ if given is None else given).items()
     }
     variables.setdefault(bootstrap.SETTINGS, os.environ.get(bootstrap.SETTINGS) or _settings)
-    for name in (OWNER, *((KEEP_IN, KEEP_NONE_IN, "LD_PRELOAD") if KEEP_IN in os.environ else ())):
-        if name in os.environ:
-            variables.setdefault(name, os.environ[name])
+    for name in (OWNER, bootstrap.CACHE, bootstrap.FLAGS):
+        if value := bootstrap.variable(name):
+            variables.setdefault(name, value)
     path = variables.get("PYTHONPATH")
     if SITE not in (path or "").split(os.pathsep):
         variables["PYTHONPATH"] = SITE + os.pathsep + path if path else SITE
