@@ -120,3 +120,12 @@ HEALTHY = {
 def test_half_precision_is_not_blamed(loss_of, findings):
     loss_of().backward()
     assert not findings
+
+
+def test_a_model_compiles_for_any_batch_size_after_an_overflow(findings):
+    assert (weight(300) * 300).isinf().all()
+    model = nn.Linear(4, 4).cuda()
+    compiled = torch.compile(model, dynamic=True)
+    hidden = weight(dtype=torch.float32)[:3] * 2
+    torch.testing.assert_close(compiled(hidden), model(hidden))
+    assert not findings

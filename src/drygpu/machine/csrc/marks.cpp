@@ -122,7 +122,9 @@ static void trace_copy(const Tensor& to, const Tensor& from) {
 
 // Whoever detaches a collective's result wants no gradient through it. A single number is rather a loss for the log.
 static Tensor detach(const Tensor& tensor) {
-  if (C10_UNLIKELY(g_any_marked.load(std::memory_order_relaxed)) && tensor.numel() > 1) mark_cut(tensor, 0);
+  // torch.compile's tensors come here too. They have no memory, hence no marks, and may have no `numel`.
+  if (C10_UNLIKELY(g_any_marked.load(std::memory_order_relaxed)) && marks_on(tensor).cut && tensor.numel() > 1)
+    mark_cut(tensor, 0);
   return at::native::detach(tensor);
 }
 
