@@ -78,9 +78,10 @@ def second_communicator(cluster: Cluster, knot: Knot) -> Reason | None:
 
 def chooses_gpu(node: ast.AST) -> bool:
     """Whether an expression names a GPU without regard to the rank."""
-    name, first = syntax.called(node), syntax.literal(first_argument(node))
+    name, given = syntax.called(node), syntax.argument(node, 0, "device")
+    first = syntax.literal(given)
     if name == "cuda" or (name == "to" and type(first) is int):
-        return first_argument(node) is None or first is not None
+        return given is None or first is not None
     if name == "device" and first == "cuda" and (index := syntax.argument(node, 1)):
         return syntax.literal(index) is not None
     above = syntax.parent(node) or node
@@ -95,10 +96,6 @@ def fixed_index(node: ast.AST) -> int | None:
     if isinstance(last, str):
         return int(last[5:]) if re.fullmatch(r"cuda:\d+", last) else None
     return last if isinstance(node, ast.Call) and type(last) is int else None
-
-
-def first_argument(call: ast.AST) -> ast.expr | None:
-    return syntax.argument(call, 0) or syntax.keyword(call, "device")
 
 
 def _defines_device(node: ast.AST) -> bool:

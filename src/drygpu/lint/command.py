@@ -21,6 +21,7 @@ from drygpu.lint.repairs import Repair
 from drygpu.lint.rule import Problem
 from drygpu.lint.source import Source, Unreadable
 from drygpu.report import github, json, sarif, terminal
+from drygpu.usercode import short_path
 from drygpu.wording import counted
 
 CLEAN, FINDINGS, WRONG_CALL = 0, 1, 2
@@ -76,7 +77,7 @@ def _check(options: argparse.Namespace) -> int:
     result.unreadable += unreadable
     notes += [_limit_note(limit, places) for limit, places in sorted(result.limits.items())]
     if result.cpu_only:
-        first, more = _short(min(result.cpu_only)), len(result.cpu_only) - 1
+        first, more = short_path(min(result.cpu_only)), len(result.cpu_only) - 1
         names = f"{first} and {counted(more, 'other file')}" if more else first
         notes.append(f"the code in {names} is not run on a GPU, so it was not checked for one")
     findings = [_finding(group, options) for group in _groups(result.problems)]
@@ -141,7 +142,7 @@ def _fix(
                 repaired[path] = fixer.repaired(source, repairs)
             except (fixer.CannotFix, Unreadable) as error:
                 reason = getattr(error, "reason", error)
-                notes.append(f"{_short(path)} was not {'fully ' * (path in repaired)}fixed: {reason}")
+                notes.append(f"{short_path(path)} was not {'fully ' * (path in repaired)}fixed: {reason}")
                 allowed.remove(path)
         result = check(paths, config_of, repaired, jobs=options.jobs)
     all_written = True
@@ -151,9 +152,9 @@ def _fix(
                 _print_patch(path, originals[path], source.content)
             else:
                 fixer.write(path, originals[path], source.content)
-                notes.append(f"fixed {_short(path)}")
+                notes.append(f"fixed {short_path(path)}")
         except fixer.CannotFix as error:
-            notes.append(f"{_short(path)} was not fixed: {error}")
+            notes.append(f"{short_path(path)} was not fixed: {error}")
             all_written = False
     return first if options.diff else result if all_written else check(paths, config_of, jobs=options.jobs)
 
@@ -168,7 +169,7 @@ def _repairs(result: Result, allowed: set[Path], change_keys: bool) -> dict[Path
 
 def _print_patch(path: Path, old: bytes, new: bytes) -> None:
     """The file's own bytes, so that `git apply` takes it. Only for a terminal is it made printable."""
-    name = os.fsencode(_short(path))
+    name = os.fsencode(short_path(path))
     sides = old.splitlines(keepends=True), new.splitlines(keepends=True)
     for line in difflib.diff_bytes(difflib.unified_diff, *sides, b"a/" + name, b"b/" + name):
         if sys.stdout.isatty():
@@ -200,7 +201,7 @@ def _finding(group: list[Problem], options: argparse.Namespace) -> Finding:
 
 
 def _limit_note(limit: str, places: list[Location]) -> str:
-    (file, line), *others = sorted({(_short(place.file), place.line) for place in places})
+    (file, line), *others = sorted({(short_path(place.file), place.line) for place in places})
     more = f" and in {counted(len(others), 'other place')}" if others else ""
     return f"gave up at {file}:{line}{more}: {limit}"
 
@@ -217,15 +218,10 @@ def _refusal(error: Unreadable) -> Finding:
 
 def _with_short_paths(finding: Finding) -> Finding:
     def short(place: Location) -> Location:
-        return dataclasses.replace(place, file=_short(place.file))
+        return dataclasses.replace(place, file=short_path(place.file))
 
     cause, crash = finding.cause and short(finding.cause), finding.crash and short(finding.crash)
     return dataclasses.replace(finding, cause=cause, crash=crash, related=tuple(map(short, finding.related)))
-
-
-def _short(file: Path | str) -> str:
-    path = Path(file)
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else file)
 
 
 def _summary(findings: int, result: Result) -> str:

@@ -44,8 +44,8 @@ def activate() -> None:
 
 
 def variable(name: str) -> str:
-    """The value in the environment. For the cache and the flags, failing that, the one that this process began with."""
-    return os.environ.get(name, at_start.get(name, ""))
+    """The value in the environment, or else the one that `at_start` has kept."""
+    return os.environ.get(name) or at_start.get(name, "")
 
 
 def when_imported(name: str, callback: "Callable[[Any], None]") -> None:

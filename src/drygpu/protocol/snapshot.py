@@ -79,9 +79,7 @@ class Thing:
     users: bool = False  # whether its class is the user's own
     history: History = field(default_factory=History, repr=False)
     registered: list[str] = field(default_factory=list)  # the members that `.to()` reaches
-    offers: list[str] = field(
-        default_factory=list
-    )  # the names that its class defines, if it is its parent's only child
+    offers: list[str] = field(default_factory=list)  # the names that its class defines, if it is an only child
     replica: bool = False  # of DataParallel
     original: int | None = None  # what a replica was copied from
 

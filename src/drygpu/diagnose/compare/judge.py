@@ -21,6 +21,7 @@ from drygpu.diagnose.source.syntax import Sources
 from drygpu.findings import Finding
 from drygpu.protocol.site import CallStack
 from drygpu.protocol.training import Changed, Differentiated, Texts
+from drygpu.wording import counted
 
 _ROWS_AROUND = 3  # in the table, before and after the step that differs
 
@@ -75,7 +76,7 @@ class _Judge:
 
     def _summary(self) -> str:
         counts = {"step": self._steps, "metric": len(self._metrics.agreed)}
-        parts = [f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count]
+        parts = [counted(count, noun) for noun, count in counts.items() if count]
         worst = self._tolerance.worst["gradient"]
         within = f"; the gradients are {f'within {worst:.0e} of each other' if worst else 'equal'}"
         return f"{' and '.join(parts)} compared{within if self._steps else ''}"

@@ -61,4 +61,4 @@ def _describe(module: str, attribute: str) -> str:
 def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
     for record in of(seen.ParameterLost, records):
         message = _describe(record.event.module, record.event.attribute)
-        yield warning("parameter-lost", message, located(record.event.site), _FIX, [record.rank])
+        yield warning(_KIND, message, located(record.event.site), _FIX, [record.rank])

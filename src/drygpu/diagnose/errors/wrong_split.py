@@ -148,4 +148,4 @@ def _along_time(failure: Failure, wrapper: Value, shape: list[int]) -> Finding:
 def check(records: Sequence[Record[Any]]) -> Iterator[Finding]:
     for split in of(seen.SequenceSplit, records):
         message = _describe_along_time(list(split.event.shape))
-        yield warning("wrong-split", message, located(split.event.site), _ALONG_TIME_FIX, [split.rank])
+        yield warning(_KIND, message, located(split.event.site), _ALONG_TIME_FIX, [split.rank])

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from drygpu.diagnose.cluster import Cluster, Standing
-from drygpu.diagnose.duplicate_gpu import OWN_GPU, SET_DEVICE, chooses_gpu, first_argument, fixed_index
+from drygpu.diagnose.duplicate_gpu import OWN_GPU, SET_DEVICE, chooses_gpu, fixed_index
 from drygpu.diagnose.misplaced import spellings
 from drygpu.diagnose.reporting import line_of, located, named, sentence, warning
 from drygpu.diagnose.source.flow import Flow
-from drygpu.diagnose.source.syntax import called, text, where
+from drygpu.diagnose.source.syntax import argument, called, text, where
 from drygpu.findings import Finding, Location
 from drygpu.protocol import observations as seen
 
@@ -39,8 +39,8 @@ def _fix(cluster: Cluster, rank: Standing, cause: Location | None, gpu: int) -> 
     """The fix, and the setting or call that it is about. set_device helps only a line that names no GPU."""
     flow = Flow(cluster.sources)
     nodes = cluster.sources.on_line(cause)
-    arguments = [argument for node in nodes if (argument := spellings.device_argument(node, flow))]
-    while arguments and called(arguments[0]) == "device" and (inner := first_argument(arguments[0])):
+    arguments = [given for node in nodes if (given := spellings.device_argument(node, flow))]
+    while arguments and called(arguments[0]) == "device" and (inner := argument(arguments[0], 0, "device")):
         arguments[0] = inner
     chosen = next(filter(chooses_gpu, flow.upstream(*arguments)), None)
     set_at = located(next(iter(rank.switched("current device")), None), "set_device is called here")

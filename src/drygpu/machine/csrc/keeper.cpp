@@ -40,13 +40,21 @@ enum class Event {
   Unlinked,  // it is about to lose its name
 };
 
+constexpr const char *kStoreVariable = "DRYGPU_KEEP_IN", *kCacheVariable = "DRYGPU_KEEP_NONE_IN";
 char g_store[PATH_MAX / 2], g_cache[PATH_MAX];
+// For the children: NAME=value of both variables, and this library's path, which is null outside a run.
+char* g_entries[2];
+const char* g_library;
 
 // Read at once, because a program may clear its environment.
 __attribute__((constructor)) void read_settings() {
   std::ignore = write(-1, "", 0);  // looks up the real `write` now, which a signal handler could not do safely
-  if (const char* store = std::getenv("DRYGPU_KEEP_IN")) std::snprintf(g_store, sizeof g_store, "%s", store);
-  if (const char* cache = std::getenv("DRYGPU_KEEP_NONE_IN")) std::snprintf(g_cache, sizeof g_cache, "%s/", cache);
+  const char *store = std::getenv(kStoreVariable), *cache = std::getenv(kCacheVariable);
+  if (store) std::snprintf(g_store, sizeof g_store, "%s", store);
+  if (cache) std::snprintf(g_cache, sizeof g_cache, "%s/", cache);
+  if (Dl_info self; store && cache && asprintf(&g_entries[0], "%s=%s", kStoreVariable, store) > 0 &&
+                    asprintf(&g_entries[1], "%s=%s", kCacheVariable, cache) > 0 && dladdr(&g_library, &self))
+    g_library = self.dli_fname;
 }
 
 struct File {

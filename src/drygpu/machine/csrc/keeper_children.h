@@ -6,17 +6,6 @@
 
 namespace {
 
-constexpr const char* kVariables[] = {"DRYGPU_KEEP_IN", "DRYGPU_KEEP_NONE_IN"};
-char* g_entries[2];  // NAME=value for each of those, as this process got it
-const char* g_library;
-
-__attribute__((constructor)) void remember_variables() {
-  for (int i : {0, 1})
-    if (const char* value = std::getenv(kVariables[i]))
-      std::ignore = asprintf(&g_entries[i], "%s=%s", kVariables[i], value);
-  if (Dl_info self; g_entries[0] && g_entries[1] && dladdr(&g_library, &self)) g_library = self.dli_fname;
-}
-
 const char* value_in(const char* entry, const char* name) {
   size_t length = std::strlen(name);
   return !std::strncmp(entry, name, length) && entry[length] == '=' ? entry + length + 1 : nullptr;
@@ -31,7 +20,7 @@ auto with_keeper(char* const* given, auto start) {
   const char* others = "";
   bool has_store = false;  // it may be that of a run inside this one
   for (size_t i = 0; i < count; ++i) {
-    has_store |= value_in(given[i], kVariables[0]) != nullptr;
+    has_store |= value_in(given[i], kStoreVariable) != nullptr;
     if (const char* libraries = value_in(given[i], "LD_PRELOAD"))
       others = libraries;
     else
@@ -54,7 +43,7 @@ void mend_own_environment() {
   if (char* both; !(others && std::strstr(others, g_library)) &&
                   asprintf(&both, "LD_PRELOAD=%s:%s", others ? others : "", g_library) > 0)
     putenv(both);
-  if (!std::getenv(kVariables[0]))
+  if (!std::getenv(kStoreVariable))
     for (char* entry : g_entries) putenv(entry);
 }
 

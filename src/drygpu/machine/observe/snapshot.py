@@ -108,9 +108,8 @@ def _wrapped(error: BaseException) -> BaseException | None:
         return error.__cause__
     frame, _, instruction = stack[-1]
     raised = frame is handled.__traceback__.tb_frame and frame.f_code.co_code[instruction] == _RAISE
-    repeated = (first_line(handled) or type(handled).__name__) in text(error) or "due to a previous error" in text(
-        error
-    )
+    message = text(error)
+    repeated = (first_line(handled) or type(handled).__name__) in message or "due to a previous error" in message
     return handled if raised or repeated else None
 
 

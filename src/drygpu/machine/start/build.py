@@ -36,10 +36,11 @@ class Library:
     @functools.cached_property
     def name(self) -> str:
         key = hashlib.sha256(f"{self.valid_for} {sys.platform} {platform.machine()} {_user_flags()}".encode())
-        of_core = [path for path in SOURCES.iterdir() if not path.name.startswith(("ending", "keeper"))]
-        for path in sorted(
-            of_core if self.source == "core" else [*SOURCES.glob(f"{self.source}*"), SOURCES / "site.h"]
-        ):
+        if self.source == "core":
+            sources = [path for path in SOURCES.iterdir() if not path.name.startswith(("ending", "keeper"))]
+        else:
+            sources = [*SOURCES.glob(f"{self.source}*"), SOURCES / "site.h"]
+        for path in sorted(sources):
             key.update(path.read_bytes())
         return f"{self.source}-{key.hexdigest()[:16]}.so"
 

@@ -19,16 +19,15 @@ if TYPE_CHECKING:
 OWNER = "DRYGPU_OWNER"  # the process id of the pytest above this process
 SITE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "site")
 
-_settings = ""
 _last_waited: dict[int, int] = {}  # for each thread, the child that it last waited for
 # Each is called with the children whose failure has become an exception.
 failure_listeners: list[Callable[[tuple[int, ...]], None]] = []
 
 
 def install(settings: str) -> None:
-    global _settings
-    first, _settings = not _settings, settings
+    first = not bootstrap.at_start
     bootstrap.at_start.update({name: bootstrap.variable(name) for name in (bootstrap.CACHE, bootstrap.FLAGS)})
+    bootstrap.at_start[bootstrap.SETTINGS] = settings
     if not first:
         return
     before(os, "kill", _killing)
@@ -83,7 +82,7 @@ def _records() -> Any:
     from drygpu.settings import Settings
 
     if records.folder() is None:
-        records.start(Settings.from_text(_settings))
+        records.start(Settings.from_text(bootstrap.at_start[bootstrap.SETTINGS]))
     return records
 
 
@@ -95,8 +94,7 @@ def _with_devices(given: Mapping[Any, Any] | None) -> dict[str, str]:
     variables = {
         os.fsdecode(name): os.fsdecode(text) for name, text in (os.environ if given is None else given).items()
     }
-    variables.setdefault(bootstrap.SETTINGS, os.environ.get(bootstrap.SETTINGS) or _settings)
-    for name in (OWNER, bootstrap.CACHE, bootstrap.FLAGS):
+    for name in (OWNER, *bootstrap.at_start):
         if value := bootstrap.variable(name):
             variables.setdefault(name, value)
     path = variables.get("PYTHONPATH")
