@@ -30,13 +30,16 @@ class Background:
         self._started_by_clock = time.time()
         self._failed_at: float | None = None
         self._said = False
-        self._left_by_program = set(self._living())
+        self._last_seen = self._living()
+        self._left_by_program = set(self._last_seen)
+        self._unfinished: Sequence[psutil.Process] = ()
         self._imports_torch: dict[psutil.Process, bool] = {}
         self._cpu: dict[psutil.Process, tuple[float, float]] = {}
 
     def is_over(self) -> bool:
         """Ask this a few times a second, until there is nothing left to wait for."""
         now, living = time.monotonic(), self._living()
+        self._last_seen = living
         self._collector.refresh()
         if self._failed_at is None and self._collector.has_failed():
             self._failed_at = now
@@ -45,7 +48,10 @@ class Background:
         training = self._training(living)
         if training:
             self._last_training = now
-        if working := training or (now < self._last_training + _LONGEST_PREPARATION and self._preparing(living)):
+        if working := training or self._preparing(living):
+            if now > self._last_training + _LONGEST_PREPARATION:
+                self._unfinished = () if self._failed_at else working
+                return True
             self._last_work = now
             if not self._said and now > self._started + _GRACE:
                 self._said = True
@@ -53,20 +59,26 @@ class Background:
         return now > self._last_work + _GRACE
 
     def end(self, status: int) -> Ending:
-        """End whatever is left, and say what that was."""
-        living = self._living()
-        if processes.wait(living, _GRACE if status else 0):
+        """End whatever is left, and say what that was.
+
+        Only what the wait saw is judged. In a single new look, a helper that exits or a monitor that wakes would
+        seem to be working.
+        """
+        have_ended = processes.wait(self._last_seen, _GRACE if status else 0) and not self._unfinished
+        living = [] if have_ended else self._living()
+        if not living:
             return Ending(status)
-        living = self._living()
-        unfinished = [] if status or self._failed_at else self._training(living) or self._preparing(living)
-        findings = (cut_short(unfinished),) if unfinished else ()
+        findings = (cut_short(self._unfinished),) if self._unfinished else ()
         processes.send(living, signal.SIGTERM)
         processes.wait(living, _GRACE)
         note = f"The program left {'a process' if len(living) == 1 else f'{len(living)} processes'} running"
         return Ending(status, findings=findings, notes=(f"{note}, which drygpu ended.",))
 
     def _living(self) -> list[psutil.Process]:
-        return [process for process in self._find() if not processes.removes_shared_memory(process)]
+        for _ in range(2):  # one look can miss a child whose parent starts it and ends during that look
+            if living := [process for process in self._find() if not processes.removes_shared_memory(process)]:
+                return living
+        return []
 
     def _training(self, living: Sequence[psutil.Process]) -> list[psutil.Process]:
         """Those that have imported torch, or that run a script which is going to."""
@@ -105,7 +117,8 @@ def cut_short(living: Sequence[psutil.Process]) -> Finding:
 
 def describe(living: Sequence[psutil.Process]) -> str:
     others = f" and {counted(len(living) - 1, 'other')}" if len(living) > 1 else ""
-    return f"`{processes.command_of(living[0])}`{others}"
+    command = processes.command_of(living[0])
+    return f"`{command}`{others}" if command else f"process {living[0].pid}{others}"
 
 
 def _script_imports_torch(process: psutil.Process) -> bool:
