@@ -113,6 +113,37 @@ def test_a_thread_that_logs_runs_only_the_handlers_on_its_messages_way(name, exp
         timer.cancel()
 
 
+class Publishes(logging.Handler):
+    def emit(self, record):
+        publish()
+
+
+class Mails(logging.Handler):
+    def emit(self, record):
+        send_mail()
+
+
+LOOK_UP_A_LOGGER = {
+    "by name": ("metrics", lambda: logging.getLogger("metrics").warning("alive")),
+    "by a computed name": ("metrics", lambda name="metrics.rank", get=logging.getLogger: get(name).warning("alive")),
+    "the root": (None, lambda: logging.warning("alive")),
+}
+
+
+@pytest.mark.parametrize("way", LOOK_UP_A_LOGGER)
+@pytest.mark.parametrize("communicates", [True, False])
+def test_a_thread_that_looks_up_its_logger(way, communicates, monkeypatch):
+    (name, work), handler = LOOK_UP_A_LOGGER[way], Publishes() if communicates else Mails()
+    monkeypatch.setattr(logging.getLogger(name), "handlers", [handler])
+    monkeypatch.setattr(logging.getLogger("torch.part"), "filters", [lambda record: publish()])
+    timer = threading.Timer(600, work)
+    timer.start()
+    try:
+        assert could_post(timer) == communicates
+    finally:
+        timer.cancel()
+
+
 def test_a_pool_counts_only_while_it_has_such_work():
     over = threading.Event()
     with ThreadPoolExecutor(1) as pool:

@@ -21,9 +21,9 @@ from drygpu.usercode import frames_from, is_user_file, variables_of
 
 _DISTRIBUTED = ("torch.distributed", "torch._C._distributed", "torch.nn.parallel.distributed")
 _QUERIES = {"get_rank", "get_world_size", "get_backend", "is_initialized", "is_available"}
-# Python and nn.Module call these without the code naming them.
+# Python, logging and nn.Module call these without the code naming them.
 _IMPLICIT = {"forward", "__call__", "__init__", "__iter__", "__next__", "__getitem__", "__enter__", "__exit__"}
-_IMPLICIT |= {"_modules", "_forward_hooks", "_forward_pre_hooks", "__wrapped__", "__getattr__"}
+_IMPLICIT |= {"_modules", "_forward_hooks", "_forward_pre_hooks", "__wrapped__", "__getattr__", "emit"}
 # With these, code can run what it does not name: any text, or the hooks that DDP and FSDP put on gradients.
 _RUN_UNNAMED_CODE = {"eval", "exec", "backward"}
 _PLAIN = (str, bytes, int, float, bool, type(None))
@@ -98,7 +98,7 @@ class _Reach:
             table = object.__getattribute__(value, "__dict__")
             name = str(table.get("__name__"))
             self._has_distributed |= name.startswith(_DISTRIBUTED)
-            if name.partition(".")[0] not in sys.stdlib_module_names:
+            if value is logging or name.partition(".")[0] not in sys.stdlib_module_names:
                 self._tables.append(table)
         elif issubclass(kind, type):
             self._found |= _module_of(value).startswith(_DISTRIBUTED)
@@ -109,6 +109,8 @@ class _Reach:
     def _follow_function(self, function: FunctionType) -> None:
         module = str(function.__globals__.get("__name__"))
         self._found |= module.startswith(_DISTRIBUTED) and function.__name__ not in _QUERIES
+        if module == "logging":  # its functions find their logger themselves
+            self._add([logging.root, *(_loggers_outside_torch() if function is logging.getLogger else ())])
         if function.__name__ not in _QUERIES or not module.startswith(_DISTRIBUTED):
             self._add((*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__))
             if not _is_plumbing(module):
@@ -133,6 +135,11 @@ class _Reach:
             self._tables.append(object.__getattribute__(value, "__dict__"))
             if issubclass(kind, list | dict | tuple | threading.Thread):
                 self._add(itertools.islice(gc.get_referents(value), _MOST_ITEMS))
+
+
+def _loggers_outside_torch() -> list[object]:
+    loggers = logging.root.manager.loggerDict.copy()
+    return [each for name, each in loggers.items() if type(each) is not logging.PlaceHolder and not _is_plumbing(name)]
 
 
 def _module_of(kind: type) -> str:
