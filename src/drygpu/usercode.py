@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
 from collections.abc import Iterator
 from types import FrameType
 
-from drygpu.findings import Location
+from drygpu.findings import Finding, Location
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _EXAMPLES = _PACKAGE + "demos" + os.sep
@@ -117,6 +118,15 @@ def short_path(path: str | os.PathLike[str]) -> str:
     with contextlib.suppress(OSError):  # the working folder was removed
         return str(path).removeprefix(os.path.join(os.getcwd(), ""))
     return str(path)
+
+
+def short_location(place: Location) -> Location:
+    return dataclasses.replace(place, file=short_path(place.file))
+
+
+def with_short_paths(finding: Finding) -> Finding:
+    cause, crash = (place and short_location(place) for place in (finding.cause, finding.crash))
+    return dataclasses.replace(finding, cause=cause, crash=crash, related=tuple(map(short_location, finding.related)))
 
 
 def user_stack(frame: FrameType | None = None) -> list[Location]:

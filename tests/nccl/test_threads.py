@@ -78,6 +78,15 @@ def could_post(thread):
     return threads.others_could_post(others, set(), for_backward=False)
 
 
+def could_post_from_a_timer(work):
+    timer = threading.Timer(600, work)
+    timer.start()
+    try:
+        return could_post(timer)
+    finally:
+        timer.cancel()
+
+
 @pytest.mark.parametrize("name", [*COMMUNICATE, *IDLE])
 @pytest.mark.parametrize("daemon", [True, False])
 def test_a_thread_that_is_yet_to_do_its_work(name, daemon):
@@ -92,12 +101,7 @@ def test_a_thread_that_is_yet_to_do_its_work(name, daemon):
 
 @pytest.mark.parametrize(("work", "expected"), [(publish, True), (heartbeat, False)])
 def test_a_timer(work, expected):
-    timer = threading.Timer(600, work)
-    timer.start()
-    try:
-        assert could_post(timer) == expected
-    finally:
-        timer.cancel()
+    assert could_post_from_a_timer(work) == expected
 
 
 @pytest.mark.parametrize(("name", "expected"), [("job", True), ("job.heartbeat", True), ("another", False)])
@@ -105,12 +109,7 @@ def test_a_thread_that_logs_runs_only_the_handlers_on_its_messages_way(name, exp
     handler, own = logging.Handler(), logging.getLogger("job.heartbeat")
     handler.emit = lambda record: publish()
     monkeypatch.setattr(logging.getLogger(name), "handlers", [handler])
-    timer = threading.Timer(600, lambda: own.warning("alive"))
-    timer.start()
-    try:
-        assert could_post(timer) == expected
-    finally:
-        timer.cancel()
+    assert could_post_from_a_timer(lambda: own.warning("alive")) == expected
 
 
 class Publishes(logging.Handler):
@@ -136,12 +135,7 @@ def test_a_thread_that_looks_up_its_logger(way, communicates, monkeypatch):
     (name, work), handler = LOOK_UP_A_LOGGER[way], Publishes() if communicates else Mails()
     monkeypatch.setattr(logging.getLogger(name), "handlers", [handler])
     monkeypatch.setattr(logging.getLogger("torch.part"), "filters", [lambda record: publish()])
-    timer = threading.Timer(600, work)
-    timer.start()
-    try:
-        assert could_post(timer) == communicates
-    finally:
-        timer.cancel()
+    assert could_post_from_a_timer(work) == communicates
 
 
 def test_a_pool_counts_only_while_it_has_such_work():

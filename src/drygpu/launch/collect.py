@@ -20,7 +20,6 @@ from drygpu.findings import (
     Exercised,
     Finding,
     GpuMemory,
-    Location,
     NotRun,
     Outcome,
     Report,
@@ -36,7 +35,7 @@ from drygpu.protocol.events import Broken, Ended, Expected, Failed, Functions, N
 from drygpu.protocol.records import Record
 from drygpu.protocol.shapes import NeedsRanks
 from drygpu.settings import Settings
-from drygpu.usercode import short_path
+from drygpu.usercode import short_location, short_path, with_short_paths
 
 if TYPE_CHECKING:
     from drygpu.launch.arbiter.server import Arbiter
@@ -121,7 +120,7 @@ class Collector:
         notes += [*ending.notes, *_changed_files(shown, self._since)]
         self._since = time.time()
         outcome = _outcome(findings, ending.stopped, failed=failed)
-        left_out = made_up.summary(written, _relative) if self._settings.shapes_only else None
+        left_out = made_up.summary(written, short_location) if self._settings.shapes_only else None
         notes += made_up.notes(left_out) if left_out else []
         used, hidden = self._exercised(written), len(findings) - len(shown)
         memory = _peaks(_with_short_lines(each.event) for each in records.of(GpuMemory, written))
@@ -321,12 +320,3 @@ def _changed_files(findings: Iterable[Finding], since: float) -> list[str]:
             if os.stat(file).st_mtime > since:
                 notes.append(f"{file} was written during the run, so the lines shown may not be those that ran.")
     return notes
-
-
-def with_short_paths(finding: Finding) -> Finding:
-    cause, crash = (place and _relative(place) for place in (finding.cause, finding.crash))
-    return dataclasses.replace(finding, cause=cause, crash=crash, related=tuple(map(_relative, finding.related)))
-
-
-def _relative(place: Location) -> Location:
-    return dataclasses.replace(place, file=short_path(place.file))

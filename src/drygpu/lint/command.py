@@ -21,7 +21,7 @@ from drygpu.lint.repairs import Repair
 from drygpu.lint.rule import Problem
 from drygpu.lint.source import Source, Unreadable
 from drygpu.report import github, json, sarif, terminal
-from drygpu.usercode import short_path
+from drygpu.usercode import short_path, with_short_paths
 from drygpu.wording import counted
 
 CLEAN, FINDINGS, WRONG_CALL = 0, 1, 2
@@ -85,7 +85,7 @@ def _check(options: argparse.Namespace) -> int:
     findings += map(_refusal, result.unreadable)
     findings.sort(key=lambda finding: ("error", "unsupported", "warning").index(finding.severity))
     outcome: Outcome = "failed" if result.problems else "unsupported" if findings else "passed"
-    report = Report(outcome, tuple(map(_with_short_paths, findings)), notes=tuple(notes))
+    report = Report(outcome, tuple(map(with_short_paths, findings)), notes=tuple(notes))
     if options.format == "text":
         stream = sys.stderr if options.diff else sys.stdout
         text = terminal.render(report, colour=terminal.use_colour(stream), summary=False)
@@ -214,14 +214,6 @@ def _refusal(error: Unreadable) -> Finding:
         Location(str(error.path), error.line),
         fix=f"{error.remedy}, or list the file under `exclude` in [tool.drygpu].",
     )
-
-
-def _with_short_paths(finding: Finding) -> Finding:
-    def short(place: Location) -> Location:
-        return dataclasses.replace(place, file=short_path(place.file))
-
-    cause, crash = finding.cause and short(finding.cause), finding.crash and short(finding.crash)
-    return dataclasses.replace(finding, cause=cause, crash=crash, related=tuple(map(short, finding.related)))
 
 
 def _summary(findings: int, result: Result) -> str:

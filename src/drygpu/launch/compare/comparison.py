@@ -16,9 +16,9 @@ from drygpu.diagnose.compare.tolerance import Noise, nudge_for
 from drygpu.diagnose.compare.traces import Trace
 from drygpu.diagnose.compare.verdict import KIND, Terms, unlike
 from drygpu.findings import Finding, Outcome, Report, gravest_first
-from drygpu.launch.collect import with_short_paths
 from drygpu.protocol import training
 from drygpu.protocol.training import Plan
+from drygpu.usercode import with_short_paths
 
 _ONE_SEED = "The program seeds nothing, and its ranks made different data, so all ranks were given one seed."
 _NUDGED = "The baseline was run again from slightly changed weights, to measure how far rounding can move it."
