@@ -125,6 +125,7 @@ class Mails(logging.Handler):
 LOOK_UP_A_LOGGER = {
     "by name": ("metrics", lambda: logging.getLogger("metrics").warning("alive")),
     "by a computed name": ("metrics", lambda name="metrics.rank", get=logging.getLogger: get(name).warning("alive")),
+    "named like a standard module": ("profile", lambda: logging.getLogger("profile").warning("alive")),
     "the root": (None, lambda: logging.warning("alive")),
 }
 

@@ -139,7 +139,7 @@ class _Reach:
 
 def _loggers_outside_torch() -> list[object]:
     loggers = logging.root.manager.loggerDict.copy()
-    return [each for name, each in loggers.items() if type(each) is not logging.PlaceHolder and not _is_plumbing(name)]
+    return [each for name, each in loggers.items() if name.partition(".")[0] != "torch"]
 
 
 def _module_of(kind: type) -> str:
